@@ -1,0 +1,1 @@
+"""How every tool reads its input from an AnnData, and checks it."""

@@ -1,0 +1,134 @@
+"""Resolve ``layer=``, ``use_rep=`` and ``markers=`` to dense arrays, for all tools."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from anndata.abc import CSCDataset, CSRDataset
+from scipy import sparse
+
+from timeflow.access.markers import find_markers, suggest
+from timeflow.access.scale import require_transformed
+from timeflow.core.arrays import Floats, Ints
+
+MAX_FEATURES = 2_000
+_BLOCK_VALUES = 8_000_000
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where in an AnnData the coordinates of the cells are."""
+
+    layer: str | None = None
+    use_rep: str | None = None
+    markers: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, layer: str | None, use_rep: str | None, markers: str | Iterable[str] | None) -> Self:
+        """Check a tool's arguments."""
+        use_rep = None if use_rep == "X" else use_rep
+        if use_rep is not None and (layer is not None or markers is not None):
+            raise ValueError("use_rep= replaces the expression values, so leave out layer= and markers=.")
+        if isinstance(markers, str):
+            markers = [markers]
+        return cls(layer, use_rep, None if markers is None else tuple(map(str, markers)))
+
+    def to_uns(self) -> dict[str, Any]:
+        """Write the fields that are set, in types that h5ad can hold."""
+        markers = None if self.markers is None else list(self.markers)
+        fields = {"layer": self.layer, "use_rep": self.use_rep, "markers": markers}
+        return {name: value for name, value in fields.items() if value is not None}
+
+    @classmethod
+    def from_uns(cls, stored: Mapping[str, Any]) -> Self:
+        """Read what :meth:`to_uns` wrote."""
+        return cls.of(stored.get("layer"), stored.get("use_rep"), stored.get("markers"))
+
+
+@dataclass(frozen=True)
+class Features:
+    """Finite coordinates, cells × features. `values` may share memory with the AnnData: never write to it."""
+
+    values: Floats
+    names: list[str]
+
+
+def entry(slots: Mapping[str, Any] | pd.DataFrame, key: str, where: str) -> Any:
+    """Look up ``adata.<where>[key]``, or raise an error that lists what is there."""
+    if key not in slots:
+        raise KeyError(f"adata.{where} has no {key!r}. {suggest(key, slots.keys())}")
+    return slots[key]
+
+
+def expression(adata: AnnData, layer: str | None = None) -> Any:
+    """Get ``X`` or a layer as an array or a sparse matrix in memory."""
+    matrix = adata.X if layer is None else entry(adata.layers, layer, "layers")
+    if matrix is None:
+        raise ValueError("adata.X is empty. Choose the values with layer= or use_rep=.")
+    if isinstance(matrix, CSRDataset | CSCDataset):
+        return matrix.to_memory()
+    return matrix if sparse.issparse(matrix) else np.asarray(matrix)
+
+
+def dense(matrix: Any) -> Floats:
+    """Make a row-major float32 array, without a copy if it is one already."""
+    return np.ascontiguousarray(matrix.toarray() if sparse.issparse(matrix) else matrix, dtype=np.float32)
+
+
+def marker_values(adata: AnnData, markers: str | Iterable[str], layer: str | None = None) -> Features:
+    """Read some markers, by the names that users type."""
+    columns = find_markers(markers, adata.var_names)
+    values = dense(expression(adata, layer)[:, columns])
+    return _finite(values, list(adata.var_names[columns]))
+
+
+def column_blocks(adata: AnnData, columns: Ints, layer: str | None = None) -> Iterator[tuple[Ints, Floats]]:
+    """Yield `columns` a few at a time with their values, so that a sparse matrix is never dense whole."""
+    matrix = expression(adata, layer)
+    width = max(1, _BLOCK_VALUES // max(1, adata.n_obs))
+    if sparse.issparse(matrix) and len(columns) > width:
+        matrix = matrix.tocsc()
+    for start in range(0, len(columns), width):
+        block = columns[start : start + width]
+        yield block, _finite(dense(matrix[:, block]), list(adata.var_names[block])).values
+
+
+def read_features(adata: AnnData, source: Source) -> Features:
+    """Read the coordinates in which distances between cells are measured."""
+    if adata.n_obs == 0:
+        raise ValueError("adata has no cells. Check the filter or gate that made it.")
+    if source.use_rep is not None:
+        matrix = entry(adata.obsm, source.use_rep, "obsm")
+        _require_width(matrix.shape[1])
+        return _finite(dense(matrix), [f"{source.use_rep}[{i}]" for i in range(matrix.shape[1])])
+    _require_width(adata.n_vars if source.markers is None else len(source.markers))
+    if source.markers is None:
+        features = _finite(dense(expression(adata, source.layer)), list(adata.var_names))
+    else:
+        features = marker_values(adata, source.markers, source.layer)
+    require_transformed(adata, features.values, source.layer)
+    return features
+
+
+def _require_width(n_features: int) -> None:
+    if n_features == 0:
+        raise ValueError("There are no markers to use. Name at least one.")
+    if n_features > MAX_FEATURES:
+        raise ValueError(
+            f"{n_features:,} features are more than the limit of {MAX_FEATURES:,}. "
+            'Run sc.pp.pca and pass use_rep="X_pca", or choose some with markers=.'
+        )
+
+
+def _finite(values: Floats, names: list[str]) -> Features:
+    finite = np.isfinite(values)
+    if not finite.all():
+        bad = [names[i] for i in np.flatnonzero(~finite.all(axis=0))]
+        raise ValueError(
+            f"{np.sum(~finite.all(axis=1)):,} cells have NaN or infinite values, in {bad[:10]}. "
+            "Drop those cells or markers, or fill the values in."
+        )
+    return Features(values, names)

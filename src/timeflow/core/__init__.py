@@ -1,0 +1,1 @@
+"""Numerics: arrays in, arrays or small frozen dataclasses out."""

@@ -1,0 +1,5 @@
+from ._marrow import simulated_marrow as simulated_marrow
+from ._public import arabidopsis as arabidopsis
+from ._public import mouse_embryo as mouse_embryo
+from ._public import thymus as thymus
+from ._time_course import simulated_time_course as simulated_time_course

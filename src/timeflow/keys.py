@@ -1,0 +1,106 @@
+"""The name of every AnnData slot that the package reads or writes."""
+
+from dataclasses import dataclass
+from typing import Any, overload
+
+TIMEFLOW = "timeflow"
+DELOREAN = "delorean"
+
+# Names that scanpy, Palantir and readfcs gave.
+SCANPY_ROOT = "iroot"
+DPT_PSEUDOTIME = "dpt_pseudotime"
+PALANTIR_PSEUDOTIME = "palantir_pseudotime"
+READFCS_META = "meta"
+
+# Written when files are read and preprocessed.
+SAMPLE = "sample"  # obs
+CHANNEL = "channel"  # var
+MARKER = "marker"  # var
+FILES = "timeflow_files"  # uns
+PREPROCESSING = "timeflow_pp"  # uns
+CELL_SIZE = "cell_size"  # obs
+
+
+class _Slot:
+    """An attribute whose value is its owner's prefix followed by its own name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    @overload
+    def __get__(self, keys: None, owner: type) -> "_Slot": ...
+    @overload
+    def __get__(self, keys: object, owner: type) -> str: ...
+    def __get__(self, keys: Any, owner: type) -> "str | _Slot":
+        return self if keys is None else f"{keys.prefix}_{self._name}"
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Slots of the TimeFlow tools: ``Keys("run").tree`` is ``"run_tree"``. Settings go to ``uns[prefix]``."""
+
+    prefix: str = TIMEFLOW
+
+    log_density = _Slot()  # obs
+    density = _Slot()  # uns
+
+    pseudotime = _Slot()  # obs
+    pseudotime_sd = _Slot()  # obs
+    path_length = _Slot()  # obs
+    bridged = _Slot()  # obs
+    origin = _Slot()  # obs
+    distances = _Slot()  # obsp
+    connectivities = _Slot()  # obsp
+    weights = _Slot()  # obsp
+    tree = _Slot()  # obsp
+
+    lineage = _Slot()  # obs
+    weakly_attached = _Slot()  # obs
+    fate_probabilities = _Slot()  # obsm
+    branch_masks = _Slot()  # obsm
+    lineages = _Slot()  # uns
+
+    trends = _Slot()  # varm and uns
+    novelty = _Slot()  # obs
+    projection = _Slot()  # uns
+    compare = _Slot()  # uns
+
+    def group_trends(self, group: str) -> str:
+        """Name the ``varm`` slot for the trends of one lineage or sample."""
+        return f"{self.trends}_{storable(group)}"
+
+
+@dataclass(frozen=True)
+class DeLoreanKeys:
+    """Slots of DeLorean. The grid, settings and diagnostics go to ``uns[prefix]``."""
+
+    prefix: str = DELOREAN
+
+    pseudotime = _Slot()  # obs
+    pseudotime_sd = _Slot()  # obs
+    pseudotime_lower = _Slot()  # obs
+    pseudotime_upper = _Slot()  # obs
+    pseudotime_best = _Slot()  # obs
+    capture = _Slot()  # obs
+    rhat = _Slot()  # obs
+    ess = _Slot()  # obs
+    draws = _Slot()  # obsm
+    fitted = _Slot()  # var
+    psi = _Slot()  # var
+    omega = _Slot()  # var
+    peak = _Slot()  # var
+    profile = _Slot()  # varm
+    profile_sd = _Slot()  # varm
+
+
+PSEUDOTIME = Keys().pseudotime
+
+
+def colors(key: str) -> str:
+    """Name the ``uns`` slot in which scanpy keeps the palette of an ``obs`` column."""
+    return f"{key}_colors"
+
+
+def storable(name: str) -> str:
+    """Make a user's name fit for a key or a column: h5ad and zarr read a slash as a path."""
+    return name.replace("/", "_")

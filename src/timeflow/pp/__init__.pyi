@@ -1,0 +1,1 @@
+from ._cell_sizes import cell_sizes as cell_sizes

@@ -1,0 +1,24 @@
+"""Progress bars and log lines."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+logger = logging.getLogger("timeflow")
+
+
+def progress_bar(description: str, total: int) -> tqdm:
+    """Make a bar that appears only once the work has taken two seconds, and leaves no line behind."""
+    return tqdm(desc=description, total=total, delay=2, leave=False)
+
+
+@contextmanager
+def logged(tool: str) -> Iterator[list[str]]:
+    """Log a tool's time, and the slots that it adds to the yielded list."""
+    written: list[str] = []
+    start = time.perf_counter()
+    yield written
+    logger.info("%s took %.1f s and wrote %s", tool, time.perf_counter() - start, ", ".join(written))

@@ -1,0 +1,5 @@
+"""Tools: they compute results and store them in the AnnData."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
