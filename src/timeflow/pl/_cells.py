@@ -1,0 +1,149 @@
+"""Draw any number of cells: as dots if they are few, as a binned image if they are many."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize, to_rgba_array
+
+from timeflow.access.columns import read_numbers, read_stages
+from timeflow.access.inputs import entry, marker_values
+from timeflow.core.arrays import Floats, Ints, Mask
+from timeflow.pl._colors import COLORMAP, UNLABELLED, palette
+from timeflow.pl._figure import AxesLike, colorbar, legend
+
+MAX_DOTS = 20_000
+MAX_LABELS = 200
+_BINS = (220, 160)
+_RARE_DOTS = 1_500
+_SHADES = 64
+_OPACITIES = 12
+
+
+@dataclass(frozen=True)
+class Coloring:
+    """A colour for each cell: ``colors[codes]``, or grey where the code is −1."""
+
+    codes: Ints
+    colors: Sequence[str] | Floats = ()
+    names: Sequence[str] = ()
+    scale: ScalarMappable | None = None
+    title: str = ""
+
+    @classmethod
+    def of(cls, adata: AnnData, key: str | None, layer: str | None = None) -> Self:
+        """Colour by an ``obs`` column or a marker, or not at all."""
+        if key is None:
+            return cls(np.full(adata.n_obs, -1))
+        if key not in adata.obs:
+            try:
+                return cls.of_numbers(marker_values(adata, key, layer).values[:, 0], key)
+            except KeyError:
+                entry(adata.obs, key, "obs")
+        if adata.obs[key].dtype.kind in "iuf":
+            return cls.of_numbers(read_numbers(adata, key), key)
+        return cls.of_labels(adata, key, read_stages(adata, key))
+
+    @classmethod
+    def of_labels(cls, adata: AnnData, key: str, labels: pd.Categorical) -> Self:
+        """Colour by `labels`, which were read from ``obs[key]``."""
+        if len(labels.categories) > MAX_LABELS:
+            raise ValueError(
+                f"obs[{key!r}] has {len(labels.categories):,} labels, and a plot can colour {MAX_LABELS}. "
+                "Name a column of stages or groups."
+            )
+        colors = palette(adata, key, labels.categories)
+        return cls(labels.codes.astype(np.intp), list(colors.values()), list(colors), title=key)
+
+    @classmethod
+    def of_numbers(cls, values: Floats, title: str) -> Self:
+        """Colour along a scale."""
+        finite = np.isfinite(values)
+        limits = (values[finite].min(), values[finite].max()) if finite.any() else (0, 1)
+        scale = ScalarMappable(Normalize(*limits), COLORMAP)
+        codes = np.where(finite, _bin(np.where(finite, values, limits[0]), _SHADES)[0], -1)
+        return cls(codes, scale.cmap(np.linspace(0, 1, _SHADES)), scale=scale, title=title)
+
+    def explain(self, axes: Sequence[Axes], ax: AxesLike | None) -> None:
+        """Add the legend or the colour bar."""
+        if self.scale is not None:
+            colorbar(axes, ax, self.scale, self.title)
+        elif self.names:
+            legend(axes, ax, dict(zip(self.names, self.colors, strict=True)), self.title)
+
+
+def draw_cells(
+    panel: Axes, x: Floats, y: Floats, coloring: Coloring | None = None, cells: Mask | None = None
+) -> None:
+    """Draw all cells that have finite coordinates, or those of them that are in the mask `cells`."""
+    coloring = coloring or Coloring(np.full(len(x), -1))
+    shown = np.isfinite(x) & np.isfinite(y) & (True if cells is None else cells)
+    # Grey takes code 0 from here on.
+    codes = coloring.codes + 1
+    colors = np.vstack([to_rgba_array(UNLABELLED), to_rgba_array(coloring.colors)])
+    if not shown.all():
+        x, y, codes = x[shown], y[shown], codes[shown]
+    sizes = np.bincount(codes, minlength=len(colors))
+    if len(x) <= MAX_DOTS:
+        # Grey lies lowest and rare labels on top. Shades of a scale keep the order of the cells.
+        order = np.argsort(np.where(codes, -sizes[codes] * bool(coloring.names), -np.inf), kind="stable")
+        area = float(np.clip(9_000 / max(len(x), 1), 1.5, 16))
+        panel.scatter(
+            x[order],
+            y[order],
+            area,
+            colors[codes[order]],
+            alpha=0.75,
+            linewidths=0,
+            rasterized=len(x) > 1_000,
+        )
+        return
+    _draw_bins(panel, x, y, codes, colors, blend=coloring.scale is not None)
+    if coloring.names:
+        # A bin is smaller than a dot, so the rarest labels get dots too.
+        by_size = 1 + np.argsort(sizes[1:])
+        for code in by_size[(np.cumsum(sizes[by_size]) <= _RARE_DOTS) & (sizes[by_size] > 0)][::-1]:
+            rare = codes == code
+            panel.scatter(x[rare], y[rare], 2, color=colors[code], linewidths=0)
+
+
+def _bin(values: Floats, n_bins: int) -> tuple[Ints, tuple[float, float]]:
+    low, high = float(values.min()), float(values.max())
+    if low == high:
+        low, high = low - 0.5, high + 0.5
+    return np.minimum(((values - low) * (n_bins / (high - low))).astype(np.intp), n_bins - 1), (low, high)
+
+
+def _draw_bins(panel: Axes, x: Floats, y: Floats, codes: Ints, colors: Floats, blend: bool) -> None:
+    """Give each bin its cells' mean shade, or the label with the greatest share of its own cells there."""
+    width, height = _BINS
+    column, across = _bin(np.ascontiguousarray(x), width)
+    row, up = _bin(np.ascontiguousarray(y), height)
+    pixel = row * width + column
+    counts = np.bincount(pixel * len(colors) + codes, minlength=width * height * len(colors))
+    counts = counts.reshape(height, width, len(colors))
+    if blend:
+        color = np.rint(counts @ np.arange(len(colors)) / np.maximum(counts[..., 1:].sum(axis=2), 1))
+        crowding = counts.sum(axis=2)
+        fullest = crowding.max()
+    else:
+        shares = counts / np.maximum(counts.sum(axis=(0, 1)), 1)
+        shares[..., 0] *= 1e-9
+        color = shares.argmax(axis=2)
+        crowding = np.take_along_axis(counts, color[..., None], axis=2)[..., 0]
+        fullest = np.maximum(counts.max(axis=(0, 1)), 1)[color]
+    image = colors[color.astype(np.intp)]
+    # Few distinct opacities keep a PDF small.
+    opacity = np.ceil(np.log1p(crowding) / np.log1p(fullest) * _OPACITIES) / _OPACITIES
+    image[..., 3] = np.where(crowding > 0, 0.2 + 0.8 * opacity, 0)
+    pixels = np.rint(image * 255).astype(np.uint8)
+    drawn = panel.imshow(pixels, extent=(*across, *up), origin="lower", aspect="auto", interpolation="none")
+    drawn.set_zorder(1)
+    drawn.sticky_edges.x.clear()
+    drawn.sticky_edges.y.clear()
+    panel.autoscale()
