@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize, to_rgba_array
+from matplotlib.colors import Normalize, to_hex, to_rgba_array
 
 from timeflow.access.columns import read_numbers, read_stages
 from timeflow.access.inputs import entry, marker_values
@@ -19,7 +19,7 @@ from timeflow.pl._figure import AxesLike, colorbar, legend
 
 MAX_DOTS = 20_000
 MAX_LABELS = 200
-_BINS = (220, 160)
+_BINS = (180, 130)
 _RARE_DOTS = 1_500
 _SHADES = 64
 _OPACITIES = 12
@@ -30,7 +30,7 @@ class Coloring:
     """A colour for each cell: ``colors[codes]``, or grey where the code is −1."""
 
     codes: Ints
-    colors: Sequence[str] | Floats = ()
+    colors: Sequence[str] = ()
     names: Sequence[str] = ()
     scale: ScalarMappable | None = None
     title: str = ""
@@ -45,9 +45,9 @@ class Coloring:
                 return cls.of_numbers(marker_values(adata, key, layer).values[:, 0], key)
             except KeyError:
                 entry(adata.obs, key, "obs")
-        if adata.obs[key].dtype.kind in "iuf":
-            return cls.of_numbers(read_numbers(adata, key), key)
-        return cls.of_labels(adata, key, read_stages(adata, key))
+        if holds_labels(adata, key):
+            return cls.of_labels(adata, key, read_stages(adata, key))
+        return cls.of_numbers(read_numbers(adata, key), key)
 
     @classmethod
     def of_labels(cls, adata: AnnData, key: str, labels: pd.Categorical) -> Self:
@@ -67,7 +67,13 @@ class Coloring:
         limits = (values[finite].min(), values[finite].max()) if finite.any() else (0, 1)
         scale = ScalarMappable(Normalize(*limits), COLORMAP)
         codes = np.where(finite, _bin(np.where(finite, values, limits[0]), _SHADES)[0], -1)
-        return cls(codes, scale.cmap(np.linspace(0, 1, _SHADES)), scale=scale, title=title)
+        shades = [to_hex(shade) for shade in scale.cmap(np.linspace(0, 1, _SHADES))]
+        return cls(codes, shades, scale=scale, title=title)
+
+    def sizes(self, cells: Mask | None = None) -> Ints:
+        """Count the cells of each colour but grey, among all cells or among `cells`."""
+        codes = self.codes if cells is None else self.codes[cells]
+        return np.bincount(codes + 1, minlength=len(self.colors) + 1)[1:]
 
     def explain(self, axes: Sequence[Axes], ax: AxesLike | None) -> None:
         """Add the legend or the colour bar."""
@@ -77,22 +83,29 @@ class Coloring:
             legend(axes, ax, dict(zip(self.names, self.colors, strict=True)), self.title)
 
 
+def holds_labels(adata: AnnData, key: str) -> bool:
+    """Tell whether `key` is an ``obs`` column of anything but numbers."""
+    return key in adata.obs and adata.obs[key].dtype.kind not in "iuf"
+
+
 def draw_cells(
-    panel: Axes, x: Floats, y: Floats, coloring: Coloring | None = None, cells: Mask | None = None
+    panel: Axes, x: Floats, y: Floats, coloring: Coloring | None = None, rows: Ints | None = None
 ) -> None:
-    """Draw all cells that have finite coordinates, or those of them that are in the mask `cells`."""
+    """Draw all cells that have finite coordinates, or those of them that are in `rows`."""
     coloring = coloring or Coloring(np.full(len(x), -1))
-    shown = np.isfinite(x) & np.isfinite(y) & (True if cells is None else cells)
+    part = slice(None) if rows is None else rows
     # Grey takes code 0 from here on.
-    codes = coloring.codes + 1
+    x, y, codes = x[part], y[part], coloring.codes[part] + 1
+    shown = np.isfinite(x) & np.isfinite(y)
     colors = np.vstack([to_rgba_array(UNLABELLED), to_rgba_array(coloring.colors)])
     if not shown.all():
         x, y, codes = x[shown], y[shown], codes[shown]
     sizes = np.bincount(codes, minlength=len(colors))
     if len(x) <= MAX_DOTS:
-        # Grey lies lowest and rare labels on top. Shades of a scale keep the order of the cells.
-        order = np.argsort(np.where(codes, -sizes[codes] * bool(coloring.names), -np.inf), kind="stable")
-        area = float(np.clip(9_000 / max(len(x), 1), 1.5, 16))
+        # Grey lies lowest. Other cells are shuffled, and the rarer their label the nearer the top.
+        depth = np.random.default_rng(0).random(len(x)) * (sizes[codes] if coloring.names else 1)
+        order = np.argsort(np.where(codes, -depth, -np.inf))
+        area = float(np.clip(180 / np.sqrt(max(len(x), 1)), 1.5, 16))
         panel.scatter(
             x[order],
             y[order],
@@ -109,7 +122,7 @@ def draw_cells(
         by_size = 1 + np.argsort(sizes[1:])
         for code in by_size[(np.cumsum(sizes[by_size]) <= _RARE_DOTS) & (sizes[by_size] > 0)][::-1]:
             rare = codes == code
-            panel.scatter(x[rare], y[rare], 2, color=colors[code], linewidths=0)
+            panel.scatter(x[rare], y[rare], 1.5, color=colors[code], alpha=0.75, linewidths=0)
 
 
 def _bin(values: Floats, n_bins: int) -> tuple[Ints, tuple[float, float]]:
@@ -140,7 +153,7 @@ def _draw_bins(panel: Axes, x: Floats, y: Floats, codes: Ints, colors: Floats, b
     image = colors[color.astype(np.intp)]
     # Few distinct opacities keep a PDF small.
     opacity = np.ceil(np.log1p(crowding) / np.log1p(fullest) * _OPACITIES) / _OPACITIES
-    image[..., 3] = np.where(crowding > 0, 0.2 + 0.8 * opacity, 0)
+    image[..., 3] = np.where(crowding > 0, 0.35 + 0.65 * opacity, 0)
     pixels = np.rint(image * 255).astype(np.uint8)
     drawn = panel.imshow(pixels, extent=(*across, *up), origin="lower", aspect="auto", interpolation="none")
     drawn.set_zorder(1)

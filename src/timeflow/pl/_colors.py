@@ -29,11 +29,12 @@ def distinct_colors(n: int) -> list[str]:
 
 
 def palette(adata: AnnData, key: str | None, names: Iterable[object]) -> dict[str, str]:
-    """Colour some labels of ``obs[key]`` as in ``uns[f"{key}_colors"]``, if that has them all."""
+    """Colour some labels of ``obs[key]`` as in ``uns[f"{key}_colors"]``, or else alike in every plot."""
     wanted = [str(name) for name in names]
-    if key in adata.obs and keys.colors(str(key)) in adata.uns:
-        categories = map(str, pd.Categorical(adata.obs[key]).categories)
-        stored = dict(zip(categories, adata.uns[keys.colors(str(key))], strict=False))
-        if all(name in stored for name in wanted):
-            return {name: to_hex(stored[name]) for name in wanted}
+    if key is not None and key in adata.obs:
+        categories = [str(category) for category in pd.Categorical(adata.obs[key]).categories]
+        for colors in (adata.uns.get(keys.colors(key), ()), PALETTE):
+            known = dict(zip(categories, colors, strict=False))
+            if all(name in known for name in wanted):
+                return {name: to_hex(known[name]) for name in wanted}
     return dict(zip(wanted, distinct_colors(len(wanted)), strict=True))

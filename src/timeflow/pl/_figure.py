@@ -61,6 +61,13 @@ def finish(axes: Sequence[Axes], ax: AxesLike | None, show: bool | None) -> Draw
     return axes[0] if len(axes) == 1 else list(axes)
 
 
+def same_limits(axes: Sequence[Axes]) -> None:
+    """Widen the limits of some panels to those that hold them all."""
+    across, up = np.array([(panel.get_xlim(), panel.get_ylim()) for panel in axes]).transpose(1, 0, 2)
+    for panel in axes:
+        panel.set(xlim=(across.min(), across.max()), ylim=(up.min(), up.max()))
+
+
 def literal(text: object) -> str:
     """Keep matplotlib from reading a user's text as a formula."""
     return str(text).replace("$", r"\$")

@@ -1,0 +1,95 @@
+"""Evaluate fitted curves on a grid, and say how much and when each one changes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import numpy as np
+
+from timeflow.core.arrays import Floats
+from timeflow.core.splines.bins import Bins
+from timeflow.core.splines.fit import BAND_Z, N_SPLINES, fit_splines
+
+GRID_POINTS = 200
+_BLOCK_VALUES = 500_000
+# A time is supported if this many cells lie within this share of the span from it.
+_SUPPORT_CELLS, _SUPPORT_REACH = 5, 0.025
+
+
+@dataclass(frozen=True)
+class Curves:
+    """One row for each feature. The first two fields have one column for each time of a grid."""
+
+    mean: Floats  # NaN before the first cell and after the last
+    error: Floats  # the standard error of `mean`; NaN also in gaps without cells, where `mean` is straight
+    change: Floats  # the highest lower edge of the 95% band minus the lowest upper edge, or 0
+    explained: Floats
+    peak_time: Floats
+    switch_time: Floats  # the steepest crossing of the level halfway between the lowest and the highest
+    direction: Floats  # of that crossing: 1, −1, or 0 for a flat curve
+    smoothness: Floats
+
+    @classmethod
+    def stack(cls, parts: Sequence[Self]) -> Self:
+        """Join the curves of different features."""
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+
+def fit_curves(
+    bins: Bins, grid: Floats, n_splines: int = N_SPLINES, smoothness: float | None = None
+) -> Curves:
+    """Fit all features of `bins`, and evaluate them on an evenly spaced `grid`."""
+    first, last = bins.span
+    step = grid[1] - grid[0]
+    inside = (grid > first - step) & (grid < last + step)
+    gap = bins.in_gap(grid)
+    # The ends of each gap are the times of cells, and between them a spline could swing anywhere.
+    after = np.searchsorted(bins.time, grid[gap])
+    before_gap, after_gap = bins.time[after - 1], bins.time[after]
+    across = (grid[gap] - before_gap) / (after_gap - before_gap)
+    near = (np.abs(grid[:, None] - bins.time) <= max(_SUPPORT_REACH * (last - first), step)) & inside[:, None]
+    cells_near = near @ (bins.weight**2 / bins.squared_weight)
+    # Very small data sets have few cells near any time.
+    supported = cells_near >= min(_SUPPORT_CELLS, cells_near.max() / 10)
+
+    parts = []
+    width = max(1, _BLOCK_VALUES // n_splines**2)
+    for start in range(0, bins.mean.shape[1], width):
+        block = slice(start, start + width)
+        splines = fit_splines(
+            replace(bins, mean=bins.mean[:, block], variance=bins.variance[:, block]), n_splines, smoothness
+        )
+        mean, error = splines.predict(grid)
+        if gap.any():
+            (left, left_error), (right, right_error) = splines.predict(before_gap), splines.predict(after_gap)
+            mean[:, gap], error[:, gap] = left + (right - left) * across, np.maximum(left_error, right_error)
+        landmarks = _landmarks(grid[supported], mean[:, supported], error[:, supported])
+        mean[:, ~inside] = error[:, ~inside | gap] = np.nan
+        parts.append(
+            Curves(
+                mean=mean,
+                error=error,
+                explained=splines.explained,
+                smoothness=splines.smoothness,
+                **landmarks,
+            )
+        )
+    return Curves.stack(parts)
+
+
+def _landmarks(time: Floats, mean: Floats, error: Floats) -> dict[str, Floats]:
+    low, high = mean.min(axis=1), mean.max(axis=1)
+    varies = high - low > 1e-9 * np.maximum(np.abs(low), np.abs(high))
+    change = (mean - BAND_Z * error).max(axis=1) - (mean + BAND_Z * error).min(axis=1)
+
+    excess = mean - ((low + high) / 2)[:, None]
+    crosses = (excess[:, :-1] > 0) != (excess[:, 1:] > 0)
+    slopes = np.diff(mean, axis=1) / np.diff(time)
+    rows, steepest = np.arange(len(mean)), (np.abs(slopes) * crosses).argmax(axis=1)
+    slope = np.where(varies, slopes[rows, steepest], np.nan)
+    return {
+        "change": np.maximum(change, 0) * varies,
+        "peak_time": np.where(varies, time[mean.argmax(axis=1)], np.nan),
+        "switch_time": time[steepest] - excess[rows, steepest] / slope,
+        "direction": np.sign(np.nan_to_num(slope)),
+    }

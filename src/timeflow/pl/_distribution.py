@@ -1,0 +1,81 @@
+"""The histogram of a pseudotime."""
+
+import numpy as np
+from anndata import AnnData
+from matplotlib.axes import Axes
+from matplotlib.patches import StepPatch
+
+from timeflow import keys
+from timeflow.access.columns import read_pseudotime
+from timeflow.core.arrays import Floats
+from timeflow.core.scores import entropy, histogram
+from timeflow.pl._cells import Coloring
+from timeflow.pl._colors import PALETTE, UNLABELLED
+from timeflow.pl._figure import AxesLike, Drawn, finish, label, panels, time_label
+from timeflow.pl._staging import StageChoice, Staging, count_in_bins, draw_strip
+
+
+def distribution(
+    adata: AnnData,
+    *,
+    color: str | None = None,
+    stages: StageChoice = None,
+    pseudotime_key: str = keys.PSEUDOTIME,
+    ax: AxesLike | None = None,
+    show: bool | None = None,
+) -> Drawn:
+    """Plot the histogram of a pseudotime, with its :func:`~timeflow.metrics.entropy`.
+
+    Parameters
+    ----------
+    adata
+        Cells with a pseudotime.
+    color
+        An ``obs`` column of labels by which the bars are stacked. A strip above them shows each
+        bin's mix of labels, so that rare stages can be seen.
+    stages
+        The labels of `color` to show, in order. Other cells are grey.
+    pseudotime_key
+        The ``obs`` column with the pseudotime. The title says how many cells have no finite value.
+    ax
+        The axes to draw in.
+    show
+        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
+
+    Returns
+    -------
+    If the figure is not shown, its axes.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(2_000)
+    >>> tf.pl.distribution(adata, color="stage", pseudotime_key="true_time", show=False).get_ylabel()
+    'cells'
+    """
+    time = read_pseudotime(adata, pseudotime_key)
+    coloring = None if color is None else Staging.of(adata, color, stages, pseudotime_key, False).coloring
+    axes = panels(1, ax, size=(4, 2.8))
+    draw_histogram(axes[0], time, coloring)
+    label(axes[0], x=time_label(pseudotime_key))
+    if coloring is not None:
+        coloring.explain(axes, ax)
+    return finish(axes, ax, show)
+
+
+def draw_histogram(panel: Axes, time: Floats, coloring: Coloring | None) -> None:
+    """Draw the bins from which the entropy is computed, stacked by label."""
+    totals, edges = histogram(time)
+    timed = np.isfinite(time)
+    if coloring is None:
+        panel.stairs(totals, edges, fill=True, color=PALETTE[0], linewidth=0)
+    else:
+        counts = count_in_bins(time[timed], coloring.codes[timed], len(coloring.colors), edges)
+        colors = [*coloring.colors, UNLABELLED]
+        for count, top, shade in zip(counts, np.cumsum(counts, axis=0), colors, strict=True):
+            panel.add_artist(StepPatch(top, edges, baseline=top - count, color=shade, linewidth=0))
+        draw_strip(panel, counts, edges, colors, height=0.08)
+        panel.update_datalim([(edges[0], 0), (edges[-1], 0)])
+        panel.autoscale(axis="x")
+        panel.set_ylim(0, 1.15 * totals.max())
+    untimed = f" ({np.sum(~timed):,} cells have no time)" if not timed.all() else ""
+    label(panel, y="cells", title=f"entropy {entropy(time):.2f}{untimed}")

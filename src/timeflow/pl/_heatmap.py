@@ -1,0 +1,101 @@
+"""Many markers along pseudotime at once."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.columns import read_pseudotime
+from timeflow.access.lineages import LineageChoice
+from timeflow.pl._colors import COLORMAP, UNLABELLED
+from timeflow.pl._curves import curve_settings, curves_to_draw
+from timeflow.pl._figure import AxesLike, Drawn, colorbar, finish, label, literal, panels, time_label
+from timeflow.pl._staging import StageChoice, Staging, count_in_bins, draw_strip
+
+_MARKERS = 40
+_MAX_NAMED = 100
+_STRIP_ROWS, _STRIP_BINS = 1.6, 60
+
+
+def heatmap(
+    adata: AnnData,
+    markers: str | Iterable[str] | None = None,
+    *,
+    color: str | None = None,
+    stages: StageChoice = None,
+    pseudotime_key: str | None = None,
+    groupby: str | Literal[False] | None = None,
+    lineages: LineageChoice = None,
+    fate_key: str | None = None,
+    layer: str | None = None,
+    key: str = keys.TIMEFLOW,
+    ncols: int = 4,
+    ax: AxesLike | None = None,
+    show: bool | None = None,
+) -> Drawn:
+    """Plot fitted curves as rows of a heat map, in the order of their peaks.
+
+    Each lineage or group gets a panel. A marker's colours span its lowest to its highest value in
+    any panel, so panels can be compared. Long gaps without cells are blank.
+
+    Parameters
+    ----------
+    adata
+        Cells with a pseudotime.
+    markers
+        Markers, genes or numeric ``obs`` columns. By default, the 40 markers that change most.
+        Over 100 rows are drawn without their names.
+    color
+        An ``obs`` column of labels. A strip above each panel shows their mix at each time.
+    stages, pseudotime_key, groupby, lineages, fate_key, layer, key, ncols, ax, show
+        As in :func:`trends`.
+
+    Returns
+    -------
+    If the figure is not shown, its axes, or a list of them if there are several.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(2_000, n_lineages=1)
+    >>> panel = tf.pl.heatmap(adata, ["CD16", "CD34"], pseudotime_key="true_time", show=False)
+    >>> [name.get_text() for name in panel.get_yticklabels()]
+    ['CD34', 'CD16']
+    """
+    settings = curve_settings(
+        adata, key, pseudotime_key, groupby=groupby, lineages=lineages, fate_key=fate_key, layer=layer
+    )
+    time = read_pseudotime(adata, settings.pseudotime_key)
+    staging = Staging.of_curves(adata, color, stages, settings)
+    signals, fitted, positions = curves_to_draw(adata, markers, staging.lineages, settings, _MARKERS)
+    curves = np.ma.masked_array(
+        [trend.curves.mean[positions] for trend in fitted],
+        mask=[np.isnan(trend.curves.error[positions]) for trend in fitted],
+    )
+    curves -= curves.min(axis=(0, 2), keepdims=True)
+    curves /= np.maximum(curves.max(axis=(0, 2), keepdims=True), 1e-9)
+
+    named = len(positions) <= _MAX_NAMED
+    axes = panels(len(fitted), ax, ncols=ncols, size=(3, 1.1 + 0.14 * len(positions) if named else 6))
+    for panel, trend, scaled in zip(axes, fitted, curves, strict=True):
+        order = np.lexsort((trend.curves.switch_time[positions], trend.curves.peak_time[positions]))
+        half_step = (trend.grid[1] - trend.grid[0]) / 2
+        extent = (trend.grid[0] - half_step, trend.grid[-1] + half_step, len(order) - 0.5, -0.5)
+        image = panel.imshow(
+            scaled[order], COLORMAP, vmin=0, vmax=1, extent=extent, aspect="auto", interpolation="none"
+        )
+        shown = order if named else []
+        panel.set_yticks(range(len(shown)), [literal(signals.names[positions[row]]) for row in shown])
+        panel.tick_params(axis="y", length=0)
+        panel.spines["left"].set_visible(False)
+        if colors := staging.coloring.colors:
+            room = _STRIP_ROWS * (1 if named else len(order) / _MARKERS)
+            panel.set_ylim(top=-0.5 - room)
+            edges = np.linspace(*extent[:2], _STRIP_BINS + 1)
+            counts = count_in_bins(time[trend.rows], staging.coloring.codes[trend.rows], len(colors), edges)
+            draw_strip(panel, counts, edges, [*colors, UNLABELLED], 0.8 * room / (len(order) + room))
+        label(panel, x=time_label(settings.pseudotime_key), title=trend.name)
+    colorbar(axes, ax, image, "scaled expression")
+    staging.coloring.explain(axes, ax)
+    return finish(axes, ax, show)

@@ -1,0 +1,147 @@
+"""Markers along pseudotime."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+from anndata import AnnData
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from timeflow import keys
+from timeflow.access.columns import read_pseudotime
+from timeflow.access.lineages import LineageChoice
+from timeflow.core.splines.fit import BAND_Z
+from timeflow.pl._cells import Coloring, draw_cells, holds_labels
+from timeflow.pl._colors import palette
+from timeflow.pl._curves import curve_settings, curves_to_draw
+from timeflow.pl._figure import INK, AxesLike, Drawn, finish, label, legend, panels, same_limits, time_label
+from timeflow.pl._staging import StageChoice, Staging
+from timeflow.tl._trends_fit import Trend
+
+_MARKERS_IN_GRID, _MARKERS_IN_ROWS = 8, 4
+
+
+def trends(
+    adata: AnnData,
+    markers: str | Iterable[str] | None = None,
+    *,
+    color: str | None = None,
+    stages: StageChoice = None,
+    boundaries: bool = True,
+    pseudotime_key: str | None = None,
+    groupby: str | Literal[False] | None = None,
+    lineages: LineageChoice = None,
+    fate_key: str | None = None,
+    layer: str | None = None,
+    key: str = keys.TIMEFLOW,
+    ncols: int = 4,
+    ax: AxesLike | None = None,
+    show: bool | None = None,
+) -> Drawn:
+    """Plot markers along pseudotime, with their fitted curves and 95% bands.
+
+    A single curve is drawn over its cells. The curves of several lineages or groups are overlaid,
+    or with `color` each gets a row of panels that shows its cells. A dotted line crosses any long
+    gap without cells. The curves are those of :func:`timeflow.tl.trends`, which need not have run:
+    if it has, its settings are the defaults here.
+
+    Parameters
+    ----------
+    adata
+        Cells with a pseudotime.
+    markers
+        Markers, genes or numeric ``obs`` columns. By default, the markers that change most.
+    color
+        An ``obs`` column or a marker that colours the cells.
+    stages
+        The labels of `color` from earliest to latest; other cells are left out. A mapping from each
+        lineage to its stages defines the lineages too. By default, labels keep their own order if
+        they have one, and else go by median pseudotime.
+    boundaries
+        If `color` holds labels, shade each stage's stretch of pseudotime. As in the TimeFlow paper,
+        a stage's stretch holds as many cells as the stage has.
+    pseudotime_key, groupby, lineages, fate_key, layer
+        As in :func:`timeflow.tl.trends`. ``groupby=False`` sets aside the groups that it used.
+    key
+        The ``key_added`` of :func:`timeflow.tl.trends`.
+    ncols
+        The number of panels in a row, unless lineages or groups have rows of their own.
+    ax
+        Axes to draw in, one for each panel.
+    show
+        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
+
+    Returns
+    -------
+    If the figure is not shown, its axes, or a list of them if there are several.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(2_000, n_lineages=1)
+    >>> axes = tf.pl.trends(adata, ["CD34", "CD16"], color="stage", pseudotime_key="true_time", show=False)
+    >>> [panel.get_ylabel() for panel in axes]
+    ['CD34', 'CD16']
+    """
+    settings = curve_settings(
+        adata, key, pseudotime_key, groupby=groupby, lineages=lineages, fate_key=fate_key, layer=layer
+    )
+    time = read_pseudotime(adata, settings.pseudotime_key)
+    if color is None or stages is not None or holds_labels(adata, color):
+        staging = Staging.of_curves(adata, color, stages, settings)
+    else:
+        staging = replace(
+            Staging.of_curves(adata, None, None, settings), coloring=Coloring.of(adata, color, settings.layer)
+        )
+    signals, fitted, positions = curves_to_draw(adata, markers, staging.lineages, settings, _MARKERS_IN_GRID)
+
+    overlaid = color is None and len(fitted) > 1
+    rows = _overlay_rows(fitted) if overlaid else {trend.name: [trend] for trend in fitted}
+    if len(rows) > 1:
+        positions = positions[: _MARKERS_IN_ROWS if markers is None else None]
+        ncols = len(positions)
+    axes = panels(len(rows) * len(positions), ax, ncols=ncols)
+    names = dict.fromkeys(trend.group or trend.lineage for trend in fitted)
+    colors = palette(adata, settings.groupby or keys.Keys(key).lineage, names)
+
+    for start, (title, row) in zip(range(0, len(axes), len(positions)), rows.items(), strict=True):
+        edges = staging.edges(row[0].lineage, row[0].rows, time) if boundaries and staging.orders else None
+        for index, position in enumerate(positions, start):
+            panel = axes[index]
+            if not overlaid:
+                draw_cells(panel, time, signals.values(position), staging.coloring, row[0].rows)
+            if edges is not None:
+                staging.shade(panel, row[0].lineage, edges)
+            for trend in row:
+                _draw_curve(panel, trend, position, colors[trend.group or trend.lineage] if overlaid else INK)
+            lowest = ax is not None or index + ncols >= len(axes)
+            across = time_label(settings.pseudotime_key) if lowest else None
+            label(panel, x=across, y=signals.names[position], title=title)
+    if len(rows) > 1:
+        for column in range(ncols):
+            same_limits(axes[column::ncols])
+    if overlaid:
+        lines = {name: Line2D([], [], color=shade, linewidth=2) for name, shade in colors.items()}
+        legend(axes, ax, lines, settings.groupby or "lineage")
+    else:
+        staging.coloring.explain(axes, ax)
+    return finish(axes, ax, show)
+
+
+def _overlay_rows(fitted: list[Trend]) -> dict[str, list[Trend]]:
+    """Overlay the groups within each lineage, or without groups, the lineages."""
+    rows: dict[str, list[Trend]] = {}
+    for trend in fitted:
+        rows.setdefault(trend.lineage if trend.group else "", []).append(trend)
+    return rows
+
+
+def _draw_curve(panel: Axes, trend: Trend, position: int, color: str) -> None:
+    mean, error = trend.curves.mean[position], trend.curves.error[position]
+    in_gap = np.isnan(error) & ~np.isnan(mean)
+    panel.plot(trend.grid, np.where(in_gap, np.nan, mean), color=color, linewidth=1.4, zorder=4)
+    if in_gap.any():
+        panel.plot(trend.grid, np.where(in_gap, mean, np.nan), ":", color=color, linewidth=1, zorder=4)
+    reach = BAND_Z * error
+    panel.fill_between(trend.grid, mean - reach, mean + reach, color=color, alpha=0.22, linewidth=0, zorder=3)

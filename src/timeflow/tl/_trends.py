@@ -1,0 +1,139 @@
+"""Marker dynamics along any pseudotime."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.lineages import LineageChoice, read_lineages
+from timeflow.access.outputs import store, writable
+from timeflow.core.arrays import Floats
+from timeflow.core.splines.fit import N_SPLINES
+from timeflow.progress import logged
+from timeflow.tl._trends_fit import Settings, Signals, Trend, fit_trends, rank, read_signals
+
+
+def trends(
+    adata: AnnData,
+    markers: str | Iterable[str] | None = None,
+    *,
+    pseudotime_key: str = keys.PSEUDOTIME,
+    groupby: str | None = None,
+    lineages: LineageChoice = None,
+    fate_key: str | None = None,
+    layer: str | None = None,
+    smoothness: float | None = None,
+    n_splines: int = N_SPLINES,
+    key_added: str = keys.TIMEFLOW,
+    copy: bool = False,
+) -> AnnData | None:
+    """Fit a smooth curve to each marker along pseudotime, and rank the markers by how much they change.
+
+    Each curve is pyGAM's cubic-spline GAM. If `adata` has lineages, each gets its own curves, from
+    the cells on its branch weighted by their fate probabilities. Cells without a finite pseudotime
+    are left out.
+
+    Parameters
+    ----------
+    adata
+        Cells with a pseudotime.
+    markers
+        Markers, genes or numeric ``obs`` columns, such as a module score. By default, all markers.
+    pseudotime_key
+        The ``obs`` column with the pseudotime, from any tool.
+    groupby
+        An ``obs`` column, such as the sample. Each group gets its own curves, on a common grid.
+    lineages
+        The lineages to fit: by default all. ``False`` fits all cells together.
+    fate_key
+        The ``obsm`` entry with fate probabilities or branch masks, cells × lineages. By default,
+        the fate probabilities of the tool that wrote the pseudotime, or else TimeFlow's.
+    layer
+        The layer with the markers' values, instead of ``X``.
+    smoothness
+        pyGAM's ``lam``. By default, it is chosen for each curve by restricted maximum likelihood.
+    n_splines
+        The number of basis functions, from 4 to 100. More can follow sharper turns.
+    key_added
+        The prefix of the slots that are written.
+    copy
+        Return a changed copy, and leave `adata` as it is.
+
+    Returns
+    -------
+    A copy if ``copy=True``, else ``None``. These slots replace those of an earlier call:
+
+    ``varm["timeflow_trends"]``, or ``varm["timeflow_trends_<lineage>_<group>"]`` with the parts that apply
+        The curves, markers × 200 times, with the times as column names. This is Palantir's layout.
+        Markers that were not fitted, and times that a group does not reach, are NaN.
+    The same names with ``_se``
+        Their standard errors. The 95% band is the curve ± 1.96 of these.
+    ``uns["timeflow_trends"]["ranking"]``
+        For each curve: ``change`` (its range, less what the band leaves in doubt), ``explained``
+        (its share of the variance), ``peak_time``, ``switch_time`` (its steepest crossing of half
+        its height), the ``direction`` of that crossing, and ``smoothness``.
+    ``uns["timeflow_trends"]["obs"]``
+        The curves and standard errors of ``obs`` columns, under the same names as in ``varm``.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(2_000, n_lineages=1)
+    >>> tf.tl.trends(adata, pseudotime_key="true_time")
+    >>> adata.varm["timeflow_trends"].shape
+    (20, 200)
+    >>> adata.uns["timeflow_trends"]["ranking"].set_index("marker").loc["CD34", "direction"]
+    'down'
+    """
+    slots = keys.Keys(key_added)
+    with logged("trends") as written:
+        settings = Settings(pseudotime_key, groupby, lineages, fate_key, layer, smoothness, n_splines)
+        branches = read_lineages(adata, pseudotime_key, settings.lineages, fate_key)
+        signals = read_signals(adata, markers, layer)
+        fitted = fit_trends(adata, signals, branches, settings)
+        of_markers, of_scores = _tables(adata, signals, fitted, slots)
+        result = {
+            "ranking": rank(signals, fitted),
+            "obs": of_scores,
+            "varm_keys": list(of_markers),
+            "params": settings.to_uns(),
+        }
+        adata = writable(adata, copy)
+        for key in adata.uns.get(slots.trends, {}).get("varm_keys", []):
+            adata.varm.pop(key, None)
+        written += store(adata, {"varm": of_markers, "uns": {slots.trends: result}})
+    return adata if copy else None
+
+
+def _tables(
+    adata: AnnData, signals: Signals, fitted: list[Trend], slots: keys.Keys
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Lay out the curves and errors of the markers, and those of the ``obs`` columns."""
+    n_markers = len(signals.columns)
+
+    def all_markers(values: Floats) -> Floats:
+        table = np.full((adata.n_vars, values.shape[1]), np.nan, dtype=np.float32)
+        table[signals.columns] = values[:n_markers]
+        return table
+
+    of_markers: dict[str, Any] = {}
+    of_scores: dict[str, Any] = {}
+    used: Counter[str] = Counter()
+    for trend in fitted:
+        suffix = "_".join(filter(None, (trend.lineage, trend.group)))
+        key = slots.group_trends(suffix) if suffix else slots.trends
+        error_key = f"{key}_se"
+        used.update([key, error_key])
+        if max(used[key], used[error_key]) > 1:
+            raise ValueError(f"{trend.name!r} and another lineage or group would share {key!r}. Rename one.")
+        mean, error, times = trend.curves.mean, trend.curves.error, trend.grid.astype(str)
+        if n_markers:
+            of_markers[key] = pd.DataFrame(all_markers(mean), adata.var_names, times)
+            of_markers[error_key] = all_markers(error)
+        if signals.scores:
+            of_scores[key] = pd.DataFrame(mean[n_markers:], signals.names[n_markers:], times)
+            of_scores[error_key] = error[n_markers:]
+    return of_markers, of_scores

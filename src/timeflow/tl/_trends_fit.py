@@ -1,0 +1,214 @@
+"""Fit the curves of an AnnData's markers, for each lineage and group. Tools and plots share this."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from timeflow import keys
+from timeflow.access.columns import read_numbers, read_pseudotime, read_stages
+from timeflow.access.inputs import expression
+from timeflow.access.lineages import Lineage, LineageChoice
+from timeflow.access.markers import find_markers
+from timeflow.core.arrays import Floats, Ints, Mask
+from timeflow.core.splines.bins import bin_cells
+from timeflow.core.splines.curves import GRID_POINTS, Curves, fit_curves
+from timeflow.core.splines.fit import N_SPLINES
+
+MIN_CELLS = 10
+MAX_GROUPS = 1_000
+MAX_SPLINES = 100
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of :func:`timeflow.tl.trends` that shape the curves."""
+
+    pseudotime_key: str = keys.PSEUDOTIME
+    groupby: str | None = None
+    lineages: LineageChoice = None
+    fate_key: str | None = None
+    layer: str | None = None
+    smoothness: float | None = None
+    n_splines: int = N_SPLINES
+
+    def __post_init__(self) -> None:
+        if not 4 <= self.n_splines <= MAX_SPLINES:
+            raise ValueError(f"n_splines must be from 4 to {MAX_SPLINES}, not {self.n_splines}.")
+        if self.smoothness is not None and not 0 < self.smoothness < np.inf:
+            raise ValueError(f"smoothness must be a positive number, not {self.smoothness}.")
+        if isinstance(self.lineages, bool | np.bool_):
+            # A file gives back NumPy's False, and True can only mean all.
+            object.__setattr__(self, "lineages", None if self.lineages else False)
+        elif not isinstance(self.lineages, str | None):
+            object.__setattr__(self, "lineages", [str(name) for name in self.lineages])
+
+    def to_uns(self) -> dict[str, Any]:
+        """Write the fields that are set, in types that h5ad can hold."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Signals:
+    """What is fitted: some columns of the expression matrix, and then some ``obs`` columns."""
+
+    names: list[str]
+    columns: Ints
+    matrix: Any
+    scores: list[Floats]
+    asked: list[int]  # positions in `names`, in the order in which the user named them
+
+    def values(self, position: int) -> Floats:
+        """Give one signal's value in each cell."""
+        if position >= len(self.columns):
+            return self.scores[position - len(self.columns)]
+        return (
+            self.matrix[:, [position]].toarray()[:, 0]
+            if sparse.issparse(self.matrix)
+            else self.matrix[:, position]
+        )
+
+
+@dataclass(frozen=True)
+class Trend:
+    """The curves of all signals in one lineage and group. Without `groupby`, the group is ``""``."""
+
+    lineage: str
+    group: str
+    rows: Ints  # its cells
+    grid: Floats
+    curves: Curves
+
+    @property
+    def name(self) -> str:
+        """The lineage and the group, in words."""
+        return ", ".join(filter(None, (self.lineage, self.group)))
+
+
+def read_signals(adata: AnnData, markers: str | Iterable[str] | None, layer: str | None) -> Signals:
+    """Read markers and numeric ``obs`` columns by name, or else all markers."""
+    if markers is None:
+        columns, scores, wanted = np.arange(adata.n_vars), [], []
+    else:
+        wanted = [markers] if isinstance(markers, str) else list(dict.fromkeys(map(str, markers)))
+        scores = [name for name in wanted if name in adata.obs and name not in adata.var_names]
+        columns = find_markers([name for name in wanted if name not in scores], adata.var_names)
+    if not len(columns) and not scores:
+        raise ValueError("There are no markers to fit. Name at least one.")
+    matrix = expression(adata, layer) if len(columns) else None
+    if matrix is not None and not np.array_equal(columns, np.arange(adata.n_vars)):
+        matrix = matrix[:, columns]
+    is_score = np.isin(wanted, scores) if wanted else np.zeros(len(columns), dtype=bool)
+    return Signals(
+        names=[*map(str, adata.var_names[columns]), *scores],
+        columns=columns,
+        matrix=matrix.tocsr() if sparse.issparse(matrix) else matrix,  # type: ignore[union-attr]
+        scores=[read_numbers(adata, name) for name in scores],
+        asked=np.argsort(np.argsort(is_score, kind="stable")).tolist(),
+    )
+
+
+def fit_trends(adata: AnnData, signals: Signals, lineages: list[Lineage], settings: Settings) -> list[Trend]:
+    """Fit all signals in each lineage and group. The groups of a lineage share one grid."""
+    time = read_pseudotime(adata, settings.pseudotime_key)
+    groups = None if settings.groupby is None else read_stages(adata, settings.groupby)
+    if groups is not None and len(groups.categories) > MAX_GROUPS:
+        raise ValueError(
+            f"obs[{settings.groupby!r}] has {len(groups.categories):,} groups, and the limit is "
+            f"{MAX_GROUPS:,}. Name a column of samples or conditions."
+        )
+    trends, skipped = [], []
+    for lineage in lineages:
+        times = time[lineage.cells]
+        if not _enough(times):
+            cure = (
+                "Choose other lineages with lineages=."
+                if lineage.name
+                else "Check the pseudotime and any filter."
+            )
+            raise ValueError(
+                f"A curve needs {MIN_CELLS} cells whose pseudotimes differ, but {lineage.name or 'adata'} has "
+                f"{len(times):,}, from {times.min():g} to {times.max():g}. {cure}"
+            )
+        grid = np.linspace(times.min(), times.max(), GRID_POINTS)
+        for group, rows in _split(lineage.cells, groups):
+            if _enough(time[rows]):
+                curves = _fit(signals, time, lineage.probability, rows, grid, settings)
+                trends.append(Trend(lineage.name, group, rows, grid, curves))
+            else:
+                skipped.append(f"{lineage.name}, {group}" if lineage.name else group)
+    if not trends:
+        raise ValueError(
+            f"No group in obs[{settings.groupby!r}] has {MIN_CELLS} cells whose pseudotimes differ. "
+            "Name a column with larger groups."
+        )
+    if skipped:
+        warnings.warn(
+            f"These groups lack {MIN_CELLS} cells whose pseudotimes differ, and have no curves: {skipped}.",
+            stacklevel=3,
+        )
+    return trends
+
+
+def rank(signals: Signals, trends: list[Trend]) -> pd.DataFrame:
+    """Tabulate each trend's signals, from the one that changes most."""
+    tables = []
+    for trend in trends:
+        curves = trend.curves
+        table = pd.DataFrame(
+            {
+                "lineage": trend.lineage,
+                "group": trend.group,
+                "marker": signals.names,
+                "change": curves.change,
+                "explained": curves.explained,
+                "peak_time": curves.peak_time,
+                "switch_time": curves.switch_time,
+                "direction": np.array(["down", "flat", "up"])[curves.direction.astype(int) + 1],
+                "smoothness": curves.smoothness,
+            }
+        )
+        tables.append(table.sort_values(["change", "explained"], ascending=False, kind="stable"))
+    ranking = pd.concat(tables, ignore_index=True)
+    unused = [column for column in ("lineage", "group") if (ranking[column] == "").all()]
+    ranking = ranking.drop(columns=unused)
+    return ranking.astype(dict.fromkeys(ranking.select_dtypes(exclude="number").columns, "category"))
+
+
+def _enough(time: Floats) -> bool:
+    return len(time) >= MIN_CELLS and time.min() < time.max()
+
+
+def _split(cells: Mask, groups: pd.Categorical | None) -> Iterator[tuple[str, Ints]]:
+    if groups is None:
+        yield "", np.flatnonzero(cells)
+        return
+    for code, group in enumerate(groups.categories):
+        yield group, np.flatnonzero(cells & (groups.codes == code))
+
+
+def _fit(
+    signals: Signals, time: Floats, weights: Floats, rows: Ints, grid: Floats, settings: Settings
+) -> Curves:
+    binned = []
+    if len(signals.columns):
+        binned.append(bin_cells(time[rows], signals.matrix, weights[rows], rows))
+        if len(bad := np.flatnonzero(~np.isfinite(binned[0].mean).all(axis=0))):
+            raise ValueError(
+                f"There are NaN or infinite values in {[signals.names[i] for i in bad[:10]]}. "
+                "Drop those cells or markers, or fill the values in."
+            )
+    for name, score in zip(signals.names[len(signals.columns) :], signals.scores, strict=True):
+        known = rows[np.isfinite(score[rows])]
+        if not _enough(time[known]):
+            raise ValueError(
+                f"obs[{name!r}] has values for only {len(known)} of the {len(rows):,} cells of a curve. "
+                "Leave it out, or choose lineages and groups that have it."
+            )
+        binned.append(bin_cells(time[known], score[:, None], weights[known], known))
+    return Curves.stack([fit_curves(bins, grid, settings.n_splines, settings.smoothness) for bins in binned])
