@@ -14,6 +14,7 @@ READFCS_META = "meta"
 
 # Written when files are read and preprocessed.
 SAMPLE = "sample"  # obs
+FILE = "timeflow_file"  # obs
 CHANNEL = "channel"  # var
 MARKER = "marker"  # var
 FILES = "timeflow_files"  # uns
