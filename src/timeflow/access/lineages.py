@@ -20,7 +20,7 @@ LineageChoice: TypeAlias = str | Sequence[str] | Literal[False] | None
 
 @dataclass(frozen=True)
 class Lineage:
-    """The cells on the way to one fate, and each cell's probability of it. All cells together have no name."""
+    """The cells on the way to a fate, and each cell's probability of it. All cells as one have no name."""
 
     name: str
     cells: Mask

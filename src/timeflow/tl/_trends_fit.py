@@ -126,14 +126,10 @@ def fit_trends(adata: AnnData, signals: Signals, lineages: list[Lineage], settin
     for lineage in lineages:
         times = time[lineage.cells]
         if not _enough(times):
-            cure = (
-                "Choose other lineages with lineages=."
-                if lineage.name
-                else "Check the pseudotime and any filter."
-            )
+            cure = "Choose others with lineages=." if lineage.name else "Check the pseudotime."
             raise ValueError(
-                f"A curve needs {MIN_CELLS} cells whose pseudotimes differ, but {lineage.name or 'adata'} has "
-                f"{len(times):,}, from {times.min():g} to {times.max():g}. {cure}"
+                f"A curve needs {MIN_CELLS} cells whose pseudotimes differ, but {lineage.name or 'adata'} "
+                f"has {len(times):,}, from {times.min():g} to {times.max():g}. {cure}"
             )
         grid = np.linspace(times.min(), times.max(), GRID_POINTS)
         for group, rows in _split(lineage.cells, groups):

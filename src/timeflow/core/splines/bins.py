@@ -9,6 +9,7 @@ from scipy import sparse
 from timeflow.core.arrays import Floats, Ints, Mask
 
 N_BINS = 512
+_SLICES_PER_BIN = 256
 _GAP = 0.1
 _CHUNK_VALUES = 2_000_000
 
@@ -47,15 +48,14 @@ def bin_cells(
     weights = np.ones(len(time)) if weights is None else weights
     rows = np.arange(len(time)) if rows is None else rows
     first, last = float(time.min()), float(time.max())
-    position = np.minimum(((time - first) / (last - first) * n_bins).astype(np.intp), n_bins - 1)
-    position = (np.cumsum(np.bincount(position) > 0) - 1)[position]
+    position = _bin_of((time - first) / (last - first), n_bins)
     weight = np.bincount(position, weights)
     shares = weights / weight[position]
 
     mean, mean_square = np.zeros((2, len(weight), values.shape[1]))
     per_row = values.nnz / values.shape[0] if sparse.issparse(values) else values.shape[1]
-    # Each chunk also costs one pass over the result, so it should be no smaller than that.
-    step = max(1, int(max(_CHUNK_VALUES, mean.size) / max(per_row, 1)))
+    # Each chunk also costs one pass over the result, so it should not be far smaller.
+    step = max(1, int(max(_CHUNK_VALUES, mean.size / 4) / max(per_row, 1)))
     for start in range(0, len(rows), step):
         part = slice(start, start + step)
         chunk = values[rows[part]].astype(np.float64, copy=False)
@@ -69,6 +69,18 @@ def bin_cells(
             mean += average @ chunk
             mean_square += average @ np.square(chunk, out=chunk)
     with np.errstate(invalid="ignore"):
-        variance = np.maximum(mean_square - mean**2, 0)
+        mean_square -= mean**2
+    variance = np.maximum(mean_square, 0, out=mean_square)
     bin_time = np.clip(np.bincount(position, shares * time), first, last)
     return Bins((first, last), bin_time, weight, np.bincount(position, weights**2), mean, variance)
+
+
+def _bin_of(progress: Floats, n_bins: int) -> Ints:
+    """Cut [0, 1] both into equal widths and into equal numbers of cells, and number the bins in use."""
+    n_slices = n_bins * _SLICES_PER_BIN
+    thin = np.minimum((progress * n_slices).astype(np.intp), n_slices - 1)
+    counts = np.bincount(thin)
+    merged = np.arange(len(counts)) // _SLICES_PER_BIN + (np.cumsum(counts) - counts) * n_bins // len(
+        progress
+    )
+    return (np.cumsum(np.bincount(merged, counts) > 0) - 1)[merged][thin]

@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+from forks import fork
+
+import timeflow as tf
+
+
+def rows(panel):
+    names = [name.get_text() for name in panel.get_yticklabels()]
+    return dict(zip(names, panel.images[0].get_array(), strict=True))
+
+
+def test_rows_are_scaled_curves_in_order_of_their_peaks():
+    adata = fork(fates=False)
+    tf.tl.trends(adata)
+    drawn = rows(tf.pl.heatmap(adata, ["CD14", "CD34", "pERK1/2"], show=False))
+    assert list(drawn) == ["148-CD34", "pERK1/2", "CD14"]
+    for name, row in drawn.items():
+        curve = adata.varm["timeflow_trends"].loc[name]
+        np.testing.assert_allclose(row, (curve - curve.min()) / np.ptp(curve), atol=1e-5)
+
+
+def test_lineages_share_each_markers_scale():
+    mono, ery = tf.pl.heatmap(fork(), color="stage", show=False)
+    assert rows(mono)["CD14"].max() == 1
+    assert rows(ery)["CD14"].max() < 0.05
+    stem = ery.patches[0].get_data()
+    shares = (stem.values - stem.baseline) / (stem.values - stem.baseline).max()
+    assert shares[[5, -5]] == pytest.approx([1, 0])
