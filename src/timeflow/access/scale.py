@@ -1,25 +1,32 @@
 """Refuse values that still need a transform."""
 
-import numpy as np
 from anndata import AnnData
 
+from timeflow import keys
+from timeflow.access.provenance import read_files, read_steps
+from timeflow.core import value_scale
 from timeflow.core.arrays import Floats
-
-_CELLS_INSPECTED = 5_000
 
 
 def require_transformed(adata: AnnData, values: Floats, layer: str | None) -> None:
-    """Raise if `values`, some columns of ``X`` or a layer, are unmistakably counts or raw intensities."""
-    sample = values[:: max(1, len(values) // _CELLS_INSPECTED)]
-    whole = sample.min() >= 0 and bool((sample == np.round(sample)).all())
-    # Channel numbers are whole too, but they do not pile up at 0 and 1.
-    if whole and sample.max() > 1 and np.mean(sample <= 1) > 0.3 and np.mean(sample == 1) > 0.002:
+    """Raise if `values`, some columns of ``X`` or a layer, are recorded as linear or unmistakably raw."""
+    if layer is None and "transform" in read_steps(adata.uns.get(keys.PREPROCESSING)):
+        return
+    if layer is None and keys.FILES in adata.uns:
+        files = read_files(adata)
+        if all(file.scale == value_scale.TRANSFORMED for file in files):
+            return
+        if linear := next((file for file in files if file.scale == value_scale.LINEAR), None):
+            raise ValueError(
+                f"{linear.name} holds linear values: {linear.evidence}. Run tf.pp.compensate and "
+                "tf.pp.transform on cytometry data, or sc.pp.normalize_total and sc.pp.log1p on RNA counts. "
+                'If the file was transformed already, read it with scale="transformed".'
+            )
+    sample = values[value_scale.inspected_rows(len(values))]
+    if value_scale.looks_like_counts(sample):
         raise ValueError(
             "The values are raw counts. Run sc.pp.normalize_total and sc.pp.log1p on RNA counts, "
             "or tf.pp.transform on cytometry data."
         )
-    low, middle, top = np.quantile(sample, [0.01, 0.5, 0.999], axis=0)
-    bright = top > 200
-    squeezed = middle - low < 0.05 * (top - low)
-    if np.mean(bright & squeezed) >= 0.4:
+    if value_scale.looks_linear(sample):
         raise ValueError("The values are raw, linear intensities. Run tf.pp.transform first.")

@@ -1,1 +1,5 @@
 from ._cell_sizes import cell_sizes as cell_sizes
+from ._compensate import compensate as compensate
+from ._replay import replay as replay
+from ._scale import scale as scale
+from ._transform import transform as transform

@@ -1,0 +1,159 @@
+"""What is known about the files behind an AnnData, and the preprocessing steps applied to it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from timeflow import keys
+from timeflow.core import channels, value_scale
+from timeflow.core.arrays import Floats
+
+VERSION = 1
+FLOW, MASS = "flow", "mass"
+SPILLOVER_KEYWORDS = ("$SPILLOVER", "SPILL", "SPILLOVER", "$SPILL")
+_SHRINKAGE = 2
+
+Steps = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    """One row of ``uns["timeflow_files"]["files"]``."""
+
+    name: str
+    path: str = ""
+    format: str = "AnnData"
+    events: int = 0
+    instrument: str = ""
+    scale: str = value_scale.AMBIGUOUS
+    evidence: str = ""
+    reach: float = 0.0  # of the values that went to X
+    top: float = 0.0  # of the markers' range, 0 if unknown
+    compensated: bool = False
+    spillover: str = ""  # the FCS keyword's text
+
+
+def judged(record: FileRecord, sample: Floats, names: list[str]) -> FileRecord:
+    """Fill in what the markers' names and some cells' values say about the instrument and the scale."""
+    named_mass = record.instrument == MASS or channels.names_mass_cytometry(names)
+    verdict = value_scale.judge_scale(sample, named_mass)
+    unnamed_mass = not (record.instrument or record.spillover) and value_scale.looks_like_ion_counts(sample)
+    return replace(
+        record,
+        instrument=MASS if named_mass or unnamed_mass else FLOW,
+        scale=verdict.scale,
+        evidence=verdict.evidence,
+    )
+
+
+def stated(record: FileRecord, scale: str | None) -> FileRecord:
+    """Let the user's word, if given, overrule the evidence."""
+    if scale is None:
+        return record
+    if scale not in (value_scale.LINEAR, value_scale.TRANSFORMED):
+        raise ValueError(f'scale must be "linear" or "transformed", not {scale!r}.')
+    return replace(record, scale=scale, evidence="stated by the user")
+
+
+def files_to_uns(files: list[FileRecord], panel: list[channels.Channel]) -> dict[str, Any]:
+    """Build ``uns["timeflow_files"]``."""
+    tables = {"files": pd.DataFrame(map(asdict, files)), "channels": pd.DataFrame(map(asdict, panel))}
+    return {"version": VERSION} | {name: table.rename(index=str) for name, table in tables.items()}
+
+
+def read_files(adata: AnnData) -> list[FileRecord]:
+    """List the files that still have cells. An AnnData that ``tf.read`` did not make counts as one file."""
+    if keys.FILES not in adata.uns:
+        return [_describe_foreign(adata)]
+    files = [FileRecord(**row) for row in _current(adata.uns[keys.FILES])["files"].to_dict("records")]
+    if keys.FILE in adata.obs:
+        present = set(adata.obs[keys.FILE].unique())
+        files = [file for file in files if file.name in present] or files
+    if "transform" in read_steps(adata.uns.get(keys.PREPROCESSING)):
+        return files
+    # Another tool may have transformed the values since.
+    bright = max(file.reach for file in files) > _SHRINKAGE * value_scale.LARGEST_TRANSFORMED
+    if bright and value_scale.reach(_marker_sample(adata)) <= value_scale.LARGEST_TRANSFORMED:
+        evidence = "its values are far smaller than when it was read"
+        return [replace(file, scale=value_scale.AMBIGUOUS, evidence=evidence) for file in files]
+    return files
+
+
+def read_panel(adata: AnnData) -> list[channels.Channel]:
+    """List the channels that ``tf.read`` found, whether they went to ``X`` or to ``obs``."""
+    if keys.FILES not in adata.uns:
+        return []
+    return [channels.Channel(**row) for row in _current(adata.uns[keys.FILES])["channels"].to_dict("records")]
+
+
+def var_channels(adata: AnnData) -> list[channels.Channel]:
+    """Describe the columns of ``X``, under their present names."""
+    names = list(map(str, adata.var_names))
+    detectors = list(map(str, adata.var.get(keys.CHANNEL, names)))
+    recorded = {channel.detector: channel for channel in read_panel(adata)}
+    if recorded.keys() >= set(detectors):
+        described = [recorded[detector] for detector in detectors]
+    else:
+        described = channels.describe_channels(detectors, names)
+    return [replace(channel, name=name) for channel, name in zip(described, names, strict=True)]
+
+
+def read_steps(stored: Mapping[str, Any] | None) -> Steps:
+    """Read ``uns["timeflow_pp"]`` as ``{step: parameters}``, in the order of application."""
+    return {} if stored is None else {str(step): dict(stored[step]) for step in _current(stored)["order"]}
+
+
+def steps_to_uns(steps: Steps) -> dict[str, Any]:
+    """Build ``uns["timeflow_pp"]``."""
+    return {"version": VERSION, "order": list(steps), **steps}
+
+
+def same_record(one: Any, other: Any) -> bool:
+    """Compare nested parameters, whether or not a round trip through h5ad has made arrays of lists."""
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(same_record(one[key], other[key]) for key in one)
+    return np.asarray(one).tolist() == np.asarray(other).tolist()
+
+
+def _current(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    if stored.get("version") != VERSION:
+        raise ValueError(
+            f"The record of files and preprocessing has version {stored.get('version')}, "
+            f"and this timeflow reads version {VERSION}. Upgrade timeflow, or read the files again."
+        )
+    return stored
+
+
+def _marker_sample(adata: AnnData) -> Floats:
+    if adata.X is None:
+        return np.empty((0, 0))
+    sample = adata.X[value_scale.inspected_rows(adata.n_obs)]
+    sample = sample.toarray() if sparse.issparse(sample) else np.asarray(sample)
+    return sample[:, [channel.kind in channels.SIGNALS for channel in var_channels(adata)]]
+
+
+def _describe_foreign(adata: AnnData) -> FileRecord:
+    """Use what readfcs and pytometry leave behind, if anything."""
+    panel = var_channels(adata)
+    meta = adata.uns.get(keys.READFCS_META)
+    keywords = meta if isinstance(meta, Mapping) else {}
+    # readfcs replaces the text of SPILL with a table whose names it has changed.
+    texts = [keywords.get(keyword.strip("$").lower()) for keyword in SPILLOVER_KEYWORDS]
+    spillover = next((text for text in texts if isinstance(text, str)), "")
+    if not spillover and isinstance(table := keywords.get("spill"), pd.DataFrame):
+        spillover = ",".join(map(str, [len(table), *table.columns, *table.to_numpy().ravel()]))
+    sample = _marker_sample(adata)
+    record = FileRecord(
+        name="adata",
+        reach=value_scale.reach(sample),
+        events=adata.n_obs,
+        # pytometry keeps the values from before its compensation in this layer.
+        compensated=bool(spillover and "original" in adata.layers) or any(c.compensated for c in panel),
+        spillover=spillover,
+    )
+    return judged(record, sample, [f"{c.detector} {c.name}" for c in panel])

@@ -1,0 +1,118 @@
+"""Write an FCS file again, with more channels."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from timeflow.io._atomic import replacing
+from timeflow.io._fcs import HEADER_BYTES, DataSet, open_data_set
+from timeflow.io._sources import blaming
+
+_LARGEST_HEADER_OFFSET = 99_999_999
+_NO_CHECKSUM = b"0" * 8
+# Tried in turn, since many readers stumble over a delimiter that also occurs in the text.
+_DELIMITERS = "|/\\\f\x1e"
+
+
+def extend_fcs(
+    source: str | os.PathLike[str],
+    target: str | os.PathLike[str],
+    channels: Mapping[str, ArrayLike],
+    *,
+    data_set: int = 0,
+    overwrite: bool = False,
+) -> None:
+    """Copy an FCS file and add channels to it, so that results can be gated in other software.
+
+    The copy is FCS 3.1. It has the source's keywords, and its stored values bit for bit. If those are
+    integers, a new channel is too: it spans up to 16 bits, and its gain brings it back to its own units.
+
+    Parameters
+    ----------
+    source
+        An FCS or LMD file.
+    target
+        The file to write. It appears whole or not at all.
+    channels
+        The name and values of each new channel: one finite value for each event, none below zero.
+        A channel of the source with the same name is replaced.
+    data_set
+        Which of the source's data sets to copy.
+    overwrite
+        Whether to replace a `target` that exists.
+
+    Examples
+    --------
+    >>> pseudotime = {"pseudotime": adata.obs["timeflow_pseudotime"]}  # doctest: +SKIP
+    >>> tf.io.extend_fcs("marrow.fcs", "marrow_ordered.fcs", pseudotime)  # doctest: +SKIP
+    """
+    with blaming(Path(source)):
+        data = open_data_set(Path(source), data_set)
+    keywords = _standard_keywords(data)
+    names = data.channel_keywords("N")
+    columns = np.split(data.event_bytes(), np.cumsum(data.widths)[:-1], axis=1)
+    for name, values in channels.items():
+        if name not in names:
+            names.append(name)
+            columns.append(np.empty(0))
+        position = names.index(name)
+        columns[position], described = _encode(data, name, np.asarray(values, dtype=np.float64))
+        keywords |= {f"$P{position + 1}{letter}": value for letter, value in described.items()}
+    keywords["$PAR"] = str(len(names))
+    events = np.concatenate(columns, axis=1)
+    with replacing(Path(target), overwrite) as draft, draft.open("wb") as file:
+        file.write(_header_and_text(keywords, events.size))
+        events.tofile(file)
+        file.write(_NO_CHECKSUM)
+
+
+def _standard_keywords(data: DataSet) -> dict[str, str]:
+    keywords = {key: value for key, value in data.keywords.items() if key.isprintable() and key and value}
+    for position, exponent in enumerate(data.channel_keywords("E")):
+        keywords[f"$P{position + 1}E"] = exponent if data.integers and exponent else "0,0"
+    absent = ("$BEGINANALYSIS", "$ENDANALYSIS", "$BEGINSTEXT", "$ENDSTEXT", "$NEXTDATA")
+    return keywords | dict.fromkeys(absent, "0") | {
+        "$BYTEORD": "1,2,3,4" if data.byte_order == "<" else "4,3,2,1",
+        "$MODE": "L",
+        "$TOT": str(data.n_events),
+        "$ORIGINALITY": "Appended",
+    }  # fmt: skip
+
+
+def _encode(data: DataSet, name: str, values: np.ndarray) -> tuple[np.ndarray, dict[str, str]]:
+    """Store a channel as the file stores its own: as events × bytes, with its ``$Pn`` keywords."""
+    if values.shape != (data.n_events,) or not (np.isfinite(values) & (values >= 0)).all():
+        raise ValueError(
+            f"Channel {name!r} needs {data.n_events:,} finite values of 0 or more, "
+            f"one for each event of {data.path.name}."
+        )
+    width = max(data.widths)
+    top = max(1, int(np.ceil(values.max(initial=0))))
+    described = {"N": name, "S": name, "B": str(8 * width), "E": "0,0", "R": str(top), "G": "1"}
+    if not data.integers:
+        return values.astype(f"{data.byte_order}f{width}")[:, None].view(np.uint8), described
+    levels = 2 ** min(16, 8 * width)
+    gain = (levels - 1) // top or (levels - 1) / top
+    stored = np.round(values * gain).astype("<u8")[:, None].view(np.uint8)[:, :width]
+    described |= {"R": str(levels), "G": str(gain)}
+    return stored if data.byte_order == "<" else stored[:, ::-1], described
+
+
+def _header_and_text(keywords: dict[str, str], data_bytes: int) -> bytes:
+    used = set("".join([*keywords, *keywords.values()]))
+    delimiter = next((mark for mark in _DELIMITERS if mark not in used), _DELIMITERS[-1])
+
+    def text(start: int, end: int) -> bytes:
+        # Offsets of a fixed width make the text's length independent of them.
+        pairs = keywords | {"$BEGINDATA": f"{start:020}", "$ENDDATA": f"{end:020}"}
+        words = [word.replace(delimiter, delimiter * 2) for pair in pairs.items() for word in pair]
+        return delimiter.join(["", *words, ""]).encode()
+
+    start = HEADER_BYTES + len(text(0, 0))
+    end = start + data_bytes - 1
+    span = (start, end) if end <= _LARGEST_HEADER_OFFSET else (0, 0)
+    offsets = "".join(f"{offset:>8}" for offset in (HEADER_BYTES, start - 1, *span, 0, 0))
+    return f"FCS3.1    {offsets}".encode() + text(start, end)

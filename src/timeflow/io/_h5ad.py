@@ -1,0 +1,86 @@
+"""Read h5ad files, keeping all that they hold."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import anndata
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access import provenance
+from timeflow.access.inputs import dense, expression
+from timeflow.io._events import choose_markers
+from timeflow.io._sources import blaming
+
+
+def read_h5ads(
+    files: Mapping[str, Path], markers: Sequence[str] | None, labels: Sequence[str], scale: str | None
+) -> tuple[AnnData, list[int]]:
+    """Read one file as it is, or stack several that are alike. Also count each file's cells."""
+    parts = {}
+    for sample, path in files.items():
+        with blaming(path):
+            parts[sample] = _read_one(sample, path, markers, labels, scale)
+    (first_sample, first), *rest = parts.items()
+    if not rest:
+        return first, [first.n_obs]
+    for sample, part in rest:
+        pair = f"{files[first_sample].name} and {files[sample].name}"
+        if different := list(first.var_names.symmetric_difference(part.var_names)):
+            raise ValueError(
+                f"The panels differ: only one of {pair} has {different[:20]}. "
+                "Read these files apart, or name the markers that they share with markers=."
+            )
+        if not provenance.same_record(*(a.uns.get(keys.PREPROCESSING) for a in (first, part))):
+            raise ValueError(
+                f"{pair} were preprocessed apart, so their values cannot be compared. "
+                "Read the original files together, or use tf.pp.replay."
+            )
+    named = [part.obs_names for part in parts.values()]
+    if not named[0].append(named[1:]).is_unique:
+        for sample, part in parts.items():
+            part.obs_names = f"{sample}:" + part.obs_names
+    adata = anndata.concat(list(parts.values()), join="outer", merge="same")[:, first.var_names].copy()
+    if keys.PREPROCESSING in first.uns:
+        adata.uns[keys.PREPROCESSING] = first.uns[keys.PREPROCESSING]
+    if all(keys.FILES in part.uns for part in parts.values()):
+        records = {record.name: record for part in parts.values() for record in provenance.read_files(part)}
+        adata.uns[keys.FILES] = provenance.files_to_uns(list(records.values()), provenance.read_panel(first))
+    return adata, [part.n_obs for part in parts.values()]
+
+
+def _read_one(
+    sample: str, path: Path, markers: Sequence[str] | None, labels: Sequence[str], scale: str | None
+) -> AnnData:
+    try:
+        adata = anndata.read_h5ad(path)
+    except (OSError, KeyError, TypeError) as error:
+        raise ValueError(f"It is truncated, or no h5ad file ({error}). Copy or save it again.") from None
+    by_file = pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), [sample])
+    for key in (keys.SAMPLE, keys.FILE):
+        if key not in adata.obs:
+            adata.obs[key] = by_file
+    from_readfcs = (
+        keys.FILES not in adata.uns and keys.READFCS_META in adata.uns and keys.CHANNEL in adata.var
+    )
+    if markers is None and scale is None and not from_readfcs:
+        return adata
+
+    records = [provenance.stated(record, scale) for record in provenance.read_files(adata)]
+    if keys.FILES not in adata.uns:
+        records = [replace(records[0], name=sample, path=str(path), format="h5ad")]
+        adata.obs[keys.FILE] = by_file
+    panel = provenance.var_channels(adata)
+    in_obs = [channel for channel in provenance.read_panel(adata) if channel.name in adata.obs]
+    if from_readfcs or markers is not None:
+        chosen = choose_markers(panel, markers, labels)
+        # Compensation needs the other detectors. Other genes, which have none, are left out.
+        for column in sorted(set(range(len(panel))) - set(chosen)) if keys.CHANNEL in adata.var else []:
+            in_obs.append(replace(panel[column], name=keys.storable(panel[column].name)))
+            adata.obs[in_obs[-1].name] = dense(expression(adata)[:, [column]])[:, 0]
+        adata, panel = adata[:, chosen].copy(), [panel[column] for column in chosen]
+    adata.uns[keys.FILES] = provenance.files_to_uns(records, panel + in_obs)
+    return adata

@@ -1,0 +1,55 @@
+"""Add the columns of a sample sheet to the cells."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import pandas as pd
+
+from timeflow import keys
+from timeflow.io._sources import TABLE_SUFFIXES, AnyPath, blaming
+from timeflow.io._spreadsheet import read_table
+from timeflow.io._table_events import label_values
+
+
+def describe_samples(
+    sheet: AnyPath | pd.DataFrame, files: Mapping[str, Path], decimal: str | None
+) -> pd.DataFrame:
+    """Get the sheet's row for each file, in the order of `files`."""
+    if isinstance(sheet, pd.DataFrame):
+        table = sheet if isinstance(sheet.index, pd.RangeIndex) else sheet.reset_index()
+        return _rows_of(table.rename(columns=str), table.rename(columns=str), files)
+    path = Path(sheet).expanduser()
+    with blaming(path):
+        if path.suffix.lower() not in TABLE_SUFFIXES:
+            raise ValueError('A sample sheet must be a CSV or TSV file. Save it as "CSV UTF-8".')
+        text = read_table(path, decimal, is_text=lambda position, name: True)
+        # Names such as 007 are not the number 7.
+        padded = {name for name in text if text[name].str.fullmatch(r"0\d+").any()}
+        return _rows_of(read_table(path, decimal, is_text=lambda _, name: name in padded), text, files)
+
+
+def _rows_of(table: pd.DataFrame, text: pd.DataFrame, files: Mapping[str, Path]) -> pd.DataFrame:
+    spellings = {
+        spelling.casefold(): sample
+        for sample, path in files.items()
+        for spelling in (f"{path.parent.name}/{path.name}", str(path), sample + path.suffix, sample)
+    }
+    exact = {sample: sample for sample in files}
+
+    def sample_of(cell: object) -> str | None:
+        name = str(cell).strip().replace("\\", "/")
+        return exact.get(name) or spellings.get(name.casefold()) or spellings.get(Path(name).name.casefold())
+
+    matches = {name: text[name].astype(object).map(sample_of) for name in text}
+    key = max(matches, key=lambda name: matches[name].nunique())
+    samples = matches[key].dropna()
+    if missing := [sample for sample in files if sample not in set(samples)]:
+        raise ValueError(
+            f"The sample sheet has no row for {missing[:5]}. One of its columns must hold each file's name; "
+            f"{key!r} holds {text[key].dropna().tolist()[:5]}."
+        )
+    if samples.duplicated().any():
+        repeated = samples[samples.duplicated()].iloc[0]
+        raise ValueError(f"The sample sheet has several rows for {repeated!r}. Keep one.")
+    rows = table.loc[pd.Series(samples.index, index=samples.to_numpy())[list(files)]].drop(columns=key)
+    return pd.DataFrame({keys.storable(name): label_values(rows[name]) for name in rows if name})

@@ -1,0 +1,42 @@
+"""Read a spillover matrix that other software exported."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from timeflow.io._sources import AnyPath, blaming
+from timeflow.io._spreadsheet import read_table
+from timeflow.io._table_events import require_numbers
+
+
+def read_spillover(path: AnyPath) -> pd.DataFrame:
+    r"""Read a spillover matrix from a CSV or TSV file, for :func:`timeflow.pp.compensate`.
+
+    Parameters
+    ----------
+    path
+        A table whose header names the detectors. It may have a first column that names the rows.
+
+    Returns
+    -------
+    The matrix, dyes × detectors.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "spillover.csv")
+    ...     _ = path.write_text(",FITC-A,PE-A\nFITC-A,1,0.2\nPE-A,0.01,1\n")
+    ...     float(tf.io.read_spillover(path).loc["FITC-A", "PE-A"])
+    0.2
+    """
+    path = Path(path).expanduser()
+    with blaming(path):
+        table = read_table(path, None, is_text=lambda position, name: not name, small_numbers=True)
+        named = not pd.api.types.is_numeric_dtype(table.iloc[:, 0]) and table.shape[1] > len(table)
+        numbers = table.iloc[:, 1:] if named else table
+        for name in numbers:
+            require_numbers(numbers[name])
+        if numbers.shape[0] != numbers.shape[1]:
+            raise ValueError(f"A spillover matrix is square, but this has the shape {numbers.shape}.")
+    return numbers.set_axis(list(table.iloc[:, 0] if named else numbers.columns)).astype(float)

@@ -1,0 +1,181 @@
+"""Tables as spreadsheets save and open them."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from timeflow.io._atomic import replacing
+from timeflow.io._sources import AnyPath
+
+_ENCODING = "utf-8-sig"
+_LINES_INSPECTED = 500
+_DELIMITERS = "\t;,|"
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_FORMULA = r"^(?=\s*[=+\-@]|[\t\r])"
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    header: list[str]
+    header_line: int
+    rows: list[list[str]]  # the first ones below the header
+
+
+def read_table(
+    path: Path, decimal: str | None, is_text: Callable[[int, str], bool], small_numbers: bool = False
+) -> pd.DataFrame:
+    """Read a table whose index is each row's line number. Blank cells are missing; empty rows are dropped.
+
+    Columns for which `is_text`, given the position and name, is true are never taken for numbers.
+    With `small_numbers`, 1,234 is known to be a fraction.
+    """
+    try:
+        layout = _find_layout(path)
+        text_columns = [i for i, name in enumerate(layout.header) if is_text(i, name)]
+        cells = [c for row in layout.rows for i, c in enumerate(row) if i not in text_columns]
+        decimal = decimal or _decimal_mark(cells, layout.delimiter, small_numbers)
+        # One spare column catches a row that is too long, which pandas would otherwise cut short.
+        width = max(len(layout.header), *map(len, layout.rows)) + 1
+        table = pd.read_csv(
+            path,
+            sep=layout.delimiter,
+            encoding=_ENCODING,
+            names=range(width),
+            skiprows=layout.header_line,
+            decimal="." if decimal == layout.delimiter else decimal,
+            dtype=dict.fromkeys(text_columns, str),
+            keep_default_na=False,
+            na_values=[""],
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+        )
+    except UnicodeDecodeError:
+        raise ValueError('It is not UTF-8 text. Save it as "CSV UTF-8".') from None
+    except (csv.Error, pd.errors.ParserError) as error:
+        raise ValueError(f"Its rows do not form a table: {str(error).strip()}") from None
+    table.index += layout.header_line + 1
+    for position in table.columns:
+        if table[position].dtype.kind not in "iuf":
+            table[position] = _tidied(table[position], None if position in text_columns else decimal)
+    table = table.dropna(how="all")
+
+    names = layout.header + [""] * (width - len(layout.header))
+    used = [i for i, name in enumerate(names) if name or table[i].notna().any()]
+    if unnamed := [i for i in used[1:] if not names[i]]:
+        raise ValueError(
+            f"Line {table[unnamed[0]].first_valid_index()} has a value in column {unnamed[0] + 1}, which has "
+            f"no name in line {layout.header_line}. Name the column, or mend the row."
+        )
+    if repeated := [name for name, n in Counter(names[i] for i in used).items() if n > 1]:
+        raise ValueError(f"Several columns are named {repeated[0]!r}. Give each its own name.")
+    return table[used].set_axis([names[i] for i in used], axis=1)
+
+
+def as_numbers(text: pd.Series, decimal: str) -> pd.Series:
+    """Convert text to numbers. What is no number becomes NaN."""
+    swapped = text.str.translate(str.maketrans(",.", ".,")) if decimal == "," else text
+    return pd.to_numeric(swapped.str.replace("−", "-"), errors="coerce").astype(float)
+
+
+def write_table(table: pd.DataFrame, path: AnyPath, *, overwrite: bool = False) -> None:
+    """Write a table, with its index, as a CSV file that is safe to open in a spreadsheet.
+
+    Text that a spreadsheet would run as a formula, such as ``=1+1``, gets an apostrophe before it.
+
+    Parameters
+    ----------
+    table
+        The table, such as ``adata.obs``.
+    path
+        The file to write. It appears whole or not at all.
+    overwrite
+        Whether to replace a file that exists.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile, pandas
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "cells.csv")
+    ...     tf.io.write_table(pandas.DataFrame({"sample": ["=1+1"]}), path)
+    ...     print(path.read_text("utf-8-sig"), end="")
+    "index","sample"
+    0,"'=1+1"
+    """
+    flat = table.reset_index(allow_duplicates=True)
+    for position in range(flat.shape[1]):
+        if not pd.api.types.is_numeric_dtype(column := flat.iloc[:, position]):
+            flat.isetitem(position, _defused(column))
+    flat.columns = pd.Index(_defused(pd.Series(flat.columns)))
+    with replacing(Path(path), overwrite) as draft:
+        # Quotes keep a semicolon in a name from starting a new cell where that is the delimiter.
+        flat.to_csv(draft, index=False, encoding=_ENCODING, quoting=csv.QUOTE_NONNUMERIC)
+
+
+def _defused(text: pd.Series) -> pd.Series:
+    return text.astype("string").str.replace(re.compile(_FORMULA), "'", regex=True)
+
+
+def _tidied(column: pd.Series, decimal: str | None) -> pd.Series:
+    """Strip the spaces around text, and convert it if it then is all numbers."""
+    text = column.astype("string").str.strip().replace("", pd.NA)
+    if decimal is None:
+        return text
+    numbers = as_numbers(text, decimal)
+    return numbers if numbers.count() == text.count() else text
+
+
+def _find_layout(path: Path) -> _Layout:
+    with path.open(encoding=_ENCODING, newline="") as file:
+        lines = list(itertools.islice(file, _LINES_INSPECTED))
+    if any("\0" in line for line in lines):
+        raise ValueError('It is not UTF-8 text. Save it as "CSV UTF-8".')
+    for delimiter in _DELIMITERS:
+        # A row's width leaves out the empty cells that spreadsheets pad it with.
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        rows = [[cell.strip() for cell in row] for row in reader]
+        widths = [max((i + 1 for i, cell in enumerate(row) if cell), default=0) for row in rows]
+        if sum(width > 1 for width in widths) > sum(width == 1 for width in widths):
+            break
+    else:
+        raise ValueError("It has no table. It needs columns parted by commas, semicolons or tabs.")
+
+    usual = Counter(width for width in reversed(widths) if width > 1).most_common(1)[0][0]
+    # R leaves the row names' column out of the header. A title has few cells, however it is padded.
+    line = next(
+        i
+        for i, row in enumerate(rows)
+        if widths[i] >= usual or (len(row) == widths[i] == usual - 1 > 1 and all(row))
+    )
+    header = [""] * (usual - len(rows[line])) + rows[line]
+    if all(_NUMBER.fullmatch(name) for name in header[1:] if name):
+        raise ValueError(f"Line {line + 1} holds numbers, where the columns' names belong. Add a header.")
+    below = [row for row, width in zip(rows[line + 1 :], widths[line + 1 :], strict=True) if width]
+    if not below:
+        raise ValueError(f"It has no rows below the header in line {line + 1}.")
+    return _Layout(delimiter, [" ".join(name.split()) for name in header], line + 1, below)
+
+
+def _decimal_mark(cells: list[str], delimiter: str, small_numbers: bool) -> str:
+    """Tell 1,5 from 1.5, and stop if the only marks could as well part thousands."""
+    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
+    marked = {mark: [cell for cell in numbers if mark in cell] for mark in ".,"}
+    sure = {
+        mark: sum(small_numbers or not re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell) for cell in found)
+        for mark, found in marked.items()
+    }
+    if any(sure.values()):
+        return max(sure, key=lambda mark: sure[mark])
+    if doubtful := marked[","] or (marked["."] if delimiter != "," else []):
+        raise ValueError(
+            f"{doubtful[0]!r} could be a fraction or thousands. If it is a fraction, pass "
+            f'decimal="{doubtful[0][-4]}". If not, save the file without thousands separators.'
+        )
+    return "."

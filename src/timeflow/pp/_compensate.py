@@ -1,0 +1,186 @@
+"""Remove the spillover between fluorescence channels."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.provenance import FileRecord, read_files, read_panel, var_channels
+from timeflow.core.arrays import Floats, Ints
+from timeflow.core.channels import Channel, spelling_key, split_header, without_compensation_mark
+from timeflow.core.spillover import Spillover
+from timeflow.core.value_scale import LINEAR
+from timeflow.io import read_spillover
+from timeflow.pp._steps import commit, own_values, shared_scale, skip, steps_done
+from timeflow.progress import logged, logger
+
+_BLOCK_CELLS = 100_000
+
+
+def compensate(
+    adata: AnnData, matrix: pd.DataFrame | str | os.PathLike[str] | None = None, *, copy: bool = False
+) -> AnnData | None:
+    """Remove the spillover between fluorescence channels.
+
+    Channels in ``obs``, such as a viability dye, take part too. Nothing is compensated twice: files that
+    were exported compensated or transformed are left as they are, and so is `adata` on a second call.
+    Giving a `matrix` for those is an error.
+
+    Parameters
+    ----------
+    adata
+        Linear intensities, from :func:`timeflow.read`, readfcs or pytometry.
+    matrix
+        A spillover matrix for all files, as a table or a CSV file: dyes in rows, and detectors in columns
+        that are named by detector or stain. By default each file's own is used, if it has one.
+    copy
+        Return a changed copy, and leave `adata` as it is.
+
+    Returns
+    -------
+    Replaces ``X`` and the matrix's channels in ``obs``, and writes ``uns["timeflow_pp"]["compensate"]``.
+
+    Examples
+    --------
+    >>> import anndata, pandas
+    >>> adata = anndata.AnnData(pandas.DataFrame({"CD3": [9000.0], "CD4": [900.0]}, index=["cell"]))
+    >>> tf.pp.compensate(adata, pandas.DataFrame([[1, 0.1], [0, 1]], columns=["CD3", "CD4"]))
+    >>> adata.X.round().tolist()
+    [[9000.0, 0.0]]
+    """
+    done = steps_done(adata)
+    if len(done.get("compensate", {}).get("files", [])) and matrix is None:
+        return skip(adata, "The values are compensated already.", copy)
+    given = None if matrix is None else _given_spillover(matrix)
+    with logged("compensate") as written:
+        files = read_files(adata)
+        plan = _own_matrices(files, done) if given is None else _one_matrix(files, done, given)
+        parameters: dict[str, Any] = {"files": np.array(list(plan), dtype=object)}
+        if given is not None:
+            parameters |= {"detectors": list(given.detectors), "matrix": given.matrix}
+        if not plan:
+            logger.info("There is no spillover to remove.")
+        values, obs = _compensated(adata, plan, len(files)) if plan else (None, {})
+        adata, slots = commit(adata, "compensate", parameters, values, copy, obs)
+        written += slots
+    return adata if copy else None
+
+
+def own_spillover(file: FileRecord) -> Spillover | None:
+    """Get the matrix that a file still needs, if any."""
+    if file.compensated or not file.spillover:
+        return None
+    try:
+        return Spillover.from_keyword(file.spillover)
+    except ValueError as error:
+        raise ValueError(
+            f"The spillover matrix of {file.name} is unusable: {error}. Give another with matrix=."
+        ) from None
+
+
+def _given_spillover(matrix: pd.DataFrame | str | os.PathLike[str]) -> Spillover:
+    if isinstance(matrix, str | os.PathLike):
+        matrix = read_spillover(Path(matrix))
+    if not isinstance(matrix, pd.DataFrame):
+        raise TypeError("matrix must be a CSV file, or a DataFrame whose columns name the detectors.")
+    rows, columns = (
+        [without_compensation_mark(split_header(str(name))[0]) for name in names] for names in matrix.axes
+    )
+    order = [rows.index(name) for name in columns] if sorted(rows) == sorted(columns) else slice(None)
+    try:
+        return Spillover.of(columns, matrix.to_numpy(np.float64)[order])
+    except ValueError as error:
+        raise ValueError(f"The spillover matrix is unusable: {error}.") from None
+
+
+def _own_matrices(files: list[FileRecord], done: dict[str, Any]) -> dict[str, Spillover]:
+    if not any(file.spillover and not file.compensated for file in files):
+        return {}
+    if shared_scale(files) != LINEAR and done.get("transform", {}).get("method", "none") == "none":
+        return {}
+    plan = {file.name: own for file in files if (own := own_spillover(file))}
+    if plan:
+        _require_untransformed(done)
+        if without := [file.name for file in files if not (file.spillover or file.compensated)]:
+            raise ValueError(
+                f"{without[:5]} have no spillover matrix, while {next(iter(plan))} has one. "
+                "Give one for all files with matrix=, or export them all compensated."
+            )
+    return plan
+
+
+def _one_matrix(files: list[FileRecord], done: dict[str, Any], given: Spillover) -> dict[str, Spillover]:
+    _require_untransformed(done)
+    if names := [*done.get("compensate", {}).get("files", []), *(f.name for f in files if f.compensated)]:
+        raise ValueError(f"{names[0]} is compensated already. Read uncompensated files to use matrix=.")
+    if shared_scale(files) != LINEAR:
+        raise ValueError(
+            f"{files[0].name} is transformed already ({files[0].evidence}), and only linear values can be "
+            'compensated. If they are linear, read them with scale="linear".'
+        )
+    return {file.name: given for file in files}
+
+
+def _require_untransformed(done: dict[str, Any]) -> None:
+    if done.keys() - {"compensate"}:
+        raise ValueError(
+            "Compensation comes before the other steps. Read the files again, and start with it."
+        )
+
+
+def _compensated(
+    adata: AnnData, plan: dict[str, Spillover], n_files: int
+) -> tuple[Floats, dict[str, Floats]]:
+    values = own_values(adata)
+    in_x = var_channels(adata)
+    in_obs = [c for c in read_panel(adata) if c.name in adata.obs and c.name not in adata.var_names]
+    obs: dict[str, Floats] = {}
+    for file, cells in _cells_by_file(adata, list(plan), n_files).items():
+        found = np.array([_find_detector(name, in_x + in_obs, file) for name in plan[file].detectors])
+        if len(set(found)) < len(found):
+            raise ValueError(
+                f"The spillover matrix of {file} names a channel twice. Give another with matrix=."
+            )
+        is_marker = found < len(in_x)
+        names = {
+            position: in_obs[found[position] - len(in_x)].name for position in np.flatnonzero(~is_marker)
+        }
+        obs |= {n: adata.obs[n].to_numpy(np.float32, copy=True) for n in names.values() if n not in obs}
+        for rows in np.array_split(cells, len(cells) // _BLOCK_CELLS + 1):
+            block = values[rows]
+            measured = np.empty((len(rows), len(found)))
+            measured[:, is_marker] = block[:, found[is_marker]]
+            for position, name in names.items():
+                measured[:, position] = obs[name][rows]
+            true = plan[file].remove_from(measured)
+            block[:, found[is_marker]] = true[:, is_marker]
+            values[rows] = block
+            for position, name in names.items():
+                obs[name][rows] = true[:, position]
+    return values, obs
+
+
+def _cells_by_file(adata: AnnData, names: list[str], n_files: int) -> dict[str, Ints]:
+    if n_files == 1:
+        return {names[0]: np.arange(adata.n_obs)}
+    cells = adata.obs.groupby(keys.FILE, observed=True).indices if keys.FILE in adata.obs else {}
+    if not cells.keys() >= set(names):
+        raise ValueError(f"obs[{keys.FILE!r}] no longer says which file each cell is from. Read them again.")
+    return {name: cells[name] for name in names}
+
+
+def _find_detector(wanted: str, panel: list[Channel], file: str) -> int:
+    """Match by detector first, and exactly first: readfcs names the matrix by stain, and changes slashes."""
+    for spell in (str, spelling_key):
+        for names in ([c.detector for c in panel], [c.name for c in panel]):
+            matches = [i for i, name in enumerate(names) if spell(name) == spell(wanted)]
+            if len(matches) == 1:
+                return matches[0]
+    raise ValueError(
+        f"The spillover matrix of {file} names {wanted!r}, which is not one of the channels "
+        f"{[c.detector for c in panel]}. Compensate before dropping channels, or give a matrix=."
+    )

@@ -1,0 +1,175 @@
+"""Bring intensities to a scale on which distances between cells mean something."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from anndata import AnnData
+
+from timeflow.access.markers import find_markers
+from timeflow.access.provenance import FLOW, MASS, FileRecord, read_files, stated, var_channels
+from timeflow.core import channels, transforms
+from timeflow.core.arrays import Floats, Ints
+from timeflow.core.value_scale import TRANSFORMED
+from timeflow.pp._compensate import own_spillover
+from timeflow.pp._steps import commit, own_values, shared_scale, skip, steps_done
+from timeflow.progress import logged, logger, progress_bar
+
+PerMarker = float | Mapping[str, float] | None
+
+_COFACTORS = {MASS: 5.0, FLOW: 150.0}
+_MOST_CHANNELS = 500
+
+
+def transform(
+    adata: AnnData,
+    method: Literal["logicle", "arcsinh"] | None = None,
+    *,
+    cofactor: PerMarker = None,
+    t: PerMarker = None,
+    w: PerMarker = None,
+    m: PerMarker = None,
+    a: PerMarker = None,
+    scale: Literal["linear", "transformed"] | None = None,
+    copy: bool = False,
+) -> AnnData | None:
+    """Apply the logicle or arcsinh transform to each marker.
+
+    All files get the same parameters. Scatter and time, if they are in ``X``, stay linear. Nothing is
+    transformed twice: exports that are transformed already are left as they are, and so is `adata` on a
+    second call. Giving a method or parameters for those is an error.
+
+    Each parameter is a number, or a mapping from some markers to numbers.
+
+    Parameters
+    ----------
+    adata
+        Compensated intensities, from :func:`timeflow.read`, readfcs or pytometry.
+    method
+        By default, arcsinh for mass cytometry and logicle for flow cytometry.
+    cofactor
+        Of ``arcsinh(x / cofactor)``. By default 5 for mass cytometry and 150 for flow cytometry.
+    t
+        Logicle's top of scale, which maps to 1. By default the instrument's range.
+    w
+        Logicle's linear width, in decades. By default it fits each marker's negative values.
+    m
+        Logicle's decades. By default 4.5, and more for a range above 262,144.
+    a
+        Logicle's additional negative decades. By default 0.
+    scale
+        Whether the values are ``"linear"`` or ``"transformed"`` now. It overrules what was recorded
+        or can be told from the values.
+    copy
+        Return a changed copy, and leave `adata` as it is.
+
+    Returns
+    -------
+    Replaces ``X``, and writes the method and each marker's parameters to ``uns["timeflow_pp"]["transform"]``.
+
+    Examples
+    --------
+    >>> import anndata, pandas
+    >>> adata = anndata.AnnData(pandas.DataFrame({"CD3": [9000.0], "CD4": [900.0]}, index=["cell"]))
+    >>> tf.pp.transform(adata, cofactor={"CD3": 3000, "CD4": 300})
+    >>> adata.X.astype(float).round(2).tolist()
+    [[1.82, 1.82]]
+    """
+    given = {"cofactor": cofactor, "t": t, "w": w, "m": m, "a": a}
+    given = {name: value for name, value in given.items() if value is not None}
+    method = _implied_method(method, set(given))
+    done = steps_done(adata)
+    left_alone = done.get("transform", {}).get("method") == "none"
+    if "scale" in done or ("transform" in done and not left_alone):
+        if method is not None:
+            raise ValueError("The values are transformed already. Read the files again to do it differently.")
+        return skip(adata, "The values are transformed already.", copy)
+
+    with logged("transform") as written:
+        files = [stated(file, scale) for file in read_files(adata)]
+        parameters: dict[str, Any] = {"method": "none"}
+        values = None
+        if shared_scale(files) != TRANSFORMED:
+            if "compensate" not in done and any(map(own_spillover, files)):
+                logger.warning("The files have a spillover matrix, but tf.pp.compensate was not run.")
+            values = own_values(adata)
+            columns = _signal_columns(adata)
+            parameters = _choose_parameters(adata, values, columns, files, method, given)
+            apply_transform(values, columns, parameters)
+        elif method is not None:
+            raise ValueError(
+                f"{files[0].name} is transformed already: {files[0].evidence}. "
+                'If it is not, pass scale="linear".'
+            )
+        else:
+            logger.info("The values are transformed already: %s.", files[0].evidence)
+        adata, slots = commit(adata, "transform", parameters, values, copy)
+        written += slots
+    return adata if copy else None
+
+
+def apply_transform(values: Floats, columns: Ints, parameters: Mapping[str, Any]) -> None:
+    """Transform these columns in place, each with its entry of the recorded parameters."""
+    if parameters["method"] == "arcsinh":
+        chosen = np.isin(np.arange(values.shape[1]), columns)
+        cofactors = np.ones(values.shape[1], values.dtype)
+        cofactors[columns] = parameters["cofactor"]
+        values /= cofactors
+        np.arcsinh(values, out=values, where=True if chosen.all() else chosen)
+        return
+    with progress_bar("Transforming", len(columns)) as bar:
+        for i, column in enumerate(columns):
+            values[:, column] = transforms.logicle(values[:, column], *(parameters[p][i] for p in "twma"))
+            bar.update()
+
+
+def _implied_method(method: str | None, given: set[str]) -> Any:
+    if method not in (None, "logicle", "arcsinh"):
+        raise ValueError(f'method must be "logicle" or "arcsinh", not {method!r}.')
+    implied = {"arcsinh" if name == "cofactor" else "logicle" for name in given} | ({method} - {None})
+    if len(implied) > 1:
+        raise ValueError("cofactor belongs to arcsinh, and t, w, m and a to logicle. Choose one method.")
+    return next(iter(implied), None)
+
+
+def _signal_columns(adata: AnnData) -> Ints:
+    if adata.n_vars > _MOST_CHANNELS:
+        raise ValueError(
+            f"No cytometer has {adata.n_vars:,} channels. For RNA counts, run sc.pp.normalize_total and "
+            "sc.pp.log1p instead."
+        )
+    return np.flatnonzero([channel.kind in channels.SIGNALS for channel in var_channels(adata)])
+
+
+def _choose_parameters(
+    adata: AnnData,
+    values: Floats,
+    columns: Ints,
+    files: list[FileRecord],
+    method: str | None,
+    given: Mapping[str, PerMarker],
+) -> dict[str, Any]:
+    names = list(adata.var_names[columns])
+    # Without keywords the instrument is judged from the values, and larger files tell more.
+    events = {kind: sum(file.events for file in files if file.instrument == kind) for kind in (FLOW, MASS)}
+    instrument = max(events, key=lambda kind: events[kind])
+
+    def choose(name: str, default: Any) -> Floats:
+        chosen = np.full(len(names), default, dtype=np.float64)
+        if isinstance(setting := given.get(name), Mapping):
+            chosen[find_markers(setting, names)] = list(setting.values())
+        elif setting is not None:
+            chosen[:] = setting
+        if not np.isfinite(chosen).all() or (name in ("cofactor", "t", "m") and (chosen <= 0).any()):
+            raise ValueError(f"{name} must be a finite number above zero, not {setting}.")
+        return chosen
+
+    if method == "arcsinh" or (method is None and instrument == MASS):
+        return {"method": "arcsinh", "markers": names, "cofactor": choose("cofactor", _COFACTORS[instrument])}
+    t = choose("t", transforms.logicle_top(max(f.top for f in files), max(f.reach for f in files)))
+    m = choose("m", [transforms.logicle_decades(top) for top in t])
+    w = choose("w", [transforms.logicle_width(values[:, c], t[i], m[i]) for i, c in enumerate(columns)])
+    a = choose("a", 0)
+    if ((w < 0) | (2 * w > m) | (a < -w) | (a > m - 2 * w)).any():
+        raise ValueError("Logicle needs w from 0 to m / 2, and a from -w to m - 2 w.")
+    return {"method": "logicle", "markers": names, "t": t, "w": w, "m": m, "a": a}

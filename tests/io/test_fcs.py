@@ -1,0 +1,168 @@
+import contextlib
+import tracemalloc
+
+import flowio
+import numpy as np
+import pytest
+from fcs_files import FLOW_PANEL, fcs_bytes, flow_events, write_fcs
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import timeflow as tf
+from timeflow.io._fcs import open_data_set
+
+REAL_FILES = {
+    "instruments/B01 KC-A-W---91-US.fcs": (1589, 14, 25658.112),
+    "instruments/Cytek_xP5.fcs": (23126, 8, 1315.963),
+    "instruments/EY_2013-07-19_PBS_FCS_3.1_Well_A1.001.fcs": (10000, 19, 31.208),
+    "instruments/FCS_3.0_Fortessa_PBS_Specimen_001_A1_A01.fcs": (11585, 11, 16542.600),
+    "instruments/G11.fcs": (5785, 12, 93134.076),
+    "instruments/Sample_Well_A02.fcs": (37395, 8, 92.392),
+    "instruments/coulter.lmd": (18110, 8, 249.921),
+    "instruments/cyflow_cube_8.fcs": (725, 10, 2743.057),
+    "instruments/test_comp_example.fcs": (10703, 18, 13847.052),
+    "originals/sample_masscyt.fcs": (25000, 13, 1.713),
+}
+FLOWIO_FAILS = ("instruments/Cytek_xP5.fcs", "originals/sample_masscyt.fcs")
+TWO = {"FL1-H": "CD3", "FL2-H": "CD4"}
+
+
+def all_channels(path):
+    """Read every channel through the public reader, in the file's order."""
+    adata = tf.read(path)
+    table = adata.to_df().join(adata.obs)
+    names = adata.uns["timeflow_files"]["channels"].set_index("detector")["name"]
+    return table[names[open_data_set(path).channel_keywords("N")]].to_numpy(float)
+
+
+@pytest.mark.parametrize("name", REAL_FILES)
+def test_real_files_have_the_known_shape_and_mean(data_dir, name):
+    *shape, mean = REAL_FILES[name]
+    assert all_channels(data_dir / name).shape == tuple(shape)
+    stored = open_data_set(data_dir / name).stored_values()
+    assert stored.mean(dtype=float) == pytest.approx(mean, abs=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:flowio", "ignore::UserWarning:.*test_fcs")
+@pytest.mark.parametrize("name", [name for name in REAL_FILES if name not in FLOWIO_FAILS])
+def test_real_files_agree_with_flowio(data_dir, name):
+    theirs = flowio.FlowData(data_dir / name, ignore_offset_error=True, nextdata_offset=0)
+    np.testing.assert_allclose(all_channels(data_dir / name), theirs.as_array(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", REAL_FILES)
+def test_an_extended_file_keeps_every_stored_value(data_dir, tmp_path, name):
+    time = np.linspace(0, 1, REAL_FILES[name][0])
+    tf.io.extend_fcs(data_dir / name, tmp_path / "out.fcs", {"pseudotime": time})
+    source, copy = open_data_set(data_dir / name), open_data_set(tmp_path / "out.fcs")
+    assert np.array_equal(copy.event_bytes()[:, : sum(source.widths)], source.event_bytes())
+    expected = np.column_stack([all_channels(data_dir / name), time])
+    np.testing.assert_allclose(all_channels(tmp_path / "out.fcs"), expected, atol=1e-5)
+    if 3 not in source.widths:  # FlowIO reads no 24-bit integers.
+        theirs = flowio.FlowData(tmp_path / "out.fcs").as_array()
+        np.testing.assert_allclose(theirs, expected, rtol=1e-6, atol=1e-5)
+
+
+def test_extending_replaces_a_channel_and_never_a_file(tmp_path):
+    source = write_fcs(tmp_path / "a.fcs", flow_events(3), FLOW_PANEL)
+    tf.io.extend_fcs(source, tmp_path / "b.fcs", {"pseudotime": [0, 0.5, 1]})
+    with pytest.raises(FileExistsError):
+        tf.io.extend_fcs(source, tmp_path / "b.fcs", {"pseudotime": [0, 0, 0]})
+    with pytest.raises(ValueError, match="needs 3 finite values"):
+        tf.io.extend_fcs(source, tmp_path / "c.fcs", {"pseudotime": [0, np.nan, 1]})
+    tf.io.extend_fcs(tmp_path / "b.fcs", tmp_path / "b.fcs", {"pseudotime": [1, 0.5, 0]}, overwrite=True)
+    assert all_channels(tmp_path / "b.fcs")[:, 7:].tolist() == [[1], [0.5], [0]]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.fcs", "b.fcs"]
+
+
+@given(
+    st.lists(st.sampled_from([8, 16, 24, 32, 64]), min_size=1, max_size=5), st.booleans(), st.integers(0, 9)
+)
+def test_integers_of_any_width_and_byte_order(tmp_path_factory, bits, big_endian, seed):
+    values = np.random.default_rng(seed).integers(0, [2 ** min(n, 24) for n in bits], (7, len(bits)))
+    panel = {f"CD{n}": "" for n in range(len(bits))}
+    path = tmp_path_factory.getbasetemp() / "integers.fcs"
+    write_fcs(path, values, panel, kind="I", bits=bits, big_endian=big_endian)
+    assert np.array_equal(tf.read(path).X, values)
+
+
+def test_amplifiers_follow_the_standard(tmp_path):
+    panel = TWO | {"FL3-H": "CD8", "FL4-H": "CD19", "Time": ""}
+    keywords = {"$P1E": "4,0", "$P1R": 1024, "$P2E": "3,0.5", "$P2R": 256, "$P3G": 8, "$P4R": 1000}
+    keywords |= {"$TIMESTEP": 0.01, "$P5G": 0.01}
+    flagged = 0x8000 + 999
+    path = write_fcs(tmp_path / "a.fcs", [512, 128, 100, flagged, 250], panel, keywords, kind="I")
+    adata = tf.read(path)
+    np.testing.assert_allclose(adata.X[0], [100, 0.5 * 10**1.5, 12.5, 999], rtol=1e-6)
+    assert adata.obs["Time"].item() == 2.5
+
+
+def test_floats_are_linear_whatever_their_exponent_says(tmp_path):
+    path = write_fcs(tmp_path / "a.fcs", [5000, 2], TWO, {"$P1E": "4,1", "$P1R": 1024})
+    assert tf.read(path).X.tolist() == [[5000, 2]]
+
+
+def test_blank_values_escaped_delimiters_and_a_missing_count(tmp_path):
+    keywords = {"$COM": "", "$P2S": "pERK1/2 µ", "$TOT": None, "$BEGINDATA": None, "$ENDDATA": None}
+    adata = tf.read(write_fcs(tmp_path / "a.fcs", [1, 2, 3, 4], TWO, keywords, version="2.0"))
+    assert list(adata.var_names) == ["CD3", "pERK1/2 µ"]
+    assert adata.X.tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_later_data_set_can_be_chosen(tmp_path, caplog):
+    length = len(fcs_bytes([1, 2], TWO))
+    path = tmp_path / "plate.fcs"
+    path.write_bytes(fcs_bytes([1, 2], TWO, {"$NEXTDATA": length}) + fcs_bytes([3, 4], TWO))
+    assert tf.read(path).X.tolist() == [[1, 2]]
+    assert "several data sets" in caplog.text
+    assert tf.read(path, data_set=1).X.tolist() == [[3, 4]]
+    with pytest.raises(ValueError, match="has 2 data set"):
+        tf.read(path, data_set=2)
+
+
+@pytest.mark.parametrize("length", [0, 5, 30, 100, 8192, -1, -29])
+def test_truncated_files_are_refused_by_name(tmp_path, length):
+    (tmp_path / "cut.fcs").write_bytes(fcs_bytes(flow_events(), FLOW_PANEL)[:length])
+    with pytest.raises(ValueError, match=r"cut\.fcs: .*(truncated|does not begin)"):
+        tf.read(tmp_path / "cut.fcs")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"$TOT": 10**12}, "claims 1,000,000,000,000 events"),
+        ({"$TOT": 10**7, "$ENDDATA": 8191 + 28 * 10**7}, "truncated: it claims 10,000,000 events"),
+        ({"$TOT": 3}, "has room for 300"),
+        ({"$PAR": 10**9}, "limit"),
+        ({"$BEGINDATA": 8000, "$ENDDATA": 7999 + 28 * 300}, "two places"),
+        ({"$DATATYPE": "A"}, "export it as FCS 3"),
+        ({"$BYTEORD": "3,4,1,2"}, "byte order"),
+        ({"$MODE": "U"}, "list mode"),
+        ({"$P3G": "high"}, r"\$PnG is 'high'"),
+    ],
+)
+def test_false_claims_are_refused_without_allocating(tmp_path, keywords, message):
+    path = write_fcs(tmp_path / "liar.fcs", flow_events(), FLOW_PANEL, keywords)
+    read = tf.read
+    tracemalloc.start()
+    with pytest.raises(ValueError, match=rf"liar\.fcs: .*{message}"):
+        read(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2_000_000
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.tuples(st.integers(0, 620), st.sampled_from(b"0189/ -.,AI\0\xff")), max_size=4), st.booleans()
+)
+def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, changes, integers):
+    values = np.abs(flow_events(5)) % 1024
+    keywords = {"$P3E": "4,1", "$P3R": 1024, "$P4G": "2.0"}
+    content = bytearray(fcs_bytes(values, FLOW_PANEL, keywords, kind="I" if integers else "F"))
+    for position, byte in changes:
+        content[position] = byte
+    path = tmp_path_factory.getbasetemp() / "fuzzed.fcs"
+    path.write_bytes(content)
+    with contextlib.suppress(ValueError):
+        assert tf.read(path).n_obs * 4 < len(content)

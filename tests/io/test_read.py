@@ -1,0 +1,157 @@
+import numpy as np
+import pandas as pd
+import pytest
+import readfcs
+from fcs_files import FLOW_PANEL, flow_events, write_fcs, write_spilled
+
+import timeflow as tf
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_fcs(tmp_path / "day 10.fcs", flow_events(30, 1)[:, ::-1], dict(reversed(FLOW_PANEL.items())))
+    write_fcs(tmp_path / "day 2.fcs", flow_events(20, 0), FLOW_PANEL)
+    (tmp_path / "._day 2.fcs").write_bytes(b"left by macOS")
+    return tmp_path
+
+
+def test_a_folder_is_matched_by_channel(folder):
+    adata = tf.read(folder)
+    expected = np.concatenate([flow_events(20, 0), flow_events(30, 1)])
+    assert adata.var["channel"].to_dict() == {"CD3": "FITC-A", "CD4": "PE-A"}
+    assert np.array_equal(adata.X, expected[:, 2:4])
+    assert np.array_equal(
+        adata.obs[["FSC-A", "SSC-A", "LIVE_DEAD", "BV421-A", "Time"]], expected[:, [0, 1, 4, 5, 6]]
+    )
+    assert list(adata.obs["sample"]) == ["day 2"] * 20 + ["day 10"] * 30
+    assert adata.obs_names.is_unique
+
+
+def test_markers_choose_any_channel_by_stain_or_detector(folder):
+    adata = tf.read(folder / "day 2.fcs", markers=["ssc-a", "PE-A"])
+    assert list(adata.var_names) == ["SSC-A", "CD4"]
+    assert "CD3" in adata.obs
+    with pytest.raises(KeyError, match=r"day 2\.fcs: There is no marker 'CD8'"):
+        tf.read(folder, markers="CD8")
+
+
+def test_different_panels_show_the_difference(folder):
+    write_fcs(folder / "other.fcs", flow_events(), FLOW_PANEL | {"PE-A": "CD8", "FITC-A": "cd3"})
+    with pytest.raises(
+        ValueError, match=r"Only day 2\.fcs has CD4 on PE-A\. Only other\.fcs has CD8 on PE-A\."
+    ):
+        tf.read(folder)
+    assert tf.read(folder, markers="CD3").shape == (350, 1)
+
+
+def test_namesakes_get_their_folders_names(tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / name).mkdir()
+        write_fcs(tmp_path / name / "tube.fcs", flow_events(2), FLOW_PANEL)
+    adata = tf.read([tmp_path / "a", tmp_path / "b"])
+    assert list(adata.obs_names) == ["a_tube:0", "a_tube:1", "b_tube:0", "b_tube:1"]
+
+
+def test_an_empty_tube_does_not_stop_the_others(folder):
+    write_fcs(folder / "empty.fcs", [], FLOW_PANEL)
+    adata = tf.read(folder)
+    tf.pp.transform(adata)
+    assert adata.n_obs == 50
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [(["missing.fcs"], "no file or folder"), ([".", "day 2.fcs"], "given twice"), ([], "no files")],
+)
+def test_bad_paths(folder, paths, message):
+    with pytest.raises((FileNotFoundError, ValueError), match=message):
+        tf.read([folder / path for path in paths])
+
+
+SHEET = "file,mouse,dose,diet\nday 10.fcs,007,1.5,fat\nDay 2,012,2,\nunused,013,3,lean\n"
+
+
+@pytest.mark.parametrize(
+    "text", [SHEET, "\ufeffMice;;;\r\n\r\n" + SHEET.replace(",", ";").replace("1.5", "1,5")]
+)
+def test_a_sample_sheet_adds_columns(folder, text):
+    (folder / "sheet.csv").write_bytes(text.encode())
+    obs = tf.read(folder, sample_sheet=folder / "sheet.csv").obs
+    assert obs.iloc[[0, -1]][["mouse", "dose"]].to_numpy().tolist() == [["012", 2], ["007", 1.5]]
+    assert obs["diet"].value_counts().to_dict() == {"fat": 30}
+
+
+def test_a_sample_sheet_can_be_a_table_and_rename_samples(folder):
+    sheet = pd.DataFrame({"sample": ["x", "x"]}, index=["day 2", "day 10"])
+    obs = tf.read(folder, sample_sheet=sheet).obs
+    assert set(obs["sample"]) == {"x"}
+    assert obs["timeflow_file"].nunique() == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (SHEET.replace("Day 2", "day 3"), r"no row for \['day 2'\]"),
+        (SHEET.replace("unused", "day 2"), "several rows for 'day 2'"),
+        (SHEET.replace("diet", "Time"), "both have"),
+    ],
+)
+def test_bad_sample_sheets(folder, text, message):
+    (folder / "sheet.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        tf.read(folder, sample_sheet=folder / "sheet.csv")
+
+
+def test_all_records_survive_h5ad(tmp_path):
+    write_spilled(tmp_path / "a.fcs")
+    adata = tf.read(tmp_path / "a.fcs")
+    adata.write_h5ad(tmp_path / "a.h5ad")
+    again = tf.read(tmp_path / "a.h5ad")
+    for each in (adata, again):
+        tf.pp.compensate(each)
+        tf.pp.transform(each)
+    assert np.array_equal(again.X, adata.X)
+
+
+def test_several_h5ad_files_are_stacked_unless_preprocessed_apart(tmp_path):
+    first, second = (tf.datasets.simulated_marrow(50, 4, rng=seed) for seed in (0, 1))
+    first.write_h5ad(tmp_path / "a.h5ad")
+    second[:, ::-1].copy().write_h5ad(tmp_path / "b.h5ad")
+    adata = tf.read(tmp_path)
+    assert np.array_equal(adata.X, np.concatenate([first.X, second.X]))
+    assert (adata.obs_names[50], adata.obs["sample"].iloc[50]) == ("b:cell_0", "b")
+    tf.pp.scale(second, copy=True).write_h5ad(tmp_path / "b.h5ad")
+    with pytest.raises(ValueError, match="preprocessed apart"):
+        tf.read(tmp_path)
+    (tmp_path / "a.h5ad").write_bytes((tmp_path / "a.h5ad").read_bytes()[:2000])
+    with pytest.raises(ValueError, match=r"a\.h5ad: It is truncated"):
+        tf.read(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Transforming to str index")  # readfcs
+def test_an_h5ad_from_readfcs_is_split_like_its_fcs_file(tmp_path):
+    write_spilled(tmp_path / "a.fcs")
+    readfcs.read(tmp_path / "a.fcs").write_h5ad(tmp_path / "a.h5ad")
+    ours, theirs = (tf.pp.compensate(tf.read(tmp_path / name), copy=True) for name in ("a.fcs", "a.h5ad"))
+    assert list(theirs.var_names) == ["CD3", "CD4"]
+    np.testing.assert_allclose(theirs.X, ours.X, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "instrument", "scale"),
+    [
+        ("marrow_fcs", "mass", "linear"),
+        ("instruments/CNS_Mock_06.csv", "flow", "linear"),
+        ("instruments/EY_2013-07-19_PBS_FCS_3.1_Well_A1.001.fcs", "flow", "linear"),
+        ("instruments/coulter.lmd", "flow", "linear"),
+        ("cohort", "flow", "transformed"),
+        ("instruments/BM_Mock 1 CD45+_Monoblast SCA1+.csv", "flow", "transformed"),
+        ("originals/sample_masscyt.fcs", "mass", "transformed"),
+    ],
+)
+def test_the_scale_of_real_files(data_dir, name, instrument, scale):
+    adata = tf.read(data_dir / name)
+    files = adata.uns["timeflow_files"]["files"]
+    assert (set(files["instrument"]), set(files["scale"])) == ({instrument}, {scale})
+    assert adata.obs_names.is_unique
+    assert np.array_equal(tf.pp.transform(adata, copy=True).X, adata.X) == (scale == "transformed")

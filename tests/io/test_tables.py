@@ -1,0 +1,124 @@
+import csv
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import timeflow as tf
+
+CLEAN = "stage,CD3,CD4\nearly,1.5,-20.25\nlate,1300.5,4\nlate,0.125,7\n"
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+VALUES = [[1.5, -20.25], [1300.5, 4], [0.125, 7]]
+
+
+def read(tmp_path, text, **options):
+    path = tmp_path / "cells.csv"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return tf.read(path, **options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        GERMAN,
+        "\ufeff" + GERMAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", "\t"),
+        "Marrow, donor 3\n\n"
+        + CLEAN.replace("stage,", "stage,FSC-A,").replace("y,", "y,9,").replace("te,", "te,9,"),
+        "Marrow;;\n;;\n" + GERMAN + ";;\n\n",
+        "sep=;\n" + GERMAN,
+        CLEAN.replace("\n", "\n\n"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("-", "−"),
+        'stage,CD3,CD4\nearly,"1,5","-20,25"\nlate,"1300,5",4\nlate,"0,125",7',
+    ],
+)
+def test_spreadsheet_spellings_give_the_same_result(tmp_path, text):
+    adata = read(tmp_path, text)
+    assert adata.X.tolist() == VALUES
+    assert list(adata.var_names) == ["CD3", "CD4"]
+    assert list(adata.obs["stage"]) == ["early", "late", "late"]
+    assert list(adata.obs_names) == ["cells:0", "cells:1", "cells:2"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("1300.5", '"1,300.5"'), "Line 3 has '1,300.5' in the column 'CD3'"),
+        (GERMAN.replace("1300,5", "1.300,5"), "Line 3 has '1.300,5'"),
+        (CLEAN.replace("1300.5", "#DIV/0!"), "Line 3 has '#DIV/0!'"),
+        ("\n" + CLEAN.replace("1300.5", ""), "Line 4 has nothing"),
+        (CLEAN[:-3], "Line 4 has nothing in the column 'CD4'"),
+        (CLEAN + "late,1,2,3\n", "Line 5 has a value in column 4"),
+        (CLEAN + "Total,1302,-9\n", "Line 5 .'Total'. sums up"),
+        (CLEAN + CLEAN, "Line 5 has 'CD3'"),
+        (CLEAN.replace("CD4", "CD3"), "Several columns are named 'CD3'"),
+        ("1,2\n3,4\n", "Add a header"),
+        ("CD3,CD4\n", "no rows"),
+        ("", "no table"),
+        ("CD3;CD4\n1,234;5\n12;6,500\n", "'1,234' could be a fraction or thousands"),
+        ("CD3;CD4\n1.234;5\n12;6.500\n", "'1.234' could be a fraction or thousands"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.replace("early", "früh").encode("cp1252"), "not UTF-8"),
+    ],
+)
+def test_doubtful_tables_are_refused_with_the_cause(tmp_path, text, message):
+    with pytest.raises(ValueError, match=rf"cells\.csv: .*{message}"):
+        read(tmp_path, text)
+
+
+def test_the_decimal_mark_can_be_stated(tmp_path):
+    assert read(tmp_path, "CD3;CD4\n1,250;5\n", decimal=",").X.tolist() == [[1.25, 5]]
+
+
+@pytest.mark.parametrize("header", ['"","CD3","CD4"', '"CD3","CD4"', "cell_id,CD3,CD4"])
+def test_row_names_are_no_marker(tmp_path, header):
+    adata = read(tmp_path, f'{header}\n"007",1,2\n"12",3,4\n')
+    assert list(adata.obs_names) == ["007", "12"]
+    assert adata.X.tolist() == [[1, 2], [3, 4]]
+
+
+def test_labels_and_counters_go_to_obs(tmp_path):
+    table = pd.DataFrame({"n": range(12), "CD3": 1.5, "cluster": 3, "dose": 0.5, "note": "NA", "ok": True})
+    adata = read(tmp_path, table.to_csv(index=False), labels="dose")
+    assert list(adata.var_names) == ["CD3"]
+    assert list(adata.obs.iloc[0][["n", "cluster", "dose", "note", "ok"]]) == [0, 3, 0.5, "NA", "True"]
+
+
+def test_flowjo_headers(tmp_path):
+    adata = read(tmp_path, "FSC-A,PE-A :: CD14,Comp-PE-A :: CD14,Comp-APC-A :: CD16,Comp-FITC-A\n1,2,3,4,5\n")
+    assert adata.var["channel"].to_dict() == {"CD14": "PE-A", "CD16": "APC-A"}
+    assert adata.X.tolist() == [[3, 4]]
+    assert adata.uns["timeflow_files"]["files"]["compensated"].item()
+
+
+@given(st.integers(0, 99), st.sampled_from([(",", "."), (";", ","), (";", "."), ("\t", ","), ("\t", ".")]))
+def test_any_numbers_survive_any_dialect(tmp_path_factory, seed, dialect):
+    rng = np.random.default_rng(seed)
+    values = (rng.normal(size=(20, 3)) * 10.0 ** rng.integers(-8, 8, (20, 3))).astype(np.float32)
+    text = pd.DataFrame(values, columns=["CD3", "CD4", "CD8"]).to_csv(sep=dialect[0], decimal=dialect[1])
+    assert np.array_equal(read(tmp_path_factory.getbasetemp(), text).X, values)
+
+
+def test_written_text_is_never_a_formula(tmp_path):
+    names = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1"]
+    table = pd.DataFrame({"=x": pd.Categorical(names), "number": -1.5}, index=names)
+    tf.io.write_table(table, tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header[1] == "'=x"
+    assert rows == [[f"'{name}", f"'{name}", "-1.5"] for name in names]
+
+
+@pytest.mark.parametrize(
+    "text", [",A,B\nA,1,0.25\nB,0,1\n", "A;B\n1,000;0,250\n0;1,000\n", "dye,A,B\nA,1,.25\nB,0,1"]
+)
+def test_spillover_tables(tmp_path, text):
+    (tmp_path / "spill.csv").write_text(text)
+    expected = {"A": {"A": 1, "B": 0}, "B": {"A": 0.25, "B": 1}}
+    assert tf.io.read_spillover(tmp_path / "spill.csv").to_dict() == expected

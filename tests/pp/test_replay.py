@@ -1,0 +1,60 @@
+import numpy as np
+import pandas as pd
+import pytest
+from fcs_files import DYES, FLOW_PANEL, flow_events, write_fcs, write_spilled
+
+import timeflow as tf
+
+STEPS = [tf.pp.compensate, tf.pp.transform, tf.pp.scale]
+
+
+@pytest.fixture
+def source(tmp_path):
+    for seed in range(2):
+        write_spilled(tmp_path / f"{seed}.fcs", seed=seed)
+    adata = tf.read(tmp_path)
+    for step in STEPS:
+        step(adata)
+    (tmp_path / "saved").mkdir()
+    adata.write_h5ad(tmp_path / "saved" / "source.h5ad")
+    return tf.read(tmp_path / "saved")
+
+
+def test_a_file_alone_gets_the_values_that_it_had_among_the_others(tmp_path, source):
+    alone = tf.read(tmp_path / "1.fcs")[:, ::-1]
+    before = alone.X.copy()
+    once = tf.pp.replay(alone, source.uns["timeflow_pp"])
+    assert np.array_equal(once.X, source.X[300:])
+    assert np.array_equal(alone.X, before)
+    assert once.uns["timeflow_pp"]["order"] == ["compensate", "transform", "scale"]
+    for partly_done in (once, tf.pp.compensate(alone, copy=True)):
+        assert np.array_equal(tf.pp.replay(partly_done, source).X, once.X)
+
+
+def test_a_given_matrix_is_replayed(tmp_path):
+    _, matrix = write_spilled(tmp_path / "a.fcs")
+    source = tf.pp.compensate(tf.read(tmp_path), pd.DataFrame(matrix.T, columns=DYES), copy=True)
+    assert np.array_equal(tf.pp.replay(tf.read(tmp_path), source).X, source.X)
+
+
+def test_markers_are_matched_by_name_and_missing_ones_named(tmp_path, source):
+    path = write_fcs(tmp_path / "new.fcs", flow_events(), FLOW_PANEL | {"FITC-A": "FITC cd3", "PE-A": "CD45"})
+    with pytest.raises(KeyError, match=r"lack the markers \['CD4'\]"):
+        tf.pp.replay(tf.read(path), source)
+    assert list(tf.pp.replay(tf.read(path), source, markers=["CD3"]).var_names) == ["CD3"]
+
+
+def test_other_preprocessing_is_refused(tmp_path, source):
+    own = tf.pp.transform(tf.read(tmp_path / "1.fcs"), cofactor=5, copy=True)
+    with pytest.raises(ValueError, match=r"tf\.pp\.transform with other parameters"):
+        tf.pp.replay(own, source)
+    exported = tf.read(write_fcs(tmp_path / "done.fcs", np.arcsinh(flow_events() / 150), FLOW_PANEL))
+    with pytest.raises(ValueError, match="were linear, but done is transformed"):
+        tf.pp.replay(exported, source)
+    with pytest.raises(ValueError, match="were transformed, but 1 is linear"):
+        tf.pp.replay(tf.read(tmp_path / "1.fcs"), tf.pp.scale(exported, copy=True))
+
+
+def test_a_record_from_a_newer_version_is_refused(source):
+    with pytest.raises(ValueError, match="Upgrade timeflow"):
+        tf.pp.replay(source, source.uns["timeflow_pp"] | {"version": 2})
