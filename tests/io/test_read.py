@@ -27,6 +27,11 @@ def test_a_folder_is_matched_by_channel(folder):
     assert adata.obs_names.is_unique
 
 
+def test_cells_are_numbered_by_row(tmp_path):
+    adata = tf.read(write_fcs(tmp_path / "a.fcs", flow_events(2001), FLOW_PANEL))
+    assert list(adata.obs_names) == [f"a:{row}" for row in range(2001)]
+
+
 def test_markers_choose_any_channel_by_stain_or_detector(folder):
     adata = tf.read(folder / "day 2.fcs", markers=["ssc-a", "PE-A"])
     assert list(adata.var_names) == ["SSC-A", "CD4"]

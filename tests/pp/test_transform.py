@@ -24,6 +24,16 @@ def test_flow_gets_logicle_as_flowutils_computes_it(adata):
         np.testing.assert_allclose(transformed, flowutils.transforms.logicle(linear, None, w=w), atol=1e-6)
 
 
+@given(st.floats(3, 7.5), st.floats(3, 7), st.floats(0, 0.5), st.floats(0, 1))
+def test_logicle_agrees_with_flowutils_for_any_parameters(log_top, m, width, negative):
+    settings = {"t": 10**log_top, "m": m, "w": width * m, "a": negative * (m - 2 * width * m)}
+    values = np.sinh(np.linspace(-21, 21, 999), dtype=np.float32)
+    adata = AnnData(np.append(values, np.nan)[:, None])
+    tf.pp.transform(adata, scale="linear", **settings)
+    expected = flowutils.transforms.logicle(values, None, **settings)
+    np.testing.assert_allclose(adata.X[:, 0], [*expected, np.nan], atol=1e-6)
+
+
 def test_logicle_gives_the_values_of_the_gating_ml_standard():
     adata = AnnData(np.array([[-10.0], [-5], [-1], [0], [0.3], [1], [3], [10], [100], [1000]]))
     tf.pp.transform(adata, t=1000, w=1, m=4, a=0)

@@ -10,16 +10,47 @@ _USUAL_TOP = 262_144.0
 _USUAL_DECADES = 4.5
 _USUAL_WIDTH = 0.5
 _FEWEST_NEGATIVES = 10
+# The table has this many points on each side of zero, and ends at this multiple of the top of scale.
+_TABLE_POINTS = 4096
+_TABLE_TOPS = 10
 
 _EXTREME_SHARE = 0.002
 _FENCE = 0.25
 
 
-def logicle(values: Floats, t: float, w: float, m: float, a: float) -> Floats:
-    """Apply the logicle transform of Gating-ML 2.0, which maps `t` to 1."""
-    finite = np.isfinite(values)
-    scaled = transforms.logicle(np.where(finite, values, 0), None, t=t, w=w, m=m, a=a)
-    return np.where(finite, scaled, values)
+class Logicle:
+    """The logicle transform of Gating-ML 2.0, with one `t`, `w`, `m` and `a` for each channel.
+
+    FlowUtils solves an equation for each value. Against arcsinh(x) the result is all but straight, so it is
+    solved at a few thousand points and interpolated, several times faster and to within 1e-6.
+    """
+
+    def __init__(self, t: Floats, w: Floats, m: Floats, a: Floats) -> None:
+        self._parameters = [dict(zip("twma", row, strict=True)) for row in zip(t, w, m, a, strict=True)]
+        self._bend = t * 10.0 ** (w - m)
+        self._step = np.arcsinh(_TABLE_TOPS * t / self._bend) / _TABLE_POINTS
+        grid = np.arange(-_TABLE_POINTS, _TABLE_POINTS + 1)
+        linear = self._bend[:, None] * np.sinh(self._step[:, None] * grid)
+        self._table = np.concatenate([self._solve(row, channel) for channel, row in enumerate(linear)])
+        self._slope = np.diff(self._table)
+        self._zero = _TABLE_POINTS + len(grid) * np.arange(len(t))
+
+    def __call__(self, values: Floats) -> Floats:
+        """Transform cells × channels. NaN and infinity stay as they are."""
+        position = np.arcsinh(values / self._bend) / self._step
+        outside = ~(np.abs(position) < _TABLE_POINTS - 1)
+        position[outside] = 0
+        below = np.floor(position)
+        index = below.astype(np.intp) + self._zero
+        scaled = self._table[index] + (position - below) * self._slope[index]
+        if outside.any():
+            scaled[outside] = values[outside]
+            for channel, extreme in enumerate((outside & np.isfinite(values)).T):
+                scaled[extreme, channel] = self._solve(values[extreme, channel], channel)
+        return scaled
+
+    def _solve(self, values: Floats, channel: int) -> Floats:
+        return transforms.logicle(values, None, **self._parameters[channel])
 
 
 def logicle_top(stated_range: float, reach: float) -> float:

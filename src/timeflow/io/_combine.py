@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
+from anndata import AnnData, settings
 
 from timeflow import keys
 from timeflow.access import provenance
@@ -54,11 +54,13 @@ def combine(files: Mapping[str, Events]) -> AnnData:
     obs |= {keys.SAMPLE: by_file.copy() if own_samples is None else own_samples, keys.FILE: by_file}
 
     names = [channel.name for channel in markers]
-    adata = AnnData(
-        parts[0].values if len(parts) == 1 else np.concatenate([_in_order(e, markers) for e in parts]),
-        obs=pd.DataFrame(obs, index=_cell_names(files)),
-        var=pd.DataFrame({keys.CHANNEL: [c.detector for c in markers], keys.MARKER: names}, index=names),
-    )
+    # The names are unique as they are made, and checking a million takes longer than reading the file.
+    with settings.override(check_uniqueness=False):
+        adata = AnnData(
+            parts[0].values if len(parts) == 1 else np.concatenate([_in_order(e, markers) for e in parts]),
+            obs=pd.DataFrame(obs, index=_cell_names(files), copy=False),
+            var=pd.DataFrame({keys.CHANNEL: [c.detector for c in markers], keys.MARKER: names}, index=names),
+        )
     records = _settled([replace(events.record, name=sample) for sample, events in files.items()])
     adata.uns[keys.FILES] = provenance.files_to_uns(records, markers + columns)
     return adata
@@ -111,13 +113,25 @@ def _stacked(
 
 def _cell_names(files: Mapping[str, Events]) -> pd.Index:
     """Name cells ``sample:row``. A table that is read alone keeps its own row names."""
-    names: list[str] = []
-    for sample, events in files.items():
-        if len(files) == 1 and events.row_names:
-            return pd.Index(events.row_names)
-        prefix = f"{sample}:"
-        names += [f"{prefix}{row}" for row in events.row_names or range(len(events.values))]
-    return pd.Index(names)
+    first, *rest = files.values()
+    if first.row_names and not rest:
+        return pd.Index(first.row_names)
+    names = [
+        f"{sample}:" + np.array(events.row_names, dtype=object)
+        if events.row_names
+        else _numbered(f"{sample}:", len(events.values))
+        for sample, events in files.items()
+    ]
+    return pd.Index(np.concatenate(names) if rest else names[0])
+
+
+def _numbered(prefix: str, count: int) -> np.ndarray:
+    """Make prefix0, prefix1 and so on. Joining thousands to units is faster than formatting each."""
+    thousands = np.array([f"{prefix}{n}" for n in range(count // 1000 + 1)], dtype=object)
+    units = np.array([f"{n:03}" for n in range(1000)], dtype=object)
+    names = np.add.outer(thousands, units).ravel()
+    names[:1000] = [f"{prefix}{n}" for n in range(1000)]
+    return names[:count]
 
 
 def _settled(records: list[provenance.FileRecord]) -> list[provenance.FileRecord]:

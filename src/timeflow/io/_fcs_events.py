@@ -1,5 +1,6 @@
 """Turn the values stored in an FCS file into the scale values that the standard defines."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from timeflow.io._events import Events, choose_markers
 from timeflow.io._fcs import DataSet, number, open_data_set
 from timeflow.progress import logger
 
-_BLOCK_VALUES = 250_000
+_BLOCK_VALUES = 100_000
 _MOST_DECADES = 20
 # Even blank samples reach about this far into a cytometer's range.
 _DIMMEST = 100
@@ -65,11 +66,14 @@ def read_fcs(
 
 
 def _columns(stored: np.ndarray, columns: list[int], dtype: np.dtype) -> np.ndarray:
-    """Copy some columns in blocks that stay in the processor's cache."""
+    """Copy some columns, neighbours together, in blocks that stay in the processor's cache."""
     copied = np.empty((len(stored), len(columns)), dtype)
+    edges = [i for i, column in enumerate(columns) if i == 0 or column != columns[i - 1] + 1]
     step = max(1, _BLOCK_VALUES // stored.shape[1])
     for start in range(0, len(stored), step):
-        copied[start : start + step] = stored[start : start + step, columns]
+        source, target = stored[start : start + step], copied[start : start + step]
+        for first, end in itertools.pairwise([*edges, len(columns)]):
+            target[:, first:end] = source[:, columns[first] : columns[first] + end - first]
     return copied
 
 

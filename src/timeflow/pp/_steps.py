@@ -35,7 +35,7 @@ def shared_scale(files: list[FileRecord]) -> str:
     if doubtful := by_scale.get(AMBIGUOUS):
         raise ValueError(
             f"It is not clear whether {doubtful.name} was transformed already: {doubtful.evidence}. "
-            'Pass scale="linear" or scale="transformed" to tf.read or tf.pp.transform.'
+            'Say which it is with scale="linear" or scale="transformed".'
         )
     if len(by_scale) > 1:
         linear, transformed = by_scale[LINEAR], by_scale[TRANSFORMED]

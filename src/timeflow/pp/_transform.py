@@ -13,12 +13,14 @@ from timeflow.core.arrays import Floats, Ints
 from timeflow.core.value_scale import TRANSFORMED
 from timeflow.pp._compensate import own_spillover
 from timeflow.pp._steps import commit, own_values, shared_scale, skip, steps_done
-from timeflow.progress import logged, logger, progress_bar
+from timeflow.progress import logged, logger
 
 PerMarker = float | Mapping[str, float] | None
 
 _COFACTORS = {MASS: 5.0, FLOW: 150.0}
 _MOST_CHANNELS = 500
+_BLOCK_CELLS = 1_000
+_CELLS_FOR_WIDTH = 100_000
 
 
 def transform(
@@ -117,10 +119,10 @@ def apply_transform(values: Floats, columns: Ints, parameters: Mapping[str, Any]
         values /= cofactors
         np.arcsinh(values, out=values, where=True if chosen.all() else chosen)
         return
-    with progress_bar("Transforming", len(columns)) as bar:
-        for i, column in enumerate(columns):
-            values[:, column] = transforms.logicle(values[:, column], *(parameters[p][i] for p in "twma"))
-            bar.update()
+    logicle = transforms.Logicle(*(np.asarray(parameters[name]) for name in "twma"))
+    for start in range(0, len(values), _BLOCK_CELLS):
+        block = values[start : start + _BLOCK_CELLS]
+        block[:, columns] = logicle(block[:, columns])
 
 
 def _implied_method(method: str | None, given: set[str]) -> Any:
@@ -138,7 +140,10 @@ def _signal_columns(adata: AnnData) -> Ints:
             f"No cytometer has {adata.n_vars:,} channels. For RNA counts, run sc.pp.normalize_total and "
             "sc.pp.log1p instead."
         )
-    return np.flatnonzero([channel.kind in channels.SIGNALS for channel in var_channels(adata)])
+    columns = np.flatnonzero([channel.kind in channels.SIGNALS for channel in var_channels(adata)])
+    if len(columns) == 0:
+        raise ValueError(f"None of {list(adata.var_names)} is a marker, so there is nothing to transform.")
+    return columns
 
 
 def _choose_parameters(
@@ -168,7 +173,8 @@ def _choose_parameters(
         return {"method": "arcsinh", "markers": names, "cofactor": choose("cofactor", _COFACTORS[instrument])}
     t = choose("t", transforms.logicle_top(max(f.top for f in files), max(f.reach for f in files)))
     m = choose("m", [transforms.logicle_decades(top) for top in t])
-    w = choose("w", [transforms.logicle_width(values[:, c], t[i], m[i]) for i, c in enumerate(columns)])
+    sample = values[:: max(1, len(values) // _CELLS_FOR_WIDTH), columns].T
+    w = choose("w", list(map(transforms.logicle_width, sample, t, m)))
     a = choose("a", 0)
     if ((w < 0) | (2 * w > m) | (a < -w) | (a > m - 2 * w)).any():
         raise ValueError("Logicle needs w from 0 to m / 2, and a from -w to m - 2 w.")
