@@ -1,6 +1,7 @@
 """Progress bars and log lines."""
 
 import logging
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +12,9 @@ logger = logging.getLogger("timeflow")
 
 
 def progress_bar(description: str, total: int) -> tqdm:
-    """Make a bar that appears only once the work has taken two seconds, and leaves no line behind."""
-    return tqdm(desc=description, total=total, delay=2, leave=False)
+    """Make a bar that appears after two seconds, in a terminal or a notebook, and leaves no line behind."""
+    watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+    return tqdm(desc=description, total=total, delay=2, leave=False, disable=not watched)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from anndata import AnnData
 
 Slot = Literal["obs", "obsm", "obsp", "var", "varm", "layers", "uns"]
+Results = Mapping[Slot, Mapping[str, Any]]
 
 
 def writable(adata: AnnData, copy: bool) -> AnnData:
@@ -22,7 +23,7 @@ def writable(adata: AnnData, copy: bool) -> AnnData:
     return adata
 
 
-def store(adata: AnnData, results: Mapping[Slot, Mapping[str, Any]]) -> list[str]:
+def store(adata: AnnData, results: Results) -> list[str]:
     """Write ``{slot: {key: value}}``, and name what was written for the log."""
     for slot, values in results.items():
         for key, value in values.items():

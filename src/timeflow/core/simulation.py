@@ -22,6 +22,15 @@ class Branch:
     share: float
 
 
+def parting_time(branches: list[Branch], one: int, other: int) -> float:
+    """Tell when two lineages part. Parents come before their children in `branches`."""
+    time = np.inf
+    while one != other:
+        child = branches[max(one, other)]
+        time, one, other = child.start, min(one, other), child.parent or 0
+    return time
+
+
 def marker_profiles(branches: list[Branch], n_markers: int, patient: int) -> Floats:
     """Draw the noise-free markers, lineages × grid times × markers.
 

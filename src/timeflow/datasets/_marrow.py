@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from timeflow.core.arrays import Seed
-from timeflow.core.simulation import Branch, marker_profiles, measure, place_cells
+from timeflow.core.arrays import Floats, Ints, Seed
+from timeflow.core.simulation import Branch, marker_profiles, measure, parting_time, place_cells
 
 # Each lineage: its name, the lineage that it leaves, when, its share of the cells, and its markers.
 _LINEAGES = [
@@ -18,7 +18,7 @@ _LINEAGES = [
 ]
 _STEM, _COMMITMENT = "CD34", "CD38"
 _OTHER_MARKERS = ["CD45", "CD33", "CD13", "CD11b", "HLA-DR", "CD36", "CD10", "CD45RA", "CD105", "CD11c"]
-_STEM_ENDS = 0.1
+_STEM_ENDS, _FIRST_BRANCH = 0.1, 0.2
 _MATURITY = ("early", "intermediate", "mature")
 
 
@@ -111,24 +111,32 @@ def simulated_marrow(
 
 
 def _label(
-    branches: list[Branch], names: tuple[str, ...], fate: np.ndarray, time: np.ndarray
+    branches: list[Branch], names: tuple[str, ...], fate: Ints, time: Floats
 ) -> tuple[pd.Categorical, pd.Categorical, dict[str, list[str]]]:
     """Name each cell's stage and lineage, and list the stages of each lineage."""
-    splits = np.array([_STEM_ENDS + 0.1] * len(branches))
-    for child, branch in enumerate(branches):
-        if branch.parent is not None:
-            splits[[child, branch.parent]] = np.maximum(splits[[child, branch.parent]], branch.start)
-    stages = {name: ["HSC", "Progenitor", *(f"{name} {step}" for step in _MATURITY)] for name in names}
-    categories = list(dict.fromkeys(stage for path in stages.values() for stage in path))
-
-    committed = time >= splits[fate]
-    progress = np.nan_to_num((time - splits[fate]) / (1 - splits[fate]))
-    maturity = np.minimum(progress * len(_MATURITY), len(_MATURITY) - 1).astype(int)
-    codes = np.select(
-        [committed, time >= _STEM_ENDS, time >= 0], [2 + len(_MATURITY) * fate + maturity, 1, 0], default=-1
-    )
+    paths = {name: _stage_starts(branches, names, index) for index, name in enumerate(names)}
+    categories = pd.Index(dict.fromkeys(stage for path in paths.values() for stage in path))
+    stage, lineage = np.full((2, len(time)), -1)
+    for index, path in enumerate(paths.values()):
+        cells = np.flatnonzero((fate == index) & ~np.isnan(time))
+        step = np.searchsorted(list(path.values()), time[cells], side="right") - 1
+        stage[cells] = categories.get_indexer(list(path))[step]
+        lineage[cells[step >= len(path) - len(_MATURITY)]] = index
     return (
-        pd.Categorical.from_codes(codes, categories),
-        pd.Categorical.from_codes(np.where(committed, fate, -1), list(names)),
-        stages,
+        pd.Categorical.from_codes(stage, categories),
+        pd.Categorical.from_codes(lineage, list(names)),
+        {name: list(path) for name, path in paths.items()},
     )
+
+
+def _stage_starts(branches: list[Branch], names: tuple[str, ...], index: int) -> dict[str, float]:
+    """Tell when each stage of a lineage starts. A progenitor is named by the initials of its fates."""
+    partings = {name: parting_time(branches, index, other) for other, name in enumerate(names)}
+    starts, now = {"HSC": 0.0}, _STEM_ENDS
+    for parting in sorted({*partings.values(), _FIRST_BRANCH} - {np.inf}):
+        fates = "".join(name[:2] for name in names if partings[name] >= parting)
+        starts["MPP" if parting == _FIRST_BRANCH else f"{fates} progenitor"] = now
+        now = parting
+    for step, maturity in enumerate(_MATURITY):
+        starts[f"{names[index]} {maturity}"] = now + (1 - now) * step / len(_MATURITY)
+    return starts

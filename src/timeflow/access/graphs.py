@@ -1,0 +1,24 @@
+"""Read neighbour graphs that are stored in scanpy's layout."""
+
+from anndata import AnnData
+from scipy import sparse
+
+from timeflow.access.inputs import Source, entry
+
+
+def stored_graph(adata: AnnData, neighbors_key: str) -> tuple[sparse.csr_matrix, Source]:
+    """Read a graph's distances, and the input that it was built on as far as that is recorded."""
+    if neighbors_key not in adata.uns:
+        raise KeyError(
+            f"adata.uns has no graph {neighbors_key!r}. Run sc.pp.neighbors, or leave out neighbors_key=."
+        )
+    record = adata.uns[neighbors_key]
+    distances = sparse.csr_matrix(entry(adata.obsp, record.get("distances_key", "distances"), "obsp"))
+    params = record.get("params", {})
+    # Equal cells leave a few rows short. Subsetting leaves many.
+    if distances.nnz < max(1, 0.95 * adata.n_obs * (params.get("n_neighbors", 0) - 1)):
+        raise ValueError(
+            f"The graph {neighbors_key!r} is stale: many neighbours are missing, as after subsetting. "
+            "Run sc.pp.neighbors again, or leave out neighbors_key=."
+        )
+    return distances, Source.of(None, params.get("use_rep"), None)

@@ -1,0 +1,109 @@
+"""Fit a flow to cells, and evaluate it on any cells."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from timeflow.core.arrays import Floats, Mask
+from timeflow.core.density.flows import Flow
+from timeflow.core.density.training import BATCH, Curve, train
+from timeflow.core.rows import row_hashes
+
+Device = str | torch.device
+_MAX_HELD_OUT = 2_000
+_CHUNK_VALUES = 100_000  # Keeps the layers' activations in the cache.
+_FARTHEST = 1e12  # In standard deviations: its square still fits a float32.
+
+
+@dataclass(frozen=True)
+class Density:
+    """A fitted density over the features that `varying` marks. Below `floor` it falls only logarithmically."""
+
+    model: str
+    varying: Mask
+    centre: Floats
+    spread: Floats
+    floor: float
+    weights: Mapping[str, Floats]
+
+    def log_density(self, values: Floats, device: Device = "cpu") -> Floats:
+        """Give the finite log density of each row."""
+        flow = Flow(self.model, len(self.centre), seed=0)
+        flow.load_state_dict({name: torch.tensor(array) for name, array in self.weights.items()})
+        flow.to(device)
+        chunk = max(1_024, _CHUNK_VALUES // len(self.centre))
+        exact = np.empty(len(values))
+        with torch.no_grad():
+            for start in range(0, len(values), chunk):
+                cells = _standardise(values[start : start + chunk, self.varying], self.centre, self.spread)
+                exact[start : start + chunk] = flow(torch.from_numpy(cells).to(device)).cpu().numpy()
+        exact -= np.log(self.spread).sum()
+        shortfall = np.nan_to_num(self.floor - exact, nan=np.finfo(float).max)
+        return np.where(shortfall > 0, self.floor - np.log1p(np.maximum(shortfall, 0)), exact)
+
+    def to_arrays(self) -> dict[str, Any]:
+        """Write the density as plain values and arrays."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @classmethod
+    def from_arrays(cls, stored: Mapping[str, Any]) -> Self:
+        """Read what :meth:`to_arrays` wrote."""
+        return cls(**{field.name: stored[field.name] for field in fields(cls)})
+
+
+def default_steps(n_cells: int) -> int:
+    """Choose a budget: 400 steps, or fewer where that many would only memorise the cells."""
+    return min(400, max(30, n_cells // 12))
+
+
+def fit_density(
+    values: Floats, model: str, steps: int, rng: np.random.Generator, device: Device = "cpu"
+) -> tuple[Density, Curve]:
+    """Train a flow on at most as many cells as the steps can visit, so time does not grow with the data."""
+    n_sampled = min(len(values), steps * BATCH + _MAX_HELD_OUT)
+    sample = values[np.argsort(row_hashes(values))[rng.choice(len(values), n_sampled, replace=False)]]
+    varying = np.ptp(sample, axis=0) > 0
+    if not varying.any():
+        raise ValueError("Nearly all cells have the same values. Choose markers that vary.")
+    columns = np.ascontiguousarray(sample[:, varying].T)
+    centre, spread, jitter = map(np.array, zip(*map(_describe, columns), strict=True))
+    cells = torch.from_numpy(_standardise(columns.T, centre, spread)).to(device)
+    noise = torch.from_numpy(np.ascontiguousarray(jitter.T, np.float32)).to(device)
+
+    start_seed, batch_seed = map(int, rng.integers(2**63, size=2))
+    flow = Flow(model, len(centre), start_seed).to(device)
+    curve = train(flow, cells, noise, max(2, min(n_sampled // 10, _MAX_HELD_OUT)), steps, batch_seed)
+
+    log_volume = np.log(spread).sum()
+    with torch.no_grad():
+        low, middle = flow(cells[:5_000]).nanquantile(torch.tensor([0.05, 0.5]).to(cells)).tolist()
+    floor = middle - 5 * (middle - low) - log_volume
+    weights = {name: tensor.cpu().numpy().copy() for name, tensor in flow.state_dict().items()}
+    density = Density(model, varying, centre, spread, floor, weights)
+    return density, Curve(curve.step, curve.train - log_volume, curve.held_out - log_volume)
+
+
+def _standardise(values: Floats, centre: Floats, spread: Floats) -> Floats:
+    return np.ascontiguousarray(np.clip((values - centre) / spread, -_FARTHEST, _FARTHEST), np.float32)
+
+
+def _describe(column: Floats) -> tuple[float, float, Floats]:
+    """Give a marker's centre and spread, which outliers do not move, and the jitter that breaks its ties.
+
+    A flow would spend itself on a spike at each repeated value. Jitter fills the gaps in a grid, such as
+    channel numbers, and widens a pile, such as mass cytometry's zeros, in proportion to its size.
+    """
+    ordered = np.sort(column).astype(float)
+    trim = -(-len(ordered) // 200)
+    tame = ordered.clip(ordered[trim], ordered[-1 - trim])
+    spread = tame.std() if tame[0] < tame[-1] else ordered.std()
+    distinct, counts = np.unique(ordered, return_counts=True)
+    gaps = np.diff(distinct, prepend=-np.inf, append=np.inf)
+    gap = np.minimum(np.minimum(gaps[:-1], gaps[1:]) / spread, 2)
+    jitter = np.where(counts > 1, np.maximum(gap / 2, 0.3 * counts / len(column)), 0)
+    spread_out = np.empty(len(column), np.float32)
+    spread_out[np.argsort(column)] = np.repeat(jitter, counts)
+    return tame.mean(), spread, spread_out

@@ -1,0 +1,80 @@
+"""The neighbour graph of a set of cells."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from timeflow.core.arrays import Floats, Ints
+from timeflow.core.graph.graph import Graph, edge_lengths
+from timeflow.core.graph.index import Index
+from timeflow.core.rows import Distinct, inverse_permutation
+
+_TINY = np.finfo(np.float32).tiny
+
+
+@dataclass(frozen=True)
+class CellGraph:
+    """Distinct cells as `points`, and the distances from each to the neighbours that it lists."""
+
+    points: Floats
+    distinct: Distinct
+    distances: sparse.csr_array
+
+    def spacing(self) -> Floats:
+        """Give each point's mean distance to its neighbours, or the greatest of these if it has none."""
+        listed = np.diff(self.distances.indptr)
+        means = self.distances.sum(axis=1) / np.maximum(listed, 1)
+        return np.maximum(np.where(listed > 0, means, means.max()), _TINY).astype(np.float32)
+
+    def connectivities(self, graph: Graph) -> sparse.csr_matrix:
+        """Weigh the edges between cells with a Gaussian kernel whose width follows their spacing."""
+        root_spacing = np.sqrt(self.spacing())
+        similarity = graph.lengths(self.points)
+        similarity /= graph.at_sources(root_spacing) * root_spacing[graph.targets]
+        np.minimum(similarity, 4, out=similarity)  # No edge fades so far that a diffusion map falls apart.
+        similarity *= -similarity
+        return self.between_cells(graph.matrix(np.exp(similarity, out=similarity)), symmetric=True)
+
+    def between_cells(self, matrix: sparse.csr_array, *, symmetric: bool = False) -> sparse.csr_matrix:
+        """Turn a matrix over points into one over cells. Equal cells get equal rows.
+
+        Zeros are stored as the least positive number, so that sparse operations keep their edges.
+        """
+        rows = matrix[self.distinct.points]
+        np.maximum(rows.data, _TINY, out=rows.data)
+        n_cells = len(self.distinct.points)
+        cells = sparse.csr_matrix((rows.data, self.distinct.cells[rows.indices], rows.indptr), (n_cells,) * 2)
+        return cells.maximum(cells.T) if symmetric and n_cells > len(self.points) else cells
+
+
+def nearest_neighbors(values: Floats, distinct: Distinct, k: int) -> CellGraph:
+    """List the `k` nearest other points of each point."""
+    points = values[distinct.cells]
+    index = Index(points)
+    found = index.search(points, k + 1)
+    # Renumbered so that neighbours lie close in memory. Each point's nearest is itself.
+    order = index.order
+    targets = inverse_permutation(order)[found.indices[order, 1:]].ravel()
+    starts = np.arange(0, len(targets) + 1, k, dtype=np.int32)
+    distances = sparse.csr_array((found.distances[order, 1:].ravel(), targets, starts), (len(points),) * 2)
+    return CellGraph(points[order], distinct.reordered(order), distances)
+
+
+def given_neighbors(values: Floats, distinct: Distinct, links: sparse.csr_matrix) -> CellGraph:
+    """Take the neighbours from the stored entries of another tool's matrix, and measure them in `values`."""
+    entries = links.tocoo()
+    sources, targets = distinct.points[entries.row], distinct.points[entries.col]
+    apart = sources != targets
+    pattern = links_between(sources[apart], targets[apart], len(distinct.cells))
+    points = values[distinct.cells]
+    lengths = edge_lengths(pattern.indptr, pattern.indices, points)
+    return CellGraph(
+        points, distinct, sparse.csr_array((lengths, pattern.indices, pattern.indptr), pattern.shape)
+    )
+
+
+def links_between(sources: Ints, targets: Ints, n_points: int) -> sparse.csr_array:
+    """Make a boolean matrix with an entry from each source to its target."""
+    ends = sources.astype(np.int32), targets.astype(np.int32)
+    return sparse.csr_array((np.ones(len(sources), bool), ends), (n_points, n_points))

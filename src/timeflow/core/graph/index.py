@@ -1,0 +1,149 @@
+"""Nearest-neighbour search: exact for small problems, calibrated to a set recall for large ones.
+
+Points are split into k-means lists. A query scans another list only if the plane between that list's centre
+and its own is closer than some share of the distance to its k-th neighbour so far. That share, the reach,
+is measured on a sample of the queries, so that the recall holds whatever the shape of the data.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from timeflow.core.arrays import Floats, Ints
+from timeflow.core.graph.scan import FAR, FEATURE_STEP, LANES, scan
+from timeflow.core.threads import in_threads
+
+EXACT_PAIRS = 20_000**2
+_LIST_SIZE = 384
+_BATCH = 512
+_KMEANS_ROUNDS, _KMEANS_POINTS_PER_LIST = 4, 40
+_CALIBRATION_QUERIES = 1_000
+_RECALL_OF_REACH, _RECALL_OF_LISTS = 0.97, 0.997
+
+
+@dataclass(frozen=True)
+class Neighbors:
+    """The k nearest points of each query, nearest first."""
+
+    indices: Ints
+    distances: Floats
+
+
+class Index:
+    """A searchable set of points. Their order must be unrelated to their values: the first seed the lists."""
+
+    def __init__(self, points: Floats) -> None:
+        self.n_points = len(points)
+        self._partitioned = self.n_points > 10 * _LIST_SIZE
+        if self._partitioned:
+            centres = _kmeans(points, self.n_points // _LIST_SIZE)
+            used, self._home = np.unique(_nearest_centre(centres, points), return_inverse=True)
+            self._centres = centres[used]
+        else:
+            self._home = np.arange(self.n_points) // _LIST_SIZE
+        self._points = points
+        self.order: Ints = np.argsort(self._home, kind="stable").astype(np.int32)
+        """The points, list by list: an order in which neighbours lie close together in memory."""
+        sizes = np.bincount(self._home)
+        self._point_starts = np.concatenate([[0], np.cumsum(sizes)])
+        self._width = _round_up(points.shape[1], FEATURE_STEP)
+        self._block_starts = np.concatenate([[0], np.cumsum(_round_up(sizes, LANES) * self._width)])
+        self._blocks = np.zeros(self._block_starts[-1], np.float32)
+        for index, size in enumerate(sizes):
+            block = self._blocks[self._block_starts[index] : self._block_starts[index + 1]]
+            members = self.order[self._point_starts[index] : self._point_starts[index + 1]]
+            block.reshape(self._width, -1)[: points.shape[1], :size] = points[members].T
+
+    def search(self, queries: Floats, k: int) -> Neighbors:
+        """Find the `k` nearest points of each query."""
+        if not self._partitioned or len(queries) * self.n_points <= EXACT_PAIRS:
+            return self._search_all(queries, k)
+        home = self._home if queries is self._points else _nearest_centre(self._centres, queries)
+        reach, n_lists = self._calibrate(queries, home, k)
+        by_home = np.argsort(home, kind="stable")
+        groups = np.split(by_home, np.flatnonzero(np.diff(home[by_home])) + 1)
+        batches = [part for group in groups for part in np.array_split(group, -(-len(group) // (4 * _BATCH)))]
+        result = _empty_result(len(queries), k)
+
+        def search_batch(rows: Ints) -> None:
+            batch = queries[rows]
+            lists = self._lists_around(home[rows[0]])
+            # Few lists may hold fewer than k points.
+            enough = np.searchsorted(np.cumsum(np.diff(self._point_starts)[lists]), k) + 1
+            lists = lists[: max(n_lists, int(enough))]
+            self._scan(batch, lists, self._to_planes(batch, lists) / np.float32(reach), result, rows)
+
+        in_threads(search_batch, batches)
+        return result
+
+    def _search_all(self, queries: Floats, k: int) -> Neighbors:
+        result = _empty_result(len(queries), k)
+        lists = np.arange(len(self._point_starts) - 1)
+        clearance = np.full((len(lists), _BATCH), -1, np.float32)
+        batches = [slice(start, start + _BATCH) for start in range(0, len(queries), _BATCH)]
+        in_threads(lambda rows: self._scan(queries[rows], lists, clearance, result, rows), batches)
+        return result
+
+    def _scan(
+        self, batch: Floats, lists: Ints, clearance: Floats, result: Neighbors, rows: Ints | slice
+    ) -> None:
+        padded = np.zeros((len(batch), self._width), np.float32)
+        padded[:, : batch.shape[1]] = batch
+        part = _empty_result(len(batch), result.indices.shape[1])
+        layout = self._blocks, self._block_starts, self._point_starts
+        scan(padded, lists, clearance, *layout, part.indices, part.distances)
+        result.indices[rows], result.distances[rows] = self.order[part.indices], np.sqrt(part.distances)
+
+    def _lists_around(self, home: int) -> Ints:
+        """Sort the lists by the distance of their centres from `home`'s."""
+        offsets = self._centres - self._centres[home]
+        return np.argsort(np.einsum("ij,ij->i", offsets, offsets))
+
+    def _to_planes(self, batch: Floats, lists: Ints) -> Floats:
+        """Measure from queries in ``lists[0]`` to the plane that parts it from each list: lists × queries."""
+        home = self._centres[lists[0]]
+        offsets = self._centres[lists] - home
+        gaps = np.maximum(np.linalg.norm(offsets, axis=1, keepdims=True), 1e-30)
+        # Not a matrix product: BLAS would start threads of its own within ours.
+        return gaps / 2 - np.einsum("lf,fq->lq", offsets / gaps, np.ascontiguousarray((batch - home).T))
+
+    def _calibrate(self, queries: Floats, home: Ints, k: int) -> tuple[float, int]:
+        """Find the reach and the number of lists that let sampled queries find their true neighbours."""
+        sample = np.arange(0, len(queries), max(1, len(queries) // _CALIBRATION_QUERIES))
+        truth = self._search_all(queries[sample], k)
+        own, theirs = self._centres[home[sample]][:, None], self._centres[self._home[truth.indices]]
+        gaps = np.maximum(np.linalg.norm(theirs - own, axis=2), 1e-30)
+        to_planes = gaps / 2 - ((theirs - own) * (queries[sample, None] - own)).sum(axis=2) / gaps
+        reaches = to_planes / np.maximum(truth.distances[:, -1:], 1e-15)
+        ranks = [
+            np.argsort(self._lists_around(start))[self._home[found]]
+            for start, found in zip(home[sample], truth.indices, strict=True)
+        ]
+        reach = max(float(np.quantile(reaches, _RECALL_OF_REACH)), 0.05)
+        return reach, max(int(np.quantile(ranks, _RECALL_OF_LISTS)) + 1, 32)
+
+
+def _round_up(number: Ints | int, step: int) -> Ints | int:
+    return -(-number // step) * step
+
+
+def _empty_result(n_queries: int, k: int) -> Neighbors:
+    return Neighbors(np.zeros((n_queries, k), np.int32), np.full((n_queries, k), FAR, np.float32))
+
+
+def _nearest_centre(centres: Floats, points: Floats) -> Ints:
+    return Index(centres).search(points, 1).indices[:, 0]
+
+
+def _kmeans(points: Floats, n_centres: int) -> Floats:
+    sample, centres = points[: n_centres * _KMEANS_POINTS_PER_LIST], points[:n_centres]
+    for _ in range(_KMEANS_ROUNDS):
+        used, home, sizes = np.unique(
+            _nearest_centre(centres, sample), return_inverse=True, return_counts=True
+        )
+        members = sparse.csr_array(
+            (1 / sizes[home], (home, np.arange(len(sample)))), (len(used), len(sample))
+        )
+        centres = (members @ sample).astype(np.float32)
+    return centres

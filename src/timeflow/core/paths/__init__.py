@@ -1,0 +1,1 @@
+"""Shortest paths from the root, and the pseudotimes measured along them."""

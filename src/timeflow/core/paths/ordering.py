@@ -1,0 +1,25 @@
+"""What both pseudotime methods return."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from timeflow.core.arrays import Floats
+from timeflow.core.graph.graph import edge_lengths
+from timeflow.core.paths.tree import Tree
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """Each point's `length` of path and its `time` and `sd` on [0, 1], with a `tree` and its edges' `costs`."""
+
+    length: Floats
+    time: Floats
+    sd: Floats
+    tree: Tree
+    costs: Floats
+
+
+def step_lengths(tree: Tree, points: Floats) -> Floats:
+    """Measure from each point to its parent."""
+    return edge_lengths(np.arange(len(points) + 1, dtype=np.int32), tree.parents, points)

@@ -1,0 +1,16 @@
+"""Steps 3 to 5 of TimeFlow as published (Liarou et al. 2025, section 2.1)."""
+
+import numpy as np
+
+from timeflow.core.arrays import Floats, Ints
+from timeflow.core.graph.graph import Graph
+from timeflow.core.paths.ordering import Ordering, step_lengths
+from timeflow.core.paths.tree import shortest_paths
+
+
+def paper_ordering(graph: Graph, points: Floats, log_density: Floats | None, roots: Ints) -> Ordering:
+    """Sum Euclidean steps along the paths of least change in log density, or without it the shortest paths."""
+    costs = graph.lengths(points if log_density is None else log_density)
+    tree = shortest_paths(graph.starts, graph.targets, costs, roots)
+    length = tree.accumulate(step_lengths(tree, points))
+    return Ordering(length, length / length.max(), np.full(len(length), np.nan), tree, costs)
