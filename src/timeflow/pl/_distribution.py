@@ -3,7 +3,6 @@
 import numpy as np
 from anndata import AnnData
 from matplotlib.axes import Axes
-from matplotlib.patches import StepPatch
 
 from timeflow import keys
 from timeflow.access.columns import read_pseudotime
@@ -12,7 +11,7 @@ from timeflow.core.scores import entropy, histogram
 from timeflow.pl._cells import Coloring
 from timeflow.pl._colors import PALETTE, UNLABELLED
 from timeflow.pl._figure import AxesLike, Drawn, finish, label, panels, time_label
-from timeflow.pl._staging import StageChoice, Staging, count_in_bins, draw_strip
+from timeflow.pl._staging import StageChoice, Staging, count_in_bins, draw_stack, draw_strip
 
 
 def distribution(
@@ -71,8 +70,7 @@ def draw_histogram(panel: Axes, time: Floats, coloring: Coloring | None) -> None
     else:
         counts = count_in_bins(time[timed], coloring.codes[timed], len(coloring.colors), edges)
         colors = [*coloring.colors, UNLABELLED]
-        for count, top, shade in zip(counts, np.cumsum(counts, axis=0), colors, strict=True):
-            panel.add_artist(StepPatch(top, edges, baseline=top - count, color=shade, linewidth=0))
+        draw_stack(panel, counts, edges, colors)
         draw_strip(panel, counts, edges, colors, height=0.08)
         panel.update_datalim([(edges[0], 0), (edges[-1], 0)])
         panel.autoscale(axis="x")

@@ -1,7 +1,7 @@
 """The panels, lettering and legends that all plots share. No ``rcParams`` are changed."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -104,12 +104,12 @@ def legend(
     ]
     figure = axes[-1].figure.figure
     rows = max(1, int(figure.get_figheight() / _LEGEND_LINE) - 2)
-    owner, place = (figure, "outside right center") if ax is None else (axes[-1], "center left")
+    owner: Any = figure if ax is None else axes[-1]
     box = owner.legend(
         handles,
         # matplotlib 3.9 drops labels that begin with an underscore, so the text is set afterwards.
         [" "] * len(handles),
-        loc=place,
+        loc="outside right center" if ax is None else "center left",
         bbox_to_anchor=None if ax is None else (1.02, 0.5),
         ncols=max(1, -(-len(handles) // rows)),
         title=None if title is None else literal(title),

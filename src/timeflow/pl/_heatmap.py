@@ -85,7 +85,7 @@ def heatmap(
         image = panel.imshow(
             scaled[order], COLORMAP, vmin=0, vmax=1, extent=extent, aspect="auto", interpolation="none"
         )
-        shown = order if named else []
+        shown = order if named else order[:0]
         panel.set_yticks(range(len(shown)), [literal(signals.names[positions[row]]) for row in shown])
         panel.tick_params(axis="y", length=0)
         panel.spines["left"].set_visible(False)

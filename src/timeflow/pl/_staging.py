@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.patches import StepPatch
+from matplotlib.transforms import Affine2D
 
 from timeflow.access.columns import read_pseudotime, read_stages
 from timeflow.access.lineages import Lineage, LineageChoice, read_lineages
@@ -33,7 +34,7 @@ class Staging:
 
     lineages: list[Lineage]
     coloring: Coloring
-    orders: dict[str, Ints]  # each lineage's stages from first to last, as codes of `coloring`
+    orders: Mapping[str, Ints]  # each lineage's stages from first to last, as codes of `coloring`
 
     @classmethod
     def of(
@@ -153,11 +154,15 @@ def count_in_bins(time: Floats, codes: Ints, n_labels: int, edges: Floats) -> In
     return np.bincount(cell, minlength=(n_labels + 1) * n_bins).reshape(-1, n_bins)
 
 
+def draw_stack(
+    panel: Axes, heights: Floats | Ints, edges: Floats, colors: Sequence[str], **placement: Any
+) -> None:
+    """Stack the rows of `heights` as filled steps. The panel's limits stay as they are."""
+    for height, top, color in zip(heights, np.cumsum(heights, axis=0), colors, strict=True):
+        panel.add_artist(StepPatch(top, edges, baseline=top - height, color=color, linewidth=0, **placement))
+
+
 def draw_strip(panel: Axes, counts: Ints, edges: Floats, colors: Sequence[str], height: float) -> None:
     """Show each bin's mix of labels in the top `height` of the panel, where rare stages stand out."""
-    tops = 1 - height + height * np.cumsum(counts, axis=0) / np.maximum(counts.sum(axis=0), 1)
-    baseline = np.full(counts.shape[1], 1 - height)
-    for top, color in zip(tops, colors, strict=True):
-        across = panel.get_xaxis_transform()
-        panel.add_artist(StepPatch(top, edges, baseline=baseline, color=color, linewidth=0, transform=across))
-        baseline = top
+    at_top = Affine2D().scale(1, height).translate(0, 1 - height) + panel.get_xaxis_transform()
+    draw_stack(panel, counts / np.maximum(counts.sum(axis=0), 1), edges, colors, transform=at_top)

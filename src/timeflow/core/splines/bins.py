@@ -49,7 +49,11 @@ def bin_cells(
     rows = np.arange(len(time)) if rows is None else rows
     first, last = float(time.min()), float(time.max())
     position = _bin_of((time - first) / (last - first), n_bins)
-    weight = np.bincount(position, weights)
+
+    def per_bin(terms: Floats) -> Floats:
+        return np.bincount(position, terms).astype(np.float64)
+
+    weight = per_bin(weights)
     shares = weights / weight[position]
 
     mean, mean_square = np.zeros((2, len(weight), values.shape[1]))
@@ -71,8 +75,8 @@ def bin_cells(
     with np.errstate(invalid="ignore"):
         mean_square -= mean**2
     variance = np.maximum(mean_square, 0, out=mean_square)
-    bin_time = np.clip(np.bincount(position, shares * time), first, last)
-    return Bins((first, last), bin_time, weight, np.bincount(position, weights**2), mean, variance)
+    bin_time = np.clip(per_bin(shares * time), first, last)
+    return Bins((first, last), bin_time, weight, per_bin(weights**2), mean, variance)
 
 
 def _bin_of(progress: Floats, n_bins: int) -> Ints:

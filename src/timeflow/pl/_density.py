@@ -1,0 +1,78 @@
+"""The fitted density."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.columns import read_numbers
+from timeflow.core.scores import histogram
+from timeflow.pl._cells import Coloring, draw_cells
+from timeflow.pl._colors import PALETTE
+from timeflow.pl._figure import SMALL_TEXT_SIZE, AxesLike, Drawn, finish, label, panels
+from timeflow.pl._plane import Plane
+
+
+def density(
+    adata: AnnData,
+    *,
+    basis: str | None = None,
+    markers: Sequence[str] | None = None,
+    layer: str | None = None,
+    key: str = keys.TIMEFLOW,
+    ax: AxesLike | None = None,
+    show: bool | None = None,
+) -> Drawn:
+    """Plot a flow's training curve, the histogram of log densities, and the cells coloured by them.
+
+    A held-out curve that still climbs at its end asks for more steps. A density that did not come
+    from a flow has no training curve, and so two panels.
+
+    Parameters
+    ----------
+    adata
+        Cells on which :func:`timeflow.tl.density` has run.
+    basis, markers, layer
+        Where to draw the cells, as in :func:`paths`.
+    key
+        The ``key_added`` of :func:`timeflow.tl.density`.
+    ax
+        Axes to draw in, one for each panel.
+    show
+        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
+
+    Returns
+    -------
+    If the figure is not shown, a list of its axes.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(500)
+    >>> tf.tl.density(adata)
+    >>> len(tf.pl.density(adata, markers=["CD34", "CD38"], show=False))
+    3
+    """
+    slots = keys.Keys(key)
+    if slots.log_density not in adata.obs:
+        raise KeyError(f"adata.obs has no {slots.log_density!r}. Run tf.tl.density first.")
+    log_density = read_numbers(adata, slots.log_density)
+    plane = Plane.of(adata, basis, markers, layer)
+    curve = adata.uns.get(slots.density, {}).get("curve")
+    # The far tail would leave all other cells one colour.
+    coloring = Coloring.of_numbers(np.maximum(log_density, np.nanquantile(log_density, 0.01)), "log density")
+
+    axes = panels(2 if curve is None else 3, ax, size=(2.9, 2.5))
+    if curve is not None:
+        axes[0].plot(
+            curve["step"], curve["train"], ".-", color=PALETTE[0], linewidth=1, label="training batch"
+        )
+        axes[0].plot(curve["step"], curve["held_out"], ".-", color=PALETTE[1], linewidth=1, label="held out")
+        axes[0].legend(frameon=False, fontsize=SMALL_TEXT_SIZE, loc="lower right")
+        label(axes[0], x="training step", y="mean log likelihood")
+    axes[-2].stairs(*histogram(log_density), fill=True, color=PALETTE[0], linewidth=0)
+    label(axes[-2], x="log density", y="cells")
+    draw_cells(axes[-1], plane.points[:, 0], plane.points[:, 1], coloring)
+    plane.label(axes[-1])
+    coloring.explain(axes[-1:], ax)
+    return finish(axes, ax, show)
