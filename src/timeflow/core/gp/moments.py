@@ -1,0 +1,94 @@
+"""Sum each gene over groups of cells, without making a sparse matrix dense."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+
+from timeflow.core.arrays import Floats, Ints, Mask
+
+_CHUNK_VALUES = 2_000_000
+_ROUNDING = 1e-12
+
+
+def row_chunks(matrix: Any, columns: Ints | None = None) -> Iterator[tuple[slice, Any]]:
+    """Yield a dense or CSR matrix, or some `columns`, a few rows at a time, in double precision."""
+    n_rows = matrix.shape[0]
+    height = max(1, _CHUNK_VALUES * n_rows // max(1, matrix.size))
+    for start in range(0, n_rows, height):
+        rows = slice(start, start + height)
+        chunk = (matrix[rows] if columns is None else matrix[rows][:, columns]).astype(np.float64)
+        yield rows, sparse.csr_array(chunk) if sparse.issparse(chunk) else chunk
+
+
+def group_sums(values: Any, groups: Ints, n_groups: int) -> Floats:
+    """Sum cells × genes by each column of `groups`, cells × groupings, to groupings × groups × genes."""
+    n_cells, n_groupings = groups.shape
+    rows = (groups + n_groups * np.arange(n_groupings)).ravel()
+    members = sparse.csc_array(
+        (np.ones(groups.size), rows, n_groupings * np.arange(n_cells + 1)),
+        shape=(n_groupings * n_groups, n_cells),
+    )
+    sums = (members.tocsr() @ values).toarray() if sparse.issparse(values) else members @ values
+    return sums.reshape(n_groupings, n_groups, -1)
+
+
+@dataclass(frozen=True)
+class CaptureMoments:
+    """The number of cells in each capture, and the mean and variance (``ddof=0``), captures × genes."""
+
+    sizes: Ints
+    means: Floats
+    variances: Floats
+
+    @classmethod
+    def of(cls, matrix: Any, captures: Ints) -> Self:
+        """Summarise a dense or CSR matrix. `captures` numbers them from 0, leaving none out.
+
+        A gene with a value that is not finite gets NaN.
+        """
+        sizes = np.bincount(captures)
+        totals = np.zeros((2, len(sizes), matrix.shape[1]))
+        for rows, chunk in row_chunks(matrix):
+            totals[0] += group_sums(chunk, captures[rows, None], len(sizes))[0]
+            totals[1] += group_sums(chunk * chunk, captures[rows, None], len(sizes))[0]
+        means, squares = np.where(np.isfinite(totals).all(axis=0), totals, np.nan) / sizes[:, None]
+        return cls(sizes, means, np.maximum(squares - means**2, 0))
+
+    def __getitem__(self, genes: Ints | Mask) -> "CaptureMoments":
+        return CaptureMoments(self.sizes, self.means[:, genes], self.variances[:, genes])
+
+    @property
+    def mean(self) -> Floats:
+        """The mean of each gene over all cells."""
+        return np.average(self.means, axis=0, weights=self.sizes)
+
+    @property
+    def between(self) -> Floats:
+        """The part of each gene's variance that lies between captures."""
+        return np.average((self.means - self.mean) ** 2, axis=0, weights=self.sizes)
+
+    @property
+    def variance(self) -> Floats:
+        """The variance of each gene over all cells."""
+        return self.between + np.average(self.variances, axis=0, weights=self.sizes)
+
+    @property
+    def varies(self) -> Mask:
+        """Whether each gene varies by more than rounding."""
+        return self.variance > _ROUNDING * self.mean**2
+
+    def most_temporal(self, n_genes: int) -> Ints:
+        """Choose, in their own order, the genes that a one-way ANOVA on the captures ranks highest."""
+        return np.sort(np.argsort(-self.between / self.variance, kind="stable")[:n_genes])
+
+
+@dataclass(frozen=True)
+class Expression:
+    """A dense or CSR matrix of cells × genes, its moments, and some `chosen` genes, all of which vary."""
+
+    matrix: Any
+    moments: CaptureMoments
+    chosen: Ints
