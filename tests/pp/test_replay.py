@@ -31,6 +31,18 @@ def test_a_file_alone_gets_the_values_that_it_had_among_the_others(tmp_path, sou
         assert np.array_equal(tf.pp.replay(partly_done, source).X, once.X)
 
 
+def test_replayed_files_can_be_read_together(tmp_path, source):
+    paths = [tmp_path / f"{seed}.h5ad" for seed in range(2)]
+    for path in paths:
+        tf.pp.replay(tf.read(path.with_suffix(".fcs")), source).write_h5ad(path)
+    assert np.array_equal(tf.read(paths).X, source.X)
+
+
+def test_a_step_that_depends_on_the_cells_is_refused(source):
+    with pytest.raises(ValueError, match="cannot be replayed"):
+        tf.pp.replay(source, {"version": 1, "order": ["cell_sizes"], "cell_sizes": {}})
+
+
 def test_a_given_matrix_is_replayed(tmp_path):
     _, matrix = write_spilled(tmp_path / "a.fcs")
     source = tf.pp.compensate(tf.read(tmp_path), pd.DataFrame(matrix.T, columns=DYES), copy=True)

@@ -114,9 +114,12 @@ def steps_to_uns(steps: Steps) -> dict[str, Any]:
 
 
 def same_record(one: Any, other: Any) -> bool:
-    """Compare nested parameters, whether or not a round trip through h5ad has made arrays of lists."""
+    """Compare nested parameters, whether or not a round trip through h5ad has made arrays of lists.
+
+    Which files a step was applied to does not count.
+    """
     if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return one.keys() == other.keys() and all(same_record(one[key], other[key]) for key in one)
+        return all(same_record(one.get(key), other.get(key)) for key in {*one, *other} - {"files"})
     return np.asarray(one).tolist() == np.asarray(other).tolist()
 
 

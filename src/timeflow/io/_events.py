@@ -1,7 +1,7 @@
 """One file's events, whatever its format."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -23,10 +23,15 @@ class Events:
     row_names: list[str] | None = None
 
 
-def choose_markers(panel: list[Channel], markers: Sequence[str] | None, labels: Sequence[str]) -> list[int]:
+def with_labels(panel: list[Channel], labels: Sequence[str]) -> list[Channel]:
+    """Mark the columns that the user called labels."""
+    return [replace(c, kind=channels.LABEL) if c.name in labels else c for c in panel]
+
+
+def choose_markers(panel: list[Channel], markers: Sequence[str] | None) -> list[int]:
     """Find the channels that go to ``X``: those asked for, by stain or detector, or else all markers."""
     if markers is None:
-        chosen = [i for i, c in enumerate(panel) if c.kind == channels.MARKER and c.name not in labels]
+        chosen = [i for i, c in enumerate(panel) if c.kind == channels.MARKER]
         if not chosen:
             raise ValueError(
                 f"None of its columns {[channel.name for channel in panel][:20]} looks like a marker. "

@@ -10,7 +10,7 @@ import numpy as np
 
 from timeflow.access import provenance
 from timeflow.core import channels, value_scale
-from timeflow.io._events import Events, choose_markers
+from timeflow.io._events import Events, choose_markers, with_labels
 from timeflow.io._fcs import DataSet, number, open_data_set
 from timeflow.progress import logger
 
@@ -45,8 +45,8 @@ def read_fcs(
     if data_set is None and data.keywords.get("$NEXTDATA", "").strip(" 0") and path.suffix.lower() != ".lmd":
         logger.warning("%s has several data sets. Reading the first; data_set= chooses another.", path.name)
     detectors = [name or f"P{n + 1}" for n, name in enumerate(data.channel_keywords("N"))]
-    panel = channels.describe_channels(detectors, data.channel_keywords("S"))
-    chosen = choose_markers(panel, markers, labels)
+    panel = with_labels(channels.describe_channels(detectors, data.channel_keywords("S")), labels)
+    chosen = choose_markers(panel, markers)
     rest = sorted(set(range(len(panel))) - set(chosen))
     amplifiers = _amplifiers(data, panel)
 

@@ -12,7 +12,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access import provenance
 from timeflow.access.inputs import dense, expression
-from timeflow.io._events import choose_markers
+from timeflow.io._events import choose_markers, with_labels
 from timeflow.io._sources import blaming
 
 
@@ -73,10 +73,10 @@ def _read_one(
     if keys.FILES not in adata.uns:
         records = [replace(records[0], name=sample, path=str(path), format="h5ad")]
         adata.obs[keys.FILE] = by_file
-    panel = provenance.var_channels(adata)
+    panel = with_labels(provenance.var_channels(adata), labels)
     in_obs = [channel for channel in provenance.read_panel(adata) if channel.name in adata.obs]
     if from_readfcs or markers is not None:
-        chosen = choose_markers(panel, markers, labels)
+        chosen = choose_markers(panel, markers)
         # Compensation needs the other detectors. Other genes, which have none, are left out.
         for column in sorted(set(range(len(panel))) - set(chosen)) if keys.CHANNEL in adata.var else []:
             in_obs.append(replace(panel[column], name=keys.storable(panel[column].name)))

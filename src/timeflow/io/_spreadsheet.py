@@ -16,8 +16,8 @@ from timeflow.io._sources import AnyPath
 _ENCODING = "utf-8-sig"
 _LINES_INSPECTED = 500
 _DELIMITERS = "\t;,|"
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
-_FORMULA = r"^(?=\s*[=+\-@]|[\t\r])"
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
+_FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def write_table(table: pd.DataFrame, path: AnyPath, *, overwrite: bool = False) 
 
 
 def _defused(text: pd.Series) -> pd.Series:
-    return text.astype("string").str.replace(re.compile(_FORMULA), "'", regex=True)
+    return text.astype("string").str.replace(_FORMULA, r"'\1", regex=True)
 
 
 def _tidied(column: pd.Series, decimal: str | None) -> pd.Series:

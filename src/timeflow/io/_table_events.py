@@ -10,14 +10,14 @@ import pandas as pd
 
 from timeflow.access import provenance
 from timeflow.core import channels, value_scale
-from timeflow.io._events import Events, choose_markers
+from timeflow.io._events import Events, choose_markers, with_labels
 from timeflow.io._spreadsheet import as_numbers, read_table
 from timeflow.progress import logger
 
 _ROW_NAMES = re.compile(r"|unnamed: 0|x|row\.?names?|cell([ _.]?(id|name))?|barcode", re.IGNORECASE)
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average|median|sd):?", re.IGNORECASE)
 # A number with thousands separators, a unit or the like.
-_DECORATED_NUMBER = r"[-+−($€£' ]*\d[\d.,'\s]*[%)$€£ -]*"
+_DECORATED_NUMBER = r"[-+−($€£' ]*\d[\d.,'\s]*[%)$€£-]*"
 _SHORTEST_COUNTER = 10
 
 
@@ -39,8 +39,8 @@ def read_export(
 
     panel = channels.describe_channels(*zip(*map(channels.split_header, table.columns), strict=True))
     columns = [table[name] for name in table.columns]
-    panel = [_by_content(channel, column, labels) for channel, column in zip(panel, columns, strict=True)]
-    chosen = choose_markers(panel, markers, labels)
+    panel = list(map(_by_content, with_labels(panel, labels), columns))
+    chosen = choose_markers(panel, markers)
     for position in chosen:
         require_numbers(columns[position])
     values = np.ascontiguousarray(table.iloc[:, chosen].to_numpy(np.float32))
@@ -70,10 +70,8 @@ def label_values(column: pd.Series) -> np.ndarray | pd.Categorical:
     return values.astype(np.int64) if whole else values
 
 
-def _by_content(channel: channels.Channel, column: pd.Series, labels: Sequence[str]) -> channels.Channel:
+def _by_content(channel: channels.Channel, column: pd.Series) -> channels.Channel:
     """Spot the labels and counters that their names do not give away."""
-    if channel.name in labels:
-        return replace(channel, kind=channels.LABEL)
     if channel.kind != channels.MARKER:
         return channel
     if column.isna().all():

@@ -55,12 +55,15 @@ def replay(
     if isinstance(source, AnnData) and keys.PREPROCESSING not in source.uns:
         raise ValueError("The source has no recorded preprocessing. Run the steps of tf.pp on it first.")
     steps = steps_done(source) if isinstance(source, AnnData) else read_steps(source)
-    recorded = next(
-        (steps[s]["markers"] for s in ("scale", "transform") if "markers" in steps.get(s, {})), None
-    )
-    panel = list(
-        source.var_names if isinstance(source, AnnData) else adata.var_names if recorded is None else recorded
-    )
+    if foreign := steps.keys() - {"compensate", "transform", "scale"}:
+        raise ValueError(
+            f"The source had {sorted(foreign)}, which depends on its cells and cannot be replayed."
+        )
+    if isinstance(source, AnnData):
+        panel = list(source.var_names)
+    else:
+        recorded = [parameters["markers"] for parameters in steps.values() if "markers" in parameters]
+        panel = list(recorded[-1] if recorded else adata.var_names)
     names = panel if markers is None else [panel[i] for i in find_markers(markers, panel)]
     steps = {step: _restricted(parameters, names) for step, parameters in steps.items()}
     columns = _match(names, list(adata.var_names))
@@ -150,4 +153,4 @@ def _effect(parameters: dict[str, Any]) -> dict[str, Any]:
     """Leave out what does not change the values."""
     if parameters.get("method") == "none":
         return {}
-    return {key: value for key, value in parameters.items() if key not in ("files", "markers")}
+    return {key: value for key, value in parameters.items() if key != "markers"}

@@ -1,0 +1,160 @@
+"""The options and steps that all commands share for reading and preprocessing."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import timeflow as tf
+from timeflow import keys
+from timeflow.cli._journal import Journal
+
+if TYPE_CHECKING:
+    from anndata import AnnData
+
+
+class Names(argparse.Action):
+    """Collect names that are parted by spaces or commas, over any number of uses of an option."""
+
+    def __call__(
+        self, parser: Any, options: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        """Add this use's names."""
+        names = [name.strip() for value in values for name in value.split(",") if name.strip()]
+        setattr(options, self.dest, [*(getattr(options, self.dest) or []), *names])
+
+
+def add_names(parser: Any, flag: str, meaning: str) -> None:
+    """Add an option that takes a list of names."""
+    parser.add_argument(flag, nargs="+", action=Names, metavar="NAME", help=meaning)
+
+
+def add_seed(parser: Any) -> None:
+    """Add ``--seed``."""
+    parser.add_argument(
+        "--seed", type=_seed, default=0, metavar="N", help="for all that is random (default: 0)"
+    )
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    """Add the inputs and the options of ``tf.read``, but for the markers."""
+    parser.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="FCS, LMD, CSV, TSV or h5ad files, or folders"
+    )
+    group = parser.add_argument_group("reading")
+    group.add_argument(
+        "--sample-sheet", metavar="CSV", help="a row for each file, whose columns label its cells"
+    )
+    add_names(group, "--labels", "numeric columns that are no markers")
+    group.add_argument(
+        "--scale",
+        choices=["linear", "transformed"],
+        help="what the values are (default: judged for each file)",
+    )
+    group.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark of tables")
+    group.add_argument("--data-set", type=int, metavar="N", help="which of an FCS file's data sets, from 0")
+
+
+def add_preprocessing(parser: argparse.ArgumentParser) -> None:
+    """Add the options of ``tf.pp``."""
+    group = parser.add_argument_group("preprocessing")
+    compensation = group.add_mutually_exclusive_group()
+    compensation.add_argument("--spillover", metavar="CSV", help="a matrix to use instead of each file's own")
+    compensation.add_argument("--no-compensation", action="store_true", help="ignore the files' matrices")
+    group.add_argument(
+        "--transform",
+        choices=["logicle", "arcsinh"],
+        help="default: logicle for flow cytometry, arcsinh for mass cytometry",
+    )
+    group.add_argument(
+        "--cofactor", type=_cofactors, metavar="C", help='for arcsinh: a number, or "CD3=500, CD4=1200"'
+    )
+
+
+def input_files(options: argparse.Namespace) -> dict[str, Path]:
+    """List the files by sample."""
+    return tf.io.list_files(
+        options.inputs, exclude=filter(None, [options.sample_sheet, vars(options).get("spillover")])
+    )
+
+
+def read(
+    files: Iterable[Path],
+    options: argparse.Namespace,
+    markers: list[str] | None = None,
+    labels: Iterable[str | None] = (),
+) -> AnnData:
+    """Read files. `labels` are the columns that the command itself needs in ``obs``."""
+    files = list(files)
+    return tf.read(
+        files,
+        # An h5ad file keeps all its genes, and the tools choose among them.
+        markers=None if files[0].suffix.lower() == ".h5ad" else markers,
+        labels=[*(options.labels or []), *filter(None, labels)],
+        sample_sheet=options.sample_sheet,
+        scale=options.scale,
+        decimal=options.decimal,
+        data_set=options.data_set,
+    )
+
+
+def load(
+    files: dict[str, Path],
+    options: argparse.Namespace,
+    journal: Journal,
+    markers: list[str] | None = None,
+    labels: Iterable[str | None] = (),
+) -> AnnData:
+    """Read files as a step of a run."""
+    with journal.step("Reading"):
+        adata = read(files.values(), options, markers, labels)
+    journal.say(f"  {adata.n_obs:,} cells and {adata.n_vars:,} markers in {len(files):,} file(s)")
+    return adata
+
+
+def asks_for_preprocessing(options: argparse.Namespace) -> bool:
+    """Tell whether the options call for a transform."""
+    given = (options.spillover, options.transform, options.cofactor)
+    return options.scale == "linear" or any(option is not None for option in given)
+
+
+def is_prepared(adata: AnnData, options: argparse.Namespace) -> bool:
+    """Tell whether this is an h5ad file that its owner has prepared, whose values are used as they are."""
+    if asks_for_preprocessing(options):
+        return False
+    if keys.FILES not in adata.uns:
+        return True
+    files = adata.uns[keys.FILES]["files"]
+    return bool(((files["format"] == "h5ad") & (files["scale"] == "transformed")).all())
+
+
+def preprocess(adata: AnnData, options: argparse.Namespace, *, scale: bool = True) -> None:
+    """Compensate, transform and scale, as far as that has not been done."""
+    done = adata.uns.get(keys.PREPROCESSING, {})
+    if options.spillover or not (options.no_compensation or done):
+        tf.pp.compensate(adata, options.spillover)
+    if options.transform or options.cofactor is not None or not done.keys() & {"transform", "scale"}:
+        tf.pp.transform(adata, options.transform, cofactor=options.cofactor)
+    if scale and "scale" not in done:
+        tf.pp.scale(adata)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def _cofactors(text: str) -> float | dict[str, float]:
+    try:
+        if "=" not in text:
+            return float(text)
+        return {
+            name.strip(): float(value) for name, value in (term.rsplit("=", 1) for term in text.split(","))
+        }
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f'{text!r} is neither a number nor like "CD3=500, CD4=1200"'
+        ) from None

@@ -1,0 +1,61 @@
+"""Tell the user what is going on, and remember it for the report."""
+
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from io import StringIO
+from typing import Self
+
+_LOGGER = logging.getLogger("timeflow")
+
+
+class Journal(logging.Handler):
+    """The command, the time that each step took, and the warnings. Use it in a ``with`` block."""
+
+    def __init__(self, command: str, quiet: bool) -> None:
+        super().__init__(logging.WARNING)
+        self.command = command
+        self.seconds: dict[str, float] = {}
+        self.warnings: list[str] = []
+        self._quiet = quiet
+        self._terminal = sys.stderr
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        _LOGGER.addHandler(self)
+        self._cleanup.callback(_LOGGER.removeHandler, self)
+        self._cleanup.enter_context(warnings.catch_warnings())
+        warnings.showwarning = lambda message, *_: self.warn(str(message))
+        if self._quiet or not self._terminal.isatty():
+            # Progress bars would fill a log file with their redrawing.
+            self._cleanup.enter_context(redirect_stderr(StringIO()))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cleanup.close()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Take the package's warnings."""
+        self.warn(record.getMessage())
+
+    def warn(self, message: str) -> None:
+        """Show a warning once, and keep it."""
+        if message not in self.warnings:
+            self.warnings.append(message)
+            print(f"Warning: {message}", file=self._terminal, flush=True)
+
+    def say(self, message: str) -> None:
+        """Show a line of progress."""
+        if not self._quiet:
+            print(message, file=self._terminal, flush=True)
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        """Announce a step, and time it."""
+        self.say(f"{name} ...")
+        start = time.perf_counter()
+        yield
+        self.seconds[name] = time.perf_counter() - start

@@ -1,0 +1,91 @@
+"""The folder of results: never overwritten unasked, and never half written."""
+
+import argparse
+import os
+import signal
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def add_output(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    """Add ``--out`` and ``--overwrite``."""
+    meaning = "the folder for the results" + (f" (default: {default})" if default else "")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", required=not default, default=default, help=meaning
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace earlier results; other files stay")
+
+
+class OutputFolder:
+    """A folder that is to get files with these `names`. Make it before the work, so that it fails early."""
+
+    def __init__(
+        self, options: argparse.Namespace, names: Iterable[str], inputs: Iterable[Path] = ()
+    ) -> None:
+        self.path: Path = options.out.expanduser()
+        self._overwrite: bool = options.overwrite
+        self._names = list(names)
+        self._inputs = {path.resolve() for path in inputs}
+        self._check()
+
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
+        """Yield a hidden folder to write the files in, and move them into place if the block finishes."""
+        with tempfile.TemporaryDirectory(prefix=".timeflow-", dir=_nearest_existing(self.path)) as hidden:
+            draft = Path(hidden, "draft")
+            draft.mkdir()
+            for name in self._names:
+                (draft / name).parent.mkdir(exist_ok=True)
+            yield draft
+            # Another run may have finished in the meantime.
+            self._check()
+            with _uninterrupted():
+                self._move_in(draft)
+
+    def _check(self) -> None:
+        for target in (self.path / name for name in self._names):
+            folder = _nearest_existing(target.parent)
+            if not folder.is_dir() or target.is_dir():
+                blocked = target if folder.is_dir() else folder
+                raise FileExistsError(f"{blocked} is in the way of the results. Choose another --out.")
+            if not os.access(folder, os.W_OK):
+                raise PermissionError(f"You may not write to {folder}. Choose another --out.")
+            if target.resolve() in self._inputs:
+                raise FileExistsError(f"The results would replace the input {target}. Choose another --out.")
+            if target.exists() and not self._overwrite:
+                raise FileExistsError(f"{target} exists. Choose another --out, or pass --overwrite.")
+
+    def _move_in(self, draft: Path) -> None:
+        if not self.path.exists():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            draft.rename(self.path)
+            return
+        # Earlier results step aside first, and come back if one is locked, as a spreadsheet does on Windows.
+        moves = [(self.path / n, draft.parent / f"old-{i}") for i, n in enumerate(self._names)]
+        moves = [move for move in moves if move[0].exists()] + [
+            (draft / n, self.path / n) for n in self._names
+        ]
+        for n_done, (source, target) in enumerate(moves):
+            try:
+                target.parent.mkdir(exist_ok=True)
+                source.replace(target)
+            except OSError:
+                for earlier, moved in reversed(moves[:n_done]):
+                    moved.replace(earlier)
+                raise
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    usual = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)

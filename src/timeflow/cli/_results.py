@@ -1,0 +1,83 @@
+"""Write what a run found: ``result.h5ad``, ``cells.csv``, the FCS files again and ``report.html``."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import timeflow as tf
+from timeflow import keys, report
+from timeflow.cli._journal import Journal
+from timeflow.cli._output import OutputFolder
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from anndata import AnnData
+
+RESULT, CELLS, REPORT = "result.h5ad", "cells.csv", "report.html"
+
+
+@dataclass(frozen=True)
+class Results:
+    """The files that a run is going to write."""
+
+    folder: OutputFolder
+    fcs_inputs: Mapping[str, Path]
+    options: argparse.Namespace
+
+    @classmethod
+    def plan(cls, options: argparse.Namespace, files: Mapping[str, Path]) -> Results:
+        """Check, before any work, that the results of these input files can be written."""
+        fcs = {sample: path for sample, path in files.items() if path.suffix.lower() in (".fcs", ".lmd")}
+        tables = [Path(path) for name in ("sample_sheet", "spillover") if (path := vars(options).get(name))]
+        names = [RESULT, CELLS, *map(fcs_name, fcs), REPORT]
+        return cls(OutputFolder(options, names, [*files.values(), *tables]), fcs, options)
+
+    def write(self, adata: AnnData, page: report.Page, channels: pd.DataFrame, journal: Journal) -> None:
+        """Write all files or none. `channels` has a row for each cell, and is added to the FCS files."""
+        journal.say("Writing ...")
+        with self.folder.draft() as draft:
+            adata.write_h5ad(draft / RESULT)
+            tf.io.write_table(cell_table(adata), draft / CELLS)
+            rows = adata.obs.groupby(keys.FILE, observed=False).indices if self.fcs_inputs else {}
+            for sample, path in self.fcs_inputs.items():
+                own = dict(channels.iloc[rows.get(sample, [])].items())
+                tf.io.extend_fcs(path, draft / fcs_name(sample), own, data_set=self.options.data_set or 0)
+            (draft / REPORT).write_text(page.html(), encoding="utf-8")
+        journal.say(f"Done. Open {self.folder.path / REPORT}")
+
+
+def fcs_name(sample: str) -> str:
+    """Name a sample's FCS file within the results."""
+    return f"fcs/{sample}.fcs"
+
+
+def cell_table(adata: AnnData) -> pd.DataFrame:
+    """Get each cell's labels and results, without the channels that were set aside."""
+    table = adata.obs.rename_axis("cell")
+    if keys.FILES in adata.uns:
+        panel = adata.uns[keys.FILES]["channels"]
+        measured = panel.loc[panel["kind"] != "label", "name"].astype(str)
+        table = table.drop(columns=table.select_dtypes("number").columns.intersection(measured))
+    if keys.FILE in table and table[keys.FILE].astype(str).equals(table[keys.SAMPLE].astype(str)):
+        table = table.drop(columns=keys.FILE)
+    return table
+
+
+def finished_page(
+    page: report.Page, options: argparse.Namespace, settings: Mapping[str, object], journal: Journal
+) -> report.Page:
+    """Put the run's warnings at the top of a page, and its steps, settings and versions at the end."""
+    if journal.warnings:
+        page.sections.insert(0, report.Section("Warnings"))
+        for warning in journal.warnings:
+            page.sections[0].warning(warning)
+    chosen = {f"--{name.replace('_', '-')}": value for name, value in vars(options).items()}
+    chosen = {
+        flag: value for flag, value in chosen.items() if flag not in ("--command", "--inputs") and value
+    }
+    page.sections.append(report.record_section(journal.command, journal.seconds, chosen | dict(settings)))
+    return page

@@ -1,0 +1,9 @@
+from ._inputs import channel_table as channel_table
+from ._inputs import file_table as file_table
+from ._inputs import input_sections as input_sections
+from ._inputs import preprocessing_steps as preprocessing_steps
+from ._ordering import ordering_sections as ordering_sections
+from ._page import Page as Page
+from ._page import Section as Section
+from ._record import record_section as record_section
+from ._time_course import time_course_sections as time_course_sections

@@ -1,0 +1,99 @@
+"""A page of sections, each a sequence of paragraphs, figures and tables."""
+
+import base64
+import io
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import jinja2
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+
+_DPI = 180
+_CSS_DPI = 120
+_MOST_ROWS = 2_000
+
+
+@dataclass
+class Section:
+    """A heading and what follows it. All text is shown as it is written, never read as HTML."""
+
+    title: str
+    blocks: list[dict[str, Any]] = field(default_factory=list)
+
+    def text(self, text: str) -> Self:
+        """Add a paragraph."""
+        return self._add("text", text=text)
+
+    def warning(self, text: str) -> Self:
+        """Add a paragraph that stands out."""
+        return self._add("warning", text=text)
+
+    def facts(self, facts: Mapping[str, object]) -> Self:
+        """Add names, each with a value beside it."""
+        return self._add("facts", facts={name: _shown(value) for name, value in facts.items()})
+
+    def table(self, table: pd.DataFrame, caption: str = "", *, folded: bool = False) -> Self:
+        """Add a table, without its index. A `folded` one shows only its caption until it is clicked."""
+        if len(table) > _MOST_ROWS:
+            caption = f"{caption} (the first {_MOST_ROWS:,} of {len(table):,} rows)"
+        return self._add(
+            "table",
+            caption=caption,
+            folded=folded,
+            columns=[(name, pd.api.types.is_numeric_dtype(column)) for name, column in table.items()],
+            rows=[list(map(_shown, row)) for row in table.head(_MOST_ROWS).itertuples(index=False)],
+        )
+
+    def plot(self, caption: str, draw: Callable[..., Any], *arguments: Any, **options: Any) -> Self:
+        """Add the figure of a function of ``tf.pl``. If the data do not allow it, the page says why."""
+        try:
+            axes = draw(*arguments, **options, show=False)
+        except ValueError as error:
+            return self.warning(f"A figure is left out. {error}")
+        figure = np.ravel(axes)[0].figure.figure
+        image = io.BytesIO()
+        try:
+            figure.savefig(image, format="png", dpi=_DPI)
+        finally:
+            plt.close(figure)
+        png = base64.b64encode(image.getvalue()).decode()
+        return self._add("figure", caption=caption, png=png, width=round(figure.get_figwidth() * _CSS_DPI))
+
+    def _add(self, kind: str, **content: Any) -> Self:
+        self.blocks.append({"kind": kind, **content})
+        return self
+
+
+@dataclass
+class Page:
+    """A report that needs no network, no scripts and no other files."""
+
+    title: str
+    summary: str
+    sections: list[Section] = field(default_factory=list)
+
+    def html(self) -> str:
+        """Render the page."""
+        templates = jinja2.Environment(
+            loader=jinja2.PackageLoader("timeflow.report", "."),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        return templates.get_template("page.html").render(page=self)
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, int | np.integer):
+        return f"{value:,}"
+    if isinstance(value, float | np.floating):
+        return "" if np.isnan(value) else format(value, ",.0f" if abs(float(value)) >= 100 else ".3g")
+    if isinstance(value, list | tuple | np.ndarray):
+        return ", ".join(map(_shown, value))
+    return str(value)

@@ -1,0 +1,33 @@
+"""Show a DeLorean fit."""
+
+from anndata import AnnData
+
+import timeflow as tf
+from timeflow import keys
+from timeflow.report._ordering import spread_table
+from timeflow.report._page import Section
+
+
+def time_course_sections(adata: AnnData) -> list[Section]:
+    """Show the pseudotimes against the capture times, the genes' profiles, and checks of the fit."""
+    slots = keys.DeLoreanKeys()
+    times = Section("Pseudotime").text("Pseudotime is in the units of the capture times.")
+    times.plot("Each cell's pseudotime, by the time of its capture.", tf.pl.capture_times, adata)
+    spread = spread_table(adata, slots.capture, slots.pseudotime).rename(columns={slots.capture: "capture"})
+    times.table(spread, "Pseudotime by capture")
+
+    columns = {
+        slots.peak: "peak time",
+        slots.psi: "temporal variance",
+        slots.omega: "noise",
+        slots.fitted: "fitted",
+    }
+    ranked = adata.var.iloc[(-adata.var[slots.psi] / adata.var[slots.omega]).fillna(0).to_numpy().argsort()]
+    table = ranked[list(columns)].rename(columns=columns).reset_index(names="gene")
+    genes = Section("Genes").plot(
+        "Profiles of genes along pseudotime, over their cells.", tf.pl.profiles, adata
+    )
+    genes.table(table, "Genes by their ratio of temporal variance to noise", folded=True)
+
+    checks = Section("Checks").plot("Whether the inference settled.", tf.pl.convergence, adata)
+    return [times, genes, checks]

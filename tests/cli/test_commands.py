@@ -1,0 +1,84 @@
+import subprocess
+import sys
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+
+import timeflow as tf
+from timeflow.cli._root import RootText
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "timeflow.cli", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "inspect" in done.stdout
+    assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"numpy", "pandas"}
+
+
+def test_inspect_says_what_would_be_done(timeflow, tubes):
+    status, output, _ = timeflow("inspect", tubes, "--cofactor", "CD34=500")
+    rows = {line.split()[0]: " ".join(line.split()) for line in output.splitlines() if line}
+    assert status == 0
+    assert rows["CD34"].startswith("CD34 B500-A marker used arcsinh, cofactor 500 ")
+    assert rows["FSC-A"] == "FSC-A FSC-A scatter set aside"
+    assert "own spillover matrix, in 2 files" in rows["Compensation:"]
+
+
+def test_inspect_shows_what_it_can_before_it_fails(timeflow, tmp_path):
+    values = np.random.default_rng(0).normal(500, 100, (50, 2))
+    pd.DataFrame(values, columns=["CD3", "CD4"]).to_csv(tmp_path / "a.csv")
+    status, output, messages = timeflow("inspect", tmp_path)
+    assert status == 1
+    assert "ambiguous" in output
+    assert "--scale linear or --scale transformed" in messages
+    pd.DataFrame(values, columns=["CD3", "CD8"]).to_csv(tmp_path / "b.csv")
+    status, output, messages = timeflow("inspect", tmp_path)
+    assert output == "a.csv: CD3, CD4\nb.csv: CD3, CD8\n"
+    assert "panels differ" in messages
+
+
+def test_demo(timeflow, tmp_path):
+    assert timeflow("demo", "--cells", 1_500, "--out", tmp_path, "--quiet")[:2] == (0, "")
+    cells = pd.read_csv(tmp_path / "cells.csv")
+    assert cells["timeflow_pseudotime"].corr(cells["true_time"]) > 0.8
+    assert "simulated" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_delorean_on_a_table(timeflow, tmp_path):
+    course = tf.datasets.simulated_time_course(n_cells=200)
+    course.to_df().assign(taken=course.obs["hour"]).to_csv(tmp_path / "course.csv")
+    arguments = ["--capture-key", "taken", "--inference", "variational", "--out", tmp_path / "out"]
+    status, _, messages = timeflow("delorean", tmp_path / "course.csv", *arguments)
+    assert status == 0, messages
+    result = tf.read(tmp_path / "out" / "result.h5ad")
+    assert list(result.var_names) == list(course.var_names)
+    assert result.obs["delorean_pseudotime"].corr(course.obs["true_time"]) > 0.95
+    assert "left out" not in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+
+
+def test_delorean_on_fcs_files_with_a_sample_sheet(timeflow, tubes, tmp_path):
+    arguments = ["--sample-sheet", tubes / "sheet.csv", "--capture-key", "hour", "--inference", "variational"]
+    status, _, messages = timeflow("delorean", tubes, *arguments, "--out", tmp_path)
+    assert status == 0, messages
+    channel = tf.read(tmp_path / "fcs").obs["delorean_pseudotime"]
+    assert (channel.min(), channel.max()) == (0, 1)
+    assert channel.corr(tf.read(tmp_path / "result.h5ad").obs["delorean_pseudotime"]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("text", "root"),
+    [
+        ("CD34 high, CD38 low", {"CD34": "high", "CD38": "low"}),
+        ("CD34+,HLA-DR-", {"CD34": "high", "HLA-DR": "low"}),
+        ("BV421 CD117 = HI", {"BV421 CD117": "high"}),
+        ("gate = CD34+", {"gate": "CD34+"}),
+        ("gate=low", {"gate": "low"}),
+        ("n=1, b:0", "n=1, b:0"),
+        ("c:0, c:1", ["c:0", "c:1"]),
+    ],
+)
+def test_forms_of_the_root(text, root):
+    adata = anndata.AnnData(obs=pd.DataFrame({"gate": "low"}, index=["n=1, b:0", "c:0", "c:1"]))
+    assert RootText(text).resolve(adata) == root

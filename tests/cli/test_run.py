@@ -1,0 +1,135 @@
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import flowio
+import numpy as np
+import pandas as pd
+import pytest
+
+import timeflow as tf
+
+PSEUDOTIME = "timeflow_pseudotime"
+WRITTEN = ["cells.csv", "fcs", "fcs/=1+1.fcs", "fcs/a.fcs", "report.html", "result.h5ad"]
+
+
+def listing(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+
+
+@pytest.fixture
+def quick(monkeypatch, results):
+    """Replace the slow parts of a run, for the tests of its files."""
+    done = tf.read(results / "result.h5ad")
+
+    def order(adata, options, journal):
+        adata.obs[PSEUDOTIME] = done.obs[PSEUDOTIME]
+        adata.uns |= done.uns
+
+    monkeypatch.setattr("timeflow.cli._run.order", order)
+    monkeypatch.setattr("timeflow.report.ordering_sections", lambda *arguments: [])
+
+
+def test_raw_files_are_ordered(results, marrow):
+    assert listing(results) == WRITTEN
+    assert listing(results.parent.parent)[:2] == ["new", "new/results"]
+    adata = tf.read(results / "result.h5ad")
+    assert list(adata.uns["timeflow_pp"]["order"]) == ["compensate", "transform", "scale"]
+    assert np.corrcoef(adata.obs[PSEUDOTIME], marrow.obs["true_time"])[0, 1] > 0.9
+    cells = pd.read_csv(results / "cells.csv")
+    np.testing.assert_allclose(cells[PSEUDOTIME], adata.obs[PSEUDOTIME])
+    assert "FSC-A" not in cells
+
+
+def test_fcs_files_keep_their_values_and_gain_the_pseudotime(results, tubes):
+    obs = tf.read(results / "result.h5ad").obs
+    for sample, cells in obs.groupby("sample", observed=True):
+        source, copy = (flowio.FlowData(folder / f"{sample}.fcs") for folder in (tubes, results / "fcs"))
+        assert copy.pnn_labels == [*source.pnn_labels, PSEUDOTIME]
+        assert copy.text["spillover"] == source.text["spillover"]
+        assert np.array_equal(copy.as_array()[:, :-1], source.as_array())
+        np.testing.assert_allclose(copy.as_array()[:, -1], cells[PSEUDOTIME], atol=1e-6)
+
+
+def test_a_result_can_be_run_again_without_being_preprocessed_twice(timeflow, results, tmp_path):
+    stages = ["--stage-key", "hour", "--stages", "0,24", "--markers", "CD34", "B520-A,CD15"]
+    status, _, messages = timeflow(
+        "run", results / "result.h5ad", "--root", "a:3", *stages, "--out", tmp_path
+    )
+    assert status == 0, messages
+    again = tf.read(tmp_path / "result.h5ad")
+    assert np.array_equal(again.X, tf.read(results / "result.h5ad").X)
+    assert again.obs.loc["a:3", PSEUDOTIME] == 0
+    assert "Concordance" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.usefixtures("quick")
+def test_only_earlier_results_are_overwritten_and_only_if_asked(timeflow, tubes, tmp_path):
+    for name in ("cells.csv", "notes.txt"):
+        (tmp_path / name).write_text("mine")
+    command = ["run", tubes, "--root", "CD34 high", "--out", tmp_path]
+    status, _, messages = timeflow(*command)
+    assert (status, (tmp_path / "cells.csv").read_text()) == (1, "mine")
+    assert "--overwrite" in messages
+    assert "Reading ..." not in messages
+    assert timeflow(*command, "--overwrite")[0] == 0
+    assert listing(tmp_path) == sorted([*WRITTEN, "notes.txt"])
+
+
+def test_an_input_is_never_overwritten(timeflow, tubes, tmp_path):
+    shutil.copytree(tubes, tmp_path / "fcs")
+    status, _, messages = timeflow("run", tmp_path / "fcs", "--root", "a:0", "--out", tmp_path, "--overwrite")
+    assert status == 1
+    assert "would replace the input" in messages
+
+
+@pytest.mark.usefixtures("quick")
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_nothing(timeflow, tubes, tmp_path, monkeypatch, request, stop):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
+    monkeypatch.setattr("timeflow.io.extend_fcs", lambda *arguments, **options: signal.raise_signal(stop))
+    assert timeflow("run", tubes, "--root", "CD34 high", "--out", tmp_path / "a" / "b")[0] == 130
+    assert listing(tmp_path) == []
+
+
+@pytest.mark.usefixtures("quick")
+def test_earlier_results_come_back_if_one_is_locked(timeflow, tubes, tmp_path, monkeypatch):
+    for name in ("result.h5ad", "cells.csv"):
+        (tmp_path / name).write_text("earlier")
+
+    def replace(source, target):
+        if source == tmp_path / "cells.csv":
+            raise PermissionError("cells.csv is open in another program")
+        os.rename(source, target)  # noqa: PTH104
+
+    monkeypatch.setattr(Path, "replace", replace)
+    assert timeflow("run", tubes, "--root", "CD34 high", "--out", tmp_path, "--overwrite")[0] == 1
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"] * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--root", "CD99 high"], "There is no marker 'CD99'. Choose from ['CD34'"),
+        (["--root", "stem cells"], "--root 'stem cells' is not understood"),
+        (["--root", "gate=HSC"], "The columns are"),
+        (["--root", "sample=HSC"], "'HSC'"),
+        (["--root", "a:0", "--markers", "CD99"], "=1+1.fcs: There is no marker 'CD99'"),
+        (["--root", "a:0", "--stage-key", "gate"], "no column 'gate'"),
+        (["--root", "a:0", "--stage-key", "sample", "--stages", "a", "b"], "no stages ['b']"),
+        (["--root", "a:0", "--cofactor", "0"], "above zero"),
+        (["--root", "a:0", "--scale", "transformed", "--cofactor", "5"], "pass --scale linear."),
+        (["--root", "a:0", "--spillover", "missing.csv"], "missing.csv"),
+    ],
+)
+def test_a_mistake_gives_one_message(timeflow, tubes, tmp_path, arguments, message):
+    status, _, messages = timeflow(
+        "run", *tubes.glob("=*"), tubes / "a.fcs", *arguments, "--out", tmp_path, "--quiet"
+    )
+    assert status == 1
+    assert messages.startswith("timeflow: error: ")
+    assert messages.count("\n") == 1
+    assert message in messages
+    assert listing(tmp_path) == []
