@@ -35,7 +35,7 @@ def with_time(values, times):
 
 
 def accuracy():
-    """Compare the three markers that change most with pyGAM on all cells, at the same smoothness."""
+    """Compare every marker with pyGAM on all cells, at the same smoothness."""
     if "TIMEFLOW_DATA" not in os.environ:
         print("accuracy: skipped, because TIMEFLOW_DATA does not name the folder of real data")
         return
@@ -45,7 +45,7 @@ def accuracy():
         for key in ("dpt_pseudotime", "palantir_pseudotime"):
             cells = adata[np.isfinite(adata.obs[key])].copy()
             tf.tl.trends(cells, pseudotime_key=key)
-            for row in cells.uns["timeflow_trends"]["ranking"].head(3).itertuples():
+            for row in cells.uns["timeflow_trends"]["ranking"].itertuples():
                 position = cells.var_names.get_loc(row.marker)
                 near_cells = np.isfinite(cells.varm["timeflow_trends_se"][position])
                 curve = cells.varm["timeflow_trends"].iloc[position][near_cells]

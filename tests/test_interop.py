@@ -154,9 +154,11 @@ def test_we_run_on_scanpys_graph_and_leave_others_keys_alone(adata):
 
 def test_paga_path_takes_our_pseudotime(adata):
     adata.obs["dpt_pseudotime"] = adata.obs[TIME]
+    panel = plt.subplot()
     with theirs():
-        _, table = sc.pl.paga_path(adata, ["MPP"], ["CD34", "pERK1/2"], return_data=True, show=False)
-    np.testing.assert_allclose(table["distance"], np.sort(adata.obs[TIME][adata.obs["stage"] == "MPP"]))
+        sc.pl.paga_path(adata, ["MPP"], ["CD34", "pERK1/2"], annotations=[], ax=panel, show=False)
+    stage = adata[adata.obs["stage"] == "MPP"]
+    np.testing.assert_allclose(panel.images[0].get_array()[0], stage.X[stage.obs[TIME].argsort(), 0])
 
 
 def test_palantir_takes_our_pseudotime_and_trends(adata, palantir):
@@ -170,6 +172,18 @@ def test_palantir_takes_our_pseudotime_and_trends(adata, palantir):
         np.testing.assert_array_equal(line.get_ydata(), ours.loc["pERK1/2"])
         at_our_times = np.interp(ours.columns.astype(float), own.columns.astype(float), own.loc["CD34"])
         assert np.corrcoef(at_our_times, ours.loc["CD34"])[0, 1] > 0.9
+
+
+def test_palantir_takes_fates_and_masks_under_our_names(adata, palantir):
+    fates = adata.obsm["timeflow_fate_probabilities"] = adata.obsm.pop("palantir_fate_probabilities")
+    adata.obsm["timeflow_branch_masks"] = fates > 0.2
+    tf.tl.trends(adata)
+    with theirs():
+        palantir.presults.select_branch_cells(adata, TIME, fate_prob_key="timeflow_fate_probabilities")
+        figure = palantir.plot.plot_gene_trends(adata, ["CD71"], "timeflow_trends", "timeflow_branch_masks")
+    assert (
+        list(adata.obsm["branch_masks"]) == [line.get_label() for line in figure.axes[0].lines] == list(fates)
+    )
 
 
 def test_we_take_palantirs_pseudotime_and_fates(adata):

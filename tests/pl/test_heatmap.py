@@ -24,6 +24,8 @@ def test_lineages_share_each_markers_scale():
     mono, ery = tf.pl.heatmap(fork(), color="stage", show=False)
     assert rows(mono)["CD14"].max() == 1
     assert rows(ery)["CD14"].max() < 0.05
+    assert set(list(rows(ery))[:2]) == {"148-CD34", "pERK1/2"}
+    assert rows(ery)["CD3"].max() < 0.5
     stem = ery.patches[0].get_data()
     shares = (stem.values - stem.baseline) / (stem.values - stem.baseline).max()
     assert shares[[5, -5]] == pytest.approx([1, 0])

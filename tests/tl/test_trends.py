@@ -9,6 +9,7 @@ from pygam import LinearGAM, s
 from scipy import sparse
 
 import timeflow as tf
+from timeflow.tl import _trends_fit
 
 TIME = "timeflow_pseudotime"
 
@@ -154,3 +155,20 @@ def test_bad_input_is_named_and_changes_nothing(fault, arguments, message):
         tf.tl.trends(adata, **arguments)
     assert not adata.varm
     assert not adata.uns
+
+
+def test_too_many_curves_are_refused(monkeypatch):
+    monkeypatch.setattr(_trends_fit, "MAX_CURVES", 7)
+    for markers in (None, "CD14"):
+        with pytest.raises(ValueError, match="limit of 7 curves"):
+            tf.tl.trends(fork(300), markers)
+
+
+@pytest.mark.parametrize("lineages", [False, "Ery", ("Ery",)])
+def test_settings_survive_a_file(lineages, tmp_path):
+    adata = fork(300)
+    tf.tl.trends(adata, lineages=lineages, smoothness=2, n_splines=8)
+    adata.write_h5ad(tmp_path / "cells.h5ad")
+    read = ad.read_h5ad(tmp_path / "cells.h5ad")
+    again = tf.tl.trends(read, **read.uns["timeflow_trends"]["params"], copy=True)
+    pd.testing.assert_frame_equal(*(cells.uns["timeflow_trends"]["ranking"] for cells in (again, adata)))

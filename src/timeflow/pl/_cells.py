@@ -75,12 +75,13 @@ class Coloring:
         codes = self.codes if cells is None else self.codes[cells]
         return np.bincount(codes + 1, minlength=len(self.colors) + 1)[1:]
 
-    def explain(self, axes: Sequence[Axes], ax: AxesLike | None) -> None:
-        """Add the legend or the colour bar."""
+    def explain(self, axes: Sequence[Axes], ax: AxesLike | None, cells: Mask | None = None) -> None:
+        """Add the colour bar, or the legend of the labels that `cells` have."""
         if self.scale is not None:
             colorbar(axes, ax, self.scale, self.title)
         elif self.names:
-            legend(axes, ax, dict(zip(self.names, self.colors, strict=True)), self.title)
+            entries = zip(self.names, self.colors, self.sizes(cells), strict=True)
+            legend(axes, ax, {name: color for name, color, size in entries if size}, self.title)
 
 
 def holds_labels(adata: AnnData, key: str) -> bool:

@@ -13,8 +13,11 @@ from timeflow.pl._colors import COLORMAP, UNLABELLED
 from timeflow.pl._curves import curve_settings, curves_to_draw
 from timeflow.pl._figure import AxesLike, Drawn, colorbar, finish, label, literal, panels, time_label
 from timeflow.pl._staging import StageChoice, Staging, count_in_bins, draw_strip
+from timeflow.tl._trends_fit import Trend
 
 _MARKERS = 40
+_FLAT = 0.1  # of the colour scale
+_LEAST_SCALE = 8  # standard errors
 _MAX_NAMED = 100
 _STRIP_ROWS, _STRIP_BINS = 1.6, 60
 
@@ -38,7 +41,8 @@ def heatmap(
     """Plot fitted curves as rows of a heat map, in the order of their peaks.
 
     Each lineage or group gets a panel. A marker's colours span its lowest to its highest value in
-    any panel, so panels can be compared. Long gaps without cells are blank.
+    any panel, so panels can be compared; a marker that changes by little more than its noise stays
+    dark. Markers that are flat in a panel come last. Long gaps without cells are blank.
 
     Parameters
     ----------
@@ -69,17 +73,13 @@ def heatmap(
     time = read_pseudotime(adata, settings.pseudotime_key)
     staging = Staging.of_curves(adata, color, stages, settings)
     signals, fitted, positions = curves_to_draw(adata, markers, staging.lineages, settings, _MARKERS)
-    curves = np.ma.masked_array(
-        [trend.curves.mean[positions] for trend in fitted],
-        mask=[np.isnan(trend.curves.error[positions]) for trend in fitted],
-    )
-    curves -= curves.min(axis=(0, 2), keepdims=True)
-    curves /= np.maximum(curves.max(axis=(0, 2), keepdims=True), 1e-9)
+    curves = _scaled(fitted, positions)
 
     named = len(positions) <= _MAX_NAMED
     axes = panels(len(fitted), ax, ncols=ncols, size=(3, 1.1 + 0.14 * len(positions) if named else 6))
     for panel, trend, scaled in zip(axes, fitted, curves, strict=True):
-        order = np.lexsort((trend.curves.switch_time[positions], trend.curves.peak_time[positions]))
+        flat = scaled.ptp(axis=1).filled(0) < _FLAT
+        order = np.lexsort((trend.curves.switch_time[positions], trend.curves.peak_time[positions], flat))
         half_step = (trend.grid[1] - trend.grid[0]) / 2
         extent = (trend.grid[0] - half_step, trend.grid[-1] + half_step, len(order) - 0.5, -0.5)
         image = panel.imshow(
@@ -97,5 +97,15 @@ def heatmap(
             draw_strip(panel, counts, edges, [*colors, UNLABELLED], 0.8 * room / (len(order) + room))
         label(panel, x=time_label(settings.pseudotime_key), title=trend.name)
     colorbar(axes, ax, image, "scaled expression")
-    staging.coloring.explain(axes, ax)
+    staging.explain(axes, ax)
     return finish(axes, ax, show)
+
+
+def _scaled(fitted: list[Trend], positions: list[int]) -> np.ma.MaskedArray:
+    """Scale each marker to [0, 1] over all trends. Neither stray cells nor noise set the scale."""
+    mean = np.array([trend.curves.mean[positions] for trend in fitted])
+    error = np.array([trend.curves.error[positions] for trend in fitted])
+    sound = np.where([trend.curves.supported[positions] for trend in fitted], mean, np.nan)
+    low, high = np.nanmin(sound, axis=(0, 2)), np.nanmax(sound, axis=(0, 2))
+    scale = np.maximum(high - low, _LEAST_SCALE * np.nanmedian(error, axis=(0, 2)) + 1e-9)
+    return np.ma.masked_array(np.clip((mean - low[:, None]) / scale[:, None], 0, 1), np.isnan(error))

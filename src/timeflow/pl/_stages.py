@@ -74,7 +74,7 @@ def stages(
     axes = panels(len(staging.lineages), ax, ncols=ncols, size=(4.2, 0.9 + 0.22 * longest))
     for panel, lineage in zip(axes, staging.lineages, strict=True):
         draw_stage_bars(panel, staging, lineage, time)
-    staging.coloring.explain(axes, ax)
+    staging.explain(axes, ax)
     return finish(axes, ax, show)
 
 

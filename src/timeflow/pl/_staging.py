@@ -19,7 +19,7 @@ from timeflow.access.markers import suggest
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.scores import stage_cutoffs
 from timeflow.pl._cells import Coloring
-from timeflow.pl._figure import GUIDE
+from timeflow.pl._figure import GUIDE, AxesLike
 from timeflow.tl._trends_fit import Settings
 
 StageChoice: TypeAlias = Sequence[str] | Mapping[str, Sequence[str]] | None
@@ -117,6 +117,10 @@ class Staging:
                     f"No cell of {lineage.name or 'adata'} has a pseudotime and one of the stages."
                 )
         return cls(chosen, Coloring.of_labels(adata, key, labels), orders)
+
+    def explain(self, axes: Sequence[Axes], ax: AxesLike | None) -> None:
+        """Add the legend of the stages that occur in the lineages."""
+        self.coloring.explain(axes, ax, np.any([lineage.cells for lineage in self.lineages], axis=0))
 
     def ranks(self, lineage: str, rows: Ints) -> tuple[Ints, Ints]:
         """Give those of `rows` that are in a stage of the lineage, and the place of that stage in it."""

@@ -125,7 +125,7 @@ def trends(
         lines = {name: Line2D([], [], color=shade, linewidth=2) for name, shade in colors.items()}
         legend(axes, ax, lines, settings.groupby or "lineage")
     else:
-        staging.coloring.explain(axes, ax)
+        staging.explain(axes, ax)
     return finish(axes, ax, show)
 
 

@@ -14,7 +14,7 @@ from timeflow.access.outputs import store, writable
 from timeflow.core.arrays import Floats
 from timeflow.core.splines.fit import N_SPLINES
 from timeflow.progress import logged
-from timeflow.tl._trends_fit import Settings, Signals, Trend, fit_trends, rank, read_signals
+from timeflow.tl._trends_fit import Settings, Signals, Trend, fit_trends, rank, read_signals, require_room
 
 
 def trends(
@@ -113,6 +113,7 @@ def _tables(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Lay out the curves and errors of the markers, and those of the ``obs`` columns."""
     n_markers = len(signals.columns)
+    require_room(adata.n_vars if n_markers else 0, len(fitted))
 
     def all_markers(values: Floats) -> Floats:
         table = np.full((adata.n_vars, values.shape[1]), np.nan, dtype=np.float32)

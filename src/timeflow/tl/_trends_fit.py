@@ -23,6 +23,7 @@ from timeflow.core.splines.fit import N_SPLINES
 MIN_CELLS = 10
 MAX_GROUPS = 1_000
 MAX_SPLINES = 100
+MAX_CURVES = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,7 @@ def fit_trends(adata: AnnData, signals: Signals, lineages: list[Lineage], settin
             f"obs[{settings.groupby!r}] has {len(groups.categories):,} groups, and the limit is "
             f"{MAX_GROUPS:,}. Name a column of samples or conditions."
         )
+    require_room(len(signals.names), len(lineages) * (1 if groups is None else len(groups.categories)))
     trends, skipped = [], []
     for lineage in lineages:
         times = time[lineage.cells]
@@ -149,6 +151,15 @@ def fit_trends(adata: AnnData, signals: Signals, lineages: list[Lineage], settin
             stacklevel=3,
         )
     return trends
+
+
+def require_room(n_markers: int, n_trends: int) -> None:
+    """Refuse more curves than memory can be expected to hold."""
+    if n_markers * n_trends > MAX_CURVES:
+        raise ValueError(
+            f"{n_markers:,} markers in {n_trends:,} lineages and groups are more than the limit of "
+            f"{MAX_CURVES:,} curves. Use adata[:, genes] with fewer genes, or fewer groups."
+        )
 
 
 def rank(signals: Signals, trends: list[Trend]) -> pd.DataFrame:

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from timeflow.core.arrays import Floats
+from timeflow.core.arrays import Floats, Mask
 from timeflow.core.splines.bins import Bins
 from timeflow.core.splines.fit import BAND_Z, N_SPLINES, fit_splines
 
@@ -18,10 +18,11 @@ _SUPPORT_CELLS, _SUPPORT_REACH = 5, 0.025
 
 @dataclass(frozen=True)
 class Curves:
-    """One row for each feature. The first two fields have one column for each time of a grid."""
+    """One row for each feature. The first three fields have one column for each time of a grid."""
 
     mean: Floats  # NaN before the first cell and after the last
     error: Floats  # the standard error of `mean`; NaN also in gaps without cells, where `mean` is straight
+    supported: Mask  # whether several cells lie near; the fields below rest on these times only
     change: Floats  # the highest lower edge of the 95% band minus the lowest upper edge, or 0
     explained: Floats
     peak_time: Floats
@@ -69,6 +70,7 @@ def fit_curves(
             Curves(
                 mean=mean,
                 error=error,
+                supported=np.broadcast_to(supported, mean.shape),
                 explained=splines.explained,
                 smoothness=splines.smoothness,
                 **landmarks,

@@ -1,0 +1,65 @@
+"""Draw the images of gallery.md from simulated cells: python docs/gallery.py."""
+
+from pathlib import Path
+
+import anndata as ad
+import matplotlib.pyplot as plt
+import scanpy as sc
+
+import timeflow as tf
+
+IMAGES = Path(__file__).parent / "images"
+
+
+def save(name: str) -> None:
+    """Save and close the open figure."""
+    plt.savefig(IMAGES / f"gallery_{name}.png", dpi=90, pil_kwargs={"optimize": True})
+    plt.close()
+
+
+def one_lineage() -> None:
+    """Draw the neutrophils of three simulated patients, one of whom has less CD16."""
+    patients = {
+        f"P{i + 1}": tf.datasets.simulated_marrow(3_000, n_lineages=1, patient=i, rng=i) for i in range(3)
+    }
+    stages = patients["P1"].uns["lineages"]["Neutrophil"]
+    patients["P3"].X[:, patients["P3"].var_names == "CD16"] *= 0.7
+    cells = ad.concat(patients, label="sample", index_unique="-")
+    cells.uns["iroot"] = cells.obs["true_time"].argmin()
+    tf.tl.pseudotime(cells)
+    tf.tl.pseudotime(cells, method="paper", key_added="paper")
+    sc.tl.diffmap(cells, neighbors_key="timeflow")
+    sc.tl.dpt(cells, neighbors_key="timeflow")
+
+    tf.pl.trends(cells, ["CD34", "CD15", "CD16"], color="stage", stages=stages, show=False)
+    save("trends")
+    tf.pl.trends(cells, ["CD34", "CD15", "CD16"], groupby="sample", show=False)
+    save("trends_samples")
+    tf.pl.distribution(cells, color="stage", show=False)
+    save("distribution")
+    tf.pl.methods(cells, markers="CD15", stage_key="stage", stages=stages, show=False)
+    save("methods")
+
+
+def three_lineages() -> None:
+    """Draw a branching marrow."""
+    marrow = tf.datasets.simulated_marrow(60_000, n_lineages=3)
+    lineages = marrow.uns["lineages"]
+    tf.tl.pseudotime(marrow, root=marrow.uns["root"])
+
+    tf.pl.trends(marrow, ["CD15", "CD71", "CD19"], color="stage", stages=lineages, show=False)
+    save("trends_lineages")
+    tf.pl.stages(marrow, "stage", stages=lineages, show=False)
+    save("stages")
+    tf.pl.heatmap(marrow, color="stage", stages=lineages, show=False)
+    save("heatmap")
+    tf.pl.paths(marrow, color="stage", show=False)
+    save("paths")
+    tf.pl.density(marrow, show=False)
+    save("density")
+
+
+if __name__ == "__main__":
+    plt.switch_backend("agg")
+    one_lineage()
+    three_lineages()
