@@ -88,7 +88,7 @@ def _category_times(categories: pd.Index, ranks: Ints | None, key: str) -> tuple
             return ranks.astype(np.float64), names, ""
     if ranks is not None and times != sorted(times):
         raise ValueError(
-            f"The order of the categories of obs[{key!r}] contradicts the times that they name: {names[:20]}. "
+            f"The order of obs[{key!r}] contradicts the times that its categories name: {names[:20]}. "
             "Reorder them, or drop the order with .cat.as_unordered()."
         )
     return np.array(times), names, unit

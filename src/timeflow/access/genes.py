@@ -21,7 +21,7 @@ GeneChoice: TypeAlias = str | Iterable[str] | Mask | None
 def find_genes(adata: AnnData, genes: str | Iterable[str] | Mask) -> Ints:
     """Find genes from their names, a boolean mask, or the name of a boolean ``var`` column."""
     if isinstance(genes, str):
-        genes = adata.var[genes] if genes in adata.var else [genes]
+        genes = adata.var.get(genes, [genes])
     chosen = genes if isinstance(genes, pd.Series) else pd.Series(list(genes))
     if chosen.empty or not pd.api.types.is_bool_dtype(chosen):
         return np.unique(find_markers(chosen, adata.var_names))

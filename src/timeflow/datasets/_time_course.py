@@ -31,7 +31,7 @@ def simulated_time_course(
 ) -> AnnData:
     """Simulate log expression in a time course, from the model that :func:`timeflow.tl.delorean` fits.
 
-    Each cell runs somewhat ahead of or behind its capture time, and each gene follows a random smooth profile.
+    Each cell runs ahead of or behind its capture time, and each gene follows a random smooth profile.
 
     Parameters
     ----------

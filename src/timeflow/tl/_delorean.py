@@ -87,7 +87,7 @@ def delorean(
     n_chains
         The number of MCMC chains.
     n_sweeps
-        The length of each chain after warm-up. By default it doubles from 500 to 4,000 until R-hat is good.
+        The length of each chain after warm-up. By default it grows from 500 to 4,000 until R-hat is good.
     key_added
         The prefix of the results.
     rng
@@ -128,7 +128,7 @@ def delorean(
         captures = read_captures(adata, capture_key)
         if len(captures.times) < 2:
             raise ValueError(
-                f"All cells have the same capture time, {captures.labels[0]}, and DeLorean needs at least two. "
+                f"All cells have the same capture time, {captures.labels[0]}, and DeLorean needs two. "
                 "For a single snapshot, use tf.tl.pseudotime."
             )
         _require_positive(length_scale=length_scale, period=period, n_genes=n_genes)

@@ -76,6 +76,7 @@ def _chain_diagnostics(chains: Chains, names: list[str]) -> dict[str, Any]:
         "max_rhat": chains.max_rhat,
         "min_ess": chains.min_ess,
         "n_sweeps": chains.n_sweeps,
+        "n_restarts": chains.n_restarts,
         "genes": pd.DataFrame(chains.gene_diagnostics.reshape(4, -1).T, index=names, columns=columns),
     }
 
@@ -99,6 +100,6 @@ def warn_if_unreliable(fit: Fit) -> None:
         )
     elif chains is None and shortfall > HONEST_SHORTFALL:
         logger.warning(
-            'The variational intervals are about %.0f%% too narrow for these cells. inference="mcmc" is exact.',
+            'The variational intervals are about %.0f%% too narrow here. Try inference="mcmc".',
             100 * (1 - (1 + shortfall) ** -0.5),
         )

@@ -89,7 +89,7 @@ class Cells:
             yield block, table.sub_(unit).clamp_(min=_NEGLIGIBLE).exp2_(), unit / _BITS
 
     def expect(self, likelihood: Likelihood, blocks: list[Block]) -> tuple[Tensor, Tensor, Tensor]:
-        """Give the expected count and summed values of each bin, and the posterior's divergence from the prior."""
+        """Give each bin's expected count and summed values, and the divergence of posterior from prior."""
         counts, sums = torch.zeros_like(likelihood.offsets), torch.zeros_like(likelihood.slopes)
         log_evidence = counts.new_zeros(len(counts))
         for block, weights, unit in self.tables(likelihood, blocks):

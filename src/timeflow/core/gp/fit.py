@@ -79,7 +79,7 @@ def _centred(genes: Expression, place: Ints) -> Floats:
 
 
 def _grid(times: Floats, prior: TimePrior, kernel: Kernel) -> Floats:
-    """Span the cells, closest where profiles bend fastest, or one cycle from just before the first capture."""
+    """Span the cells, closest where profiles bend fastest, or one cycle from before the first capture."""
     if kernel.period is not None:
         start = prior.captures[0] - min(kernel.period, prior.captures[1] - prior.captures[0]) / 2
         return np.linspace(start, start + kernel.period, _GRID_POINTS)

@@ -1,8 +1,11 @@
 """A Gibbs sampler with overrelaxation, for several chains at once.
 
 Plain Gibbs sampling takes a slow random walk along shifts and stretches of the axis, in which cells
-and profiles must move together. Here each update keeps its exact conditional distribution, but lands
+and profiles must move together. Here each update keeps its conditional distribution, but lands
 on the far side of it from the current value (Adler 1981), so the walk keeps its direction.
+
+A pseudotime's conditional is evaluated at the middle of each bin and taken as flat within it (the
+griddy Gibbs sampler of Ritter and Tanner 1992). The regression then uses the pseudotime itself.
 """
 
 import math
@@ -27,11 +30,6 @@ class Draw(NamedTuple):
     log_variances: Tensor
     log_posterior: Tensor
 
-    def or_better(self, other: "Draw") -> "Draw":
-        """Keep the pseudotimes of the more probable draw of each chain."""
-        times = torch.where((other.log_posterior > self.log_posterior)[:, None], other.times, self.times)
-        return self._replace(times=times, log_posterior=self.log_posterior.maximum(other.log_posterior))
-
 
 class Sampler:
     """One chain for each member of `start`."""
@@ -47,6 +45,11 @@ class Sampler:
         self._fractions = cells.values.new_empty(self._bins.shape)
         self._weights: Tensor | None = None
         self.forget()
+
+    @property
+    def state(self) -> State:
+        """Where the chains are, for others to start from."""
+        return State(self._profiles, torch.zeros_like(self._profiles), self._log_variances)
 
     def forget(self) -> None:
         """Leave the sweeps so far out of :meth:`summary`."""

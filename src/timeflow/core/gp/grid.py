@@ -16,7 +16,7 @@ _MAX_BINS = 2_048
 _BINS_PER_SIGMA = 4
 _BINS_PER_LENGTH_SCALE = 8
 _BINS_PER_PERIOD = 24
-_BINS_PER_POSTERIOR_SD = 1.5
+_BINS_PER_POSTERIOR_SD = 1.0
 
 
 def first_edges(prior: TimePrior, kernel: Kernel) -> Floats:

@@ -1,23 +1,28 @@
 """Warm the chains up, and run them until they agree."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
 
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.convergence import GOOD_RHAT, diagnose
-from timeflow.core.gp.gibbs import Sampler
+from timeflow.core.gp.gibbs import Draw, Sampler
 from timeflow.core.gp.model import Model, State
 from timeflow.core.gp.variational import Tick
 
 # Chains start from one fit. Halving the likelihood sends them apart, and over low barriers.
 _WARM_UP = np.r_[np.linspace(0.5, 1, 200), np.ones(100)]
-_FIRST_CHECK = 500
-_MOST_SWEEPS = 4_000
+_SETTLING = np.ones(100)
+_CHECKS = (500, 1_000, 1_500, 2_000, 3_000, 4_000)
 _KEPT_DRAWS = 500
-_ENOUGH_RHAT = 1 + (GOOD_RHAT - 1) * 0.8
-_HOPELESS_RHAT = 1.5
+_ENOUGH_RHAT = GOOD_RHAT - 0.005
+_TWO_MODES_RHAT = 1.3
+_MANY_MODES_RHAT = 1.8  # Two modes alone cannot raise the rank-normalised R-hat much further.
+_STRANDED = 4.0  # In nats.
+_MOST_RESTARTS = 2
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Chains:
     diagnostics: Floats
     gene_diagnostics: Floats
     n_sweeps: int
+    n_restarts: int = 0
 
     @property
     def max_rhat(self) -> float:
@@ -68,33 +74,49 @@ def sample(
     generator: torch.Generator,
     tick: Tick,
 ) -> tuple[Floats, Chains]:
-    """Give each cell's summary, and the draws. Without `n_sweeps`, double the run until R-hat is good."""
-    sampler = Sampler(model, start.take([0] * n_chains), generator)
-    for heat in _WARM_UP:
-        best = sampler.sweep(heat)
-        tick()
-    best = best._replace(log_posterior=torch.full_like(best.log_posterior, -torch.inf))
+    """Give each cell's summary, and the draws. Without `n_sweeps`, run until R-hat is good or cannot be.
+
+    A chain that is stranded in a far less probable mode than another starts again from that one.
+    """
+    warm_up, state = _WARM_UP, start.take([0] * n_chains)
+    for n_restarts in range(_MOST_RESTARTS + 1):  # noqa: B007
+        sampler = Sampler(model, state, generator)
+        for heat in warm_up:
+            sampler.sweep(heat)
+            tick()
+        for chains in _run(sampler, _CHECKS if n_sweeps is None else [n_sweeps], tick):
+            level = chains.log_posterior.mean(axis=1)
+            stranded = (level < level.max() - _STRANDED) & (chains.max_rhat > _TWO_MODES_RHAT)
+            if stranded.any() or not _ENOUGH_RHAT < chains.max_rhat < _MANY_MODES_RHAT:
+                break
+        if n_sweeps or not stranded.any() or chains.max_rhat > _MANY_MODES_RHAT:
+            break
+        warm_up = _SETTLING
+        state = sampler.state.take(np.where(stranded, level.argmax(), np.arange(n_chains)).tolist())
+    return sampler.summary().cpu().numpy(), replace(chains, n_restarts=n_restarts)
+
+
+def _run(sampler: Sampler, checks: Sequence[int], tick: Tick) -> Iterator[Chains]:
+    """Yield the chains so far after each of `checks` sweeps, thinned to a bounded length."""
     sampler.forget()
-    draws, done, goal = [], 0, n_sweeps or _FIRST_CHECK
-    while True:
-        stride = max(1, goal // _KEPT_DRAWS)
+    kept: dict[int, Draw] = {}
+    best = sampler.sweep()
+    for done, goal in pairwise([0, *checks]):
+        stride = 2 ** (max(1, goal // _KEPT_DRAWS).bit_length() - 1)
+        kept = {sweep: draw for sweep, draw in kept.items() if sweep % stride == 0}
         for sweep in range(done + 1, goal + 1):
             draw = sampler.sweep()
-            best = best.or_better(draw)
+            if draw.log_posterior.max() > best.log_posterior.max():
+                best = draw
             if sweep % stride == 0:
-                draws.append(draw)
+                kept[sweep] = draw
             tick()
         times, log_variances, log_posterior = (
-            torch.stack(part, dim=-1).movedim(0, -2).cpu().numpy() for part in zip(*draws, strict=True)
+            torch.stack(part, dim=-1).movedim(0, -2).cpu().numpy()
+            for part in zip(*kept.values(), strict=True)
         )
-        rhat, ess = diagnose(np.concatenate([times, *log_variances]))
-        # Chains that stay far apart are in different modes, and would stay there.
-        hopeless = goal > _FIRST_CHECK and rhat.max() > _HOPELESS_RHAT
-        if n_sweeps or rhat.max() < _ENOUGH_RHAT or hopeless or goal >= _MOST_SWEEPS:
-            best_times = best.times[best.log_posterior.argmax()].cpu().numpy()
-            of_cells, of_genes = np.split(np.stack([rhat, ess]), [len(times)], axis=1)
-            chains = Chains(
-                times, log_variances, log_posterior, best_times, of_cells, of_genes.reshape(2, 2, -1), goal
-            )
-            return sampler.summary().cpu().numpy(), chains
-        draws, done, goal = draws[1::2], goal, 2 * goal
+        of_genes = np.stack(diagnose(np.concatenate(log_variances))).reshape(2, 2, -1)
+        best_times = best.times[best.log_posterior.argmax()].cpu().numpy()
+        yield Chains(
+            times, log_variances, log_posterior, best_times, np.stack(diagnose(times)), of_genes, goal
+        )

@@ -71,7 +71,7 @@ class Priors:
     rank: int | None = None
 
     def basis(self, times: Floats, n_cells: int) -> Floats:
-        """Give the eigenfunctions whose signal in so many cells is at least a tenth of a typical gene's noise."""
+        """Give the eigenfunctions whose signal in `n_cells` is over a tenth of a typical gene's noise."""
         log_psi, log_omega = self.variances.mean
         return self.kernel.basis(times, _WEAKEST_SIGNAL / n_cells * np.exp(log_omega - log_psi), self.rank)
 

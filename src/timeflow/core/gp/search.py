@@ -13,7 +13,7 @@ _CUTS = 8
 _HEATS = ((4, 8), (8, 3), (20, 3))  # The steps of each heat of the race, and how many rivals go on.
 _TOLERANCE = 1e-3
 _GOLDEN = 0.618
-_PRICE = 0.5
+_PRICE = 1.0
 _LEAST_GAIN = 2.0
 
 
@@ -21,7 +21,7 @@ def untangle(model: Model, state: State) -> State:
     """Try reversing stretches of a batch of one fit, and keep the reversals that are clearly better.
 
     Real genes share noise that the model takes for independent, which can favour a wrong reversal by a
-    little for each of many cells. So a rival pays half a nat for each σ_τ that it moves a cell.
+    little for each of many cells. So a rival pays one nat for each σ_τ that it moves a cell.
     """
     state, bounds = improve(model, state, 50, _TOLERANCE)
     bound, times = bounds[-1, 0], mean_times(model, state)
