@@ -86,6 +86,12 @@ def test_a_sample_sheet_adds_columns(folder, text):
     assert obs["diet"].value_counts().to_dict() == {"fat": 30}
 
 
+def test_a_number_that_is_not_plain_keeps_its_column_text_and_is_named(folder, caplog):
+    (folder / "sheet.csv").write_text(SHEET.replace("1.5", '"1,250.5"'))
+    assert set(tf.read(folder, sample_sheet=folder / "sheet.csv").obs["dose"]) == {"1,250.5", "2"}
+    assert "'dose' is read as text, since it holds '1,250.5'" in caplog.text
+
+
 def test_a_sample_sheet_can_be_a_table_and_rename_samples(folder):
     sheet = pd.DataFrame({"sample": ["x", "x"]}, index=["day 2", "day 10"])
     obs = tf.read(folder, sample_sheet=sheet).obs

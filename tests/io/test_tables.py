@@ -58,6 +58,8 @@ def test_spreadsheet_spellings_give_the_same_result(tmp_path, text):
         (CLEAN + "Total,1302,-9\n", "Line 5 .'Total'. sums up"),
         (CLEAN + CLEAN, "Line 5 has 'CD3'"),
         (CLEAN.replace("CD4", "CD3"), "Several columns are named 'CD3'"),
+        ("stage,CD3,CD4,\nearly,1,2,a\nlate,3,4,b\n", "column 4, which has no name in line 1"),
+        ("early,1,2,a\nlate,3,4,b\n", "Add a header"),
         ("1,2\n3,4\n", "Add a header"),
         ("CD3,CD4\n", "no rows"),
         ("", "no table"),

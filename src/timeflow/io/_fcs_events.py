@@ -36,6 +36,8 @@ class Amplifier:
         return stored if self.gain == 1 else stored / self.gain
 
 
+# Broken floats become NaN or infinite, and the steps that cannot use them name the markers.
+@np.errstate(over="ignore", invalid="ignore")
 def read_fcs(
     path: Path, markers: Sequence[str] | None, labels: Sequence[str], data_set: int | None
 ) -> Events:

@@ -7,8 +7,9 @@ import pandas as pd
 
 from timeflow import keys
 from timeflow.io._sources import TABLE_SUFFIXES, AnyPath, blaming
-from timeflow.io._spreadsheet import read_table
+from timeflow.io._spreadsheet import as_numbers, read_table
 from timeflow.io._table_events import label_values
+from timeflow.progress import logger
 
 
 def describe_samples(
@@ -52,4 +53,9 @@ def _rows_of(table: pd.DataFrame, text: pd.DataFrame, files: Mapping[str, Path])
         repeated = samples[samples.duplicated()].iloc[0]
         raise ValueError(f"The sample sheet has several rows for {repeated!r}. Keep one.")
     rows = table.loc[pd.Series(samples.index, index=samples.to_numpy())[list(files)]].drop(columns=key)
+    for name, column in rows.select_dtypes(exclude="number").items():
+        cells = column.dropna().astype(str)
+        odd = cells[as_numbers(cells, ".").isna() & as_numbers(cells, ",").isna()]
+        if 0 < len(odd) <= len(cells) / 2:
+            logger.warning("The sample sheet's %r is read as text, since it holds %r.", name, odd.iloc[0])
     return pd.DataFrame({keys.storable(name): label_values(rows[name]) for name in rows if name})

@@ -148,14 +148,10 @@ def _find_layout(path: Path) -> _Layout:
         raise ValueError("It has no table. It needs columns parted by commas, semicolons or tabs.")
 
     usual = Counter(width for width in reversed(widths) if width > 1).most_common(1)[0][0]
-    # R leaves the row names' column out of the header. A title has few cells, however it is padded.
-    line = next(
-        i
-        for i, row in enumerate(rows)
-        if widths[i] >= usual or (len(row) == widths[i] == usual - 1 > 1 and all(row))
-    )
+    # A title has few cells, however it is padded. R leaves the row names' column out of the header.
+    line = next(i for i, row in enumerate(rows) if widths[i] >= usual or sum(map(bool, row)) == usual - 1 > 1)
     header = [""] * (usual - len(rows[line])) + rows[line]
-    if all(_NUMBER.fullmatch(name) for name in header[1:] if name):
+    if 2 * sum(bool(_NUMBER.fullmatch(name)) for name in header) >= sum(map(bool, header)):
         raise ValueError(f"Line {line + 1} holds numbers, where the columns' names belong. Add a header.")
     below = [row for row, width in zip(rows[line + 1 :], widths[line + 1 :], strict=True) if width]
     if not below:

@@ -30,4 +30,10 @@ def time_course_sections(adata: AnnData) -> list[Section]:
     genes.table(table, "Genes by their ratio of temporal variance to noise", folded=True)
 
     checks = Section("Checks").plot("Whether the inference settled.", tf.pl.convergence, adata)
+    # Genes that were fitted would be smooth whatever the truth.
+    if adata.var.loc[~adata.var[slots.fitted], slots.psi].gt(0).any():
+        caption = (
+            "Genes that were not fitted should be smoother along pseudotime than along shuffled captures."
+        )
+        checks.plot(caption, tf.pl.roughness, adata)
     return [times, genes, checks]
