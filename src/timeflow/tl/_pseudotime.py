@@ -245,7 +245,7 @@ def _order(
     else:
         ordering = consensus_ordering(graph, cells.points, cells.spacing(), log_density, root_points)
 
-    component = graph.components()[point_of]
+    component = graph.components[point_of]
     first_roots = roots[np.unique(component[roots], return_index=True)[1]]
     obs: dict[str, Any] = {
         slots.pseudotime: ordering.time[point_of],

@@ -17,7 +17,7 @@ def bridge(graph: Graph, points: Floats, roots: Ints) -> tuple[Graph, Mask]:
 
     Two components that both have a root are never joined.
     """
-    component = graph.components()
+    component = graph.components
     stranded = ~np.isin(component, component[roots])
     if not stranded.any():
         return graph, stranded

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 from numba import njit
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.threads import in_threads, over_rows
@@ -49,11 +50,12 @@ class Graph:
         values = np.ones(len(self.targets), np.float32) if values is None else values
         return sparse.csr_array((values, self.targets, self.starts), (self.n_points, self.n_points))
 
+    @cached_property
     def components(self) -> Ints:
         """Number each point's connected component."""
         # On a symmetric matrix strong components are the same as weak ones, and need no transpose.
         edges = self.matrix(np.broadcast_to(1.0, len(self.targets)))
-        return sparse.csgraph.connected_components(edges, connection="strong")[1]
+        return connected_components(edges, connection="strong")[1]
 
     def lengths(self, points: Floats) -> Floats:
         """Measure each edge between the rows of `points`, or between the values of a vector."""
@@ -85,8 +87,8 @@ def _measure(start: int, stop: int, starts: Ints, targets: Ints, points: Floats,
 class Walk:
     """A random walk that steps to each neighbour in proportion to that neighbour's weight."""
 
-    def __init__(self, graph: Graph, weights: Floats) -> None:
-        chances = weights.astype(np.float32)[graph.targets]
+    def __init__(self, graph: Graph, weights: Floats | None = None) -> None:
+        chances = (np.ones(graph.n_points) if weights is None else weights).astype(np.float32)[graph.targets]
         chances /= graph.at_sources(np.add.reduceat(chances, graph.starts[:-1]))
         self._blocks = []
         for start, stop in pairwise([*range(0, graph.n_points, _ROWS_PER_JOB), graph.n_points]):

@@ -15,11 +15,11 @@ from timeflow.core.graph.scan import FAR, FEATURE_STEP, LANES, scan
 from timeflow.core.threads import in_threads
 
 EXACT_PAIRS = 20_000**2
-_LIST_SIZE = 384
+_LIST_SIZE = 512
 _BATCH = 512
 _KMEANS_ROUNDS, _KMEANS_POINTS_PER_LIST = 4, 40
 _CALIBRATION_QUERIES = 1_000
-_RECALL_OF_REACH, _RECALL_OF_LISTS = 0.97, 0.997
+_RECALL_OF_REACH, _RECALL_OF_LISTS = 0.965, 0.998
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,17 @@ class Index:
         self._points = points
         self.order: Ints = np.argsort(self._home, kind="stable").astype(np.int32)
         """The points, list by list: an order in which neighbours lie close together in memory."""
-        sizes = np.bincount(self._home)
-        self._point_starts = np.concatenate([[0], np.cumsum(sizes)])
-        self._width = _round_up(points.shape[1], FEATURE_STEP)
-        self._block_starts = np.concatenate([[0], np.cumsum(_round_up(sizes, LANES) * self._width)])
-        self._blocks = np.zeros(self._block_starts[-1], np.float32)
-        for index, size in enumerate(sizes):
-            block = self._blocks[self._block_starts[index] : self._block_starts[index + 1]]
-            members = self.order[self._point_starts[index] : self._point_starts[index + 1]]
-            block.reshape(self._width, -1)[: points.shape[1], :size] = points[members].T
+        self._sizes = np.bincount(self._home)
+        self._starts = np.concatenate([[0], np.cumsum(-(-self._sizes // LANES))])
+        first_places = self._starts[:-1] * LANES - (np.cumsum(self._sizes) - self._sizes)
+        places = np.arange(self.n_points) + np.repeat(first_places, self._sizes)
+        self._point_at = np.zeros(self._starts[-1] * LANES, np.int32)
+        self._point_at[places] = self.order
+        self._width = -(-points.shape[1] // FEATURE_STEP) * FEATURE_STEP
+        blocks = np.zeros((self._starts[-1], self._width, LANES), np.float32)
+        blocks[:, 0] = FAR  # Spare places hold a point that is never near.
+        blocks[places // LANES, : points.shape[1], places % LANES] = points[self.order]
+        self._blocks = blocks.reshape(len(blocks), -1)
 
     def search(self, queries: Floats, k: int) -> Neighbors:
         """Find the `k` nearest points of each query."""
@@ -70,7 +72,7 @@ class Index:
             batch = queries[rows]
             lists = self._lists_around(home[rows[0]])
             # Few lists may hold fewer than k points.
-            enough = np.searchsorted(np.cumsum(np.diff(self._point_starts)[lists]), k) + 1
+            enough = np.searchsorted(np.cumsum(self._sizes[lists]), k) + 1
             lists = lists[: max(n_lists, int(enough))]
             self._scan(batch, lists, self._to_planes(batch, lists) / np.float32(reach), result, rows)
 
@@ -79,7 +81,7 @@ class Index:
 
     def _search_all(self, queries: Floats, k: int) -> Neighbors:
         result = _empty_result(len(queries), k)
-        lists = np.arange(len(self._point_starts) - 1)
+        lists = np.arange(len(self._sizes))
         clearance = np.full((len(lists), _BATCH), -1, np.float32)
         batches = [slice(start, start + _BATCH) for start in range(0, len(queries), _BATCH)]
         in_threads(lambda rows: self._scan(queries[rows], lists, clearance, result, rows), batches)
@@ -91,9 +93,8 @@ class Index:
         padded = np.zeros((len(batch), self._width), np.float32)
         padded[:, : batch.shape[1]] = batch
         part = _empty_result(len(batch), result.indices.shape[1])
-        layout = self._blocks, self._block_starts, self._point_starts
-        scan(padded, lists, clearance, *layout, part.indices, part.distances)
-        result.indices[rows], result.distances[rows] = self.order[part.indices], np.sqrt(part.distances)
+        scan(padded, lists, clearance, self._blocks, self._starts, part.indices, part.distances)
+        result.indices[rows], result.distances[rows] = self._point_at[part.indices], np.sqrt(part.distances)
 
     def _lists_around(self, home: int) -> Ints:
         """Sort the lists by the distance of their centres from `home`'s."""
@@ -124,10 +125,6 @@ class Index:
         return reach, max(int(np.quantile(ranks, _RECALL_OF_LISTS)) + 1, 32)
 
 
-def _round_up(number: Ints | int, step: int) -> Ints | int:
-    return -(-number // step) * step
-
-
 def _empty_result(n_queries: int, k: int) -> Neighbors:
     return Neighbors(np.zeros((n_queries, k), np.int32), np.full((n_queries, k), FAR, np.float32))
 
@@ -146,4 +143,17 @@ def _kmeans(points: Floats, n_centres: int) -> Floats:
             (1 / sizes[home], (home, np.arange(len(sample)))), (len(used), len(sample))
         )
         centres = (members @ sample).astype(np.float32)
-    return centres
+    return centres[_neighborly_order(centres)]
+
+
+def _neighborly_order(centres: Floats) -> Ints:
+    """Halve along the widest axis again and again, so that lists near in space are near in memory too."""
+    if len(centres) <= 4:
+        return np.arange(len(centres))
+    offsets = (centres - centres.mean(axis=0)).astype(float)
+    axis = offsets[np.abs(offsets).sum(axis=1).argmax()]
+    for _ in range(4):
+        axis = (offsets @ axis) @ offsets
+        axis /= max(np.abs(axis).max(), 1e-300)
+    halves = np.array_split(np.argsort(offsets @ axis), 2)
+    return np.concatenate([half[_neighborly_order(centres[half])] for half in halves])

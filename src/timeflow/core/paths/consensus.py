@@ -1,10 +1,14 @@
 """The consensus of many path trees, through cells that are denoised to several degrees.
 
-docs/timeflow.md gives the reasons for each part, and what it adds.
+Two estimates of log density take part. The choice between two routes is a jump, and a jump that hangs on
+the training seed would change the result from run to run. So routes mostly follow `crowding`, which
+comes from the spacing of the neighbours, and the flow's `density` sets the pace along them.
+docs/timeflow.md shows what each part adds.
 """
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from numba import njit
@@ -14,15 +18,19 @@ from timeflow.core.graph.graph import Graph, Walk
 from timeflow.core.paths.ordering import Ordering, step_lengths
 from timeflow.core.paths.scaling import unit_scale
 from timeflow.core.paths.tree import Tree, shortest_paths
+from timeflow.core.rows import row_hashes
 from timeflow.core.threads import in_threads
 from timeflow.progress import progress_bar
+
+_LEAST_STEP = 0.03  # Of the mean length: without it, paths meander through tight clumps for free.
+_MIN_POPULATION = 20
 
 
 @dataclass(frozen=True)
 class Route:
-    """How one tree prices an edge: ((length + contour × density change) × exp(−ridge × density)) ** power."""
+    """How a tree prices an edge: ((length + contour·|Δ density|) · exp(−ridge·crowding)) ** power."""
 
-    power: int
+    power: Literal[1, 2, 3]
     ridge: float
     contour: float
 
@@ -31,22 +39,21 @@ class Route:
 class Recipe:
     """The method's settings. There is one set for all data; benchmarks vary them to see what each adds."""
 
-    scales: tuple[int, ...] = (2, 6, 14, 30)
+    scales: tuple[int, ...] = (2, 6, 12, 24)
     """After how many steps of denoising trees are grown."""
-    routes: tuple[Route, ...] = (Route(2, 0.5, 0), Route(2, 0.8, 0.7), Route(3, 0.2, 0.7), Route(4, 0.5, 0))
+    routes: tuple[Route, ...] = (Route(2, 0.5, 0.7), Route(2, 0, 0), Route(3, 0.2, 0.7), Route(3, 0.7, 0))
     """The trees at each scale. The first at the last scale is the one that is stored."""
-    spacing_share: float = 0.5
-    """The weight of the neighbours' spacing beside the given density, in the estimate of crowding."""
-    spread: float = 0.8
+    chance: float = 0.3
+    """The spread of each cell's random log toll in each tree, so that no one lucky cell carries all paths."""
+    spread: float = 1.0
     """How much denoising favours sparse neighbours, which keeps rare states from sinking into dense ones."""
-    dwell: float = 0.35
-    """How much longer a step takes where cells crowd: they pile up where they change slowly."""
+    dwell: float = 0.5
+    """How much longer a step takes where the density is high: cells pile up where they change slowly."""
     smoothing: int = 2
     """Steps of averaging of the times over neighbours."""
 
 
-_LEAST_STEP = 0.03  # Of the mean length: without it, paths meander through tight clumps for free.
-_MIN_POPULATION = 20
+RECIPE = Recipe()
 
 
 def consensus_ordering(
@@ -55,24 +62,32 @@ def consensus_ordering(
     spacing: Floats,
     log_density: Floats | None,
     roots: Ints,
-    recipe: Recipe = Recipe(),  # noqa: B008
+    recipe: Recipe = RECIPE,
 ) -> Ordering:
     """Average the path lengths of the trees. Their disagreement and the local noise give the uncertainty."""
-    even = Walk(graph, np.ones(graph.n_points))
-    crowding = _crowding(log_density, spacing, recipe.spacing_share)
-    sources = _core_of(roots, graph, even)
-    walk = Walk(graph, np.exp(-recipe.spread * even.average(crowding, 2)) / graph.degrees)
-    del even
+    density = crowding = np.zeros(len(points), np.float32)
+    if log_density is not None:
+        density, crowding = _standardised(log_density), _standardised(-np.log(spacing))
+    sources = _core_of(roots, graph)
+    walk = Walk(graph, np.exp(-recipe.spread * Walk(graph).average(crowding, 2)) / graph.degrees)
+    # Luck goes with a cell's values, so it is the same in any subset, order of cells or order of markers.
+    identities = row_hashes(np.sort(points, axis=1))
 
     lengths: list[Floats] = []
-    state, done = np.column_stack([points, crowding]), 0
+    state, done = np.column_stack([points, density, crowding]), 0
     with progress_bar("Growing path trees", len(recipe.scales)) as bar:
         for scale in recipe.scales:
-            state, done = walk.average(state, scale - done), scale
+            state, done, denoised = walk.average(state, scale - done), scale, None
             denoised = _Denoised.of(graph, state)
-            grown = in_threads(partial(denoised.grow, sources, recipe.dwell), recipe.routes)
+            luck = [recipe.chance * _noise(identities, len(lengths) + i) for i in range(len(recipe.routes))]
+            grown = in_threads(
+                partial(denoised.grow, sources, recipe.dwell), zip(recipe.routes, luck, strict=True)
+            )
             lengths += [length for _, length in grown]
             bar.update()
+    assert denoised is not None
+    costs = denoised.costs(recipe.routes[0], luck[0])
+    del state, denoised
 
     # Denoising shortens paths, so the trees are brought to one scale before they vote.
     sizes = np.array([max(length.mean(), 1e-30) for length in lengths])
@@ -83,7 +98,7 @@ def consensus_ordering(
     sd = np.sqrt(votes.var(axis=1) + residual, dtype=np.float64)
     length[roots] = sd[roots] = 0
     time, unit = unit_scale(length)
-    return Ordering(length, time, np.minimum(sd / unit, 0.5), grown[0][0], denoised.costs(recipe.routes[0]))
+    return Ordering(length, time, np.minimum(sd / unit, 0.5), grown[0][0], costs)
 
 
 def _standardised(values: Floats) -> Floats:
@@ -94,20 +109,18 @@ def _standardised(values: Floats) -> Floats:
     return ((values - tame.mean()) / tame.std()).clip(-3, 3).astype(np.float32)
 
 
-def _crowding(log_density: Floats | None, spacing: Floats, spacing_share: float) -> Floats:
-    """Blend two estimates of log density: the flow's is smooth, and the spacing's owes nothing to a seed."""
-    if log_density is None:
-        return np.zeros(len(spacing), np.float32)
-    blend = (1 - spacing_share) * _standardised(log_density) - spacing_share * _standardised(np.log(spacing))
-    return _standardised(blend)
+def _noise(identities: Ints, tree: int) -> Floats:
+    """Turn hashes into uniform noise of variance 1, different for each tree."""
+    odd = np.random.default_rng(tree).integers(2**63, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
+    return ((identities * odd / 2.0**64 - 0.5) * 12**0.5).astype(np.float32)
 
 
-def _core_of(roots: Ints, graph: Graph, walk: Walk) -> Ints:
-    """Drop the strays of a root population: one mislabelled cell among mature ones would start a false origin."""
+def _core_of(roots: Ints, graph: Graph) -> Ints:
+    """Drop the strays of a root population: a mislabelled cell among mature ones would start a false origin."""
     if len(roots) < _MIN_POPULATION:
         return roots
-    company = walk.average(np.bincount(roots, minlength=graph.n_points), 8)[roots]
-    component = np.unique(graph.components()[roots], return_inverse=True)[1]
+    company = Walk(graph).average(np.bincount(roots, minlength=graph.n_points), 8)[roots]
+    component = np.unique(graph.components[roots], return_inverse=True)[1]
     typical = np.bincount(component, company) / np.bincount(component)
     return roots[company >= 0.75 * typical[component]]
 
@@ -118,27 +131,27 @@ class _Denoised:
 
     graph: Graph
     points: Floats
+    density: Floats
     crowding: Floats
-    relief: Floats
     lengths: Floats
     changes: Floats
 
     @classmethod
     def of(cls, graph: Graph, state: Floats) -> "_Denoised":
-        points, crowding = np.ascontiguousarray(state[:, :-1]), np.ascontiguousarray(state[:, -1])
-        lengths, changes = graph.lengths(points), graph.lengths(crowding)
+        points, density, crowding = np.ascontiguousarray(state[:, :-2]), state[:, -2].copy(), state[:, -1]
+        lengths, changes = graph.lengths(points), graph.lengths(density + crowding)
         for values in (lengths, changes):
             values /= max(values.mean(), 1e-30)
-        return cls(graph, points, crowding, _standardised(crowding), lengths, changes)
+        return cls(graph, points, density, _standardised(crowding), lengths, changes)
 
-    def costs(self, route: Route) -> Floats:
-        tolls = np.exp(-route.ridge / 2 * self.relief)
+    def costs(self, route: Route, luck: Floats) -> Floats:
+        tolls = np.exp((luck - route.ridge * self.crowding) / 2)
         edges = self.graph.starts, self.graph.targets, self.lengths, self.changes
         return _price(*edges, tolls, np.float32(route.contour), route.power)
 
-    def grow(self, sources: Ints, dwell: float, route: Route) -> tuple[Tree, Floats]:
-        tree = shortest_paths(self.graph.starts, self.graph.targets, self.costs(route), sources)
-        slowness = np.exp(dwell / 2 * (self.crowding + self.crowding[tree.parents]))
+    def grow(self, sources: Ints, dwell: float, job: tuple[Route, Floats]) -> tuple[Tree, Floats]:
+        tree = shortest_paths(self.graph.starts, self.graph.targets, self.costs(*job), sources)
+        slowness = np.exp(dwell / 2 * (self.density + self.density[tree.parents]))
         return tree, tree.accumulate(step_lengths(tree, self.points) * slowness).astype(np.float32)
 
 
@@ -148,8 +161,8 @@ def _price(
 ) -> Floats:
     costs = np.empty_like(lengths)
     for point in range(len(tolls)):
-        for edge in range(starts[point], starts[point + 1]):
+        for edge in range(np.uint64(starts[point]), np.uint64(starts[point + 1])):
             step = lengths[edge] + contour * changes[edge] + np.float32(_LEAST_STEP)
-            step *= tolls[point] * tolls[targets[edge]]
-            costs[edge] = step**power
+            step *= tolls[point] * tolls[np.uint64(targets[edge])]
+            costs[edge] = step * (step if power > 1 else 1) * (step if power > 2 else 1)
     return costs

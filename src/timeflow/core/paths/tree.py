@@ -22,13 +22,6 @@ class Tree:
         """Sum `steps`, one for each point but the roots, along the path to each point."""
         return _accumulate(self.parents, self.order, steps)
 
-    def origins(self) -> Ints:
-        """Find the root at which each point's path starts."""
-        origins = self.parents
-        while not np.array_equal(further := origins[origins], origins):
-            origins = further
-        return origins
-
 
 def shortest_paths(starts: Ints, targets: Ints, costs: Floats, roots: Ints) -> Tree:
     """Run Dijkstra's algorithm from all `roots` at once, on a CSR graph in which they reach every point."""

@@ -1,0 +1,51 @@
+"""Density, graph and pseudotime together, beside scanpy's neighbors + diffmap + dpt."""
+
+import argparse
+import subprocess
+import sys
+
+from tasks import ordering_tasks, timed
+
+import timeflow as tf
+
+NEW_PROCESS = """
+import resource, time, timeflow as tf
+adata = tf.datasets.simulated_marrow({n_cells})
+start = time.perf_counter()
+tf.tl.pseudotime(adata, adata.uns["root"])
+print(f"{{time.perf_counter() - start:.1f}} s in the call,", end=" ")
+print(f"peak memory {{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f}} GB", end="")
+"""
+
+
+def beside_dpt(name, adata, repeats):
+    import peers
+
+    root = adata.obs_names.get_loc(adata.uns["root"])
+    # Enough cells to compile the approximate searches of both.
+    warm_up = tf.datasets.simulated_marrow(25_000, adata.n_vars)
+    tf.tl.pseudotime(warm_up, 0)
+    peers.dpt(warm_up.X, 0)
+    ours = min(timed(tf.tl.pseudotime, adata.copy(), root)[0] for _ in range(repeats))
+    theirs = min(timed(peers.dpt, adata.X, root)[0] for _ in range(repeats))
+    print(f"{name}, warm: TimeFlow {ours:.2f} s, scanpy {theirs:.2f} s, ratio {ours / theirs:.2f}")
+
+
+def in_new_process(n_cells):
+    program = [sys.executable, "-c", NEW_PROCESS.format(n_cells=n_cells)]
+    seconds, report = timed(subprocess.check_output, program, text=True)
+    print(f"{n_cells:,} simulated cells, new process: {seconds:.1f} s with imports and simulation, {report}")
+
+
+CASES = {
+    "small": lambda: in_new_process(5_000),
+    "memory": lambda: in_new_process(1_000_000),
+    "marrow": lambda: beside_dpt(*next(ordering_tasks(["marrow"])), repeats=2),
+    "million": lambda: beside_dpt("1M × 20 simulated", tf.datasets.simulated_marrow(1_000_000), repeats=1),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"some of {list(CASES)}; by default, all")
+    for case in parser.parse_args().cases or CASES:
+        CASES[case]()

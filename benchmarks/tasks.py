@@ -1,0 +1,32 @@
+"""The real data that benchmarks run on, and a stopwatch."""
+
+import logging
+import os
+import sys
+import time
+from pathlib import Path
+
+import anndata
+
+logging.getLogger("timeflow").setLevel(logging.ERROR)
+
+
+def data_folder():
+    if "TIMEFLOW_DATA" not in os.environ:
+        print("Skipped: this needs real data. Set TIMEFLOW_DATA to its folder.")
+        sys.exit()
+    return Path(os.environ["TIMEFLOW_DATA"])
+
+
+def ordering_tasks(names=None):
+    """Yield the name and AnnData of each task with known stages."""
+    for path in sorted((data_folder() / "ordering").glob("*.h5ad")):
+        if not names or path.stem in names:
+            yield path.stem, anndata.read_h5ad(path)
+
+
+def timed(function, *arguments, **options):
+    """Call a function, and give the seconds that it took and its result."""
+    start = time.perf_counter()
+    result = function(*arguments, **options)
+    return time.perf_counter() - start, result
