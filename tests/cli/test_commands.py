@@ -49,7 +49,15 @@ def test_demo(timeflow, tmp_path):
 def test_delorean_on_a_table(timeflow, tmp_path):
     course = tf.datasets.simulated_time_course(n_cells=200)
     course.to_df().assign(taken=course.obs["hour"]).to_csv(tmp_path / "course.csv")
-    arguments = ["--capture-key", "taken", "--inference", "variational", "--out", tmp_path / "out"]
+    arguments = [
+        "--capture-key",
+        "taken",
+        "--inference",
+        "variational",
+        "--cell-sizes",
+        "--out",
+        tmp_path / "out",
+    ]
     status, _, messages = timeflow("delorean", tmp_path / "course.csv", *arguments)
     assert status == 0, messages
     result = tf.read(tmp_path / "out" / "result.h5ad")

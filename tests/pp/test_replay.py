@@ -56,6 +56,12 @@ def test_markers_are_matched_by_name_and_missing_ones_named(tmp_path, source):
     assert list(tf.pp.replay(tf.read(path), source, markers=["CD3"]).var_names) == ["CD3"]
 
 
+def test_markers_renamed_after_preprocessing_are_refused(tmp_path, source):
+    source.var_names = ["T", "CD4"]
+    with pytest.raises(ValueError, match="names after preprocessing"):
+        tf.pp.replay(tf.read(tmp_path / "1.fcs"), source)
+
+
 def test_other_preprocessing_is_refused(tmp_path, source):
     own = tf.pp.transform(tf.read(tmp_path / "1.fcs"), cofactor=5, copy=True)
     with pytest.raises(ValueError, match=r"tf\.pp\.transform with other parameters"):

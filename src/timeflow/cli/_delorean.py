@@ -48,7 +48,7 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
             _inputs.preprocess(adata, options, scale=False)
     with journal.step("Fitting"):
         if options.cell_sizes:
-            tf.pp.cell_sizes(adata)
+            tf.pp.cell_sizes(adata, options.capture_key)
         settings = {name: value for name in _PASSED_ON if (value := getattr(options, name)) is not None}
         tf.tl.delorean(adata, options.capture_key, rng=options.seed, **settings)
     with journal.step("Drawing the report"):

@@ -29,8 +29,8 @@ class Journal(logging.Handler):
         self._cleanup.callback(_LOGGER.removeHandler, self)
         self._cleanup.enter_context(warnings.catch_warnings())
         warnings.showwarning = lambda message, *_: self.warn(str(message))
-        if self._quiet or not self._terminal.isatty():
-            # Progress bars would fill a log file with their redrawing.
+        if self._quiet:
+            # This hides the progress bars.
             self._cleanup.enter_context(redirect_stderr(StringIO()))
         return self
 

@@ -10,14 +10,14 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.markers import find_markers, matching_markers, suggest
 from timeflow.access.outputs import writable
-from timeflow.access.provenance import Steps, read_files, read_steps, same_record, steps_to_uns
-from timeflow.core.channels import spelling_key
+from timeflow.access.provenance import Steps, read_files, read_steps, same_record, steps_to_uns, var_channels
+from timeflow.core.channels import SIGNALS, spelling_key
 from timeflow.core.value_scale import LINEAR, TRANSFORMED
 from timeflow.pp._compensate import compensate
 from timeflow.pp._scale import apply_scale
 from timeflow.pp._steps import own_values, shared_scale, steps_done
 from timeflow.pp._transform import apply_transform
-from timeflow.progress import logged
+from timeflow.progress import logged, logger
 
 _PER_MARKER = ("cofactor", "t", "w", "m", "a", "low", "high")
 
@@ -52,18 +52,8 @@ def replay(
     >>> bool((tf.pp.replay(patient, healthy).X == patient.X).all())
     True
     """
-    if isinstance(source, AnnData) and keys.PREPROCESSING not in source.uns:
-        raise ValueError("The source has no recorded preprocessing. Run the steps of tf.pp on it first.")
-    steps = steps_done(source) if isinstance(source, AnnData) else read_steps(source)
-    if foreign := steps.keys() - {"compensate", "transform", "scale"}:
-        raise ValueError(
-            f"The source had {sorted(foreign)}, which depends on its cells and cannot be replayed."
-        )
-    if isinstance(source, AnnData):
-        panel = list(source.var_names)
-    else:
-        recorded = [parameters["markers"] for parameters in steps.values() if "markers" in parameters]
-        panel = list(recorded[-1] if recorded else adata.var_names)
+    steps, panel = _read_source(source)
+    panel = panel or list(adata.var_names)
     names = panel if markers is None else [panel[i] for i in find_markers(markers, panel)]
     steps = {step: _restricted(parameters, names) for step, parameters in steps.items()}
     columns = _match(names, list(adata.var_names))
@@ -91,22 +81,44 @@ def replay(
     return result
 
 
+def _read_source(source: AnnData | Mapping[str, Any]) -> tuple[Steps, list[str]]:
+    """Read the steps and the markers. A record of compensation alone names no markers."""
+    if isinstance(source, AnnData) and keys.PREPROCESSING not in source.uns:
+        raise ValueError("The source has no recorded preprocessing. Run the steps of tf.pp on it first.")
+    steps = steps_done(source) if isinstance(source, AnnData) else read_steps(source)
+    if foreign := sorted(steps.keys() - {"compensate", "transform", "scale"}):
+        raise ValueError(f"The source had {foreign}, which depends on its cells and cannot be replayed.")
+    recorded = next((list(p["markers"]) for p in reversed(steps.values()) if "markers" in p), [])
+    if not isinstance(source, AnnData):
+        return steps, recorded
+    treated = [c.name for c in var_channels(source) if c.kind in SIGNALS or "scale" in steps]
+    if recorded and (renamed := [name for name in treated if name not in recorded]):
+        raise ValueError(
+            f"The source's {renamed} got their names after preprocessing. Rename them before it."
+        )
+    return steps, list(source.var_names)
+
+
 def _match(wanted: list[str], panel: list[str]) -> list[int]:
     """Find each of the source's markers, though one of the two panels may add the dye to its names."""
-    columns, missing = [], []
+    same: dict[str, list[int]] = {}
+    for column, own in enumerate(panel):
+        same.setdefault(spelling_key(own), []).append(column)
+    spare = [own for own in panel if own not in wanted]
+    columns: list[int] = []
+    missing = []
     for name in wanted:
-        found = (
-            [i for i, own in enumerate(panel) if own == name]
-            or [i for i, own in enumerate(panel) if spelling_key(own) == spelling_key(name)]
-            or [i for i in matching_markers(name, panel) if panel[i] not in wanted]
-            or [
-                i
-                for i, own in enumerate(panel)
-                if [wanted[j] for j in matching_markers(own, wanted)] == [name]
-            ]
-        )
-        if len(found) > 1:
-            raise ValueError(f"{name!r} matches several markers: {[panel[i] for i in found]}. Rename them.")
+        found = same.get(spelling_key(name), [])
+        if len(found) > 1 and name in panel:
+            found = [panel.index(name)]
+        elif not found:
+            longer = [spare[i] for i in matching_markers(name, spare)]
+            shorter = [own for own in spare if matching_markers(own, wanted) == [wanted.index(name)]]
+            found = [panel.index(own) for own in longer or shorter]
+            if len(found) == 1:
+                logger.warning("Taking %r for the source's %r.", panel[found[0]], name)
+        if len(found) > 1 or set(found) & set(columns):
+            raise ValueError(f"{name!r} has no clear match among {[panel[i] for i in found]}. Rename them.")
         columns += found
         missing += [] if found else [name]
     if missing:

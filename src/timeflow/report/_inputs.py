@@ -71,7 +71,7 @@ def preprocessing_steps(adata: AnnData) -> dict[str, str]:
         "Compensation": compensated,
         "Transform": "none (transformed already)" if method == "none" else method or "none",
         "Scaling": "each marker to [0, 1]" if "scale" in steps else "none",
-    } | ({"Cell sizes": "adjusted for"} if "cell_sizes" in steps else {})
+    } | ({"Cell sizes": "adjusted for"} if steps.get("cell_sizes", {}).get("adjust") else {})
 
 
 def _transform_of(parameters: Mapping[str, Any], i: int) -> str:
