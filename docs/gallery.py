@@ -59,7 +59,23 @@ def three_lineages() -> None:
     save("density")
 
 
+def time_course() -> None:
+    """Draw DeLorean's results."""
+    course = tf.datasets.simulated_time_course(n_cells=150)
+    tf.tl.delorean(course, "hour")
+
+    tf.pl.profiles(course, ["gene_1", "gene_2", "gene_3"], show=False)
+    save("profiles")
+    tf.pl.capture_times(course, show=False)
+    save("capture_times")
+    tf.pl.convergence(course, show=False)
+    save("convergence")
+    tf.pl.roughness(course, show=False)
+    save("roughness")
+
+
 if __name__ == "__main__":
     plt.switch_backend("agg")
     one_lineage()
     three_lineages()
+    time_course()

@@ -94,7 +94,9 @@ def paths(
     panel.add_collection(LineCollection(lines, colors=INK, linewidths=0.7, zorder=3))
     starts, ends = (plane.points[np.unique([route[i] for route in routes])] for i in (0, -1))
     panel.scatter(ends[:, 0], ends[:, 1], s=10, color="white", edgecolors=INK, linewidths=0.7, zorder=4)
-    panel.scatter(starts[:, 0], starts[:, 1], s=130, marker="*", color="white", edgecolors=INK, linewidths=0.8, zorder=5)
+    panel.scatter(
+        starts[:, 0], starts[:, 1], s=130, marker="*", color="white", edgecolors=INK, linewidths=0.8, zorder=5
+    )
     plane.label(panel)
     coloring.explain([panel], ax)
     return finish([panel], ax, show)

@@ -120,3 +120,12 @@ def test_a_few_distinct_times_give_their_means(means):
     values = np.repeat(means, 500) + rng.normal(0, 0.1, len(time))
     curves = fit_curves(bin_cells(time, values[:, None]), GRID)
     np.testing.assert_allclose(np.interp(np.unique(time), GRID, curves.mean[0]), means, atol=0.03)
+
+
+def test_cells_squeezed_into_slivers_still_give_pygams_curve():
+    rng = np.random.default_rng(0)
+    time = np.r_[rng.normal(0.3, 1e-3, 3_000), rng.random(100)]
+    values = np.clip((time - 0.3) / 1e-3, -1, 1) + rng.normal(0, 0.5, len(time))
+    splines = fit_splines(bin_cells(time, values[:, None]), smoothness=0.1)
+    expected = LinearGAM(s(0, lam=0.1)).fit(time, values).predict(time)
+    assert np.abs(splines.predict(time)[0][0] - expected).max() < 1e-3 * np.ptp(expected)

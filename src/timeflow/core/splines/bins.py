@@ -8,18 +8,18 @@ from scipy import sparse
 
 from timeflow.core.arrays import Floats, Ints, Mask
 
-N_BINS = 512
-_SLICES_PER_BIN = 256
+N_BINS = 256
+_SLICES_PER_BIN = 512
 _GAP = 0.1
 _CHUNK_VALUES = 2_000_000
 
 
 @dataclass(frozen=True)
 class Bins:
-    """All that a weighted fit needs to know. Rows are bins that hold cells, and columns are features."""
+    """All that a weighted fit needs to know. Rows are times in order, and columns are features."""
 
     span: tuple[float, float]  # the times of the first and the last cell
-    time: Floats  # the weighted mean time
+    time: Floats
     weight: Floats  # Σw
     squared_weight: Floats  # Σw²
     mean: Floats
@@ -55,28 +55,55 @@ def bin_cells(
 
     weight = per_bin(weights)
     shares = weights / weight[position]
+    centre = per_bin(shares * time)
+    offset = time - centre[position]
+    spread = np.sqrt(per_bin(shares * offset**2))
+    wide = spread > 1e-9 * (last - first)
+    offset /= np.where(wide, spread, np.inf)[position]
+    mean, slope, variance = _moments(values, rows, position, shares, offset)
 
-    mean, mean_square = np.zeros((2, len(weight), values.shape[1]))
-    per_row = values.nnz / values.shape[0] if sparse.issparse(values) else values.shape[1]
-    # Each chunk also costs one pass over the result, so it should not be far smaller.
-    step = max(1, int(max(_CHUNK_VALUES, mean.size / 4) / max(per_row, 1)))
-    for start in range(0, len(rows), step):
-        part = slice(start, start + step)
-        chunk = values[rows[part]].astype(np.float64, copy=False)
-        n = chunk.shape[0]
-        average = sparse.csc_array((shares[part], position[part], np.arange(n + 1)), shape=(len(weight), n))
-        if sparse.issparse(chunk):
-            average = average.tocsr()
-            mean += (average @ chunk).toarray()
-            mean_square += (average @ chunk.power(2)).toarray()
-        else:
-            mean += average @ chunk
-            mean_square += average @ np.square(chunk, out=chunk)
+    # Two-point Gaussian quadrature: these two times and shares have the first three moments of a bin's
+    # times. With the values that its regression line has there, a spline cannot tell them from its cells.
+    half_skew = per_bin(shares * offset**2 * offset)[:, None] / 2
+    nodes = half_skew + np.sqrt(1 + half_skew**2) * [-1, 1]
+    portions = np.where(wide[:, None], 1 / (1 + nodes**2), [1, 0])
+    source, side = np.nonzero(portions)
+    node, portion = (nodes * wide[:, None])[source, side], portions[source, side]
     with np.errstate(invalid="ignore"):
-        mean_square -= mean**2
-    variance = np.maximum(mean_square, 0, out=mean_square)
-    bin_time = np.clip(per_bin(shares * time), first, last)
-    return Bins((first, last), bin_time, weight, per_bin(weights**2), mean, variance)
+        mean = mean[source] + node[:, None] * slope[source]
+    return Bins(
+        span=(first, last),
+        time=np.clip(centre[source] + node * spread[source], first, last),
+        weight=weight[source] * portion,
+        squared_weight=per_bin(weights**2)[source] * portion,
+        mean=mean,
+        variance=variance[source],
+    )
+
+
+def _moments(
+    values: Any, rows: Ints, position: Ints, shares: Floats, offset: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """Regress values on the standardised `offset` in each bin: give the mean, slope and residual variance."""
+    n_bins = position.max() + 1
+    mean, slope, mean_square = np.zeros((3, n_bins, values.shape[1]))
+    per_row = values.nnz / values.shape[0] if sparse.issparse(values) else values.shape[1]
+    # Each chunk also costs a pass over the result, so it should not be far smaller.
+    step = max(1, int(max(_CHUNK_VALUES, mean.size / 2) / max(per_row, 1)))
+    with np.errstate(invalid="ignore"):
+        for start in range(0, len(rows), step):
+            part = slice(start, start + step)
+            chunk = values[rows[part]].astype(np.float64, copy=False)
+            mean += _sum_by_bin(chunk, shares[part], position[part], n_bins)
+            slope += _sum_by_bin(chunk, shares[part] * offset[part], position[part], n_bins)
+            squares = chunk.power(2) if sparse.issparse(chunk) else np.square(chunk, out=chunk)
+            mean_square += _sum_by_bin(squares, shares[part], position[part], n_bins)
+        return mean, slope, np.maximum(mean_square - mean**2 - slope**2, 0)
+
+
+def _sum_by_bin(values: Any, factors: Floats, position: Ints, n_bins: int) -> Floats:
+    adder = sparse.csc_array((factors, position, np.arange(len(factors) + 1)), shape=(n_bins, len(factors)))
+    return (adder.tocsr() @ values).toarray() if sparse.issparse(values) else adder @ values
 
 
 def _bin_of(progress: Floats, n_bins: int) -> Ints:
