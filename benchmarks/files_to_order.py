@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from scipy.stats import mannwhitneyu
 
 import timeflow as tf
@@ -39,6 +40,13 @@ def marrow(data):
 
     tf.tl.pseudotime(prepared, prepared.uns["root"])
     print(f"prepared marrow from its own root: concordance {concordance(prepared, 'stage'):.3f}")
+    raw = tf.read(data / "marrow_fcs", markers=SURFACE_MARKERS.split(","))
+    tf.pp.transform(raw)
+    # The prepared values run from each marker's least to its greatest, in the same order of markers.
+    values = (raw.X - raw.X.min(axis=0)) / np.ptp(raw.X, axis=0)
+    same_cell = raw.obs_names[np.abs(values - prepared[prepared.uns["root"]].X).sum(axis=1).argmin()]
+    adata = run(data / "marrow_fcs", "--markers", SURFACE_MARKERS, "--root", same_cell)
+    print(f"  concordance from that same cell {concordance(adata, 'sample'):.3f}")
     for root in ("CD34 high, CD38 low", "CD34 high"):
         adata = run(data / "marrow_fcs", "--markers", SURFACE_MARKERS, "--root", root)
         tf.tl.pseudotime(prepared, dict(term.split() for term in root.split(",")))
