@@ -56,13 +56,13 @@ def cell_sizes(
         if adjust and sparse.issparse(genes.matrix) and adata.n_vars > MAX_FEATURES:
             raise ValueError(
                 f"Subtracting sizes would make {adata.n_vars:,} sparse genes dense. Keep at most "
-                f"{MAX_FEATURES:,} first, as sc.pp.highly_variable_genes(subset=True) does, or pass adjust=False."
+                f"{MAX_FEATURES:,} first, such as the highly variable ones, or pass adjust=False."
             )
         common = np.intersect1d(widely_expressed(genes.matrix), genes.chosen)
         if len(common) < _FEWEST_GENES:
             raise ValueError(
-                f"Only {len(common)} varying genes are above 0 in more than half of the cells, too few to tell "
-                "sizes from. For sparse counts, run sc.pp.normalize_total before sc.pp.log1p instead."
+                f"Only {len(common)} varying genes are above 0 in over half of the cells, too few to "
+                "tell sizes from. For sparse counts, run sc.pp.normalize_total before sc.pp.log1p instead."
             )
         sizes = median_offsets(genes.matrix, common, captures, genes.moments.means)
         values = None

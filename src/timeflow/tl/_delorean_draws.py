@@ -10,10 +10,10 @@ from timeflow.access.delorean import read_fit
 from timeflow.access.inputs import entry
 
 if TYPE_CHECKING:
-    from xarray import DataTree
+    from xarray import Dataset
 
 
-def delorean_to_arviz(adata: AnnData, *, key: str = keys.DELOREAN) -> "DataTree":
+def delorean_to_arviz(adata: AnnData, *, key: str = keys.DELOREAN) -> "Dataset":
     """Arrange the stored draws as ArviZ's functions take them. This needs xarray, which ArviZ brings.
 
     Parameters
@@ -25,14 +25,14 @@ def delorean_to_arviz(adata: AnnData, *, key: str = keys.DELOREAN) -> "DataTree"
 
     Returns
     -------
-    A tree whose ``posterior`` holds ``tau``, chain × draw × cell. After MCMC it also holds ``psi`` and
-    ``omega``, chain × draw × gene, and ``sample_stats`` holds ``lp``. Variational draws form one chain.
+    The posterior, with ``tau``, chain × draw × cell. After MCMC it also holds ``psi`` and ``omega``,
+    chain × draw × gene, and the log posterior ``lp``. Variational draws form one chain.
 
     Examples
     --------
     >>> course = tf.datasets.simulated_time_course(n_cells=40)
     >>> tf.tl.delorean(course, "hour", n_sweeps=100)
-    >>> tf.tl.delorean_to_arviz(course)["posterior"]["tau"].shape
+    >>> tf.tl.delorean_to_arviz(course)["tau"].shape
     (4, 100, 40)
     """
     import xarray
@@ -43,10 +43,9 @@ def delorean_to_arviz(adata: AnnData, *, key: str = keys.DELOREAN) -> "DataTree"
     tau = draws.T.reshape(len(chains["log_posterior"]) if chains else 1, -1, adata.n_obs)
     steps = {"chain": np.arange(tau.shape[0]), "draw": np.arange(tau.shape[1])}
     posterior = xarray.Dataset({"tau": ([*steps, "cell"], tau)}, steps | {"cell": list(adata.obs_names)})
-    if not chains:
-        return xarray.DataTree.from_dict({"posterior": posterior})
-    posterior.coords["gene"] = list(fit["diagnostics"]["genes"].index)
-    for name in ("psi", "omega"):
-        posterior[name] = ([*steps, "gene"], np.moveaxis(chains[name], 0, -1))
-    stats = xarray.Dataset({"lp": (list(steps), chains["log_posterior"])}, steps)
-    return xarray.DataTree.from_dict({"posterior": posterior, "sample_stats": stats})
+    if chains:
+        posterior.coords["gene"] = list(fit["diagnostics"]["genes"].index)
+        posterior["lp"] = (list(steps), chains["log_posterior"])
+        for name in ("psi", "omega"):
+            posterior[name] = ([*steps, "gene"], np.moveaxis(chains[name], 0, -1))
+    return posterior

@@ -48,8 +48,7 @@ def fit(
         return Priors(kernel, prior, VariancePrior.of(rough), rank)
 
     order = np.argsort(captures, kind="stable")
-    place = np.empty_like(order)
-    place[order] = np.arange(len(order))
+    place = np.argsort(order, kind="stable")
     priors = priors_of(evidence)
     values = torch.as_tensor(_centred(evidence, place), device=device)
     pseudotimes = infer(values, captures[order], priors, method, rng).of_cells(place)

@@ -17,8 +17,10 @@ from torch import Tensor
 from timeflow.core.gp.cells import Likelihood, bin_levels, cumulate, quantiles, summarise, times_at
 from timeflow.core.gp.model import Model, State
 from timeflow.core.gp.regression import Regression, Score
+from timeflow.core.gp.slides import Slides
 
 _OVERRELAXATION = -0.8
+_SWEEPS_PER_SLIDE = 3
 _NEWTON_SHARE = 0.7
 _RAREST = 1e-7
 
@@ -44,6 +46,8 @@ class Sampler:
         self._bins = cells.captures.new_empty(n_chains, len(cells.values), 1, dtype=torch.long)
         self._fractions = cells.values.new_empty(self._bins.shape)
         self._weights: Tensor | None = None
+        self._slides: Slides | None = None
+        self._n_sweeps = 0
         self.forget()
 
     @property
@@ -56,24 +60,29 @@ class Sampler:
         self._cdfs = [self._basis.new_zeros(()) for _ in self._blocks]
 
     def sweep(self, heat: float = 1.0) -> Draw:
-        """Update the pseudotimes, then ψ and ω with the profiles integrated out, then the profiles."""
-        model = self._model
+        """Update the pseudotimes, then ψ and ω with the profiles integrated out, then the profiles.
+
+        A `heat` below 1 flattens the cells' likelihood, for warming up.
+        """
         self._move_cells(heat)
-        bins = self._bins[:, :, 0]
-        times = times_at(model.cells.edges, bins, self._fractions[:, :, 0])
-        design = model.basis_at(times)
-        regression = Regression(model.genes, design.mT @ design, design.mT @ self._values)
-        # Standardised, the weights are independent of ψ and ω, so they can be held while those move.
+        times = times_at(self._model.cells.edges, self._bins, self._fractions)[:, :, 0]
+        regression = self._regress(times)
+        # Standardised, the weights are independent of all else, so they can be held while the rest moves.
         mean, variance = regression.weights(self._log_variances)
         if self._weights is None:
-            standard = self._normal(mean)
+            standard = self._normal(mean).double()
         else:
             standard = self._relax((regression.rotation.mT @ self._weights - mean) * variance.rsqrt())
-        log_posterior = self._move_variances(regression)
+        log_posterior = self._move_variances(regression) + self._log_prior(self._bins[:, :, 0])
+        self._n_sweeps += 1
+        if heat == 1 and self._n_sweeps % _SWEEPS_PER_SLIDE == 0:
+            standard = regression.rotation @ standard
+            times, log_posterior = self._slide(times, log_posterior)
+            regression = self._regress(times)
+            standard = regression.rotation.mT @ standard
         mean, variance = regression.weights(self._log_variances)
         self._weights = regression.rotation @ (mean + variance.sqrt() * standard)
         self._profiles = self._basis @ self._weights.float()
-        log_posterior += self._log_density[model.cells.captures, bins].sum(dim=1)
         return Draw(times.float(), self._log_variances.float(), log_posterior)
 
     def summary(self) -> Tensor:
@@ -100,6 +109,29 @@ class Sampler:
             bins, fractions = quantiles(cdf, torch.special.ndtr(standard).clamp(_RAREST, 1 - _RAREST))
             self._bins[:, block.rows], self._fractions[:, block.rows] = bins + block.bins.start, fractions
 
+    def _regress(self, times: Tensor) -> Regression:
+        design = self._model.basis_at(times)
+        return Regression(self._model.genes, design.mT @ design, design.mT @ self._values)
+
+    def _log_prior(self, bins: Tensor) -> Tensor:
+        return self._log_density[self._model.cells.captures, bins].sum(dim=1)
+
+    def _slide(self, times: Tensor, log_posterior: Tensor) -> tuple[Tensor, Tensor]:
+        edges = self._model.cells.edges
+        self._slides = self._slides or Slides(self._model, times, self._generator)
+        moved = times + self._slides.propose()
+        bins = torch.bucketize(moved, edges[1:-1])
+        rival = self._regress(moved).score(self._log_variances).log_posterior.sum(dim=1) + self._log_prior(
+            bins
+        )
+        accepted = self._accept(rival - log_posterior) & (moved == moved.clamp(edges[0], edges[-1])).all(
+            dim=1
+        )
+        fractions = ((moved - edges[bins]) / edges.diff()[bins]).float()
+        self._bins = torch.where(accepted[:, None, None], bins[:, :, None], self._bins)
+        self._fractions = torch.where(accepted[:, None, None], fractions[:, :, None], self._fractions)
+        return torch.where(accepted[:, None], moved, times), torch.where(accepted, rival, log_posterior)
+
     def _move_variances(self, regression: Regression) -> Tensor:
         """Take a Metropolis-Hastings step for each gene, most of the way along Newton's step."""
         old = self._log_variances
@@ -114,9 +146,12 @@ class Sampler:
 
         log_ratio = there.log_posterior - here.log_posterior
         log_ratio += log_proposal(there, old - new) - log_proposal(here, new - old)
-        accepted = log_ratio > -torch.empty_like(log_ratio).exponential_(generator=self._generator)
+        accepted = self._accept(log_ratio)
         self._log_variances = torch.where(accepted[:, None], new, old)
         return torch.where(accepted, there.log_posterior, here.log_posterior).sum(dim=1)
+
+    def _accept(self, log_ratio: Tensor) -> Tensor:
+        return log_ratio > -torch.empty_like(log_ratio).exponential_(generator=self._generator)
 
     def _relax(self, standard: Tensor) -> Tensor:
         return _OVERRELAXATION * standard + math.sqrt(1 - _OVERRELAXATION**2) * self._normal(standard)

@@ -21,7 +21,7 @@ _PILOT_CELLS = 1_500
 _GROWTH = 8
 _MOST_STEPS, _FEWEST_STEPS = 200, 10
 _CELL_STEPS = 4_000_000  # Large rungs start near their optimum, so they get fewer steps.
-_TOLERANCE = 1e-5
+_PILOT_TOLERANCE, _TOLERANCE = 1e-6, 1e-5
 _ALWAYS_SAMPLED, _NEVER_SAMPLED = 500, 5_000
 MAX_SAMPLED_CELLS = 100_000
 HONEST_SHORTFALL = 0.15
@@ -110,7 +110,8 @@ def _climb(
     for rows in [pilot, *larger]:
         model, state = model.refined(state, values[rows], codes[rows])
         max_steps = int(np.clip(_CELL_STEPS // model.genes.n_cells, _FEWEST_STEPS, _MOST_STEPS))
-        state, bounds = variational.improve(model, state, max_steps, _TOLERANCE, tick)
+        tolerance = _PILOT_TOLERANCE if rows is pilot else _TOLERANCE
+        state, bounds = variational.improve(model, state, max_steps, tolerance, tick)
     return model, state, bounds[:, 0].cpu().numpy()
 
 
