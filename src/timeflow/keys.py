@@ -20,6 +20,9 @@ MARKER = "marker"  # var
 FILES = "timeflow_files"  # uns
 PREPROCESSING = "timeflow_pp"  # uns
 CELL_SIZE = "cell_size"  # obs
+SUMMARY = "timeflow_summary"  # obsm and uns, where each row stands for a sample
+
+SHARED = "shared"  # The lineage label of cells before their last branch point.
 
 
 class _Slot:
@@ -63,6 +66,8 @@ class Keys:
 
     trends = _Slot()  # varm and uns
     novelty = _Slot()  # obs
+    novel = _Slot()  # obs
+    markers = _Slot()  # layers
     projection = _Slot()  # uns
     compare = _Slot()  # uns
 

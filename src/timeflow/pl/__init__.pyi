@@ -3,9 +3,11 @@ from ._convergence import convergence as convergence
 from ._density import density as density
 from ._distribution import distribution as distribution
 from ._heatmap import heatmap as heatmap
+from ._lineages import lineages as lineages
 from ._methods import methods as methods
 from ._paths import paths as paths
 from ._profiles import profiles as profiles
 from ._roughness import roughness as roughness
 from ._stages import stages as stages
 from ._trends import trends as trends
+from ._compare import compare as compare

@@ -24,6 +24,7 @@ from timeflow.core.paths.paper import paper_ordering
 from timeflow.core.paths.tree import Tree
 from timeflow.core.rows import distinct_rows
 from timeflow.progress import logged, logger
+from timeflow.tl._auto_root import automatic_root
 from timeflow.tl._density import FLOWS, density_results, fit, given_density
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ def pseudotime(
     root
         Where time starts: a cell's name, a position, a list of either, a boolean mask, a value in
         ``obs`` such as ``{"stage": "HSC"}``, or a signature such as ``{"CD34": "high", "CD38": "low"}``.
-        By default ``uns["iroot"]``.
+        ``"auto"`` looks for capture times, stem markers or transcriptional diversity, and raises an
+        error that lists candidates if the evidence is weak. By default ``uns["iroot"]``.
     method
         ``"consensus"`` averages many path trees through denoised cells. ``"paper"`` is the single
         tree of Liarou et al. (2025).
@@ -102,7 +104,8 @@ def pseudotime(
     ``obsp["timeflow_tree"]``, ``obsp["timeflow_weights"]``
         A shortest-path tree, with each step's length at [parent, child], and the edge costs behind it.
     ``uns["timeflow"]``
-        The settings, the names of the ``"roots"`` and ``"n_bridged"``.
+        The settings, the names of the ``"roots"`` and ``"n_bridged"``. With ``root="auto"``,
+        ``"auto_root"`` holds the evidence and the runners-up.
 
     Examples
     --------
@@ -123,7 +126,8 @@ def pseudotime(
             fitted = density_slots.density in adata.uns
             source = recorded_source(adata.uns[density_slots.density]) if fitted else graph_source
         features = read_cells(adata, source)
-        roots = _roots(adata, root, features, source)
+        automatic = isinstance(root, str) and root == "auto" and root not in adata.obs_names
+        roots = None if automatic else _roots(adata, root, features, source)
 
         log_density: Floats | None = None
         new_density: Results = {}
@@ -133,6 +137,9 @@ def pseudotime(
             log_density, new_density = _density(adata, density_slots, source, features, rng, device)
 
         cells = _cell_graph(features.values, links, n_neighbors, method)
+        evidence: dict[str, Any] = {}
+        if roots is None:
+            roots, evidence["auto_root"] = automatic_root(adata, cells, source.layer)
         results = _order(cells, log_density, roots, method, adata.obs_names, slots)
         n_bridged = int(results["obs"][slots.bridged].sum())
         if n_bridged:
@@ -142,19 +149,34 @@ def pseudotime(
                 slots.bridged,
             )
         listed = round(cells.distances.nnz / len(cells.points))
-        record = origin_record(source, features) | {
-            "method": method,
-            "weights": weights,
-            "roots": adata.obs_names[roots].to_numpy(dtype=object),
-            "n_bridged": n_bridged,
-            "connectivities_key": slots.connectivities,
-            "distances_key": slots.distances,
-            "params": {"n_neighbors": listed, "method": "gauss", "metric": "euclidean"}
-            | ({"use_rep": source.use_rep} if source.use_rep else {}),
-        }
+        record = (
+            origin_record(source, features)
+            | evidence
+            | {
+                "method": method,
+                "weights": weights,
+                "roots": adata.obs_names[roots].to_numpy(dtype=object),
+                "n_bridged": n_bridged,
+                "connectivities_key": slots.connectivities,
+                "distances_key": slots.distances,
+                "params": {"n_neighbors": listed, "method": "gauss", "metric": "euclidean"}
+                | ({"use_rep": source.use_rep} if source.use_rep else {}),
+            }
+        )
         adata = writable(adata, copy)
+        _drop_outdated_lineages(adata, slots, results["obs"][slots.pseudotime])
         written += store(adata, new_density) + store(adata, {**results, "uns": {key_added: record}})
     return adata if copy else None
+
+
+def _drop_outdated_lineages(adata: AnnData, slots: keys.Keys, time: Floats) -> None:
+    """Keep trends and plots from going by the branches of another ordering."""
+    if slots.lineages in adata.uns and not np.array_equal(adata.obs.get(slots.pseudotime), time):
+        del adata.uns[slots.lineages]
+        adata.obs.drop(columns=[slots.lineage, slots.weakly_attached], errors="ignore", inplace=True)
+        for key in (slots.fate_probabilities, slots.branch_masks):
+            adata.obsm.pop(key, None)
+        logger.warning("The lineages belonged to the former pseudotime. Run tf.tl.lineages again.")
 
 
 def _check_settings(

@@ -6,6 +6,7 @@ is measured on a sample of the queries, so that the recall holds whatever the sh
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -37,8 +38,10 @@ class Index:
         self.n_points = len(points)
         self._partitioned = self.n_points > 10 * _LIST_SIZE
         if self._partitioned:
-            centres = _kmeans(points, self.n_points // _LIST_SIZE)
-            used, self._home = np.unique(_nearest_centre(centres, points), return_inverse=True)
+            n_lists = self.n_points // _LIST_SIZE
+            centres = kmeans(points[: n_lists * _KMEANS_POINTS_PER_LIST], points[:n_lists])
+            centres = centres[_neighborly_order(centres)]
+            used, self._home = np.unique(nearest_centre(centres, points), return_inverse=True)
             self._centres = centres[used]
         else:
             self._home = np.arange(self.n_points) // _LIST_SIZE
@@ -61,7 +64,7 @@ class Index:
         """Find the `k` nearest points of each query."""
         if not self._partitioned or len(queries) * self.n_points <= EXACT_PAIRS:
             return self._search_all(queries, k)
-        home = self._home if queries is self._points else _nearest_centre(self._centres, queries)
+        home = self._home if queries is self._points else nearest_centre(self._centres, queries)
         reach, n_lists = self._calibrate(queries, home, k)
         by_home = np.argsort(home, kind="stable")
         groups = np.split(by_home, np.flatnonzero(np.diff(home[by_home])) + 1)
@@ -129,21 +132,23 @@ def _empty_result(n_queries: int, k: int) -> Neighbors:
     return Neighbors(np.zeros((n_queries, k), np.int32), np.full((n_queries, k), FAR, np.float32))
 
 
-def _nearest_centre(centres: Floats, points: Floats) -> Ints:
+def nearest_centre(centres: Floats, points: Floats) -> Ints:
+    """Assign each point to a centre."""
     return Index(centres).search(points, 1).indices[:, 0]
 
 
-def _kmeans(points: Floats, n_centres: int) -> Floats:
-    sample, centres = points[: n_centres * _KMEANS_POINTS_PER_LIST], points[:n_centres]
+def group_means(group: Ints, values: Any) -> Floats:
+    """Average the rows of each group. Groups are numbered from 0, and none is empty."""
+    shares = (1 / np.bincount(group)).astype(np.result_type(values.dtype, np.float32))[group]
+    means = sparse.csc_array((shares, group, np.arange(len(group) + 1))) @ values
+    return means.toarray() if sparse.issparse(means) else means
+
+
+def kmeans(points: Floats, centres: Floats) -> Floats:
+    """Improve `centres` by a few rounds of Lloyd's algorithm, dropping those that lose all points."""
     for _ in range(_KMEANS_ROUNDS):
-        used, home, sizes = np.unique(
-            _nearest_centre(centres, sample), return_inverse=True, return_counts=True
-        )
-        members = sparse.csr_array(
-            (1 / sizes[home], (home, np.arange(len(sample)))), (len(used), len(sample))
-        )
-        centres = (members @ sample).astype(np.float32)
-    return centres[_neighborly_order(centres)]
+        centres = group_means(np.unique(nearest_centre(centres, points), return_inverse=True)[1], points)
+    return centres
 
 
 def _neighborly_order(centres: Floats) -> Ints:

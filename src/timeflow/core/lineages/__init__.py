@@ -1,0 +1,1 @@
+"""Terminal states, the tree that leads to them, and each cell's fate."""

@@ -1,0 +1,88 @@
+"""Summarise the cell graph as a few hundred small states, and the edges between them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from timeflow.core.arrays import Floats, Ints, Mask
+from timeflow.core.graph.graph import Graph, Walk
+from timeflow.core.graph.index import group_means, kmeans, nearest_centre
+from timeflow.core.rows import row_hashes
+
+_MAX_STATES, _CELLS_PER_STATE, _FEWEST_CELLS = 300, 25, 5
+_SAMPLE = 40_000
+_DENOISING = 3
+_PARTS_TRIED, _DOUBLET_MISFIT = 60, 0.4
+
+
+@dataclass(frozen=True)
+class States:
+    """Each cell's state in `of_cell`; each state's `size` and `centre`; and the `edges` between each two."""
+
+    of_cell: Ints
+    size: Ints
+    centre: Floats
+    edges: Floats
+    noise: float
+    """The usual distance from a cell to its state's centre."""
+
+    def means(self, values: Floats) -> Floats:
+        """Average the cells' values in each state."""
+        return group_means(self.of_cell, values)
+
+    @property
+    def volume(self) -> Floats:
+        """Count the edges at each state's cells."""
+        return self.edges.sum(axis=1)
+
+    def distances(self, state: int) -> Floats:
+        """Measure from a state to all states, in units of the noise."""
+        return np.linalg.norm(self.centre - self.centre[state], axis=1) / max(self.noise, 1e-30)
+
+    @cached_property
+    def doublets(self) -> Mask:
+        """Flag the states that look like two larger ones at once: each marker as bright as in either."""
+        flagged = np.zeros(len(self.size), bool)
+        for state, centre in enumerate(self.centre):
+            distances = self.distances(state)
+            parts = np.flatnonzero((distances > 2) & (self.size > self.size[state]))
+            too_bright = np.linalg.norm(np.maximum(self.centre[parts] - centre, 0), axis=1)
+            parts = parts[np.argsort(too_bright)[:_PARTS_TRIED]]
+            misfit = centre - np.maximum(self.centre[parts, None], self.centre[parts])
+            # Two cells' light adds up, so all markers are a little brighter still.
+            misfit -= np.maximum(misfit.mean(axis=2, keepdims=True), 0)
+            nearer_part = np.minimum.outer(distances[parts], distances[parts]) * self.noise
+            flagged[state] = (np.linalg.norm(misfit, axis=2) < _DOUBLET_MISFIT * nearer_part).any()
+        return flagged
+
+
+def find_states(graph: Graph, walk: Walk, values: Floats) -> States:
+    """Cluster the denoised cells. The result depends on neither a seed nor the order of the rows."""
+    denoised = walk.average(values, _DENOISING)
+    sampled = np.argsort(row_hashes(values))[:_SAMPLE]
+    sample = denoised[sampled]
+    centres = kmeans(sample, _spread_seeds(sample, min(_MAX_STATES, max(2, len(sample) // _CELLS_PER_STATE))))
+    sizes = np.bincount(nearest_centre(centres, sample), minlength=len(centres))
+    centres = centres[sizes >= min(_FEWEST_CELLS, sizes.max())]
+    state = np.unique(nearest_centre(centres, denoised), return_inverse=True)[1].astype(np.int32)
+
+    members = sparse.csr_array((np.ones(len(state), np.float32), state, np.arange(len(state) + 1)))
+    edges = (members.T.tocsr() @ (graph.matrix() @ members)).toarray().astype(float)
+    centres = group_means(state, values)
+    noise = np.median(np.linalg.norm(values[sampled] - centres[state[sampled]], axis=1))
+    return States(state, np.bincount(state), centres, edges, float(noise))
+
+
+def _spread_seeds(points: Floats, n_seeds: int) -> Floats:
+    """Seed k-means as k-means++ does, which gives a rare lineage more than its share of the states."""
+    rng = np.random.default_rng(0)
+    seeds, squared = [0], np.full(len(points), np.inf)
+    while len(seeds) < n_seeds:
+        offsets = points - points[seeds[-1]]
+        squared = np.minimum(squared, np.einsum("ij,ij->i", offsets, offsets))
+        if not squared.any():
+            break
+        seeds.append(rng.choice(len(points), p=squared / squared.sum()))
+    return points[seeds]

@@ -1,0 +1,173 @@
+"""The tree of lineages along pseudotime."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from scipy.ndimage import gaussian_filter1d
+
+from timeflow import keys
+from timeflow.access.columns import read_pseudotime
+from timeflow.access.inputs import entry
+from timeflow.core.arrays import Floats, Ints, Mask
+from timeflow.pl._cells import Coloring
+from timeflow.pl._colors import UNLABELLED
+from timeflow.pl._figure import (
+    GUIDE,
+    INK,
+    SMALL_TEXT_SIZE,
+    AxesLike,
+    Drawn,
+    finish,
+    label,
+    literal,
+    panels,
+    time_label,
+)
+
+_BINS = 200
+_SMOOTHING = 2.0  # bins
+_WIDEST = 0.62  # of the space between two lineages
+_BEND = 0.08  # The pseudotime over which a branch leaves its parent.
+
+
+def lineages(
+    adata: AnnData,
+    *,
+    color: str | None = None,
+    key: str = keys.TIMEFLOW,
+    layer: str | None = None,
+    ax: AxesLike | None = None,
+    show: bool | None = None,
+) -> Drawn:
+    """Draw the tree of lineages along pseudotime.
+
+    A branch's width grows with the square root of its number of cells, so that rare stages stay
+    visible. Weakly attached populations are drawn apart, with no line to the root.
+
+    Parameters
+    ----------
+    adata
+        Cells with the results of :func:`timeflow.tl.lineages`.
+    color
+        An ``obs`` column, whose labels share each branch's width, or a marker, whose mean shades it.
+        By default the lineage.
+    key
+        The prefix of the slots read.
+    layer
+        The layer with the marker's values, instead of ``X``.
+    ax
+        The axes to draw on.
+    show
+        Show the figure. By default it is shown unless `ax` is given.
+
+    Returns
+    -------
+    The axes, if the figure is not shown.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(5_000)
+    >>> tf.tl.pseudotime(adata, root=adata.uns["root"])
+    >>> tf.tl.lineages(adata)
+    >>> ax = tf.pl.lineages(adata, color="stage", show=False)
+    """
+    slots = keys.Keys(key)
+    if slots.lineages not in adata.uns:
+        raise KeyError(f"adata.uns has no {slots.lineages!r}. Run tf.tl.lineages first.")
+    record = adata.uns[slots.lineages]
+    segments, leads_to, terminals = record["segments"], record["leads_to"], record["terminals"]
+    time = read_pseudotime(adata, slots.pseudotime)
+    coloring = Coloring.of(adata, color or slots.lineage, layer)
+    if color is None:
+        shades = [
+            UNLABELLED if name == keys.SHARED else c
+            for name, c in zip(coloring.names, coloring.colors, strict=True)
+        ]
+        coloring = replace(coloring, colors=shades)
+    fates, masks = (
+        entry(adata.obsm, k, "obsm").to_numpy() for k in (slots.fate_probabilities, slots.branch_masks)
+    )
+    segment_of = _segments(time, fates * masks, segments, leads_to)
+    counts = _counts(time, segment_of, len(segments), coloring)
+    widths = _WIDEST * np.sqrt(counts.sum(axis=2) / counts.sum(axis=2).max())
+
+    # Lineages take their rows in the order in which the tree reaches them.
+    order = leads_to[leads_to.sum(axis=1) == 1].argmax(axis=1)
+    order = order[np.argsort(terminals["weakly_attached"].to_numpy()[order], kind="stable")]
+    rows = -np.argsort(order).astype(float)
+    heights = leads_to @ rows / leads_to.sum(axis=1)
+
+    (panel,) = axes = panels(1, ax, size=(5.2, max(2.2, 0.8 + 0.45 * len(rows))))
+    grid = (np.arange(_BINS) + 0.5) / _BINS
+    middles: list[Floats] = []
+    for index, (parent, start, end) in enumerate(
+        segments[["parent", "start", "end"]].itertuples(index=False)
+    ):
+        leaving = np.clip((grid - start) / _BEND, 0, 1)
+        before = heights[index] if parent < 0 else middles[parent]
+        middles.append(before + (heights[index] - before) * leaving**2 * (3 - 2 * leaving))
+        span = (grid >= start - 1 / _BINS) & (grid <= end)
+        panel.plot(grid[span], middles[index][span], color=GUIDE, linewidth=0.7, zorder=1)
+        _draw_band(panel, grid, middles[index], widths[index], counts[index], coloring)
+
+    for row, (name, terminal) in zip(rows, terminals.iterrows(), strict=True):
+        text = literal(name) + (" (weakly attached)" if terminal["weakly_attached"] else "")
+        side = "right" if terminal["pseudotime"] > 0.6 else "left"
+        place = min(terminal["pseudotime"] + (0.04 if side == "right" else -0.04), 1), row + _WIDEST / 2
+        panel.text(*place, text, ha=side, va="bottom", fontsize=SMALL_TEXT_SIZE, color=INK)
+    panel.spines["left"].set_visible(False)
+    panel.set(xlim=(0, 1), ylim=(rows.min() - 0.45, 0.65), yticks=[])
+    label(panel, x=time_label(slots.pseudotime))
+    if color is not None:
+        coloring.explain(axes, ax)
+    return finish(axes, ax, show)
+
+
+def _segments(time: Floats, fates: Floats, segments: pd.DataFrame, leads_to: Mask) -> Ints:
+    """Find the segment that each cell has reached on the way to its likeliest fate, or −1 if it has none."""
+    likeliest = fates.argmax(axis=1)
+    segment_of = np.full(len(time), -1)
+    for index, (parent, start) in enumerate(zip(segments["parent"], segments["start"], strict=True)):
+        # Parents come before their children.
+        segment_of[leads_to[index][likeliest] & ((time >= start) | (parent < 0))] = index
+    return np.where(fates.any(axis=1), segment_of, -1)
+
+
+def _counts(time: Floats, segment_of: Ints, n_segments: int, coloring: Coloring) -> Floats:
+    """Count cells by segment, bin of time and colour, grey first, smoothed along time."""
+    placed = (segment_of >= 0) & np.isfinite(time)
+    bins = (time[placed] * _BINS).astype(np.intp).clip(0, _BINS - 1)
+    shape = n_segments, _BINS, len(coloring.colors) + 1
+    flat = np.ravel_multi_index((segment_of[placed], bins, coloring.codes[placed] + 1), shape)
+    counts = np.bincount(flat, minlength=np.prod(shape)).reshape(shape)
+    return gaussian_filter1d(counts.astype(float), _SMOOTHING, axis=1, truncate=2)
+
+
+def _draw_band(
+    panel: Axes, grid: Floats, middle: Floats, width: Floats, counts: Floats, coloring: Coloring
+) -> None:
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1e-12)
+    low = middle - width / 2
+    if coloring.scale is None:
+        borders = low[:, None] + width[:, None] * np.cumsum(np.pad(shares, ((0, 0), (1, 0))), axis=1)
+        for code in np.flatnonzero(counts.any(axis=0)):
+            shade = [UNLABELLED, *coloring.colors][code]
+            panel.fill_between(
+                grid, borders[:, code], borders[:, code + 1], color=shade, linewidth=0, zorder=2
+            )
+        return
+    filled = np.flatnonzero((width[:-1] > 0) & (width[1:] > 0))
+    mean_code = shares[:, 1:] @ np.arange(len(coloring.colors)) / np.maximum(1 - shares[:, 0], 1e-12)
+    shades = [coloring.colors[round(mean_code[i])] for i in filled]
+    high = low + width
+    slices = [
+        [(grid[i], low[i]), (grid[i + 1], low[i + 1]), (grid[i + 1], high[i + 1]), (grid[i], high[i])]
+        for i in filled
+    ]
+    panel.add_collection(
+        PolyCollection(slices, facecolors=shades, edgecolors=shades, linewidths=0.3, zorder=2)
+    )

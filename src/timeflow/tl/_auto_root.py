@@ -1,0 +1,90 @@
+"""Choose a root from the evidence at hand, or say why none can be chosen."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow.access.captures import read_captures
+from timeflow.access.inputs import dense, expression
+from timeflow.access.markers import matching_markers
+from timeflow.core.arrays import Floats, Ints
+from timeflow.core.graph.bridges import bridge
+from timeflow.core.graph.cells import CellGraph
+from timeflow.core.graph.graph import Graph, Walk
+from timeflow.core.lineages import stemness
+from timeflow.core.lineages.naming import marker_names
+from timeflow.core.lineages.states import States, find_states
+from timeflow.core.signature import most_typical
+from timeflow.progress import logger
+
+_CAPTURE_COLUMN = re.compile(
+    r"(capture|collection)?[ _.]?(time|time[ _.]?point|hours?|days?|weeks?)|capture", re.I
+)
+_MAX_CAPTURES = 30  # More values than this are a cytometer's clock.
+_MIN_GENES = 1_000
+_CANDIDATES = 5
+
+
+def automatic_root(adata: AnnData, cells: CellGraph, layer: str | None) -> tuple[Ints, dict[str, Any]]:
+    """Give the root's position, and the evidence and candidates to store."""
+    graph, _ = bridge(Graph.undirected(cells.distances), cells.points, np.array([0]))
+    states = find_states(graph, Walk(graph), cells.points)
+    rows = cells.distinct.cells
+    matrix = expression(adata, layer)[rows] if adata.n_vars and (layer or adata.X is not None) else None
+
+    doubted = []
+    for evidence in _evidence(adata, states, matrix, rows):
+        if evidence.doubt is None:
+            break
+        doubted.append(evidence)
+    else:
+        evidence = doubted[0]
+
+    ranked = stemness.runners_up(states, evidence.score, _CANDIDATES)
+    chosen = rows[[most_typical(np.flatnonzero(states.of_cell == state), cells.points) for state in ranked]]
+    candidates = pd.DataFrame(
+        {"cell": adata.obs_names[chosen].to_numpy(dtype=object), "score": evidence.score[ranked]}
+    )
+    if matrix is not None:
+        levels = np.nan_to_num(states.means(matrix))
+        candidates["markers"] = marker_names(levels[ranked], np.median(levels, axis=0), list(adata.var_names))
+    if evidence.doubt is not None:
+        reasons = "; ".join(str(weak.doubt) for weak in doubted[: max(1, len(doubted) - 1)])
+        raise ValueError(
+            f"The evidence for a root is too weak: {reasons}. Name the root yourself. "
+            f"The candidates, by {evidence.basis}, are:\n{candidates.round(2).to_string(index=False)}"
+        )
+    logger.info("The root is %s, by %s.", candidates["cell"][0], evidence.basis)
+    return chosen[:1], {"evidence": evidence.basis, "candidates": candidates}
+
+
+def _evidence(adata: AnnData, states: States, matrix: Any, rows: Ints) -> Iterator[stemness.Evidence]:
+    """Yield what there is, from the most trusted kind to the least."""
+    for key in adata.obs.columns:
+        if _CAPTURE_COLUMN.fullmatch(str(key)) and 2 <= adata.obs[key].nunique() <= _MAX_CAPTURES:
+            try:
+                codes = read_captures(adata, key).codes
+            except ValueError:
+                continue
+            yield stemness.from_captures(states, codes[rows], key)
+    if matrix is not None:
+        if by_markers := stemness.from_markers(states, _known_markers(list(adata.var_names), matrix)):
+            yield by_markers
+        if adata.n_vars >= _MIN_GENES and matrix.min() == 0:
+            yield stemness.from_diversity(states, np.asarray((matrix > 0).sum(axis=1), float).ravel())
+    yield stemness.from_shape(states, _CANDIDATES)
+
+
+def _known_markers(panel: list[str], matrix: Any) -> dict[str, Floats]:
+    known = stemness.PLURIPOTENT | stemness.STEM | stemness.COMMITTED | stemness.ENDOTHELIAL
+    found = {}
+    for name, aliases in known.items():
+        for spelling in (name, *aliases):
+            if len(columns := matching_markers(spelling, panel)) == 1:
+                found[name] = np.nan_to_num(dense(matrix[:, columns])[:, 0])
+                break
+    return found

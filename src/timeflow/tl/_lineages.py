@@ -1,0 +1,232 @@
+"""Split an ordering into lineages."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.cells import Cells, select_cells
+from timeflow.access.columns import read_pseudotime
+from timeflow.access.fitted import FORMAT_VERSION, is_current, recorded_source
+from timeflow.access.inputs import Features, Source, entry, expression, read_features
+from timeflow.access.markers import suggest
+from timeflow.access.outputs import Results, store, writable
+from timeflow.core.arrays import Ints
+from timeflow.core.graph.graph import Graph
+from timeflow.core.lineages.fates import Fates, find_fates
+from timeflow.core.lineages.naming import marker_names
+from timeflow.progress import logged
+
+
+def lineages(
+    adata: AnnData,
+    terminals: Mapping[str, Cells] | Sequence[Cells] | Cells | None = None,
+    *,
+    key: str = keys.TIMEFLOW,
+    copy: bool = False,
+) -> AnnData | None:
+    """Find the terminal states, the tree that leads to them, and each cell's fate.
+
+    It uses no labels and no random numbers. Linear data gives one lineage.
+
+    Parameters
+    ----------
+    adata
+        Cells that :func:`pseudotime` has ordered.
+    terminals
+        The terminal states, if you know them, each in any form that ``root=`` takes: a list of them, or a
+        mapping from their names, such as ``{"B": {"CD20": "high"}, "Mono": "cell_9"}``.
+        ``{"stage": ["B", "Mono"]}`` gives one for each label. By default they are found.
+    key
+        The ``key_added`` of :func:`pseudotime`, and the prefix of the slots written.
+    copy
+        Return a changed copy, instead of changing `adata`.
+
+    Returns
+    -------
+    ``None``, or the copy, with:
+
+    ``obs["timeflow_lineage"]``
+        The lineage, by default named after its markers, or ``"shared"`` before the cell's last branch
+        point. It is missing for cells on the way to none of the terminal states.
+    ``obs["timeflow_weakly_attached"]``
+        Whether the cell is in a population that hardly touches the root's descendants. Such a
+        population gets lineages of its own, and its pseudotime says little about its maturity.
+    ``obsm["timeflow_fate_probabilities"]``
+        Cells × lineages. Rows sum to 1.
+    ``obsm["timeflow_branch_masks"]``
+        Cells × lineages: whether the cell lies on the way to that terminal state.
+    ``uns["timeflow_lineages"]``
+        ``"terminals"``, a table of the lineages. ``"segments"``, the tree: each stretch's ``start`` and
+        ``end`` in pseudotime and its ``parent`` row, or −1. ``"leads_to"``, segments × lineages.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(5_000, n_lineages=2)
+    >>> tf.tl.pseudotime(adata, root=adata.uns["root"])
+    >>> tf.tl.lineages(adata)
+    >>> adata.obsm["timeflow_fate_probabilities"].shape
+    (5000, 2)
+    """
+    slots = keys.Keys(key)
+    with logged("lineages") as written:
+        source, features = _ordered_input(adata, slots)
+        time = read_pseudotime(adata, slots.pseudotime)
+        names, groups = _terminal_cells(adata, terminals, features, source)
+        weights = entry(adata.obsp, slots.weights, "obsp")
+        origin = pd.Categorical(entry(adata.obs, slots.origin, "obs")).codes
+        fates = find_fates(
+            Graph(weights.indptr, weights.indices),
+            features.values,
+            time,
+            origin,
+            np.flatnonzero(time == 0),
+            groups,
+        )
+        results = _results(
+            adata, slots, fates, _checked(names or _default_names(adata, source, features, fates, time))
+        )
+        adata = writable(adata, copy)
+        adata.uns.pop(keys.colors(slots.lineage), None)
+        written += store(adata, results)
+    return adata if copy else None
+
+
+def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys.TIMEFLOW) -> None:
+    """Rename lineages in all the slots of :func:`lineages`. Run :func:`trends` after it, not before.
+
+    Parameters
+    ----------
+    adata
+        Cells with lineages.
+    names
+        The new name for each lineage that is to change. A slash is stored as ``_``.
+    key
+        The prefix of the slots.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(2_000, n_lineages=1)
+    >>> tf.tl.pseudotime(adata, root=adata.uns["root"])
+    >>> tf.tl.lineages(adata)
+    >>> (found,) = adata.obsm["timeflow_fate_probabilities"]
+    >>> tf.tl.rename_lineages(adata, {found: "Neutrophil"})
+    >>> list(adata.obs["timeflow_lineage"].cat.categories)
+    ['Neutrophil']
+    """
+    slots = keys.Keys(key)
+    record = dict(entry(adata.uns, slots.lineages, "uns"))
+    old = list(record["terminals"].index)
+    for name in names:
+        if name not in old:
+            raise KeyError(f"There is no lineage {name!r}. {suggest(name, old)}")
+    new = dict(zip(old, _checked([names.get(name, name) for name in old]), strict=True))
+    record["terminals"] = record["terminals"].rename(index=new)
+    results: Results = {
+        "obs": {slots.lineage: adata.obs[slots.lineage].cat.rename_categories(new)},
+        "obsm": {
+            k: adata.obsm[k].rename(columns=new) for k in (slots.fate_probabilities, slots.branch_masks)
+        },
+        "uns": {slots.lineages: record},
+    }
+    store(writable(adata, copy=False), results)
+
+
+def _ordered_input(adata: AnnData, slots: keys.Keys) -> tuple[Source, Features]:
+    if slots.prefix not in adata.uns:
+        raise KeyError(f"adata.uns has no {slots.prefix!r}. Run tf.tl.pseudotime first.")
+    source = recorded_source(adata.uns[slots.prefix])
+    features = read_features(adata, source)
+    if not is_current(adata.uns[slots.prefix], features):
+        raise ValueError(
+            "The graph is stale: the cells or their values have changed. Run tf.tl.pseudotime again."
+        )
+    return source, features
+
+
+def _terminal_cells(
+    adata: AnnData, terminals: Any, features: Features, source: Source
+) -> tuple[list[str] | None, list[Ints] | None]:
+    """Give the terminal states' names, if they have any, and their cells."""
+    if terminals is None:
+        return None, None
+    names = None
+    if (
+        isinstance(terminals, Mapping)
+        and len(terminals) == 1
+        and (column := next(iter(terminals))) in adata.obs
+    ):
+        labels = np.atleast_1d(terminals[column]).tolist()
+        names, states = list(map(str, labels)), [{column: label} for label in labels]
+    elif isinstance(terminals, Mapping) and not any(
+        str(level).lower() in ("high", "low") for level in terminals.values()
+    ):
+        names, states = list(map(str, terminals)), list(terminals.values())
+    elif isinstance(terminals, list | tuple) and pd.api.types.infer_dtype(terminals) != "boolean":
+        states = list(terminals)
+    else:
+        states = [terminals]
+    if not states:
+        raise ValueError("terminals= is empty. Name at least one, or leave it out to have them found.")
+    return names, [
+        select_cells(adata, state, features.values, source.layer, "terminal state") for state in states
+    ]
+
+
+def _default_names(
+    adata: AnnData, source: Source, features: Features, fates: Fates, time: np.ndarray
+) -> list[str]:
+    levels, markers = fates.states.centre, features.names
+    # Genes make better names than principal components do.
+    if source.use_rep is not None and adata.X is not None and adata.n_vars:
+        levels, markers = np.nan_to_num(fates.states.means(expression(adata))), list(adata.var_names)
+    return marker_names(levels[fates.tips], levels[fates.states.of_cell[time.argmin()]], markers)
+
+
+def _checked(names: list[str]) -> list[str]:
+    stored = [keys.storable(name) for name in names]
+    if len({*stored, keys.SHARED, ""}) != len(stored) + 2:
+        raise ValueError(
+            f"Lineages need different names, other than {keys.SHARED!r} and '', but they are {stored}."
+        )
+    return stored
+
+
+def _results(adata: AnnData, slots: keys.Keys, fates: Fates, names: list[str]) -> Results:
+    n_lineages = fates.masks.sum(axis=1)
+    codes = np.select([n_lineages == 1, n_lineages > 1], [fates.masks.argmax(axis=1), len(names)], default=-1)
+    labels = pd.Categorical.from_codes(codes, [*names, keys.SHARED] if (n_lineages > 1).any() else names)
+    time = adata.obs[slots.pseudotime].to_numpy()
+    tip_cells = [np.flatnonzero(fates.states.of_cell == tip) for tip in fates.tips]
+    last = [cells[np.argsort(time[cells])[len(cells) // 2]] for cells in tip_cells]
+    terminals = pd.DataFrame(
+        {
+            "cell": adata.obs_names[last].to_numpy(dtype=object),
+            "pseudotime": time[last],
+            "n_cells": np.bincount(codes + 1, minlength=len(names) + 1)[1 : len(names) + 1],
+            "weakly_attached": [fates.weak[cells].mean() > 0.5 for cells in tip_cells],
+        },
+        index=names,
+    )
+    segments = pd.DataFrame(
+        [(-1 if s.parent is None else s.parent, float(s.start), float(s.end)) for s in fates.segments],
+        columns=["parent", "start", "end"],
+    )
+    leads_to = np.array([np.isin(np.arange(len(names)), s.lineages) for s in fates.segments])
+    record = {
+        "format_version": FORMAT_VERSION,
+        "terminals": terminals,
+        "segments": segments,
+        "leads_to": leads_to,
+    }
+    return {
+        "obs": {slots.lineage: labels, slots.weakly_attached: fates.weak},
+        "obsm": {
+            slots.fate_probabilities: pd.DataFrame(fates.probabilities, adata.obs_names, names),
+            slots.branch_masks: pd.DataFrame(fates.masks, adata.obs_names, names),
+        },
+        "uns": {slots.lineages: record},
+    }
