@@ -89,10 +89,9 @@ def held_out():
         for sign in (1, -1):
             course.obs["by_mean"] = np.lexsort([sign * seen.X.mean(axis=1), course.obs[key]]).argsort()
             by_mean.append(tf.metrics.roughness(course, "by_mean", genes=hidden, n_permutations=2))
-        print(
-            f"{name}: roughness {test['roughness']:.3f}, null {test['null_mean']:.3f}, p {test['p_value']:.3f}, "
-            f"by mean expression {min(other.summary['roughness'] for other in by_mean):.3f}; {inference_of(seen)}"
-        )
+        rival = min(other.summary["roughness"] for other in by_mean)
+        line = "roughness {roughness:.3f}, null {null_mean:.3f}, p {p_value:.3f}".format(**test)
+        print(f"{name}: {line}, by mean expression {rival:.3f}; {inference_of(seen)}")
 
 
 def pairs():

@@ -1,4 +1,4 @@
-"""DeLorean beside the paper's dense model in NumPyro: ``python benchmarks/delorean_baseline.py [advi] [nuts]``.
+"""DeLorean beside the dense model in NumPyro: ``python benchmarks/delorean_baseline.py [advi] [nuts]``.
 
 Both fit Shalek's 307 cells × 74 genes with the same priors. The baseline's compilation is not timed, and its
 runs are cut short in ways that flatter it, so the ratios are lower bounds.
@@ -68,9 +68,7 @@ def advi(course):
     print(
         f"variational: {ours:.2f} s. ADVI: {theirs:.0f} s for {ADVI_STEPS} steps. Ratio {theirs / ours:.0f}."
     )
-    print(
-        f"  ADVI's bound over its run: {trace}; ours: {course.uns['delorean']['diagnostics']['bounds'][-1]:.0f}"
-    )
+    print(f"  ADVI's bounds: {trace}; ours: {course.uns['delorean']['diagnostics']['bounds'][-1]:.0f}")
 
 
 def nuts(course):

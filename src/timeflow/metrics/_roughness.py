@@ -117,17 +117,16 @@ def roughness(
     captures = np.unique(captures[cells], return_inverse=True)[1].astype(np.int16)
     fitted = np.asarray(adata.var.get(slots.fitted, np.zeros(adata.n_vars)), dtype=bool)
     matrix = expression(adata, layer)[cells]
+    most = _DEFAULT_GENES if genes is None else adata.n_vars
     if genes is None:
         unseen = ~fitted & np.asarray(adata.var.get(slots.psi, 1) > 0)
-        candidates, most = np.flatnonzero(unseen if unseen.any() else np.ones_like(fitted)), _DEFAULT_GENES
-    else:
-        candidates, most = find_genes(adata, genes), adata.n_vars
-    tested = choose_genes(matrix, adata.var_names, captures, candidates, most)
+        genes = unseen if unseen.any() else np.ones_like(fitted)
+    tested = choose_genes(matrix, adata.var_names, captures, find_genes(adata, genes), most)
     values = standardised(dense(tested.matrix[:, tested.chosen]))
 
     by_gene = gene_roughness(values, time[cells], rng).astype(np.float64)
     null = mean_roughness(values, np.broadcast_to(captures[:, None], (len(cells), n_permutations)), rng)
-    draws = np.empty(0)
+    draws: Floats = np.empty(0)
     if own.draws in adata.obsm:
         stored = adata.obsm[own.draws]
         draws = mean_roughness(values, stored[cells, :: 1 + (stored.shape[1] - 1) // _MOST_DRAWS], rng)

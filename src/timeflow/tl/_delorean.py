@@ -24,6 +24,7 @@ from timeflow.tl._delorean_results import drop_chains, results, warn_if_unreliab
 
 _FEWEST_CELLS = 3
 _FEWEST_SWEEPS = 20
+_MOST_SIGMAS_FROM_ZERO = 1e5  # Draws are stored in single precision.
 
 
 def delorean(
@@ -87,7 +88,7 @@ def delorean(
     n_chains
         The number of MCMC chains.
     n_sweeps
-        The length of each chain after warm-up. By default it grows from 500 to 4,000 until R-hat is good.
+        The length of each chain after warm-up. By default it grows from 500 to 8,000 until R-hat is good.
     key_added
         The prefix of the results.
     rng
@@ -183,6 +184,11 @@ def _time_prior(captures: Captures, sigma_tau: Any, truncate: float | None) -> T
     if sigma_tau is not None:
         sigma = captures.per_capture(sigma_tau, sigma)
     _require_positive(sigma_tau=sigma, truncate=truncate)
+    if np.any(np.abs(captures.times) > _MOST_SIGMAS_FROM_ZERO * sigma):
+        raise ValueError(
+            f"Capture times as large as {np.abs(captures.times).max():g} leave no precision for a sigma_tau "
+            f"of {sigma.min():g}. Count time from the start of the experiment, or raise sigma_tau."
+        )
     return TimePrior(captures.times, sigma, min(truncate or np.inf, WIDEST_TRUNCATION))
 
 

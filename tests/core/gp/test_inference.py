@@ -5,11 +5,11 @@ import torch
 from scipy import sparse, stats
 
 import timeflow as tf
-from timeflow.core.gp import variational
+from timeflow.core.gp import mcmc, variational
 from timeflow.core.gp.cells import Likelihood
 from timeflow.core.gp.grid import first_edges
 from timeflow.core.gp.kernel import Kernel
-from timeflow.core.gp.model import Model
+from timeflow.core.gp.model import Model, State
 from timeflow.core.gp.moments import CaptureMoments
 from timeflow.core.gp.priors import Priors, TimePrior, VariancePrior, rough_log_variances
 from timeflow.core.gp.search import untangle
@@ -57,12 +57,31 @@ def test_expected_counts_match_a_table_of_normal_densities():
         assert float(divergence) == pytest.approx(stats.entropy(posterior, prior, axis=1).sum(), abs=0.01)
 
 
-def test_a_stretch_that_runs_backwards_is_turned_round():
+@pytest.fixture(scope="module")
+def backwards():
     course = tf.datasets.simulated_time_course(150, 60, hours=[0, 12, 24], length_scale=12, noise=0.5)
     model = model_of(course)
     state, _ = variational.improve(model, variational.anneal(model), 50, 1e-4)
     mirror = np.where(np.abs(model.times - 12) < 7, 24 - model.times, model.times)
     tangled, _ = variational.improve(model, state.at(model.times, mirror), 50, 1e-4)
+    return course, model, state, tangled
+
+
+def test_a_chain_stranded_in_a_poor_mode_starts_again(backwards, monkeypatch):
+    monkeypatch.setattr(mcmc, "_WARM_UP", np.ones(20))
+    monkeypatch.setattr(mcmc, "_CHECKS", (200,))
+    course, model, state, _ = backwards
+    mirror = np.where(model.times > 12, 36 - model.times, model.times)
+    tangled, _ = variational.improve(model, state.at(model.times, mirror), 50, 1e-4)
+    start = State(*map(torch.cat, zip(state, state, state, tangled, strict=True)))
+    summary, chains = mcmc.sample(model, start, 4, None, torch.Generator().manual_seed(0), lambda: None)
+    assert chains.n_restarts >= 1
+    assert np.ptp(chains.log_posterior.mean(axis=1)) < 15
+    assert np.std(summary[:, 0] - course.obs["true_time"]) < 1.5
+
+
+def test_a_stretch_that_runs_backwards_is_turned_round(backwards):
+    course, model, _, tangled = backwards
     before, after = (
         np.std(variational.mean_times(model, fit)[0].numpy() - course.obs["true_time"])
         for fit in (tangled, untangle(model, tangled))

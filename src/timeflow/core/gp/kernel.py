@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy.interpolate import make_interp_spline
 
 from timeflow.core.arrays import Floats
 
 MAX_RANK = 128
 _ANCHORS = 256
+_GAPS_BEYOND = 3
 _MIN_RANK = 8
 _ROUNDING = 1e-13
 
@@ -43,7 +43,12 @@ class Kernel:
         if self.landmarks is None:
             return times
         even = np.linspace(self.landmarks[0], self.landmarks[-1], len(self.landmarks))
-        return (times + make_interp_spline(self.landmarks, even, k=1)(times)) / 2
+        # Cells stray past the first and last landmarks, so the pace there is kept up for a few more gaps.
+        uneven, even = (
+            np.r_[x[0] - _GAPS_BEYOND * (x[1] - x[0]), x, x[-1] + _GAPS_BEYOND * (x[-1] - x[-2])]
+            for x in (self.landmarks, even)
+        )
+        return times + np.interp(times, uneven, even - uneven) / 2
 
     def __call__(self, left: Floats, right: Floats) -> Floats:
         """Correlate each time of `left` (rows) with each of `right` (columns)."""

@@ -16,7 +16,8 @@ from timeflow.core.gp.variational import Tick
 # Chains start from one fit. Halving the likelihood sends them apart, and over low barriers.
 _WARM_UP = np.r_[np.linspace(0.5, 1, 200), np.ones(100)]
 _SETTLING = np.ones(100)
-_CHECKS = (500, 1_000, 1_500, 2_000, 3_000, 4_000)
+_CHECKS = (500, 1_000, 1_500, 2_000, 3_000, 4_000, 6_000, 8_000)
+_LONG_RUN, _NEARLY_GOOD_RHAT = 4_000, 1.15
 _KEPT_DRAWS = 500
 _ENOUGH_RHAT = GOOD_RHAT - 0.005
 _TWO_MODES_RHAT = 1.3
@@ -76,9 +77,10 @@ def sample(
 ) -> tuple[Floats, Chains]:
     """Give each cell's summary, and the draws. Without `n_sweeps`, run until R-hat is good or cannot be.
 
-    A chain that is stranded in a far less probable mode than another starts again from that one.
+    The chains take turns among the fits in `start`. One that is stranded in a far less probable mode than
+    another starts again from that one.
     """
-    warm_up, state = _WARM_UP, start.take([0] * n_chains)
+    warm_up, state = _WARM_UP, start.take([chain % len(start.profiles) for chain in range(n_chains)])
     for n_restarts in range(_MOST_RESTARTS + 1):  # noqa: B007
         sampler = Sampler(model, state, generator)
         for heat in warm_up:
@@ -87,7 +89,8 @@ def sample(
         for chains in _run(sampler, _CHECKS if n_sweeps is None else [n_sweeps], tick):
             level = chains.log_posterior.mean(axis=1)
             stranded = (level < level.max() - _STRANDED) & (chains.max_rhat > _TWO_MODES_RHAT)
-            if stranded.any() or not _ENOUGH_RHAT < chains.max_rhat < _MANY_MODES_RHAT:
+            hopeless = _MANY_MODES_RHAT if chains.n_sweeps < _LONG_RUN else _NEARLY_GOOD_RHAT
+            if stranded.any() or not _ENOUGH_RHAT < chains.max_rhat < hopeless:
                 break
         if n_sweeps or not stranded.any() or chains.max_rhat > _MANY_MODES_RHAT:
             break

@@ -67,8 +67,8 @@ def fit_profiles(
         mean, variance = regression.profiles(basis[n_bins:], log_variances)
         sd = (variance.mean(dim=0) + mean.var(dim=0, correction=0)).sqrt()
         parts.append(torch.cat([mean.mean(dim=0), sd, log_variances.mean(dim=0).exp()]).cpu().numpy())
-    mean, sd, variances = np.split(np.concatenate(parts, axis=1), [len(times), 2 * len(times)])
-    return Profiles((mean + means[genes]).T, sd.T, variances)
+    centred, spread, variances = np.split(np.concatenate(parts, axis=1), [len(times), 2 * len(times)])
+    return Profiles((centred + means[genes]).T, spread.T, variances)
 
 
 def _most_probable(regression: Regression, n_draws: int) -> torch.Tensor:
