@@ -39,7 +39,15 @@ def test_raw_files_are_ordered(results, marrow):
     assert np.corrcoef(adata.obs[PSEUDOTIME], marrow.obs["true_time"])[0, 1] > 0.9
     cells = pd.read_csv(results / "cells.csv")
     np.testing.assert_allclose(cells[PSEUDOTIME], adata.obs[PSEUDOTIME])
+    np.testing.assert_allclose(cells.filter(like="fate ").sum(axis=1), 1, atol=1e-5)
     assert "FSC-A" not in cells
+
+
+def test_an_automatic_root_is_explained(timeflow, tubes, tmp_path):
+    arguments = ["--sample-sheet", tubes / "sheet.csv", "--root", "auto", "--out", tmp_path]
+    status, _, messages = timeflow("run", tubes, *arguments)
+    assert status == 0, messages
+    assert "The root and its runners-up, by" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_fcs_files_keep_their_values_and_gain_the_pseudotime(results, tubes):

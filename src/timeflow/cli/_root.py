@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from anndata import AnnData
 
-FORMS = 'markers ("CD34 high, CD38 low"), a label ("stage=HSC"), or the names of cells'
+FORMS = 'markers ("CD34 high, CD38 low"), a label ("stage=HSC"), "auto", or the names of cells'
 
 _LEVELS = {"high": "high", "hi": "high", "+": "high", "low": "low", "lo": "low", "-": "low", "−": "low"}
 _TERM = re.compile(r"(.+?)(?:[\s=:]+(high|hi|low|lo)|\s*([-+−]))", re.IGNORECASE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import timeflow as tf
@@ -26,9 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _inputs.add_preprocessing(parser)
 
 
-def add_ordering(parser: argparse.ArgumentParser) -> None:
+def add_ordering(parser: argparse.ArgumentParser, *, root_required: bool = True) -> None:
     """Add the options of the ordering itself."""
-    parser.add_argument("--root", required=True, help=f"the earliest cells: {_root.FORMS}")
+    parser.add_argument("--root", required=root_required, help=f"the earliest cells: {_root.FORMS}")
     _inputs.add_names(parser, "--markers", "the channels to order the cells by (default: all markers)")
     parser.add_argument(
         "--stage-key", metavar="KEY", help='a label to show in the report; "sample" is the file'
@@ -46,18 +47,24 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Read, order and write."""
     files = _inputs.input_files(options)
     results = Results.plan(options, files)
+    adata = prepare(files, options, journal)
+    order(adata, options, journal)
+    publish(adata, "TimeFlow report", options, results, journal)
+
+
+def prepare(files: dict[str, Path], options: argparse.Namespace, journal: Journal) -> AnnData:
+    """Read what the ordering needs, and preprocess it."""
     root = _root.RootText(options.root)
     markers = options.markers and [*options.markers, *root.signature]
     adata = _inputs.load(files, options, journal, markers, [options.stage_key, root.label_key])
     if not (options.use_rep or _inputs.is_prepared(adata, options)):
         with journal.step("Preprocessing"):
             _inputs.preprocess(adata, options)
-    order(adata, options, journal)
-    publish(adata, "TimeFlow report", options, results, journal)
+    return adata
 
 
 def order(adata: AnnData, options: argparse.Namespace, journal: Journal) -> None:
-    """Compute the density, the pseudotime and the marker trends."""
+    """Compute the density, the pseudotime, the lineages and the marker trends."""
     root = _root.RootText(options.root).resolve(adata)
     _check_stages(adata, options)
     with journal.step("Ordering the cells"):
@@ -66,6 +73,8 @@ def order(adata: AnnData, options: argparse.Namespace, journal: Journal) -> None
         if keys.Keys().density in adata.uns:
             tf.tl.density(adata, rng=options.seed, **source)
         tf.tl.pseudotime(adata, root, method=options.method, rng=options.seed, **source)
+    with journal.step("Finding lineages"):
+        tf.tl.lineages(adata)
     with journal.step("Fitting marker trends"):
         tf.tl.trends(adata)
 

@@ -15,8 +15,11 @@ _MOST_LABELS = 40
 def ordering_sections(
     adata: AnnData, stage_key: str | None = None, stages: Sequence[str] | None = None
 ) -> list[Section]:
-    """Show the pseudotime, the marker trends, and how the stages and samples lie along it."""
-    sections = [_pseudotime(adata, stage_key), _markers(adata, stage_key)]
+    """Show the pseudotime, the lineages, the marker trends, and how the stages and samples lie along it."""
+    sections = [_pseudotime(adata, stage_key)]
+    if keys.Keys().lineages in adata.uns:
+        sections.append(_lineages(adata, stage_key))
+    sections.append(_markers(adata, stage_key))
     if stage_key is not None:
         sections.append(_stages(adata, stage_key, stages))
     if stage_key != keys.SAMPLE and keys.SAMPLE in adata.obs and adata.obs[keys.SAMPLE].nunique() > 1:
@@ -37,15 +40,35 @@ def spread_table(adata: AnnData, key: str, pseudotime_key: str = keys.PSEUDOTIME
 def _pseudotime(adata: AnnData, stage_key: str | None) -> Section:
     section = Section("Pseudotime")
     section.text("Pseudotime runs from 0 at the root to 1. It orders the cells, and is no measure of hours.")
+    if chosen := adata.uns[keys.TIMEFLOW].get("auto_root"):
+        section.table(chosen["candidates"], f"The root and its runners-up, by {chosen['evidence']}")
     section.plot("Shortest paths from the root (star) to some of the cells.", tf.pl.paths, adata)
     section.plot("The number of cells along pseudotime.", tf.pl.distribution, adata, color=stage_key)
     return section.plot("The density model: its training, and each cell's log density.", tf.pl.density, adata)
 
 
+def _lineages(adata: AnnData, stage_key: str | None) -> Section:
+    terminals = adata.uns[keys.Keys().lineages]["terminals"]
+    section = Section("Lineages").text("Each lineage is named after the markers of its terminal state.")
+    if terminals["weakly_attached"].any():
+        section.text(
+            "Weakly attached cells hardly touch the others, so their pseudotime is no sign of maturity."
+        )
+    section.plot(
+        "The tree along pseudotime. Widths show cell numbers.", tf.pl.lineages, adata, color=stage_key
+    )
+    table = terminals[["n_cells", "pseudotime", "weakly_attached"]].reset_index()
+    return section.table(
+        table.set_axis(["lineage", "cells", "ends at", "weakly attached"], axis=1), "Lineages"
+    )
+
+
 def _markers(adata: AnnData, stage_key: str | None) -> Section:
     ranking = adata.uns[keys.Keys().trends]["ranking"]
     section = Section("Markers")
-    section.plot("Each marker's curve, in the order of the peaks.", tf.pl.heatmap, adata, color=stage_key)
+    section.plot(
+        "Each marker's curve, in the order of the peaks.", tf.pl.heatmap, adata, color=stage_key, ncols=3
+    )
     section.plot("The markers that change most, with 95% bands.", tf.pl.trends, adata)
     return section.table(ranking, "Markers by how much they change", folded=True)
 
@@ -60,7 +83,7 @@ def _stages(adata: AnnData, key: str, stages: Sequence[str] | None) -> Section:
     caption = (
         "Sorted cells, cut into bins as large as the stages. A perfect ordering gives each bar one colour."
     )
-    section.plot(caption, tf.pl.stages, adata, key, stages=stages)
+    section.plot(caption, tf.pl.stages, adata, key, stages=stages, lineages=False if stages else None)
     return section.table(spread_table(adata, key).sort_values("median pseudotime"), "Pseudotime by stage")
 
 
