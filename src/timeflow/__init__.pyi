@@ -5,3 +5,4 @@ from . import pl as pl
 from . import pp as pp
 from . import tl as tl
 from .io import read as read
+from .reference import Reference as Reference

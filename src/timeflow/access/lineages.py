@@ -1,8 +1,8 @@
 """Read lineages from ``obsm``, be they TimeFlow's, Palantir's or CellRank's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -69,6 +69,14 @@ def read_lineages(
     if not lineages:
         raise ValueError("There are no lineages to use. Name at least one, or pass lineages=False.")
     return lineages
+
+
+def projected_weights(obsm: Mapping[str, Any], slots: keys.Keys) -> dict[str, Floats]:
+    """Weigh cells for each of TimeFlow's lineages, be it empty: by their probability, if on its branch."""
+    if slots.fate_probabilities not in obsm:
+        return {}
+    fates, masks = obsm[slots.fate_probabilities], obsm[slots.branch_masks]
+    return {str(name): np.where(masks[name], fates[name], 0) for name in fates}
 
 
 def _read_table(adata: AnnData, key: str) -> pd.DataFrame:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from timeflow.core.arrays import Ints
+from timeflow.core.channels import spelling_key
+from timeflow.progress import logger
 
 _PANEL_SHOWN = 60
 
@@ -44,6 +46,33 @@ def find_markers(wanted: str | Iterable[str], panel: Iterable[str]) -> Ints:
             raise ValueError(f"{marker!r} matches several markers: {found}. Give one full, unique name.")
         positions.append(matches[0])
     return np.array(positions, dtype=np.intp)
+
+
+def match_panel(wanted: list[str], panel: list[str]) -> list[int]:
+    """Find each of the source's markers, though one of the two panels may add the dye to its names."""
+    same: dict[str, list[int]] = {}
+    for column, own in enumerate(panel):
+        same.setdefault(spelling_key(own), []).append(column)
+    spare = [own for own in panel if own not in wanted]
+    columns: list[int] = []
+    missing = []
+    for name in wanted:
+        found = same.get(spelling_key(name), [])
+        if len(found) > 1 and name in panel:
+            found = [panel.index(name)]
+        elif not found:
+            longer = [spare[i] for i in matching_markers(name, spare)]
+            shorter = [own for own in spare if matching_markers(own, wanted) == [wanted.index(name)]]
+            found = [panel.index(own) for own in longer or shorter]
+            if len(found) == 1:
+                logger.warning("Taking %r for the source's %r.", panel[found[0]], name)
+        if len(found) > 1 or set(found) & set(columns):
+            raise ValueError(f"{name!r} has no clear match among {[panel[i] for i in found]}. Rename them.")
+        columns += found
+        missing += [] if found else [name]
+    if missing:
+        raise KeyError(f"The new cells lack the markers {missing}. {suggest(missing[0], panel)}")
+    return columns
 
 
 def suggest(wanted: str, names: Iterable[object]) -> str:

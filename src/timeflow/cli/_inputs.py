@@ -38,16 +38,17 @@ def add_seed(parser: Any) -> None:
     )
 
 
-def add_reading(parser: argparse.ArgumentParser) -> None:
-    """Add the inputs and the options of ``tf.read``, but for the markers."""
+def add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> None:
+    """Add the inputs and the options of ``tf.read``, but for the markers. Labels only if `labelled`."""
     parser.add_argument(
         "inputs", nargs="+", metavar="INPUT", help="FCS, LMD, CSV, TSV or h5ad files, or folders"
     )
     group = parser.add_argument_group("reading")
-    group.add_argument(
-        "--sample-sheet", metavar="CSV", help="a row for each file, whose columns label its cells"
-    )
-    add_names(group, "--labels", "numeric columns that are no markers")
+    if labelled:
+        group.add_argument(
+            "--sample-sheet", metavar="CSV", help="a row for each file, whose columns label its cells"
+        )
+        add_names(group, "--labels", "numeric columns that are no markers")
     group.add_argument(
         "--scale",
         choices=["linear", "transformed"],

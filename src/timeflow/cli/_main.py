@@ -8,11 +8,19 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from timeflow.cli import _delorean, _demo, _inspect, _run
+from timeflow.cli import _compare, _delorean, _demo, _inspect, _project, _reference, _run
 from timeflow.cli._journal import Journal
 
 # A command is a module with a docstring, `add_arguments(parser)` and `execute(options, journal)`.
-COMMANDS = {"run": _run, "delorean": _delorean, "inspect": _inspect, "demo": _demo}
+COMMANDS = {
+    "run": _run,
+    "reference": _reference,
+    "project": _project,
+    "compare": _compare,
+    "delorean": _delorean,
+    "inspect": _inspect,
+    "demo": _demo,
+}
 
 _INTERRUPTED = 130
 _FLAGS = {"matrix": "spillover", "rng": "seed"}

@@ -1,4 +1,5 @@
 from ._capture_times import capture_times as capture_times
+from ._compare import compare as compare
 from ._convergence import convergence as convergence
 from ._density import density as density
 from ._distribution import distribution as distribution
@@ -10,4 +11,3 @@ from ._profiles import profiles as profiles
 from ._roughness import roughness as roughness
 from ._stages import stages as stages
 from ._trends import trends as trends
-from ._compare import compare as compare

@@ -8,16 +8,16 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.markers import find_markers, matching_markers, suggest
+from timeflow.access.markers import find_markers, match_panel
 from timeflow.access.outputs import writable
 from timeflow.access.provenance import Steps, read_files, read_steps, same_record, steps_to_uns, var_channels
-from timeflow.core.channels import SIGNALS, spelling_key
+from timeflow.core.channels import SIGNALS
 from timeflow.core.value_scale import LINEAR, TRANSFORMED
 from timeflow.pp._compensate import compensate
 from timeflow.pp._scale import apply_scale
 from timeflow.pp._steps import own_values, shared_scale, steps_done
 from timeflow.pp._transform import apply_transform
-from timeflow.progress import logged, logger
+from timeflow.progress import logged
 
 _PER_MARKER = ("cofactor", "t", "w", "m", "a", "low", "high")
 
@@ -56,7 +56,7 @@ def replay(
     panel = panel or list(adata.var_names)
     names = panel if markers is None else [panel[i] for i in find_markers(markers, panel)]
     steps = {step: _restricted(parameters, names) for step, parameters in steps.items()}
-    columns = _match(names, list(adata.var_names))
+    columns = match_panel(names, list(adata.var_names))
     done = {step: _restricted(p, list(adata.var_names[columns])) for step, p in steps_done(adata).items()}
     pending = _pending(adata, steps, done)
 
@@ -97,33 +97,6 @@ def _read_source(source: AnnData | Mapping[str, Any]) -> tuple[Steps, list[str]]
             f"The source's {renamed} got their names after preprocessing. Rename them before it."
         )
     return steps, list(source.var_names)
-
-
-def _match(wanted: list[str], panel: list[str]) -> list[int]:
-    """Find each of the source's markers, though one of the two panels may add the dye to its names."""
-    same: dict[str, list[int]] = {}
-    for column, own in enumerate(panel):
-        same.setdefault(spelling_key(own), []).append(column)
-    spare = [own for own in panel if own not in wanted]
-    columns: list[int] = []
-    missing = []
-    for name in wanted:
-        found = same.get(spelling_key(name), [])
-        if len(found) > 1 and name in panel:
-            found = [panel.index(name)]
-        elif not found:
-            longer = [spare[i] for i in matching_markers(name, spare)]
-            shorter = [own for own in spare if matching_markers(own, wanted) == [wanted.index(name)]]
-            found = [panel.index(own) for own in longer or shorter]
-            if len(found) == 1:
-                logger.warning("Taking %r for the source's %r.", panel[found[0]], name)
-        if len(found) > 1 or set(found) & set(columns):
-            raise ValueError(f"{name!r} has no clear match among {[panel[i] for i in found]}. Rename them.")
-        columns += found
-        missing += [] if found else [name]
-    if missing:
-        raise KeyError(f"The new cells lack the markers {missing}. {suggest(missing[0], panel)}")
-    return columns
 
 
 def _restricted(parameters: dict[str, Any], names: list[str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Estimate how crowded the marker space is around each cell."""
 
 import copy as copying
+import os
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, runtime_checkable
@@ -18,6 +19,8 @@ from timeflow.progress import logged
 
 if TYPE_CHECKING:
     import torch
+
+    from timeflow.reference import Reference
 
 FLOWS = ("realnvp", "maf", "nsf")
 
@@ -38,6 +41,7 @@ def density(
     *,
     model: Literal["realnvp", "maf", "nsf"] | Estimator = "realnvp",
     density_key: str | None = None,
+    reference: "Reference | AnnData | str | os.PathLike[str] | None" = None,
     steps: int | None = None,
     layer: str | None = None,
     use_rep: str | None = None,
@@ -58,6 +62,9 @@ def density(
         scikit-learn's ``fit`` and ``score_samples``, of which a copy is fitted.
     density_key
         An ``obs`` column of ready log densities, such as Mellon's, to take instead of fitting.
+    reference
+        Take the flow's weights from a :class:`timeflow.Reference`, its file, or an AnnData with a density,
+        instead of training. Markers are matched and preprocessed as in :func:`project`.
     steps
         The most training steps: by default 400, or fewer below 4,800 cells. Training stops sooner
         when the likelihood of held-out cells stops rising.
@@ -84,6 +91,8 @@ def density(
         The log densities, all finite. Constant markers do not count.
     ``uns["timeflow_density"]``
         The settings and input, and for a flow its training ``"curve"`` and its weights in ``"flow"``.
+    ``layers["timeflow_markers"]``
+        The values after a reference's preprocessing, if it has any. :func:`pseudotime` then uses them.
 
     Examples
     --------
@@ -94,13 +103,22 @@ def density(
     """
     with logged("density") as written:
         source = Source.of(layer, use_rep, markers)
-        features = read_cells(adata, source)
-        if density_key is None:
-            log_density, record = fit(features, model, steps, np.random.default_rng(rng), device)
+        slots = keys.Keys(key_added)
+        if reference is not None:
+            if (model, density_key, steps, markers) != (FLOWS[0], None, None, None):
+                raise ValueError(
+                    "The reference's density is used, so leave out model=, density_key=, steps= and markers=."
+                )
+            results = _transferred(adata, reference, source, slots, device)
         else:
-            log_density, record = given_density(adata, density_key), {"model": "given"}
+            features = read_cells(adata, source)
+            if density_key is None:
+                log_density, record = fit(features, model, steps, np.random.default_rng(rng), device)
+            else:
+                log_density, record = given_density(adata, density_key), {"model": "given"}
+            results = density_results(slots, log_density, record, source, features)
         adata = writable(adata, copy)
-        written += store(adata, density_results(keys.Keys(key_added), log_density, record, source, features))
+        written += store(adata, results)
     return adata if copy else None
 
 
@@ -146,6 +164,38 @@ def density_results(
         "obs": {slots.log_density: log_density},
         "uns": {slots.density: record | origin_record(source, features)},
     }
+
+
+def _transferred(
+    adata: AnnData,
+    reference: "Reference | AnnData | str | os.PathLike[str]",
+    source: Source,
+    slots: keys.Keys,
+    device: "str | torch.device",
+) -> Results:
+    """Evaluate another sample's flow on these cells."""
+    from timeflow.core.density.estimate import Density
+    from timeflow.reference._panel import Panel
+    from timeflow.reference._reference import as_reference
+
+    if isinstance(reference, AnnData):
+        stored = reference.uns.get(slots.density, reference.uns.get(keys.Keys().density, {}))
+        flow = stored.get("flow")
+    else:
+        reference = as_reference(reference)
+        flow = reference.flow
+    if flow is None:
+        raise ValueError("The reference has no flow. Run tf.tl.density on its cells with one of the flows.")
+    panel = Panel.of(reference, stored) if isinstance(reference, AnnData) else reference.panel
+    query = panel.prepare(adata, source.layer, source.use_rep)
+    names = list(adata.var_names[query.columns[: query.n_features]])
+    if names:
+        source = Source(slots.markers if query.changed else source.layer, None, tuple(names))
+    features = Features(query.coordinates, names or query.names)
+    log_density = Density.from_arrays(flow).log_density(features.values, device)
+    record = {"model": flow["model"], "flow": copying.deepcopy(flow), "transferred": True}
+    layers = {slots.markers: query.as_layer(adata.n_vars)} if query.changed else {}
+    return {**density_results(slots, log_density, record, source, features), "layers": layers}
 
 
 def _finite(log_density: Floats, origin: str) -> Floats:

@@ -1,0 +1,77 @@
+"""Read from ``obs`` which samples are to be compared with which."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow.access.columns import read_stages
+from timeflow.access.markers import suggest
+from timeflow.core.arrays import Ints
+from timeflow.progress import logger
+
+MAX_CONDITIONS = 50
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Cases against controls, by their positions among the samples. If paired, they match one by one."""
+
+    name: str
+    cases: Ints
+    controls: Ints
+
+
+def label_samples(adata: AnnData, samples: pd.Categorical, key: str) -> pd.Categorical:
+    """Read a label that all cells of a sample share."""
+    labels = read_stages(adata, key)
+    codes = np.empty(len(samples.categories), labels.codes.dtype)
+    codes[samples.codes] = labels.codes
+    if len(mixed := np.flatnonzero(codes[samples.codes] != labels.codes)):
+        raise ValueError(
+            f"The sample {samples[mixed[0]]!r} has several values in obs[{key!r}]. A sample is one specimen: "
+            "if a donor gave several, name a column of specimens as sample_key= and the donors as pair_key=."
+        )
+    if (codes < 0).any():
+        logger.warning("%s have no %r, and are left out.", list(samples.categories[codes < 0])[:10], key)
+    return pd.Categorical.from_codes(codes, labels.categories)
+
+
+def control_condition(conditions: pd.Categorical, control: object, key: str) -> str:
+    """Check the name of the control condition. By default it is the first."""
+    if len(conditions.categories) < 2:
+        raise ValueError(
+            f"obs[{key!r}] has only {list(conditions.categories)}. Name a column of two or more."
+        )
+    name = conditions.categories[0] if control is None else str(control)
+    if name not in conditions.categories:
+        raise KeyError(f"obs[{key!r}] has no condition {name!r}. {suggest(name, conditions.categories)}")
+    return name
+
+
+def group_contrasts(groups: pd.Categorical, controls: Ints, pairs: pd.Categorical | None) -> list[Contrast]:
+    """Set each group of samples against the `controls`."""
+    contrasts = []
+    for code, name in enumerate(groups.categories):
+        cases = np.flatnonzero(groups.codes == code)
+        contrasts.append(
+            Contrast(name, cases, controls) if pairs is None else _paired(name, cases, controls, pairs)
+        )
+    return contrasts
+
+
+def _paired(name: str, cases: Ints, controls: Ints, pairs: pd.Categorical) -> Contrast:
+    sides = [pd.Series(rows, np.asarray(pairs[rows]))[pairs.codes[rows] >= 0] for rows in (cases, controls)]
+    for side in sides:
+        if side.index.has_duplicates:
+            raise ValueError(
+                f"{side.index[side.index.duplicated()][0]!r} has several samples in one condition. "
+                "Give repeats of a specimen the same sample name, so that they are pooled."
+            )
+    both = sides[0].index.intersection(sides[1].index)
+    if both.empty:
+        raise ValueError(f"No sample of {name!r} has a partner among the controls. Leave out pair_key=.")
+    if lone := list(sides[0].index.symmetric_difference(sides[1].index)):
+        logger.warning("%s lack a partner, and are left out of the comparison of %r.", lone[:10], name)
+    return Contrast(name, sides[0][both].to_numpy(), sides[1][both].to_numpy())

@@ -1,0 +1,86 @@
+"""Compare projected samples between conditions, or each with the healthy range."""
+
+import argparse
+from pathlib import Path
+
+import timeflow as tf
+from timeflow import keys, report
+from timeflow.cli import _inputs
+from timeflow.cli._journal import Journal
+from timeflow.cli._output import OutputFolder, add_output
+from timeflow.cli._results import REPORT, RESULT, finished_page
+
+_TABLES = {"findings": "contrast", "tests": "contrast", "curves": "contrast", "samples": "sample"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add this command's options."""
+    parser.add_argument("inputs", type=Path, metavar="FOLDER", help="the results of timeflow project")
+    add_output(parser)
+    group = parser.add_argument_group("design")
+    group.add_argument("--sample-sheet", metavar="CSV", help="a row for each file, with its condition")
+    group.add_argument(
+        "--condition-key",
+        metavar="KEY",
+        help="the column of conditions (default: score each sample against the reference)",
+    )
+    group.add_argument(
+        "--control",
+        metavar="NAME",
+        help='the control condition, or "reference" for its samples (default: the first)',
+    )
+    group.add_argument("--pair-key", metavar="KEY", help="the column of donors, in a paired design")
+    group.add_argument(
+        "--sample-key",
+        metavar="KEY",
+        default=keys.SAMPLE,
+        help="the column of specimens, if some have several files",
+    )
+    group.add_argument(
+        "--each-sample", action="store_true", help="score each sample against the controls' range"
+    )
+    group = parser.add_argument_group("tests")
+    _inputs.add_names(group, "--markers", "the markers to test (default: all)")
+    _inputs.add_names(group, "--lineages", "the lineages to test (default: all)")
+    group.add_argument(
+        "--alpha", type=float, default=0.05, help="the adjusted p-value of a finding (default: 0.05)"
+    )
+    _inputs.add_seed(group)
+
+
+def execute(options: argparse.Namespace, journal: Journal) -> None:
+    """Read the summaries, compare and write."""
+    # Imported here, so that --help does not wait for the tools.
+    from timeflow.tl._compare import REFERENCE
+    from timeflow.tl._project_files import REFERENCE_COPY
+
+    sheet = [Path(options.sample_sheet)] if options.sample_sheet else []
+    folder = OutputFolder(options, [*(f"{name}.csv" for name in _TABLES), RESULT, REPORT], sheet)
+    with journal.step("Reading the summaries"):
+        samples = tf.io.read_summaries(options.inputs, sample_sheet=options.sample_sheet)
+    conditions = samples.obs.get(options.condition_key)
+    named = conditions is not None and (conditions.astype(str) == REFERENCE).any()
+    healthy = (
+        options.control in (None, REFERENCE)
+        if options.condition_key is None
+        else options.control == REFERENCE and not named
+    )
+    shared = ("sample_key", "condition_key", "pair_key", "each_sample", "markers", "lineages", "alpha")
+    with journal.step("Comparing"):
+        tf.tl.compare(
+            samples,
+            control=None if healthy else options.control,
+            reference=options.inputs / REFERENCE_COPY if healthy else None,
+            rng=options.seed,
+            **{name: vars(options)[name] for name in shared},
+        )
+    stored = samples.uns[keys.Keys().compare]
+    with journal.step("Drawing the report"):
+        summary = f"{len(stored['samples']):,} samples, and {len(stored['findings']):,} findings."
+        page = report.Page("Comparison", summary, report.comparison_sections(samples))
+    with folder.draft() as draft:
+        for name, index in _TABLES.items():
+            tf.io.write_table(stored[name].set_index(index), draft / f"{name}.csv")
+        samples.write_h5ad(draft / RESULT)
+        (draft / REPORT).write_text(finished_page(page, options, {}, journal).html(), encoding="utf-8")
+    journal.say(f"Done. Open {folder.path / REPORT}")

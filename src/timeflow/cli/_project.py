@@ -1,0 +1,81 @@
+"""Place files on a reference, one by one. Run it again to go on after an interruption."""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import timeflow as tf
+from timeflow import report
+from timeflow.cli import _inputs
+from timeflow.cli._journal import Journal
+from timeflow.cli._output import OutputFolder, add_output
+from timeflow.cli._results import finished_page
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TABLE, REPORT = "projection.csv", "projection.html"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add this command's options."""
+    parser.add_argument("--reference", required=True, type=Path, metavar="FILE", help="a .tfref file")
+    add_output(parser)
+    parser.add_argument(
+        "--align",
+        action="store_true",
+        help="match each sample's staining to the reference; can erase real changes",
+    )
+    parser.add_argument(
+        "--max-novelty", type=float, default=1.0, metavar="X", help="cells above it get no time (default: 1)"
+    )
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler, such as tcp://node1:8786")
+    _inputs.add_reading(parser, labelled=False)
+
+
+def execute(options: argparse.Namespace, journal: Journal) -> None:
+    """Project, and report on all files, even if some failed."""
+    files = tf.io.list_files(options.inputs)
+    reference = tf.Reference.load(options.reference)
+    # The overview is made anew by every run that resumes.
+    folder = OutputFolder(
+        argparse.Namespace(out=options.out, overwrite=True), [TABLE, REPORT], files.values()
+    )
+    settings = {
+        name: vars(options)[name]
+        for name in ("align", "max_novelty", "scale", "decimal", "data_set", "overwrite")
+    }
+
+    def tell(rows: pd.DataFrame) -> None:
+        journal.say(f"  {rows['file'].iloc[0]}: {rows['status'].iloc[0]}")
+
+    with _client(options.scheduler) as client, journal.step("Projecting"):
+        table = tf.tl.project_files(
+            files.values(), reference, folder.path, client=client, on_file=tell, **settings
+        )
+    n_failed = int((table["status"] == "failed").sum())
+    summary = f"{table['cells'].sum():,} cells, from {len(files) - n_failed:,} of {len(files):,} file(s)."
+    page = report.Page(
+        "Projection", summary, [*report.projection_sections(table), report.reference_section(reference)]
+    )
+    with folder.draft() as draft:
+        tf.io.write_table(table.set_index("file"), draft / TABLE)
+        (draft / REPORT).write_text(finished_page(page, options, {}, journal).html(), encoding="utf-8")
+    if n_failed:
+        raise ValueError(
+            f"{n_failed:,} of {len(files):,} files failed. The others are done: see {folder.path / REPORT}"
+        )
+    journal.say(f"Done. Open {folder.path / REPORT}")
+
+
+def _client(scheduler: str | None) -> AbstractContextManager[Any]:
+    if scheduler is None:
+        return nullcontext()
+    try:
+        from distributed import Client
+    except ModuleNotFoundError:
+        raise ValueError('--scheduler needs Dask. Install it with: pip install "sc-timeflow[dask]"') from None
+    return Client(scheduler, set_as_default=False)

@@ -1,0 +1,1 @@
+"""Place cells on a reference, summarise samples, and test between groups of samples."""

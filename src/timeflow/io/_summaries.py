@@ -1,0 +1,84 @@
+"""The small file that sums up one projected file, and a folder of these as an AnnData."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.summaries import summaries_to_adata
+from timeflow.core.cohort.summary import Summary
+from timeflow.io._archive import read_archive, write_archive
+from timeflow.io._sample_sheet import describe_samples
+from timeflow.io._sources import AnyPath
+
+KIND, VERSION = "timeflow summary", 1
+FOLDER, SUFFIX = "summaries", ".tfsum"
+
+
+@dataclass(frozen=True)
+class FileSummary:
+    """A file's samples, what was noticed about each, and all that the result depends on."""
+
+    source: str
+    checksum: str
+    reference: str
+    settings: dict[str, Any]
+    checks: dict[str, Any]  # columns, with a row for each sample
+    summary: Summary
+
+    def save(self, path: Path) -> None:
+        """Write the file whole or not at all."""
+        write_archive(path, KIND, VERSION, asdict(self), overwrite=True)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Read what :meth:`save` wrote."""
+        return read_archive(path, KIND, VERSION, lambda c: cls(**c | {"summary": Summary(**c["summary"])}))
+
+
+def read_summaries(folder: AnyPath, *, sample_sheet: AnyPath | pd.DataFrame | None = None) -> AnnData:
+    """Read the summaries that :func:`timeflow.tl.project_files` wrote, for :func:`timeflow.tl.compare`.
+
+    Parameters
+    ----------
+    folder
+        The folder of the projection's results.
+    sample_sheet
+        A row for each of the projected files, as in :func:`timeflow.read`. Files to which its column
+        ``sample`` gives the same name are pooled in a comparison.
+
+    Returns
+    -------
+    An AnnData with a row for each sample of each file, and no cells. ``obs`` has the sample sheet's columns,
+    and ``sample``, ``timeflow_file``, ``cells``, ``novel_share``, ``shift`` and ``shifted_markers``.
+
+    Examples
+    --------
+    >>> samples = tf.io.read_summaries("projected", sample_sheet="samples.csv")  # doctest: +SKIP
+    >>> tf.tl.compare(samples, condition_key="diagnosis", control="healthy")  # doctest: +SKIP
+    """
+    paths = sorted(Path(folder, FOLDER).expanduser().glob(f"*{SUFFIX}"))
+    # macOS leaves such companions on other systems' disks.
+    files = {path.stem: FileSummary.load(path) for path in paths if not path.name.startswith("._")}
+    if not files:
+        raise FileNotFoundError(f"{folder} has no summaries. Name the folder that a projection wrote.")
+    (first_name, first), *_ = files.items()
+    for name, file in files.items():
+        if (file.reference, file.settings["projection"]) != (first.reference, first.settings["projection"]):
+            raise ValueError(
+                f"{first_name!r} and {name!r} were projected with different references or settings. "
+                "Project all files alike, into one new folder."
+            )
+    obs = pd.concat([pd.DataFrame(file.checks).assign(**{keys.FILE: name}) for name, file in files.items()])
+    if sample_sheet is not None:
+        sheet = describe_samples(
+            sample_sheet, {name: Path(file.source) for name, file in files.items()}, None
+        )
+        file_of_row = pd.Index(list(files)).get_indexer(obs[keys.FILE])
+        obs = obs.assign(**{name: column.array[file_of_row] for name, column in sheet.items()})
+    obs.index = pd.Index(np.arange(len(obs)).astype(str))
+    return summaries_to_adata(Summary.stack([file.summary for file in files.values()]), obs, first.reference)

@@ -1,0 +1,5 @@
+"""A saved trajectory, on which new samples are placed."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

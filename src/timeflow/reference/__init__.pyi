@@ -1,0 +1,1 @@
+from ._reference import Reference as Reference

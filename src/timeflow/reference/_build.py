@@ -1,0 +1,130 @@
+"""Gather the parts of a reference from fitted cells."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import anndata
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys, tl
+from timeflow.access.columns import read_pseudotime
+from timeflow.access.fitted import is_current, read_cells, recorded_source
+from timeflow.access.lineages import projected_weights
+from timeflow.access.provenance import same_record
+from timeflow.access.summaries import read_samples
+from timeflow.core.arrays import Floats
+from timeflow.core.cohort.atlas import Atlas, choose_points
+from timeflow.core.cohort.summary import ALL_CELLS, summarise
+from timeflow.core.rows import fingerprint
+from timeflow.core.splines.bins import bin_cells
+from timeflow.core.splines.curves import GRID_POINTS, fit_curves
+from timeflow.progress import logger
+from timeflow.reference._landmarks import Landmarks
+from timeflow.reference._panel import Panel
+
+MOST_SAMPLES = 200
+_TIME_STRATA = 20
+_FEWEST_FOR_A_CURVE = 10
+
+
+def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: int) -> dict[str, Any]:
+    """Give the fields of a :class:`Reference`."""
+    record = _pseudotime_record(adata, slots)
+    source, time = recorded_source(record), read_pseudotime(adata, slots.pseudotime)
+    features = read_cells(adata, source)
+    if features.names != list(record["features"]) or not (
+        adata.n_obs < record["n_cells"] or is_current(record, features)
+    ):
+        raise ValueError(
+            "The cells or markers have changed since they were ordered. Run tf.tl.pseudotime again."
+        )
+    if not ((time >= 0) & (time <= 1)).all():
+        raise ValueError(f"obs[{slots.pseudotime!r}] has left [0, 1]. Run tf.tl.pseudotime again.")
+    panel = Panel.of(adata, record)
+    # This also shows now, and not at the first projection, whether the preprocessing can be replayed.
+    values = panel.prepare(adata, source.layer, source.use_rep).values[:, : len(panel.markers)]
+
+    lineage = adata.obs[slots.lineage].cat.codes.to_numpy(np.intp) + 1 if slots.lineage in adata.obs else 0
+    strata = lineage * (_TIME_STRATA + 1) + (time * _TIME_STRATA).astype(np.intp)
+    rows = choose_points(features.values, strata, max_cells)
+    atlas, landmarks = Atlas.of(features.values[rows], features.values), Landmarks.of(adata, slots, rows)
+
+    # The healthy samples are projected too, so that they are measured just as patients will be.
+    samples = read_samples(adata, sample_key)
+    if len(samples.categories) > MOST_SAMPLES:
+        logger.warning("The healthy range is that of the %d samples with the most cells.", MOST_SAMPLES)
+        samples = samples.set_categories(samples.value_counts().nlargest(MOST_SAMPLES).index)
+    neighbors, novelty = atlas.locate(features.values)
+    placed = landmarks.inherit(neighbors, novelty > 1, slots, adata.obs_names)
+    weights = projected_weights(placed.get("obsm", {}), slots)
+    healthy = summarise(
+        placed["obs"][slots.pseudotime], samples.codes, weights, values, panel.markers, [0, 1]
+    )
+    cells = fingerprint(np.column_stack([values[rows], atlas.points, landmarks.time, landmarks.fates]))
+    named = [cells, panel.markers, landmarks.lineages, list(samples.categories), healthy.cells.tolist()]
+    return {
+        "identity": hashlib.sha256(json.dumps(named).encode()).hexdigest()[:16],
+        "n_cells": adata.n_obs,
+        "samples": list(samples.categories),
+        "panel": panel,
+        "atlas": atlas,
+        "landmarks": landmarks,
+        "healthy": healthy,
+        "curves": _curves(time, values, projected_weights(adata.obsm, slots)),
+        "flow": stored_flow(adata, slots, panel),
+    }
+
+
+def stored_flow(adata: AnnData, slots: keys.Keys, panel: Panel) -> dict[str, Any] | None:
+    """Find the weights of the density that was fitted on the panel's features, if it is a flow."""
+    density = adata.uns.get(slots.density, adata.uns.get(keys.Keys().density, {}))
+    return density.get("flow") if list(density.get("features", [])) == panel.features else None
+
+
+def ordered_together(parts: Sequence[AnnData], sample_key: str | None, slots: keys.Keys) -> AnnData:
+    """Order samples that were fitted apart again, from all their roots, since each had a scale of its own."""
+    if not parts:
+        raise ValueError("There are no samples to make a reference of. Give at least one.")
+    records = [_pseudotime_record(part, slots) for part in parts]
+    first, source = records[0], recorded_source(records[0])
+    for part, record in zip(parts, records, strict=True):
+        if set(record["features"]) != set(first["features"]) or source.use_rep is not None:
+            raise ValueError("The samples were not ordered by the same markers. Order them in one AnnData.")
+        if not same_record(*(a.uns.get(keys.PREPROCESSING) for a in (parts[0], part))):
+            raise ValueError(
+                "The samples were preprocessed apart, so their values cannot be compared. "
+                "Read their files together, or use tf.pp.replay."
+            )
+    bare = [AnnData(part.layers[source.layer] if source.layer else part.X, var=part.var) for part in parts]
+    joint = anndata.concat(bare, merge="same", index_unique=":")
+    if keys.PREPROCESSING in parts[0].uns and source.layer is None:
+        joint.uns[keys.PREPROCESSING] = parts[0].uns[keys.PREPROCESSING]
+    names = [read_samples(part, sample_key, f"sample {i + 1}") for i, part in enumerate(parts)]
+    joint.obs[sample_key or keys.SAMPLE] = pd.api.types.union_categoricals(names)
+    roots = np.concatenate([p.obs_names.isin(r["roots"]) for p, r in zip(parts, records, strict=True)])
+    settings = {"method": first["method"], "weights": first["weights"], "markers": list(first["features"])}
+    tl.pseudotime(joint, roots, key_added=slots.prefix, **settings)
+    if any(slots.fate_probabilities in part.obsm for part in parts):
+        tl.lineages(joint, key=slots.prefix)
+    return joint
+
+
+def _pseudotime_record(adata: AnnData, slots: keys.Keys) -> dict[str, Any]:
+    if "fingerprint" not in adata.uns.get(slots.prefix, {}):
+        raise KeyError(f"adata.uns has no {slots.prefix!r}. Run tf.tl.pseudotime before making a reference.")
+    return adata.uns[slots.prefix]
+
+
+def _curves(time: Floats, values: Floats, weights: dict[str, Floats]) -> list[dict[str, Any]]:
+    curves = []
+    for name, weight in (weights or {ALL_CELLS: np.ones(len(time))}).items():
+        rows = np.flatnonzero(weight > 0)
+        if values.shape[1] and len(rows) >= _FEWEST_FOR_A_CURVE and np.ptp(time[rows]):
+            grid = np.linspace(time[rows].min(), time[rows].max(), GRID_POINTS)
+            mean = fit_curves(bin_cells(time[rows], values, weight[rows], rows), grid).mean
+            curves.append({"lineage": name, "time": grid, "mean": mean.astype(np.float32)})
+    return curves

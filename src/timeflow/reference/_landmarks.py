@@ -1,0 +1,100 @@
+"""What a reference knows about each of its cells, and what new cells inherit from their neighbours."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.columns import read_numbers, read_stages
+from timeflow.access.outputs import Slot
+from timeflow.core.arrays import Floats, Ints, Mask
+from timeflow.core.cohort.atlas import average
+
+_FLAGS, _LABELS = ("bridged", "weakly_attached"), ("origin", "lineage")
+_TREE_TABLES = ("terminals", "segments")
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    """The results of the reference's cells. Columns go by the names of their slots, without the prefix."""
+
+    time: Floats
+    sd: Floats
+    length: Floats
+    flags: dict[str, Mask]
+    labels: dict[str, dict[str, Any]]  # "names" and "codes"
+    lineages: list[str]
+    fates: Floats  # cells × lineages
+    masks: Mask
+    tree: dict[str, Any] | None  # the lineages' record in `uns`, with its tables as columns
+
+    @classmethod
+    def of(cls, adata: AnnData, slots: keys.Keys, rows: Ints) -> Self:
+        """Read what ``pseudotime`` and, if it ran, ``lineages`` wrote for some cells."""
+        present = [name for name in _FLAGS + _LABELS if getattr(slots, name) in adata.obs]
+        labels = {name: read_stages(adata, getattr(slots, name)) for name in present if name in _LABELS}
+        none = pd.DataFrame(index=adata.obs_names)
+        fates = adata.obsm.get(slots.fate_probabilities, none)
+        masks = adata.obsm.get(slots.branch_masks, none)
+        tree = adata.uns.get(slots.lineages)
+        return cls(
+            *(
+                read_numbers(adata, key)[rows]
+                for key in (slots.pseudotime, slots.pseudotime_sd, slots.path_length)
+            ),
+            flags={n: adata.obs[getattr(slots, n)].to_numpy(bool)[rows] for n in present if n in _FLAGS},
+            labels={n: {"names": list(c.categories), "codes": c.codes[rows]} for n, c in labels.items()},
+            lineages=list(map(str, fates.columns)),
+            fates=fates.to_numpy(np.float32)[rows],
+            masks=masks[fates.columns].to_numpy(bool)[rows],
+            tree=tree and dict(tree) | {name: tree[name].to_dict("list") for name in _TREE_TABLES},
+        )
+
+    def inherit(
+        self, neighbors: Ints, novel: Mask, slots: keys.Keys, names: pd.Index
+    ) -> dict[Slot, dict[str, Any]]:
+        """Average the neighbours' numbers, and let them vote on the rest. `novel` cells get nothing."""
+        # The paper's single tree has no uncertainty of its own.
+        square = self.time**2 + np.nan_to_num(self.sd) ** 2
+        numbers = average(neighbors, np.column_stack([self.time, square, self.length]))
+        numbers[novel] = np.nan
+        time, square, length = numbers.T
+        obs = {
+            slots.pseudotime: time.clip(0, 1),
+            slots.pseudotime_sd: np.sqrt(np.maximum(square - time**2, 0)),
+            slots.path_length: length.copy(),
+        }
+        for name, flag in self.flags.items():
+            obs[getattr(slots, name)] = (average(neighbors, flag.astype(np.float32)) >= 0.5) & ~novel
+        for name, label in self.labels.items():
+            codes = np.where(novel, -1, _commonest(label["codes"][neighbors.T]))
+            obs[getattr(slots, name)] = pd.Categorical.from_codes(codes, label["names"])
+        if not self.lineages:
+            return {"obs": obs}
+        fates, masks = np.hsplit(average(neighbors, np.hstack([self.fates, self.masks])), 2)
+        fates[novel], masks[novel] = np.nan, 0
+        tables = {slots.fate_probabilities: fates, slots.branch_masks: masks >= 0.5}
+        obsm = {key: pd.DataFrame(table, names, self.lineages) for key, table in tables.items()}
+        uns = {slots.lineages: self._tree_record(obs[slots.lineage])} if self.tree else {}
+        return {"obs": obs, "obsm": obsm, "uns": uns}
+
+    def _tree_record(self, lineage: pd.Categorical) -> dict[str, Any]:
+        """Give the reference's tree, with the new cells' numbers."""
+        assert self.tree is not None
+        record = deepcopy(self.tree) | {name: pd.DataFrame(self.tree[name]) for name in _TREE_TABLES}
+        sizes = lineage.value_counts().reindex(self.lineages, fill_value=0).to_numpy()
+        return record | {"terminals": record["terminals"].set_axis(self.lineages).assign(n_cells=sizes)}
+
+
+def _commonest(codes: Ints) -> Ints:
+    """Take the commonest code in each column, and of equals the first."""
+    winners = codes[0].copy()
+    disputed = np.flatnonzero((codes != winners).any(axis=0))
+    codes = codes[:, disputed]
+    votes = np.stack([(codes == row).sum(axis=0, dtype=np.int8) for row in codes])
+    winners[disputed] = codes[votes.argmax(axis=0), np.arange(len(disputed))]
+    return winners

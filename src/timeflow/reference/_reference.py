@@ -1,0 +1,133 @@
+"""The reference itself, and its file."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.core.cohort.atlas import Atlas
+from timeflow.core.cohort.staining import Gauge
+from timeflow.core.cohort.summary import Summary
+from timeflow.io._archive import read_archive, write_archive
+from timeflow.reference._landmarks import Landmarks
+from timeflow.reference._panel import Panel
+
+KIND, VERSION = "timeflow reference", 1
+CELL_RANGE = range(1_000, 1_000_001)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Reference:
+    """A trajectory, such as that of healthy marrow, on which new samples are placed.
+
+    Make one with :meth:`from_adata` or :meth:`load`. Use it in :func:`timeflow.tl.project`,
+    :func:`timeflow.tl.density` and :func:`timeflow.tl.compare`.
+
+    Examples
+    --------
+    >>> healthy = tf.datasets.simulated_marrow(2_000)
+    >>> tf.tl.pseudotime(healthy, root={"stage": "HSC"})
+    >>> tf.Reference.from_adata(healthy)
+    Reference of 2,000 cells in 1 sample(s), with 20 features and 0 lineage(s)
+    """
+
+    identity: str
+    """A hash that tells references apart. Projections record it."""
+    n_cells: int
+    """The number of cells that it was made from."""
+    samples: list[str]
+    """The samples that make up the healthy range."""
+    panel: Panel
+    atlas: Atlas
+    landmarks: Landmarks
+    healthy: Summary
+    curves: list[dict[str, Any]]
+    flow: dict[str, Any] | None
+
+    @classmethod
+    def from_adata(
+        cls,
+        adata: AnnData | Iterable[AnnData],
+        *,
+        sample_key: str | None = None,
+        key: str = keys.TIMEFLOW,
+        max_cells: int = 50_000,
+    ) -> Self:
+        """Make a reference of cells that :func:`timeflow.tl.pseudotime` has ordered.
+
+        Parameters
+        ----------
+        adata
+            One or several samples that were ordered together. Their lineages are kept, if they have any.
+            A list of samples that were ordered apart is ordered again as one, from all their roots.
+        sample_key
+            The ``obs`` column that tells the donors apart, for the healthy range.
+            By default ``"sample"``, if there is one.
+        key
+            The ``key_added`` of the ordering.
+        max_cells
+            The most cells to keep, from 1,000 to 1,000,000. Rare stages keep a larger share of theirs.
+        """
+        # Imported here, so that loading a reference does not wait for the spline fitter.
+        from timeflow.reference._build import gather, ordered_together
+
+        if max_cells not in CELL_RANGE:
+            raise ValueError(f"max_cells must be a whole number from 1,000 to 1,000,000, not {max_cells!r}.")
+        slots = keys.Keys(key)
+        if not isinstance(adata, AnnData):
+            parts = list(adata)
+            adata = parts[0] if len(parts) == 1 else ordered_together(parts, sample_key, slots)
+        return cls(**gather(adata, sample_key, slots, int(max_cells)))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file that :meth:`save` wrote. It holds data only, and no code."""
+        parts = {"panel": Panel, "atlas": Atlas, "landmarks": Landmarks, "healthy": Summary}
+
+        def build(content: dict[str, Any]) -> Self:
+            return cls(**content | {name: part(**content[name]) for name, part in parts.items()})
+
+        return read_archive(Path(path).expanduser(), KIND, VERSION, build)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write one file, by custom named ``*.tfref``. It appears whole or not at all."""
+        write_archive(Path(path).expanduser(), KIND, VERSION, asdict(self), overwrite)
+
+    @property
+    def markers(self) -> list[str]:
+        """The markers that new cells must have."""
+        return list(self.panel.features)
+
+    @property
+    def lineages(self) -> list[str]:
+        """The names of the lineages, if there are any."""
+        return list(self.landmarks.lineages)
+
+    @property
+    def trends(self) -> dict[str, pd.DataFrame]:
+        """Each lineage's curves, or those of ``"all cells"``, as markers × times."""
+        return {c["lineage"]: pd.DataFrame(c["mean"], self.panel.markers, c["time"]) for c in self.curves}
+
+    @cached_property
+    def gauge(self) -> Gauge:
+        """The measure of a new sample's staining."""
+        return Gauge(self.atlas.points)
+
+    def __repr__(self) -> str:
+        return (
+            f"Reference of {self.n_cells:,} cells in {len(self.samples):,} sample(s), "
+            f"with {len(self.markers):,} features and {len(self.lineages)} lineage(s)"
+        )
+
+
+def as_reference(reference: Reference | str | os.PathLike[str]) -> Reference:
+    """Take a reference, or load one."""
+    if isinstance(reference, AnnData):
+        raise TypeError("reference is an AnnData. Make a reference of it with tf.Reference.from_adata.")
+    return reference if isinstance(reference, Reference) else Reference.load(reference)

@@ -1,0 +1,183 @@
+"""Compare conditions, or single patients with a healthy range, along pseudotime."""
+
+import os
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.contrasts import MAX_CONDITIONS, control_condition, group_contrasts, label_samples
+from timeflow.access.lineages import LineageChoice
+from timeflow.access.outputs import store, writable
+from timeflow.access.summaries import read_samples, stored_summaries, summarise_cells
+from timeflow.core.arrays import Seed
+from timeflow.core.cohort.summary import Summary
+from timeflow.progress import logged
+from timeflow.reference._reference import Reference, as_reference
+from timeflow.tl._compare_tables import compare_summaries
+
+REFERENCE = "reference"
+
+
+def compare(
+    adata: AnnData,
+    sample_key: str = keys.SAMPLE,
+    condition_key: str | None = None,
+    *,
+    control: str | None = None,
+    pair_key: str | None = None,
+    reference: Reference | str | os.PathLike[str] | None = None,
+    each_sample: bool = False,
+    pseudotime_key: str = keys.PSEUDOTIME,
+    lineages: LineageChoice = None,
+    fate_key: str | None = None,
+    markers: str | Iterable[str] | None = None,
+    layer: str | None = None,
+    alpha: float = 0.05,
+    key_added: str = keys.TIMEFLOW,
+    rng: Seed = 0,
+    copy: bool = False,
+) -> AnnData | None:
+    """Test where along pseudotime cells accumulate or are missing, and which markers' curves differ.
+
+    The sample is the unit of replication: each gives one curve, however many cells it has. All cells
+    and each lineage are tested. The adjusted p-values allow for all times, markers, lineages and conditions,
+    so the chance of any false finding is `alpha`. A test needs 3 samples on one side, or 3 pairs.
+    With fewer, there is a warning, and effects without p-values.
+
+    Parameters
+    ----------
+    adata
+        Samples on one pseudotime scale, ordered together or projected. Or their summaries,
+        from :func:`timeflow.io.read_summaries`.
+    sample_key
+        The ``obs`` column of independent specimens.
+    condition_key
+        The ``obs`` column of conditions. Each is compared with the control.
+    control
+        The control condition: by default the first category.
+    pair_key
+        For a paired design, the ``obs`` column of donors who gave a sample in each condition.
+    reference
+        The reference on which `adata` was projected. Its samples are then the controls.
+    each_sample
+        Score each sample by itself against the range of the controls. `alpha` then holds for each sample.
+        This is what happens with a `reference` and no `condition_key`.
+    pseudotime_key
+        The ``obs`` column with the pseudotime, from any tool.
+    lineages, fate_key
+        As in :func:`trends`.
+    markers
+        The markers to test. By default all, or none if there are over 2,000.
+    layer
+        The layer with their values. By default ``X``, or the values that :func:`project` placed.
+    alpha
+        The adjusted p-value up to which a difference is a finding.
+    key_added
+        The prefix of the slot written.
+    rng
+        A seed or generator for the null distribution.
+    copy
+        Return a changed copy, instead of changing `adata`.
+
+    Returns
+    -------
+    ``None``, or the copy, with these tables in ``uns["timeflow_compare"]``. Their ``measure`` is
+    ``"abundance"`` (the spread of a lineage's cells along time), ``"share"`` (of a lineage, or of the
+    cells without a time) or ``"marker"``. An ``effect`` is case minus control: a log₂ ratio for
+    the first two, and in the marker's units for the last. ``lower`` and ``upper`` are its 95% band.
+
+    ``"findings"``
+        Each stretch of time that differs, from ``start`` to ``end``, with its clearest ``time``.
+    ``"tests"``
+        Each curve at its clearest time, with ``p_value`` and ``p_adjusted``.
+    ``"curves"``
+        Each curve at each time that has enough cells, with the mean and spread of both sides.
+    ``"contrasts"``, ``"samples"``
+        The numbers of samples and the test of each comparison, and the samples' labels and sizes.
+
+    Examples
+    --------
+    >>> import anndata
+    >>> parts = {f"P{i}": tf.datasets.simulated_marrow(2_000, patient=i, rng=i) for i in range(1, 9)}
+    >>> adata = anndata.concat(parts, label="sample", index_unique=":")
+    >>> ill = adata.obs["sample"].isin(["P1", "P2", "P3", "P4"]).to_numpy()
+    >>> adata.obs["diagnosis"] = ["ill" if flag else "healthy" for flag in ill]
+    >>> adata.X[ill, 0] += 0.2
+    >>> tf.tl.compare(adata, "sample", "diagnosis", control="healthy", pseudotime_key="true_time")
+    >>> list(adata.uns["timeflow_compare"]["findings"]["marker"].unique())
+    ['CD34']
+    """
+    _check_settings(condition_key, control, pair_key, reference is not None, each_sample, alpha)
+    each_sample = each_sample or condition_key is None
+    with logged("compare") as written:
+        samples = read_samples(adata, sample_key)
+        if not len(samples):
+            raise ValueError("adata has no cells. Check the filter or gate that made it.")
+        labels = {
+            role: label_samples(adata, samples, key)
+            for role, key in {"condition": condition_key, "pair": pair_key}.items()
+            if key is not None
+        }
+        if keys.SUMMARY in adata.uns:
+            summary, identity = stored_summaries(adata, samples.codes, markers, lineages)
+        else:
+            summary, identity = summarise_cells(
+                adata, samples.codes, pseudotime_key, markers, lineages, fate_key, layer
+            )
+        table = pd.DataFrame({"sample": samples.categories, **labels, "cells": summary.cells.astype(int)})
+
+        groups = labels.get("condition", pd.Categorical(samples.categories))
+        if reference is None:
+            control = control_condition(groups, control, str(condition_key))
+            controls, groups = np.flatnonzero(groups == control), groups.remove_categories(control)
+        else:
+            summary = _with_healthy(summary, identity, as_reference(reference))
+            control, controls = REFERENCE, np.arange(len(table), len(summary.cells))
+        if each_sample:
+            groups = pd.Categorical(samples.categories, samples.categories[groups.codes >= 0])
+        elif len(groups.categories) > MAX_CONDITIONS:
+            raise ValueError(
+                f"obs[{condition_key!r}] has over {MAX_CONDITIONS} values. Name a column of conditions."
+            )
+        contrasts = group_contrasts(groups, controls, labels.get("pair"))
+
+        paired, n_joint = pair_key is not None, 1 if each_sample else len(contrasts)
+        tables = compare_summaries(summary, contrasts, paired, n_joint, alpha, np.random.default_rng(rng))
+        params = {"control": control, "alpha": alpha, "paired": paired, "pseudotime_key": pseudotime_key}
+        params |= {"span": summary.span} | ({"condition_key": condition_key} if condition_key else {})
+        adata = writable(adata, copy)
+        result = tables | {"samples": table.rename(index=str), "params": params}
+        written += store(adata, {"uns": {keys.Keys(key_added).compare: result}})
+    return adata if copy else None
+
+
+def _check_settings(
+    condition_key: str | None,
+    control: str | None,
+    pair_key: str | None,
+    has_reference: bool,
+    each_sample: bool,
+    alpha: float,
+) -> None:
+    if not 0 < alpha < 1:
+        raise ValueError(f"alpha must lie between 0 and 1, not {alpha}.")
+    if condition_key is None and not has_reference:
+        raise ValueError("There is nothing to compare with. Pass condition_key= or reference=.")
+    if has_reference and control is not None:
+        raise ValueError("The reference's samples are the controls, so leave out control=.")
+    if pair_key is not None and (has_reference or each_sample):
+        raise ValueError("Only conditions can be compared in pairs, so leave out pair_key=.")
+
+
+def _with_healthy(summary: Summary, identity: str | None, reference: Reference) -> Summary:
+    """Add the reference's samples after the others."""
+    if identity != reference.identity:
+        raise ValueError("These cells were not projected on this reference. Run tf.tl.project with it first.")
+    healthy = reference.healthy
+    if foreign := [name for name in summary.lineages if name not in healthy.lineages]:
+        raise ValueError(f"The reference has no lineages {foreign}. Use its own, under their names.")
+    markers = [name for name in summary.markers if name in healthy.markers]
+    return Summary.stack([part.narrowed(summary.lineages, markers) for part in (summary, healthy)])
