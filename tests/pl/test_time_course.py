@@ -28,9 +28,10 @@ def test_profiles_show_the_cells_the_mean_and_the_ribbon(course):
 def test_a_cycle_wraps_the_cells():
     cycle = tf.datasets.simulated_time_course(90, 8, hours=[0, 8, 16], period=24)
     tf.tl.delorean(cycle, "hour", period=24, inference="variational")
+    cycle.obs.loc["cell_0", TIME] = 23.125
     panel = tf.pl.profiles(cycle, "gene_0", show=False)
     assert panel.get_xlim() == (-4, 20)
-    assert cycle.obs[TIME].max() > 20 > panel.collections[0].get_offsets()[:, 0].max()
+    assert -0.875 in panel.collections[0].get_offsets()[:, 0]
     assert len(tf.pl.convergence(cycle, show=False).lines[0].get_ydata()) > 3
 
 

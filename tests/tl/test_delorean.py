@@ -216,9 +216,9 @@ def test_a_new_fit_leaves_nothing_of_the_old(sampled):
 @pytest.mark.parametrize(
     ("spoil", "options", "message"),
     [
-        (lambda a: a.obs.__setitem__("hour", 3), {}, "same capture time"),
+        (lambda a: setattr(a, "obs", a.obs.assign(hour=3)), {}, "same capture time"),
         (lambda a: a.X.__setitem__((2, 5), np.nan), {}, "NaN.*gene_5"),
-        (lambda a: a.obs.__setitem__("hour", a.obs["hour"] + 1.7e9), {}, "from the start"),
+        (lambda a: setattr(a, "obs", a.obs + 1.7e9), {}, "from the start"),
         (lambda a: a.X.fill(2), {}, "constant"),
         (lambda a: np.copyto(a.X, np.random.default_rng(0).poisson(1, a.shape)), {}, "raw counts"),
         (None, {"sigma_tau": 0}, "sigma_tau must be positive"),
