@@ -46,8 +46,8 @@ def simulated():
             rows.append((right, np.average(f1, weights=sizes), np.mean(f1), f1[-1]))
         right, by_cell, by_lineage, last = np.mean(rows, axis=0)
         print(
-            f"{n_lineages} lineages: the right number in {right * 10:.0f} of 10 seeds; F1 {by_cell:.3f} over cells, "
-            f"{by_lineage:.3f} over lineages, {last:.3f} for the rarest"
+            f"{n_lineages} lineages: the right number in {right * 10:.0f} of 10 seeds; "
+            f"F1 {by_cell:.3f} over cells, {by_lineage:.3f} over lineages, {last:.3f} for the rarest"
         )
 
 
@@ -84,19 +84,15 @@ def real(with_palantir=True):
             root = adata.obs_names.get_loc(adata.uns["timeflow"]["roots"][0])
             labels["Palantir"] = peers.palantir(adata.X, root).branch_probs.idxmax(axis=1)
         agreement = adjusted_rand_score(*(a.obs["timeflow_lineage"].cat.codes for a in (adata, again)))
-        print(
-            f"{name}: {list(adata.obsm['timeflow_branch_masks'])}; adjusted Rand index of two seeds {agreement:.3f}"
-        )
+        print(f"{name}: {list(adata.obsm['timeflow_branch_masks'])}\n  two seeds' ARI: {agreement:.3f}")
         for lineage, positive, negative in contrasts(name, adata):
             print(
                 f"  {lineage} F1:", *(f"{k} {best_f1(v, positive, negative):.3f}" for k, v in labels.items())
             )
         if name == "marrow":
-            for kind in (" T", " B", "Monocyte"):
-                cells = adata.obs["stage"].astype(str).str.contains(kind.strip() + r"\b")
-                print(
-                    f"  weakly attached: {adata.obs['timeflow_weakly_attached'][cells].mean():.1%} of {kind.strip()}"
-                )
+            for kind in ("T", "B", "Monocyte"):
+                cells = adata.obs["stage"].astype(str).str.contains(rf" {kind}$")
+                print(f"  weak: {adata.obs['timeflow_weakly_attached'][cells].mean():.1%} of {kind}")
 
 
 def automatic_root():

@@ -24,7 +24,7 @@ FORMS = """\
 
 
 def select_cells(adata: AnnData, cells: Cells, points: Floats, layer: str | None, role: str) -> Ints:
-    """Find the sorted positions of `cells`. A signature gives one cell: its most typical match in `points`."""
+    """Find the sorted positions of `cells`. A signature gives its most typical match in `points`."""
     if isinstance(cells, Mapping):
         positions = _matching(adata, cells, points, layer)
     elif pd.api.types.is_list_like(cells) and pd.api.types.infer_dtype(cells) == "boolean":

@@ -35,7 +35,7 @@ def fingerprint(values: Floats) -> str:
 
 @dataclass(frozen=True)
 class Distinct:
-    """Cells with equal values merged into points: `cells` has a cell of each point, `points` each cell's point."""
+    """Equal cells merged into points: `cells` has a cell of each point, and `points` each cell's point."""
 
     cells: Ints
     points: Ints

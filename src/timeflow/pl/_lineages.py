@@ -30,7 +30,8 @@ from timeflow.pl._figure import (
 
 _BINS = 200
 _SMOOTHING = 2.0  # bins
-_WIDEST = 0.62  # of the space between two lineages
+_WIDEST = 0.85  # of the space between two lineages
+_LETTER = 0.018  # About the width of a letter, in pseudotime.
 _BEND = 0.08  # The pseudotime over which a branch leaves its parent.
 
 
@@ -96,35 +97,46 @@ def lineages(
     widths = _WIDEST * np.sqrt(counts.sum(axis=2) / counts.sum(axis=2).max())
 
     # Lineages take their rows in the order in which the tree reaches them.
-    order = leads_to[leads_to.sum(axis=1) == 1].argmax(axis=1)
+    is_tip = leads_to.sum(axis=1) == 1
+    order = leads_to[is_tip].argmax(axis=1)
+    tip_widths = widths[is_tip][np.argsort(order)]
     order = order[np.argsort(terminals["weakly_attached"].to_numpy()[order], kind="stable")]
     rows = -np.argsort(order).astype(float)
     heights = leads_to @ rows / leads_to.sum(axis=1)
 
-    (panel,) = axes = panels(1, ax, size=(5.2, max(2.2, 0.8 + 0.45 * len(rows))))
+    (panel,) = axes = panels(1, ax, size=(5.6, max(2.2, 0.8 + 0.45 * len(rows))))
     grid = (np.arange(_BINS) + 0.5) / _BINS
     middles: list[Floats] = []
     for index, (parent, start, end) in enumerate(
         segments[["parent", "start", "end"]].itertuples(index=False)
     ):
         leaving = np.clip((grid - start) / _BEND, 0, 1)
-        before = heights[index] if parent < 0 else middles[parent]
+        before = heights[index] if parent < 0 else np.interp(start, grid, middles[parent])
         middles.append(before + (heights[index] - before) * leaving**2 * (3 - 2 * leaving))
         span = (grid >= start - 1 / _BINS) & (grid <= end)
         panel.plot(grid[span], middles[index][span], color=GUIDE, linewidth=0.7, zorder=1)
         _draw_band(panel, grid, middles[index], widths[index], counts[index], coloring)
 
-    for row, (name, terminal) in zip(rows, terminals.iterrows(), strict=True):
-        text = literal(name) + (" (weakly attached)" if terminal["weakly_attached"] else "")
-        side = "right" if terminal["pseudotime"] > 0.6 else "left"
-        place = min(terminal["pseudotime"] + (0.04 if side == "right" else -0.04), 1), row + _WIDEST / 2
-        panel.text(*place, text, ha=side, va="bottom", fontsize=SMALL_TEXT_SIZE, color=INK)
-    panel.spines["left"].set_visible(False)
-    panel.set(xlim=(0, 1), ylim=(rows.min() - 0.45, 0.65), yticks=[])
+    _name_tips(
+        panel, terminals, rows, [grid[(band > 0.02).nonzero()[0]].max(initial=0) for band in tip_widths]
+    )
     label(panel, x=time_label(slots.pseudotime))
     if color is not None:
         coloring.explain(axes, ax)
     return finish(axes, ax, show)
+
+
+def _name_tips(panel: Axes, terminals: pd.DataFrame, rows: Floats, ends: list[float]) -> None:
+    """Write each name just past its branch, and extend the axes to hold it."""
+    right = 1.0
+    for row, end, (name, terminal) in zip(rows, ends, terminals.iterrows(), strict=True):
+        lines = [literal(name), *["weakly attached"] * terminal["weakly_attached"]]
+        place = max(end, terminal["pseudotime"]) + 0.02
+        panel.text(place, row, "\n".join(lines), va="center", fontsize=SMALL_TEXT_SIZE, color=INK)
+        right = max(right, place + _LETTER * max(map(len, lines)))
+    panel.spines["left"].set_visible(False)
+    panel.spines["bottom"].set_bounds(0, 1)
+    panel.set(xlim=(0, right), xticks=np.linspace(0, 1, 6), ylim=(rows.min() - 0.55, 0.55), yticks=[])
 
 
 def _segments(time: Floats, fates: Floats, segments: pd.DataFrame, leads_to: Mask) -> Ints:

@@ -20,7 +20,7 @@ _FARTHEST = 1e12  # In standard deviations: its square still fits a float32.
 
 @dataclass(frozen=True)
 class Density:
-    """A fitted density over the features that `varying` marks. Below `floor` it falls only logarithmically."""
+    """A fitted density over the `varying` features. Below `floor`, its log falls only logarithmically."""
 
     model: str
     varying: Mask

@@ -98,7 +98,9 @@ class Flow(nn.Module):
         # torch's modules draw their first weights from the global generator, so borrow it and put it back.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.joint = RealNVP(n_features) if model == "realnvp" else Autoregressive(n_features, model)
+            # With one marker there is nothing to condition on, and the warp does all the work.
+            coupled = model == "realnvp" or n_features == 1
+            self.joint = RealNVP(n_features) if coupled else Autoregressive(n_features, model)
         self.float()
 
     def forward(self, cells: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ def _weights(flow: Flow) -> dict[str, Tensor]:
 
 
 class _Adam:
-    """Adam on one flat vector of weights. torch.optim takes longer to import its compiler than we to train."""
+    """Adam on one flat vector. torch.optim imports a compiler, which takes longer than the training."""
 
     def __init__(self, flow: Flow, rate: float) -> None:
         names, self._parameters = zip(*flow.named_parameters(), strict=True)

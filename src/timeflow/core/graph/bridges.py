@@ -50,7 +50,7 @@ def _spread_over(component: Ints) -> Ints:
 
 
 def _nearest_outside(points: Floats, component: Ints) -> tuple[Ints, Floats]:
-    """Find each point's nearest in another component. Any two components differ in some bit of their numbers."""
+    """Find each point's nearest in another component, whose number must differ in some bit."""
     nearest, gap = np.zeros(len(points), np.intp), np.full(len(points), np.inf)
     for bit in range(int(component.max()).bit_length()):
         ones = (component >> bit) & 1 == 1

@@ -25,21 +25,21 @@ class Attachment:
 def attach(states: States, time: Floats, origin: Ints, roots: Ints) -> Attachment:
     """Keep the firm links, and tie each island that they leave to a parent, unless it is too far apart.
 
-    The few edges across a gap mostly come from doublets and misplaced cells, so they do not choose the parent.
+    The few edges across a gap mostly come from misplaced cells, so distance chooses the parent.
     """
     volume = states.volume
     links = states.edges * (states.edges >= _FIRM * np.sqrt(np.outer(volume, volume)))
     links *= (origin[:, None] == origin) & ~np.eye(len(time), dtype=bool)
     # Doublets would join two lineages, so each hangs on its nearest real state alone.
     links *= np.outer(~states.doublets, ~states.doublets)
-    for doublet in np.flatnonzero(states.doublets):
+    for doublet in np.flatnonzero(states.doublets).tolist():
         real = np.flatnonzero(~states.doublets & (origin == origin[doublet]))
         if len(real):
             _tie(links, volume, doublet, real[states.distances(doublet)[real].argmin()])
     island = connected_components(links, directed=False)[1]
     attached = np.isin(island, island[roots])
     weak = np.zeros_like(attached)
-    for entry in np.lexsort((time, states.doublets)):
+    for entry in np.lexsort((time, states.doublets)).tolist():
         if attached[entry] or weak[entry]:
             continue
         members = island == island[entry]
@@ -68,5 +68,7 @@ def _tie(links: Floats, volume: Floats, one: int, other: int) -> None:
 def _is_apart(states: States, one: Mask, other: Mask) -> bool:
     smaller = min(states.volume[one].sum(), states.volume[other].sum())
     real = ~states.doublets
-    gap = min(states.distances(state)[other & real].min(initial=np.inf) for state in np.flatnonzero(one))
+    gap = min(
+        states.distances(state)[other & real].min(initial=np.inf) for state in map(int, np.flatnonzero(one))
+    )
     return bool(gap >= _WIDE_GAP and states.edges[np.ix_(one, other)].sum() <= _WEAK * smaller)

@@ -21,7 +21,7 @@ _FAR = 4.5  # A tip this distant needs only the size.
 
 @dataclass(frozen=True)
 class Segment:
-    """A stretch of the tree from `start` to `end`, on the way to `lineages`, that follows segment `parent`."""
+    """A stretch of the tree from `start` to `end`, after segment `parent` and on the way to `lineages`."""
 
     lineages: tuple[int, ...]
     start: float

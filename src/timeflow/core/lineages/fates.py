@@ -40,7 +40,7 @@ def find_fates(
     root_states = np.unique(states.of_cell[roots])
     state_origin[states.of_cell[roots]] = origin[roots]
     attachment = attach(states, state_time, state_origin, root_states)
-    wanted = terminals and _terminal_states(states, state_time, terminals)
+    wanted = _terminal_states(states, state_time, terminals) if terminals else None
     tree = find_branching(states, attachment.links, state_time, wanted)
 
     on_lineage = _state_masks(tree, states, state_time, root_states)

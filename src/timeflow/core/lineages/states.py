@@ -52,7 +52,7 @@ class States:
             parts = parts[np.argsort(too_bright)[:_PARTS_TRIED]]
             misfit = centre - np.maximum(self.centre[parts, None], self.centre[parts])
             # Two cells' light adds up, so all markers are a little brighter still.
-            misfit -= np.maximum(misfit.mean(axis=2, keepdims=True), 0)
+            misfit -= misfit.mean(axis=2, keepdims=True).clip(0, 2 * self.noise / len(centre) ** 0.5)
             nearer_part = np.minimum.outer(distances[parts], distances[parts]) * self.noise
             flagged[state] = (np.linalg.norm(misfit, axis=2) < _DOUBLET_MISFIT * nearer_part).any()
         return flagged

@@ -39,7 +39,7 @@ _DIVERSE = 1.2
 
 @dataclass(frozen=True)
 class Evidence:
-    """A `score` for each state, higher for the earlier, from some `basis`, and why it is `doubt`ed if it is."""
+    """A `score` for each state, higher for the earlier, its `basis`, and any reason to `doubt` it."""
 
     basis: str
     score: Floats
@@ -59,7 +59,7 @@ def from_captures(states: States, capture: Ints, key: str) -> Evidence:
 
 
 def from_markers(states: States, markers: dict[str, Floats]) -> Evidence | None:
-    """Score the states by stem markers. `markers` has the cells' values of those above that the panel has."""
+    """Score the states by stem markers. `markers` holds those of the known ones that the panel has."""
     level = {name: _level(states, values) for name, values in markers.items()}
     leading = [name for name in PLURIPOTENT if name in level and level[name].max() >= _POSITIVE]
     leading = leading or [name for name in LEADING if name in level]
@@ -87,7 +87,7 @@ def from_markers(states: States, markers: dict[str, Floats]) -> Evidence | None:
 
 
 def from_diversity(states: States, genes_detected: Floats) -> Evidence:
-    """Score the states by the genes that their cells express, which fall as cells mature (Gulati et al. 2020)."""
+    """Score the states by the number of genes that their cells express, which falls as cells mature."""
     score = states.means(genes_detected)
     flat = score.max() < _DIVERSE * np.median(genes_detected)
     doubt = (
@@ -106,7 +106,7 @@ def from_shape(states: States, n_ends: int) -> Evidence:
         end = int((distance * ~states.doublets).argmax())
         score[end] = max(score[end], n_ends - rank)
         distance = np.minimum(distance, states.distances(end) * states.noise)
-    doubt = "there are no capture times, known stem markers or gene counts, and a shape does not tell its ends apart"
+    doubt = "there are no capture times, known stem markers or gene counts to tell the start from the end"
     return Evidence("the ends of the data", score, doubt)
 
 

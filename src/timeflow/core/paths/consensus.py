@@ -116,10 +116,10 @@ def _noise(identities: Ints, tree: int) -> Floats:
 
 
 def _core_of(roots: Ints, graph: Graph) -> Ints:
-    """Drop the strays of a root population: a mislabelled cell among mature ones would start a false origin."""
+    """Drop a root population's strays: a mislabelled cell among mature ones would be a false origin."""
     if len(roots) < _MIN_POPULATION:
         return roots
-    company = Walk(graph).average(np.bincount(roots, minlength=graph.n_points), 8)[roots]
+    company = Walk(graph).average(np.bincount(roots, minlength=graph.n_points).astype(float), 8)[roots]
     component = np.unique(graph.components[roots], return_inverse=True)[1]
     typical = np.bincount(component, company) / np.bincount(component)
     return roots[company >= 0.75 * typical[component]]
@@ -147,7 +147,7 @@ class _Denoised:
     def costs(self, route: Route, luck: Floats) -> Floats:
         tolls = np.exp((luck - route.ridge * self.crowding) / 2)
         edges = self.graph.starts, self.graph.targets, self.lengths, self.changes
-        return _price(*edges, tolls, np.float32(route.contour), route.power)
+        return _price(*edges, tolls, float(route.contour), route.power)
 
     def grow(self, sources: Ints, dwell: float, job: tuple[Route, Floats]) -> tuple[Tree, Floats]:
         tree = shortest_paths(self.graph.starts, self.graph.targets, self.costs(*job), sources)
@@ -162,7 +162,7 @@ def _price(
     costs = np.empty_like(lengths)
     for point in range(len(tolls)):
         for edge in range(np.uint64(starts[point]), np.uint64(starts[point + 1])):
-            step = lengths[edge] + contour * changes[edge] + np.float32(_LEAST_STEP)
+            step = lengths[edge] + np.float32(contour) * changes[edge] + np.float32(_LEAST_STEP)
             step *= tolls[point] * tolls[np.uint64(targets[edge])]
             costs[edge] = step * (step if power > 1 else 1) * (step if power > 2 else 1)
     return costs

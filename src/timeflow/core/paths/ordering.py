@@ -11,7 +11,7 @@ from timeflow.core.paths.tree import Tree
 
 @dataclass(frozen=True)
 class Ordering:
-    """Each point's `length` of path and its `time` and `sd` on [0, 1], with a `tree` and its edges' `costs`."""
+    """Each point's path `length`, its `time` and `sd` on [0, 1], and one `tree` with its edge `costs`."""
 
     length: Floats
     time: Floats

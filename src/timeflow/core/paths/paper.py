@@ -9,7 +9,7 @@ from timeflow.core.paths.tree import shortest_paths
 
 
 def paper_ordering(graph: Graph, points: Floats, log_density: Floats | None, roots: Ints) -> Ordering:
-    """Sum Euclidean steps along the paths of least change in log density, or without it the shortest paths."""
+    """Sum Euclidean steps along the paths of least change in log density, or else the shortest."""
     costs = graph.lengths(points if log_density is None else log_density)
     tree = shortest_paths(graph.starts, graph.targets, costs, roots)
     length = tree.accumulate(step_lengths(tree, points))

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+from anndata import AnnData
+from scipy import sparse
+
+import timeflow as tf
+
+
+@pytest.fixture
+def adata():
+    return tf.datasets.simulated_marrow(3_000)
+
+
+def choose(adata, **options):
+    tf.tl.pseudotime(adata, "auto", weights="euclidean", **options)
+    return adata.obs["true_time"][adata.uns["timeflow"]["roots"][0]], adata.uns["timeflow"]["auto_root"]
+
+
+@pytest.mark.parametrize("spelling", ["CD34", "148Nd-cd34", "cKit", "c-Kit BV421", "Prom1"])
+def test_a_stem_marker_is_found_under_its_usual_spellings(adata, spelling):
+    adata.var_names = [spelling, *adata.var_names[1:]]
+    true_time, record = choose(adata)
+    assert true_time < 0.1
+    assert "low CD38" in record["evidence"]
+    assert record["candidates"]["score"].is_monotonic_decreasing
+    assert len(record["candidates"]) == 5
+
+
+def test_capture_times_outrank_markers(adata):
+    adata.obs["day"] = np.where(adata.obs["stage"] == "B mature", "D0", "D2")
+    true_time, record = choose(adata)
+    assert true_time > 0.7
+    assert "day" in record["evidence"]
+
+
+def test_rna_starts_where_most_genes_are_expressed():
+    marrow, rng = tf.datasets.simulated_marrow(800, n_lineages=1), np.random.default_rng(0)
+    detected = rng.random((800, 1_200)) < 0.3 - 0.2 * marrow.obs[["true_time"]].to_numpy()
+    adata = AnnData(sparse.csr_matrix(detected * 0.7), obs=marrow.obs, obsm={"X_pca": marrow.X})
+    true_time, record = choose(adata, use_rep="X_pca")
+    assert true_time < 0.2
+    assert "genes" in record["evidence"]
+
+
+def test_without_evidence_it_lists_the_ends_and_stops(adata):
+    adata.var_names = [f"M{i}" for i in range(20)]
+    adata.obs["Time"] = np.arange(3_000.0)
+    with pytest.raises(ValueError, match=r"(?s)too weak.*ends of the data.*cell_\d+"):
+        choose(adata)
+    assert "timeflow" not in adata.uns
+
+
+def test_a_stem_marker_that_no_population_has_is_not_trusted(adata):
+    adata.X[:, 0] = np.random.default_rng(0).normal(0.2, 0.05, 3_000)
+    with pytest.raises(ValueError, match="clearly positive for CD34"):
+        choose(adata)

@@ -1,0 +1,137 @@
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+from anndata import AnnData
+
+import timeflow as tf
+
+LABEL, FATES, MASKS = "timeflow_lineage", "timeflow_fate_probabilities", "timeflow_branch_masks"
+
+
+def with_lineages(adata, root=None):
+    tf.tl.pseudotime(adata, adata.uns["root"] if root is None else root)
+    tf.tl.lineages(adata)
+    return adata
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return with_lineages(tf.datasets.simulated_marrow(5_000))
+
+
+@pytest.fixture
+def adata(fitted):
+    return fitted.copy()
+
+
+def test_it_finds_the_four_lineages_and_names_them_by_their_markers(adata):
+    table = pd.crosstab(adata.obs["lineage"], adata.obs[LABEL], normalize="index")
+    assert adata.obsm[FATES].shape[1] == 4
+    for lineage, markers in [("Neutrophil", "CD15|CD16"), ("Erythroid", "CD71|CD235a"), ("B", "CD19|CD20")]:
+        assert table.loc[lineage].filter(regex=markers).sum() > 0.85
+
+
+def test_early_cells_are_shared_and_late_ones_are_decided(adata):
+    fates, masks, stage = adata.obsm[FATES], adata.obsm[MASKS], adata.obs["stage"]
+    np.testing.assert_allclose(fates.sum(axis=1), 1)
+    assert (adata.obs[LABEL][stage == "HSC"] == "shared").all()
+    assert masks[stage == "HSC"].all(axis=None)
+    assert fates[stage == "HSC"].max(axis=None) < 0.9
+    mature = stage.str.endswith("mature")
+    assert fates[mature].max(axis=1).mean() > 0.99
+    assert (fates[mature].idxmax(axis=1) == adata.obs[LABEL][mature].astype(str)).all()
+    assert not adata.obs["timeflow_weakly_attached"].any()
+
+
+def test_the_tree_branches_in_the_true_order(adata):
+    record = adata.uns["timeflow_lineages"]
+    truth = adata.obs["lineage"][record["terminals"]["cell"]].to_numpy()
+    groups = [set(truth[reached]) for reached in record["leads_to"] if reached.sum() > 1]
+    assert groups == [set(truth), {"Neutrophil", "Monocyte", "B"}, {"Neutrophil", "Monocyte"}]
+
+
+@pytest.mark.parametrize("doublets", [0, 0.02])
+def test_linear_data_gives_one_lineage(doublets):
+    adata = with_lineages(tf.datasets.simulated_marrow(4_000, n_lineages=1, doublets=doublets))
+    assert adata.obs[LABEL].value_counts().tolist() == [4_000]
+    assert (adata.obsm[FATES] == 1).all(axis=None)
+
+
+def test_a_lineage_with_one_cell_in_a_hundred_is_found():
+    adata = with_lineages(tf.datasets.simulated_marrow(10_000, n_lineages=2, shares=[99, 1]))
+    found = adata.obs[LABEL][adata.obs["stage"] == "Erythroid mature"].mode()[0]
+    assert adata.obsm[FATES].shape[1] == 2
+    assert (adata.obs["lineage"][adata.obs[LABEL] == found] == "Erythroid").mean() > 0.95
+
+
+def test_the_order_of_the_rows_does_not_matter(adata):
+    shuffled = tf.tl.lineages(adata[np.random.default_rng(0).permutation(adata.n_obs)], copy=True)
+    assert (shuffled.obs[LABEL][adata.obs_names].astype(str) == adata.obs[LABEL].astype(str)).mean() > 0.99
+
+
+def test_named_terminal_states_leave_the_other_branches_unlabelled(adata):
+    stage = adata.obs["stage"]
+    tf.tl.lineages(adata, {"B/plasma": {"CD20": "high"}, "Red": stage == "Erythroid mature"})
+    assert list(adata.obsm[FATES]) == ["B_plasma", "Red"]
+    assert (adata.obs[LABEL][stage == "B intermediate"] == "B_plasma").all()
+    assert (adata.obs[LABEL][stage == "Erythroid intermediate"] == "Red").all()
+    assert adata.obs[LABEL][stage == "Neutrophil mature"].isna().all()
+    tf.tl.lineages(adata, {"stage": ["B mature", "Monocyte mature"]})
+    assert list(adata.obsm[MASKS]) == ["B mature", "Monocyte mature"]
+
+
+def test_a_population_apart_is_weakly_attached_and_shares_no_cells():
+    marrow = tf.datasets.simulated_marrow(3_000, n_lineages=2)
+    apart = np.random.default_rng(0).normal(0.9, 0.05, (1_000, 20))
+    adata = with_lineages(AnnData(np.vstack([marrow.X, apart])), marrow.obs["true_time"].argmin())
+    np.testing.assert_array_equal(adata.obs["timeflow_weakly_attached"], np.arange(4_000) >= 3_000)
+    (name,) = adata.uns["timeflow_lineages"]["terminals"].query("weakly_attached").index
+    np.testing.assert_array_equal(adata.obsm[MASKS][name], np.arange(4_000) >= 3_000)
+
+
+def test_each_origin_has_its_own_tree():
+    part = tf.datasets.simulated_marrow(1_000, n_lineages=1)
+    root = part.obs["true_time"].argmin()
+    adata = with_lineages(AnnData(np.vstack([part.X, part.X[:, ::-1] + 2])), [root, root + 1_000])
+    assert adata.uns["timeflow_lineages"]["segments"]["parent"].tolist() == [-1, -1]
+    assert sorted(pd.crosstab(adata.obs[LABEL], adata.obs["timeflow_origin"]).to_numpy().ravel()) == [
+        0,
+        0,
+        1e3,
+        1e3,
+    ]
+    assert not adata.obs["timeflow_weakly_attached"].any()
+
+
+def test_renaming_reaches_every_slot_and_survives_a_file(adata, tmp_path):
+    first, second = adata.obsm[FATES].columns[:2]
+    with pytest.raises(ValueError, match="different names"):
+        tf.tl.rename_lineages(adata, {first: second})
+    tf.tl.rename_lineages(adata, {first: "Red"})
+    adata.write_h5ad(tmp_path / "cells.h5ad")
+    read = anndata.read_h5ad(tmp_path / "cells.h5ad")
+    terminals = read.uns["timeflow_lineages"]["terminals"]
+    for names in (
+        read.obsm[FATES].columns,
+        read.obsm[MASKS].columns,
+        read.obs[LABEL].cat.categories,
+        terminals.index,
+    ):
+        assert names[0] == "Red"
+
+
+def test_stale_graphs_are_refused_and_stale_lineages_dropped(adata):
+    with pytest.raises(ValueError, match="stale"):
+        tf.tl.lineages(adata[:1_000])
+    tf.tl.pseudotime(adata, 5)
+    assert FATES not in adata.obsm
+    assert LABEL not in adata.obs
+
+
+def test_b_cells_and_monocytes_get_lineages_of_their_own_in_real_marrow(data_dir):
+    adata = with_lineages(anndata.read_h5ad(data_dir / "ordering" / "mouse_marrow.h5ad"))
+    table = pd.crosstab(adata.obs["stage"], adata.obs[LABEL], normalize="index").drop(columns="shared")
+    mature = table.loc[["IgDpos IgMpos B cells", "Intermediate Monocytes"]]
+    assert (mature.max(axis=1) > 0.9).all()
+    assert mature.idxmax(axis=1).is_unique
