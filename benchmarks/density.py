@@ -19,5 +19,6 @@ if __name__ == "__main__":
         theirs, paper = timed(PaperFlow(adata.n_vars).fit, seen)
         print(
             f"{name}: TimeFlow {flow.log_density(unseen).mean():.2f} in {ours:.2f} s, "
-            f"the paper's {paper.score_samples(unseen).mean():.2f} in {theirs:.0f} s: 1/{theirs / ours:.0f} of the time"
+            f"the paper's {paper.score_samples(unseen).mean():.2f} in {theirs:.0f} s: "
+            f"1/{theirs / ours:.0f} of the time"
         )

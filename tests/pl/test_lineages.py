@@ -39,6 +39,8 @@ def test_a_lineage_with_more_cells_is_wider(adata):
 
 
 def test_a_marker_shades_the_branches(adata):
-    trunk = tf.pl.lineages(adata, color="CD34", show=False).collections[0]
-    green = trunk.get_facecolor()[:, 1]
-    assert green[0] > green[-1] + 0.1
+    bands = tf.pl.lineages(adata, color="CD34", show=False).collections
+    times = np.array([path.vertices[0, 0] for band in bands for path in band.get_paths()])
+    # Viridis gets greener as values rise.
+    green = np.concatenate([band.get_facecolor()[:, 1] for band in bands])
+    assert green[times < 0.03].min() > green[(times > 0.25) & (times < 0.35)].max() + 0.2

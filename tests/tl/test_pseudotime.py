@@ -1,4 +1,4 @@
-"""What both methods share: inputs, roots, slots and errors. And the paper's method against a plain version."""
+"""Inputs, roots, slots and errors of both methods, and the paper's method against a plain version."""
 
 import anndata
 import numpy as np
