@@ -28,14 +28,7 @@ def attach(states: States, time: Floats, origin: Ints, roots: Ints) -> Attachmen
     The few edges across a gap mostly come from misplaced cells, so distance chooses the parent.
     """
     volume = states.volume
-    links = states.edges * (states.edges >= _FIRM * np.sqrt(np.outer(volume, volume)))
-    links *= (origin[:, None] == origin) & ~np.eye(len(time), dtype=bool)
-    # Doublets would join two lineages, so each hangs on its nearest real state alone.
-    links *= np.outer(~states.doublets, ~states.doublets)
-    for doublet in np.flatnonzero(states.doublets).tolist():
-        real = np.flatnonzero(~states.doublets & (origin == origin[doublet]))
-        if len(real):
-            _tie(links, volume, doublet, real[states.distances(doublet)[real].argmin()])
+    links = _firm_links(states, origin)
     island = connected_components(links, directed=False)[1]
     attached = np.isin(island, island[roots])
     weak = np.zeros_like(attached)
@@ -55,10 +48,24 @@ def attach(states: States, time: Floats, origin: Ints, roots: Ints) -> Attachmen
         else:
             attached = attached | members
         candidates = np.flatnonzero(side & (time <= max(time[entry], time[side].min())))
-        distance = states.distances(entry)[candidates]
+        distance = states.separation[entry][candidates]
         near = candidates[distance <= _AS_NEAR * distance.min()]
         _tie(links, volume, entry, near[time[near].argmin()])
     return Attachment(links, weak)
+
+
+def _firm_links(states: States, origin: Ints) -> Floats:
+    """Count the edges between states of the same origin, where there are more than a few."""
+    volume = states.volume
+    links = states.edges * (states.edges >= _FIRM * np.sqrt(np.outer(volume, volume)))
+    links *= (origin[:, None] == origin) & ~np.eye(len(volume), dtype=bool)
+    # Doublets would join two lineages, so each hangs on its nearest real state alone.
+    links *= np.outer(~states.doublets, ~states.doublets)
+    for doublet in np.flatnonzero(states.doublets).tolist():
+        real = np.flatnonzero(~states.doublets & (origin == origin[doublet]))
+        if len(real):
+            _tie(links, volume, doublet, real[states.separation[doublet][real].argmin()])
+    return links
 
 
 def _tie(links: Floats, volume: Floats, one: int, other: int) -> None:
@@ -66,9 +73,10 @@ def _tie(links: Floats, volume: Floats, one: int, other: int) -> None:
 
 
 def _is_apart(states: States, one: Mask, other: Mask) -> bool:
-    smaller = min(states.volume[one].sum(), states.volume[other].sum())
+    """Tell whether two sets of states have hardly an edge between them, and a wide gap."""
+    if states.edges[np.ix_(one, other)].sum() > _WEAK * min(
+        states.volume[one].sum(), states.volume[other].sum()
+    ):
+        return False
     real = ~states.doublets
-    gap = min(
-        states.distances(state)[other & real].min(initial=np.inf) for state in map(int, np.flatnonzero(one))
-    )
-    return bool(gap >= _WIDE_GAP and states.edges[np.ix_(one, other)].sum() <= _WEAK * smaller)
+    return bool(states.separation[np.ix_(one & real, other & real)].min(initial=np.inf) >= _WIDE_GAP)

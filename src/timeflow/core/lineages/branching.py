@@ -100,7 +100,7 @@ class _Sweep:
     def _stands_apart(self, strand: _Strand, other: _Strand, now: float) -> bool:
         """Tell a branch from the far side of a wide cloud, which shares many edges with the rest of it."""
         tip, members = self._tip(strand), strand.members
-        distance = self.states.distances(tip)[other.members & ~self.states.doublets].min(initial=np.inf)
+        distance = self.states.separation[tip][other.members & ~self.states.doublets].min(initial=np.inf)
         leak = self.states.edges[np.ix_(members, ~members)].sum() / self.states.volume[members].sum()
         separate = distance >= _DISTINCT and leak <= _MAX_LEAK and self.time[tip] - now >= _SHORTEST
         return self._is_large(strand) and (separate or distance >= _FAR)

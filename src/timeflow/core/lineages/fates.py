@@ -78,7 +78,7 @@ def _state_masks(tree: Branching, states: States, time: Floats, roots: Ints) -> 
     masks = leads_to[tree.segment_of]
     # The cloud around a root spans some pseudotime, which must not make a part of it look committed.
     for root in roots:
-        around = (states.distances(root) <= _ROOT_REACH) & (time <= time[root] + 0.1)
+        around = (states.separation[root] <= _ROOT_REACH) & (time <= time[root] + 0.1)
         for index, segment in enumerate(tree.segments):
             if segment.parent is None and (leads_to[index] & masks[root]).any():
                 masks[around] = leads_to[index]

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
+from scipy.spatial.distance import cdist
 
 from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.graph.graph import Graph, Walk
@@ -32,21 +33,22 @@ class States:
         """Average the cells' values in each state."""
         return group_means(self.of_cell, values)
 
-    @property
+    @cached_property
     def volume(self) -> Floats:
         """Count the edges at each state's cells."""
         return self.edges.sum(axis=1)
 
-    def distances(self, state: int) -> Floats:
-        """Measure from a state to all states, in units of the noise."""
-        return np.linalg.norm(self.centre - self.centre[state], axis=1) / max(self.noise, 1e-30)
+    @cached_property
+    def separation(self) -> Floats:
+        """Measure between each two states, in units of the noise."""
+        return cdist(self.centre, self.centre) / max(self.noise, 1e-30)
 
     @cached_property
     def doublets(self) -> Mask:
         """Flag the states that look like two larger ones at once: each marker as bright as in either."""
         flagged = np.zeros(len(self.size), bool)
         for state, centre in enumerate(self.centre):
-            distances = self.distances(state)
+            distances = self.separation[state]
             parts = np.flatnonzero((distances > 2) & (self.size > self.size[state]))
             too_bright = np.linalg.norm(np.maximum(self.centre[parts] - centre, 0), axis=1)
             parts = parts[np.argsort(too_bright)[:_PARTS_TRIED]]

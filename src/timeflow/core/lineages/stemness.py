@@ -105,7 +105,7 @@ def from_shape(states: States, n_ends: int) -> Evidence:
     for rank in range(n_ends):
         end = int((distance * ~states.doublets).argmax())
         score[end] = max(score[end], n_ends - rank)
-        distance = np.minimum(distance, states.distances(end) * states.noise)
+        distance = np.minimum(distance, states.separation[end] * states.noise)
     doubt = "there are no capture times, known stem markers or gene counts to tell the start from the end"
     return Evidence("the ends of the data", score, doubt)
 
@@ -114,7 +114,7 @@ def runners_up(states: States, score: Floats, count: int) -> list[int]:
     """List the best states, leaving out those that lie right beside a better one."""
     chosen: list[int] = []
     for state in np.argsort(-score, kind="stable"):
-        if len(chosen) < count and (states.distances(state)[chosen] > 1.5).all():
+        if len(chosen) < count and (states.separation[state][chosen] > 1.5).all():
             chosen.append(int(state))
     return chosen
 
@@ -126,5 +126,5 @@ def _level(states: States, values: Floats) -> Floats:
 
 
 def _rivalry(states: States, score: Floats) -> str | None:
-    rivals = (score >= _RIVAL * score.max()) & (states.distances(int(score.argmax())) > _ELSEWHERE)
+    rivals = (score >= _RIVAL * score.max()) & (states.separation[score.argmax()] > _ELSEWHERE)
     return "two populations far apart match about equally well" if rivals.any() else None
