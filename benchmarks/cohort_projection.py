@@ -34,25 +34,35 @@ def halves():
     """Project half of the marrow. The reference is the other half, with its own times or the joint fit's."""
     joint, _ = marrow_halves()
     tf.tl.pseudotime(joint, joint.uns["root"])
-    print("Spearman's correlation with the joint fit, for all cells of the projected half")
-    for seed in range(3):
+    attached = ~tf.tl.lineages(joint, copy=True).obs["timeflow_weakly_attached"]
+
+    def agreement(cells, reference):
+        placed = tf.tl.project(cells, reference, max_novelty=np.inf, copy=True).obs[TIME]
+        return [placed.corr(times, "spearman") for times in (joint.obs[TIME], joint.obs[TIME][attached])]
+
+    rows = []
+    for seed in range(5):
         marrow, first = marrow_halves(seed)
-        scores = {}
-        for name, reference in {
-            "fitted alone": reference_of(marrow[first]),
-            "cut from the joint fit": tf.Reference.from_adata(joint[first]),
-        }.items():
-            placed = tf.tl.project(marrow[~first], reference, max_novelty=np.inf, copy=True)
-            scores[name] = round(float(placed.obs[TIME].corr(joint.obs[TIME], method="spearman")), 3)
-        print(f"  split {seed}: {scores}", flush=True)
+        references = reference_of(marrow[first]), tf.Reference.from_adata(joint[first])
+        rows.append([score for reference in references for score in agreement(marrow[~first], reference)])
+    names = [["fitted alone", "cut from the joint fit"], ["all", f"attached ({attached.mean():.0%})"]]
+    print("Spearman's correlation of the projected half with the joint fit, for five splits")
+    print(pd.DataFrame(rows, columns=pd.MultiIndex.from_product(names)).round(3).to_string())
 
 
 def transfer():
+    for n_cells in (10_000, 50_000):
+        transfer_between(n_cells)
+
+
+def transfer_between(n_cells):
     """Repeat sections 3.6 and 3.7 of Liarou et al. (2025) on three simulated patients."""
 
     def scores(adata, donor, own):
         adata = tf.tl.density(adata, reference=donor, copy=True)
-        row = {"density": adata.obs["timeflow_log_density"].corr(own.obs["timeflow_log_density"])}
+        theirs, ours = (cells.obs["timeflow_log_density"] for cells in (adata, own))
+        seen = adata.obs["stage"].isin(donor.obs["stage"])
+        row = {"density": theirs.corr(ours), "in seen stages": theirs[seen].corr(ours)}
         for method in ("consensus", "paper"):
             tf.tl.pseudotime(adata, adata.uns["root"], method=method)
             lineages = adata.uns["lineages"].values()
@@ -64,7 +74,7 @@ def transfer():
     results = {}
     for shape, n_lineages in {"branching": 4, "linear": 1}.items():
         patients = [
-            tf.datasets.simulated_marrow(10_000, n_lineages=n_lineages, patient=i, rng=i) for i in (1, 2, 3)
+            tf.datasets.simulated_marrow(n_cells, n_lineages=n_lineages, patient=i, rng=i) for i in (1, 2, 3)
         ]
         fitted = [tf.tl.density(adata, copy=True) for adata in patients]
         pairs = permutations(range(3), 2)
@@ -74,7 +84,7 @@ def transfer():
         for adata, own in zip(patients, fitted, strict=True)
         for stage in adata.obs["stage"].cat.categories
     ]
-    print("Correlation with the patient's own log density, and cell stage consistency by each method")
+    print(f"{n_cells:,} cells: correlation with the own log density, and cell stage consistency by method")
     table = pd.concat({name: pd.DataFrame(rows) for name, rows in results.items()})
     print(table.groupby(level=0).agg(["mean", "min"]).round(3).to_string())
 

@@ -74,8 +74,28 @@ def time_course() -> None:
     save("roughness")
 
 
+def cohort() -> None:
+    """Draw six patients whose neutrophils stall, against six healthy donors."""
+    parts = {}
+    for i in range(12):
+        pool = tf.datasets.simulated_marrow(8_000, n_lineages=1, patient=i + 1, rng=i)
+        stalled = (pool.obs["stage"] == "Neutrophil intermediate") & (i >= 6)
+        parts[f"P{i}"] = pool[stalled | pool.obs_names.isin(pool.obs_names[:4_000])].copy()
+        parts[f"P{i}"].obs["diagnosis"] = "stalled" if i >= 6 else "healthy"
+        parts[f"P{i}"].X[:, pool.var_names == "CD16"] *= 0.85 if i >= 6 else 1
+    cells = ad.concat(parts, label="sample", index_unique="-")
+    tf.tl.pseudotime(cells, {"stage": "HSC"})
+    tf.tl.compare(cells, "sample", "diagnosis")
+    tf.pl.compare(cells, ["CD16", "CD34"], show=False)
+    save("compare")
+    tf.tl.compare(cells, "sample", "diagnosis", each_sample=True)
+    tf.pl.compare(cells, ["CD16", "CD34"], contrast="P7", show=False)
+    save("compare_patient")
+
+
 if __name__ == "__main__":
     plt.switch_backend("agg")
     one_lineage()
     three_lineages()
     time_course()
+    cohort()

@@ -6,3 +6,5 @@ from . import pp as pp
 from . import tl as tl
 from .io import read as read
 from .reference import Reference as Reference
+
+__version__: str

@@ -46,7 +46,9 @@ def summarise_cells(
 ) -> tuple[Summary, str | None]:
     """Summarise each sample. For projected cells, also give the identity of their reference."""
     slots = keys.Keys(pseudotime_key.removesuffix("_pseudotime"))
-    projection = adata.uns.get(slots.projection, {}) if pseudotime_key == slots.pseudotime else {}
+    # A projection drops the record of an ordering, so one that is there came later.
+    is_projected = pseudotime_key == slots.pseudotime and slots.prefix not in adata.uns
+    projection = adata.uns.get(slots.projection, {}) if is_projected else {}
     if projection and fate_key is None:
         # A patient may lack a lineage, or have no cell that fits the reference at all.
         time, weights = adata.obs[pseudotime_key].to_numpy(np.float64), projected_weights(adata.obsm, slots)
@@ -93,11 +95,7 @@ def stored_summaries(
         k: np.asarray(adata.obsm[f"{keys.SUMMARY}_{k}"]).reshape(adata.n_obs, *s) for k, s in shapes.items()
     }
     summary = Summary(branches, panel, [0.0, 1.0], **sums).pooled(samples)
-    complete = [
-        name
-        for name, known in zip(panel, np.isfinite(summary.scatter).all(axis=(0, 1)), strict=True)
-        if known
-    ]
+    complete = [name for i, name in enumerate(panel) if np.isfinite(summary.scatter[..., i]).all()]
     chosen = complete if markers is None else [complete[i] for i in find_markers(markers, complete)]
     return summary.narrowed([ALL_CELLS, *_chosen(lineages, branches[1:])], chosen), str(layout["reference"])
 

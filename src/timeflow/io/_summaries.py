@@ -37,7 +37,11 @@ class FileSummary:
     @classmethod
     def load(cls, path: Path) -> Self:
         """Read what :meth:`save` wrote."""
-        return read_archive(path, KIND, VERSION, lambda c: cls(**c | {"summary": Summary(**c["summary"])}))
+
+        def build(content: dict[str, Any]) -> Any:
+            return cls(summary=Summary(**content.pop("summary")), **content)
+
+        return read_archive(path, KIND, VERSION, build)
 
 
 def read_summaries(folder: AnyPath, *, sample_sheet: AnyPath | pd.DataFrame | None = None) -> AnnData:

@@ -156,13 +156,13 @@ class _View:
 def _draw_curves(view: _View, rows: dict[str, list[str]], kind: str, ax: AxesLike | None) -> list[Axes]:
     width = max(map(len, rows.values()), default=0)
     axes = panels(len(rows) * width, ax, ncols=width if len(rows) > 1 else 4, size=(2.5, 1.9))
-    edges = np.linspace(*view.params["span"], len(GRID) + 1)
+    edges = np.interp(np.linspace(0, 1, len(GRID) + 1), [0, 1], view.params["span"])
     for row, (lineage, markers) in enumerate(rows.items()):
         for panel in axes[row * width + len(markers) : (row + 1) * width]:
             panel.set_axis_off()
         for panel, marker in zip(axes[row * width :], markers, strict=False):
             curve = view.curve(lineage, marker)
-            shaded = {"fill": True, "color": _SHADE, "linewidth": 0, "zorder": 0}
+            shaded: dict[str, Any] = {"fill": True, "color": _SHADE, "linewidth": 0, "zorder": 0}
             panel.add_artist(
                 StepPatch(view.differs(curve), edges, transform=panel.get_xaxis_transform(), **shaded)
             )

@@ -42,10 +42,9 @@ class Landmarks:
         masks = adata.obsm.get(slots.branch_masks, none)
         tree = adata.uns.get(slots.lineages)
         return cls(
-            *(
-                read_numbers(adata, key)[rows]
-                for key in (slots.pseudotime, slots.pseudotime_sd, slots.path_length)
-            ),
+            time=read_numbers(adata, slots.pseudotime)[rows],
+            sd=read_numbers(adata, slots.pseudotime_sd)[rows],
+            length=read_numbers(adata, slots.path_length)[rows],
             flags={n: adata.obs[getattr(slots, n)].to_numpy(bool)[rows] for n in present if n in _FLAGS},
             labels={n: {"names": list(c.categories), "codes": c.codes[rows]} for n, c in labels.items()},
             lineages=list(map(str, fates.columns)),

@@ -90,7 +90,7 @@ class Reference:
         """Read a file that :meth:`save` wrote. It holds data only, and no code."""
         parts = {"panel": Panel, "atlas": Atlas, "landmarks": Landmarks, "healthy": Summary}
 
-        def build(content: dict[str, Any]) -> Self:
+        def build(content: dict[str, Any]) -> Any:
             return cls(**content | {name: part(**content[name]) for name, part in parts.items()})
 
         return read_archive(Path(path).expanduser(), KIND, VERSION, build)

@@ -26,7 +26,7 @@ def reference_section(reference: Reference) -> Section:
         }
     )
     if len(reference.samples) < MIN_SAMPLES:
-        section.text(f"A healthy range, against which to score patients, needs {MIN_SAMPLES} samples.")
+        section.text(f"A healthy range to score patients against needs {MIN_SAMPLES} samples.")
     return section
 
 
@@ -45,7 +45,7 @@ def projection_sections(files: pd.DataFrame) -> list[Section]:
         section = Section("Samples").text(
             "Novel cells are unlike any in the reference, and have no pseudotime. A sample that is like the "
             "reference has about 1% of them. The shift is that of the marker that moved most, as a share of "
-            f"its range. Above {NOTABLE_SHIFT:g} the marker is named: its staining or its biology has changed."
+            f"its range. Above {NOTABLE_SHIFT:g} it is named: its staining or its biology has changed."
         )
         names = {"novel_share": "novel cells, %", "shifted_markers": "shifted markers"}
         sections.append(section.table(done.rename(columns=names)))

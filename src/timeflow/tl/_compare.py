@@ -95,8 +95,11 @@ def compare(
         Each curve at its clearest time, with ``p_value`` and ``p_adjusted``.
     ``"curves"``
         Each curve at each time that has enough cells, with the mean and spread of both sides.
-    ``"contrasts"``, ``"samples"``
-        The numbers of samples and the test of each comparison, and the samples' labels and sizes.
+    ``"contrasts"``
+        Each comparison's numbers of samples, its test and its least ``p_adjusted``. ``outside`` is the share
+        of all curves' points whose band excludes 0: for one sample, the share outside the healthy range.
+    ``"samples"``
+        The samples' labels and sizes.
 
     Examples
     --------
@@ -121,6 +124,7 @@ def compare(
             for role, key in {"condition": condition_key, "pair": pair_key}.items()
             if key is not None
         }
+        identity: str | None
         if keys.SUMMARY in adata.uns:
             summary, identity = stored_summaries(adata, samples.codes, markers, lineages)
         else:
@@ -137,7 +141,7 @@ def compare(
             summary = _with_healthy(summary, identity, as_reference(reference))
             control, controls = REFERENCE, np.arange(len(table), len(summary.cells))
         if each_sample:
-            groups = pd.Categorical(samples.categories, samples.categories[groups.codes >= 0])
+            groups = pd.Categorical(samples.categories).set_categories(samples.categories[groups.codes >= 0])
         elif len(groups.categories) > MAX_CONDITIONS:
             raise ValueError(
                 f"obs[{condition_key!r}] has over {MAX_CONDITIONS} values. Name a column of conditions."

@@ -13,7 +13,7 @@ from timeflow.core.cohort.summary import Summary
 from timeflow.progress import logger, progress_bar
 
 UNPLACED = "no pseudotime"
-MAX_CURVES = 500_000
+MAX_CURVES = 200_000
 _CURVE = ["contrast", "lineage", "measure", "marker"]
 _AT_PEAK = ["time", "effect", "lower", "upper", "statistic"]
 
@@ -30,7 +30,7 @@ def compare_summaries(
     if len(contrasts) * len(summary.lineages) * len(summary.markers) > MAX_CURVES:
         raise ValueError(f"That is over {MAX_CURVES:,} curves. Choose fewer with markers= or lineages=.")
     # One seed for all, so that a patient's score does not depend on who else is scored.
-    seed, parts, overview = rng.integers(2**63), [], []
+    seed, parts, overview, least = rng.integers(2**63), [], [], 0.0
     with progress_bar("Comparing", len(contrasts)) as bar:
         for contrast in contrasts:
             rows = np.concatenate([contrast.cases, contrast.controls])
@@ -39,7 +39,12 @@ def compare_summaries(
             )
             parts.append(_curves(summary.of_samples(rows), design, n_joint).assign(contrast=contrast.name))
             overview.append((contrast.name, len(contrast.cases), len(contrast.controls), design.method))
+            least = max(least, design.least_p * (design.method != "none"))
             bar.update()
+    if (least := least * n_joint * (2 if summary.markers else 1)) > alpha:
+        logger.warning(
+            "Some comparisons cannot reach an adjusted p-value below %.2g, which is over alpha.", least
+        )
     described = pd.DataFrame(overview, columns=["contrast", "cases", "controls", "test"])
     _warn_of_few_samples(described, parts)
 
@@ -47,6 +52,12 @@ def compare_summaries(
     curves = curves.astype({name: pd.CategoricalDtype(curves[name].unique()) for name in _CURVE})
     curves = curves[[*_CURVE, *curves.columns.drop(_CURVE)]]
     curve = curves.groupby(_CURVE, observed=True, sort=False).ngroup()
+    outside = ((curves["lower"] > 0) | (curves["upper"] < 0)).astype(float).where(curves["lower"].notna())
+    for name, scores in {
+        "outside": outside.groupby(curves["contrast"], observed=True).mean(),
+        "p_adjusted": curves.groupby("contrast", observed=True)["p_adjusted"].min(),
+    }.items():
+        described[name] = scores.reindex(described["contrast"]).to_numpy()
     tables = {
         "findings": _findings(curves, curve, alpha),
         "tests": _ranked(_peaks(curves, curve))[[*_CURVE, *_AT_PEAK, "p_value", "p_adjusted"]],
@@ -90,7 +101,7 @@ def _curves(summary: Summary, design: Design, n_joint: int) -> pd.DataFrame:
 
 
 def _estimates(values: Floats, found: Difference, design: Design) -> dict[str, Floats]:
-    estimates = {}
+    estimates: dict[str, Floats] = {}
     for side, own in {"control": values[~design.is_case], "case": values[design.is_case]}.items():
         spread = own.std(axis=0, ddof=1) if len(own) > 1 else np.full(own.shape[1:], np.nan)
         estimates |= {side: own.mean(axis=0), f"{side}_sd": spread}

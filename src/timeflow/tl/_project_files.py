@@ -106,7 +106,10 @@ def project_files(
     """
     check_max_novelty(max_novelty)
     reference, folder = as_reference(reference), Path(out).expanduser().absolute()
+    if reference.panel.use_rep is not None:
+        raise ValueError("The reference was made from an embedding, which files lack. Use tf.tl.project.")
     settings = {
+        # The limit is text because JSON has no infinity.
         "projection": {"align": bool(align), "max_novelty": str(float(max_novelty))},
         "reading": {"scale": scale, "decimal": decimal, "data_set": data_set},
     }
@@ -140,7 +143,7 @@ def project_file(job: Job, reference: Reference | None = None) -> pd.DataFrame:
         summary, status = _earlier(job, checksum, reference), "done before"
         if summary is None:
             summary, status = _project_and_write(job, checksum, reference), "projected"
-    except (ValueError, KeyError, OSError, MemoryError) as error:
+    except Exception as error:  # Whatever is wrong with one file, the others must go on.
         return job.failure(error)
     return pd.DataFrame({"file": job.name, "status": status, **summary.checks})
 

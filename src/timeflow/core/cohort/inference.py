@@ -39,6 +39,7 @@ class Design:
         """Choose the test, and draw its contrasts."""
         n_samples, n_cases = len(is_case), int(is_case.sum())
         n_relabellings = 2**n_cases if paired else comb(n_samples, n_cases)
+        draws: Floats
         if max(n_cases, n_samples - n_cases) < MIN_SAMPLES:
             method, draws = "none", np.empty((0, n_samples))
         elif n_relabellings < _FEWEST_RELABELLINGS or min(n_cases, n_samples - n_cases) == 1:
@@ -47,6 +48,11 @@ class Design:
             method, draws = "permutation", _relabellings(is_case, paired, n_relabellings <= N_DRAWS, rng)
         contrasts = _centred(np.vstack([is_case, draws]), is_case, paired, axis=1)
         return cls(is_case, paired, method, contrasts / np.linalg.norm(contrasts, axis=1, keepdims=True))
+
+    @property
+    def least_p(self) -> float:
+        """The smallest p-value that can come out: the share of the true contrast and its mirror image."""
+        return float(np.mean(np.abs(self.contrasts @ self.contrasts[0]) > 1 - 1e-9))
 
     @property
     def freedom(self) -> int:

@@ -1,6 +1,6 @@
 """Reduce samples to sums in bins of time. Their size does not depend on the number of cells."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -30,17 +30,16 @@ class Summary:
     @classmethod
     def stack(cls, parts: Sequence[Self]) -> Self:
         """Join the samples of summaries that are laid out alike."""
-        return replace(parts[0], **{name: np.concatenate([getattr(p, name) for p in parts]) for name in SUMS})
+        return parts[0]._with(lambda name: np.concatenate([getattr(part, name) for part in parts]))
 
     def of_samples(self, rows: Ints) -> Self:
         """Keep some samples."""
-        return replace(self, **{name: getattr(self, name)[rows] for name in SUMS})
+        return self._with(lambda name: getattr(self, name)[rows])
 
     def pooled(self, groups: Ints) -> Self:
         """Add up the samples that have the same number in `groups`, such as one patient's files."""
         members = [np.flatnonzero(groups == group) for group in range(int(groups.max()) + 1)]
-        sums = {name: np.stack([getattr(self, name)[rows].sum(axis=0) for rows in members]) for name in SUMS}
-        return replace(self, **sums)
+        return self._with(lambda name: np.stack([getattr(self, name)[rows].sum(axis=0) for rows in members]))
 
     def narrowed(self, lineages: list[str], markers: list[str]) -> Self:
         """Keep some lineages and markers, in this order."""
@@ -54,6 +53,9 @@ class Summary:
             totals=self.totals[:, rows][..., columns],
             scatter=self.scatter[:, rows][..., columns],
         )
+
+    def _with(self, sums: Callable[[str], Floats]) -> Self:
+        return type(self)(self.lineages, self.markers, self.span, *map(sums, SUMS))
 
 
 def summarise(

@@ -1,0 +1,97 @@
+import numpy as np
+import pandas as pd
+import pytest
+from cohorts import TIME, healthy, patient, write_raw
+
+import timeflow as tf
+from timeflow.cli import main
+
+ILL = "<b>ill</b>"
+
+
+def run(*arguments):
+    return main(list(map(str, arguments)))
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """Raw files of three healthy donors and three with a block, a reference, and their projection."""
+    folder = tmp_path_factory.mktemp("study")
+    (folder / "fcs").mkdir()
+    files = [write_raw(folder / "fcs" / f"P{i}.fcs", patient(i + 1, 900, blocked=i >= 3)) for i in range(6)]
+    pd.DataFrame({"file": [f.name for f in files], "group": ["well"] * 3 + [ILL] * 3}).to_csv(
+        folder / "sheet.csv", index=False
+    )
+    markers = [*patient(1, 10).var_names, "FSC-A"]
+    assert (
+        run(
+            "reference",
+            *files[:3],
+            "--root",
+            "CD34 high, CD38 low",
+            "--markers",
+            *markers,
+            "--out",
+            folder / "healthy",
+        )
+        == 0
+    )
+    (folder / "fcs" / "torn.fcs").write_bytes(files[0].read_bytes()[:2_000])
+    assert (
+        run(
+            "project",
+            folder / "fcs",
+            "--reference",
+            folder / "healthy/reference.tfref",
+            "--out",
+            folder / "projected",
+        )
+        == 1
+    )
+    return folder
+
+
+def test_a_bad_file_is_reported_and_a_second_run_resumes(study):
+    out = study / "projected"
+    assert pd.read_csv(out / "projection.csv")["status"].tolist() == ["projected"] * 6 + ["failed"]
+    assert "Files that failed" in (out / "projection.html").read_text("utf-8")
+    (study / "fcs" / "torn.fcs").unlink()
+    assert run("project", study / "fcs", "--reference", out / "reference.tfref", "--out", out) == 0
+    assert pd.read_csv(out / "projection.csv")["status"].tolist() == ["done before"] * 6
+
+
+def test_the_fcs_files_get_the_time(study):
+    times = tf.read(study / "projected/cells/P4.h5ad").obs[TIME]
+    assert 0 < times.isna().mean() < 0.05
+    channel = tf.read(study / "projected/fcs/P4.fcs", markers=[TIME]).X[:, 0]
+    np.testing.assert_allclose(channel, times.fillna(1.2), atol=1e-6)
+
+
+def test_conditions_are_compared_from_the_summaries(study, tmp_path):
+    design = ["--sample-sheet", study / "sheet.csv", "--condition-key", "group", "--control", "well"]
+    assert run("compare", study / "projected", *design, "--markers", "CD16", "--out", tmp_path) == 0
+    findings = pd.read_csv(tmp_path / "findings.csv")
+    assert (ILL, "abundance", "up") in set(
+        findings[["contrast", "measure", "direction"]].itertuples(index=False)
+    )
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert page.count("data:image/png") == 3
+    assert ILL not in page
+    assert run("compare", study / "projected", *design, "--out", tmp_path) == 1
+
+
+def test_the_reference_can_be_the_control(study, tmp_path):
+    design = ["--sample-sheet", study / "sheet.csv", "--condition-key", "group", "--control", "reference"]
+    assert run("compare", study / "projected", *design, "--markers", "CD16", "--out", tmp_path) == 0
+    assert set(pd.read_csv(tmp_path / "findings.csv")["contrast"]) == {ILL}
+
+
+def test_an_ordered_file_needs_no_root(study, tmp_path, capsys):
+    healthy().copy().write_h5ad(tmp_path / "result.h5ad")
+    assert run("reference", tmp_path / "result.h5ad", "--out", tmp_path) == 0
+    assert (
+        tf.Reference.load(tmp_path / "reference.tfref").identity
+        == tf.Reference.from_adata(healthy()).identity
+    )
+    assert run("reference", study / "fcs/P0.fcs", "--out", tmp_path / "other") == 1
+    assert "--root" in capsys.readouterr().err

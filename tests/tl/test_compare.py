@@ -1,0 +1,155 @@
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+from cohorts import BLOCKED, TIME, healthy, projected, reference
+
+import timeflow as tf
+
+
+def simple(levels, sizes=None, times=None):
+    """Samples with two markers that rise along time. The first has a level of its own in each sample."""
+    rng = np.random.default_rng(0)
+    sample = np.repeat(np.arange(len(levels)), sizes or 1_000)
+    time = rng.random(len(sample))
+    if times is not None:
+        time = times(time, sample)
+    values = time[:, None] + rng.normal(0, 0.05, (len(time), 2))
+    values[:, 0] += np.asarray(levels)[sample]
+    half = len(levels) // 2
+    obs = {"sample": sample, "group": np.where(sample < half, "a", "b"), "donor": sample % half, TIME: time}
+    obs = pd.DataFrame(obs, index=np.arange(len(time)).astype(str))
+    return anndata.AnnData(values.astype(np.float32), obs, pd.DataFrame(index=["CD80", "pERK1/2"]))
+
+
+def compare(adata, *arguments, **options):
+    return tf.tl.compare(adata, "sample", *arguments, copy=True, **options).uns["timeflow_compare"]
+
+
+def test_a_block_is_found_and_located():
+    findings = compare(projected(), "group", control="well")["findings"]
+    stage = healthy().obs.loc[healthy().obs["stage"] == BLOCKED, TIME]
+    best = findings.query(
+        "measure == 'abundance' and direction == 'up' and lineage == 'Neutrophil mature'"
+    ).iloc[0]
+    assert stage.quantile(0.02) < best["time"] < stage.quantile(0.98)
+    assert best["start"] <= stage.median() <= best["end"]
+    assert findings.query("lineage == 'Erythroid mature' and measure != 'share'").empty
+
+
+def test_one_patient_is_scored_against_the_reference():
+    result = compare(projected(), reference=reference())
+    assert result["contrasts"][["cases", "controls"]].to_numpy().tolist() == [[1, 5]] * 12
+    flagged = set(result["contrasts"].query("p_adjusted <= 0.1")["contrast"])
+    assert result["contrasts"]["outside"][:6].mean() == pytest.approx(0.05, abs=0.03)
+    assert len(flagged & {f"P{i}" for i in range(6, 12)}) >= 4
+    assert len(flagged & {f"P{i}" for i in range(6)}) <= 1
+    alone = compare(projected()[projected().obs["sample"] == "P7"], reference=reference())["tests"]
+    np.testing.assert_allclose(alone["p_adjusted"], result["tests"].query("contrast == 'P7'")["p_adjusted"])
+
+
+def test_each_sample_can_be_scored_against_the_controls():
+    result = compare(simple([0, 0.01, -0.01, 0.005, 0, 0, 0, 0.3, 0, 0]), "group", each_sample=True)
+    assert result["contrasts"]["contrast"].tolist() == list("56789")
+    assert set(result["findings"]["contrast"]) == {"7"}
+
+
+def test_a_sample_without_any_placed_cell_is_a_finding(caplog):
+    adata = projected()[projected().obs["sample"] == "P0"].copy()
+    adata.X[:] = 0.8 + 0.1 * adata.X
+    tf.tl.project(adata, reference())
+    findings = compare(adata, reference=reference())["findings"]
+    assert findings.query("direction == 'up'")["lineage"].tolist() == ["no pseudotime"]
+    assert "too few cells" in caplog.text
+
+
+def test_one_large_odd_sample_does_not_drive_the_test():
+    adata = simple([0] * 11 + [0.5], [500] * 11 + [50_000], lambda t, sample: np.where(sample == 11, t**3, t))
+    assert compare(adata, "group")["findings"].empty
+
+
+def test_a_marker_effect_has_the_right_size_and_band():
+    result = compare(simple([0, 0.01, -0.01, 0, 0.01, -0.01, 0.1, 0.11, 0.09, 0.1, 0.11, 0.09]), "group")
+    assert result["findings"][["marker", "direction"]].to_numpy().tolist() == [["CD80", "up"]]
+    curve = result["curves"].query("marker == 'CD80'")
+    np.testing.assert_allclose(curve["effect"], 0.1, atol=0.015)
+    assert ((curve["lower"] < 0.1) & (curve["upper"] > 0.1)).mean() > 0.9
+
+
+def test_cells_that_pile_up_are_no_change_in_a_marker():
+    adata = simple([0] * 12, 5_000, lambda time, sample: np.where(sample < 6, time, time**3))
+    assert set(compare(adata, "group")["findings"]["measure"]) == {"abundance"}
+
+
+def test_pairs_take_out_the_donors(caplog):
+    donors = np.linspace(0, 0.6, 7)
+    adata = simple([*donors, *(donors + 0.04)])
+    adata = adata[np.random.default_rng(0).permutation(np.flatnonzero(adata.obs["sample"] != 0))]
+    assert compare(adata, "group")["findings"].empty
+    result = compare(adata, "group", pair_key="donor")
+    assert set(result["findings"]["marker"]) == {"CD80"}
+    assert result["contrasts"]["cases"].tolist() == [6]
+    assert "['0'] lack a partner" in caplog.text
+
+
+def test_too_few_samples_give_effects_but_no_test(caplog):
+    result = compare(simple([0, 0, 0.3, 0.3]), "group")
+    assert "too few samples to test b (2 against 2)" in caplog.text
+    assert result["findings"].empty
+    assert result["tests"]["p_adjusted"].isna().all()
+    assert result["tests"].set_index("marker").loc["CD80", "effect"] == pytest.approx(0.3, abs=0.03)
+    assert set(compare(simple([0, 0, 0, 0.3, 0.3, 0.3]), "group")["findings"]["marker"]) == {"CD80"}
+
+
+def test_samples_fitted_apart_are_refused():
+    adata = simple([0] * 6)
+    adata.obs[TIME] /= adata.obs.groupby("sample")[TIME].transform("max")
+    with pytest.raises(ValueError, match="ordered apart"):
+        compare(adata, "group")
+
+
+def test_any_pseudotime_will_do_and_the_result_survives_a_file(tmp_path):
+    adata = simple([0, 0, 0, 0.3, 0.3, 0.3])
+    adata.obs["hours"] = np.where(np.arange(adata.n_obs) % 50, 24 + 48 * adata.obs[TIME], np.inf)
+    tf.tl.compare(adata, "sample", "group", pseudotime_key="hours")
+    adata.write_h5ad(tmp_path / "compared.h5ad")
+    findings = anndata.read_h5ad(tmp_path / "compared.h5ad").uns["timeflow_compare"]["findings"]
+    assert findings[["start", "end"]].to_numpy().tolist() == [pytest.approx([24.5, 71.5], abs=0.1)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "nothing to compare with"),
+        ({"condition_key": "group", "control": "c"}, "no condition 'c'"),
+        ({"condition_key": "group", "sample_key": "donor"}, "several values"),
+        ({"condition_key": "group", "pair_key": "group"}, "several samples in one condition"),
+        ({"condition_key": "group", "pair_key": "sample"}, "has a partner"),
+        ({"condition_key": "group", "alpha": 5}, "alpha"),
+    ],
+)
+def test_bad_designs_are_named(options, message):
+    adata = simple([0] * 6)
+    with pytest.raises((ValueError, KeyError), match=message):
+        tf.tl.compare(adata, **options)
+    assert not adata.uns
+
+
+def test_a_level_that_cannot_be_reached_is_named(caplog):
+    compare(simple([0] * 12, 200), "group", alpha=0.001)
+    assert "cannot reach an adjusted p-value below 0.0043" in caplog.text
+
+
+def test_a_reference_needs_its_own_projection():
+    ordered_again = tf.tl.pseudotime(projected()[::40], 0, weights="euclidean", copy=True)
+    with pytest.raises(ValueError, match="not projected on this reference"):
+        compare(ordered_again, reference=reference())
+
+
+def test_infection_raises_cd80_in_real_mice(data_dir):
+    adata = tf.read(data_dir / "cohort")[::8].copy()
+    adata.obs["infected"] = adata.obs["sample"].str.contains("WNV")
+    tf.pp.scale(adata)
+    tf.tl.pseudotime(adata, {"CD117": "high"}, weights="euclidean")
+    findings = compare(adata, "infected")["findings"]
+    assert set(findings.loc[findings["marker"] == "PECy7.CD80", "direction"]) == {"up"}
