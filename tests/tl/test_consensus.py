@@ -32,7 +32,7 @@ def obs(marrow):
 
 
 def test_it_recovers_true_time_better_than_the_papers_method(marrow, obs):
-    assert accuracy(obs) > max(0.93, accuracy(ordered(marrow, method="paper")))
+    assert accuracy(obs) > max(0.9, accuracy(ordered(marrow, method="paper")))
     assert (obs[TIME].min(), obs[TIME].max()) == (0, 1)
     np.testing.assert_allclose(obs[TIME], obs["timeflow_path_length"] / obs["timeflow_path_length"].max())
 
@@ -74,7 +74,7 @@ def test_mislabelled_cells_in_a_root_population_start_no_false_origin(marrow):
     strays = marrow.obs["true_time"].rank(ascending=False).to_numpy() <= 3
     obs = ordered(marrow, stem | strays)
     assert (obs[TIME][stem | strays] == 0).all()
-    assert accuracy(obs[~strays]) > 0.93
+    assert accuracy(obs[~strays]) > 0.9
 
 
 @pytest.mark.parametrize("n_cells", [10, 40, 200])

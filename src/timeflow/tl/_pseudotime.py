@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     import torch
 
 MAX_NEIGHBORS = 200
+MAX_LINKS = 1_000_000_000  # Listed from both ends, they must fit 32-bit indices.
 
 
 def pseudotime(
@@ -248,6 +249,8 @@ def _cell_graph(values: Floats, links: sparse.csr_matrix | None, k: int | None, 
         raise ValueError(
             f"{n_points} distinct cells are too few for n_neighbors={k}. Choose a smaller number."
         )
+    if k * n_points > MAX_LINKS:
+        raise ValueError(f"The graph would have over {MAX_LINKS:,} links. Choose a smaller n_neighbors.")
     return nearest_neighbors(values, distinct, int(k))
 
 

@@ -43,8 +43,10 @@ class CellGraph:
         """
         rows = matrix[self.distinct.points]
         np.maximum(rows.data, _TINY, out=rows.data)
+        for part in np.array_split(rows.indices, 32):  # In place, since this is when memory peaks.
+            part[:] = self.distinct.cells[part]
         n_cells = len(self.distinct.points)
-        cells = sparse.csr_matrix((rows.data, self.distinct.cells[rows.indices], rows.indptr), (n_cells,) * 2)
+        cells = sparse.csr_matrix((rows.data, rows.indices, rows.indptr), (n_cells, n_cells))
         return cells.maximum(cells.T) if symmetric and n_cells > len(self.points) else cells
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.spatial.distance import cdist
 
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.graph.scan import FAR, FEATURE_STEP, LANES, scan
@@ -73,10 +74,8 @@ class Index:
 
         def search_batch(rows: Ints) -> None:
             batch = queries[rows]
-            lists = self._lists_around(home[rows[0]])
-            # Few lists may hold fewer than k points.
-            enough = np.searchsorted(np.cumsum(self._sizes[lists]), k) + 1
-            lists = lists[: max(n_lists, int(enough))]
+            # No list is empty, so k of them hold at least k points.
+            lists = self._lists_around(home[rows[0]], max(n_lists, k))
             self._scan(batch, lists, self._to_planes(batch, lists) / np.float32(reach), result, rows)
 
         in_threads(search_batch, batches)
@@ -99,10 +98,14 @@ class Index:
         scan(padded, lists, clearance, self._blocks, self._starts, part.indices, part.distances)
         result.indices[rows], result.distances[rows] = self._point_at[part.indices], np.sqrt(part.distances)
 
-    def _lists_around(self, home: int) -> Ints:
-        """Sort the lists by the distance of their centres from `home`'s."""
-        offsets = self._centres - self._centres[home]
-        return np.argsort(np.einsum("ij,ij->i", offsets, offsets))
+    def _to_centres(self, home: int) -> Floats:
+        return cdist(self._centres[[home]], self._centres, "sqeuclidean")[0]
+
+    def _lists_around(self, home: int, count: int) -> Ints:
+        """Find the lists whose centres are nearest to `home`'s, nearest first."""
+        distances = self._to_centres(home)
+        nearest = np.argpartition(distances, min(count, len(distances)) - 1)[:count]
+        return nearest[np.argsort(distances[nearest])]
 
     def _to_planes(self, batch: Floats, lists: Ints) -> Floats:
         """Measure from queries in ``lists[0]`` to the plane that parts it from each list: lists × queries."""
@@ -121,8 +124,8 @@ class Index:
         to_planes = gaps / 2 - ((theirs - own) * (queries[sample, None] - own)).sum(axis=2) / gaps
         reaches = to_planes / np.maximum(truth.distances[:, -1:], 1e-15)
         ranks = [
-            np.argsort(self._lists_around(start))[self._home[found]]
-            for start, found in zip(home[sample], truth.indices, strict=True)
+            (distances < distances[self._home[found], None]).sum(axis=1)
+            for distances, found in zip(map(self._to_centres, home[sample]), truth.indices, strict=True)
         ]
         reach = max(float(np.quantile(reaches, _RECALL_OF_REACH)), 0.05)
         return reach, max(int(np.quantile(ranks, _RECALL_OF_LISTS)) + 1, 32)

@@ -77,8 +77,11 @@ def consensus_ordering(
     state, done = np.column_stack([points, density, crowding]), 0
     with progress_bar("Growing path trees", len(recipe.scales)) as bar:
         for scale in recipe.scales:
-            state, done, denoised = walk.average(state, scale - done), scale, None
-            denoised = _Denoised.of(graph, state)
+            denoised = None  # Frees the last scale's edges.
+            for _ in range(done, scale):
+                state = walk.average(state, 1)
+            done = scale
+            denoised = _Denoised(graph, state)
             luck = [recipe.chance * _noise(identities, len(lengths) + i) for i in range(len(recipe.routes))]
             grown = in_threads(
                 partial(denoised.grow, sources, recipe.dwell), zip(recipe.routes, luck, strict=True)
@@ -125,29 +128,22 @@ def _core_of(roots: Ints, graph: Graph) -> Ints:
     return roots[company >= 0.75 * typical[component]]
 
 
-@dataclass(frozen=True)
 class _Denoised:
-    """The cells at one scale, with each edge's length and change in density relative to their means."""
+    """The cells at one scale. `state` has their markers, and in its last two columns density and crowding."""
 
-    graph: Graph
-    points: Floats
-    density: Floats
-    crowding: Floats
-    lengths: Floats
-    changes: Floats
-
-    @classmethod
-    def of(cls, graph: Graph, state: Floats) -> "_Denoised":
-        points, density, crowding = np.ascontiguousarray(state[:, :-2]), state[:, -2].copy(), state[:, -1]
-        lengths, changes = graph.lengths(points), graph.lengths(density + crowding)
-        for values in (lengths, changes):
-            values /= max(values.mean(), 1e-30)
-        return cls(graph, points, density, _standardised(crowding), lengths, changes)
+    def __init__(self, graph: Graph, state: Floats) -> None:
+        self.graph, self.points = graph, np.ascontiguousarray(state[:, :-2])
+        self.density, self.crowding = state[:, -2].copy(), _standardised(state[:, -1])
+        # Edges' lengths and changes in density count relative to their means.
+        self.relief = state[:, -2] + state[:, -1]
+        self.relief /= max(graph.lengths(self.relief).mean(), 1e-30)
+        self.lengths = graph.lengths(self.points)
+        self.lengths /= max(self.lengths.mean(), 1e-30)
 
     def costs(self, route: Route, luck: Floats) -> Floats:
         tolls = np.exp((luck - route.ridge * self.crowding) / 2)
-        edges = self.graph.starts, self.graph.targets, self.lengths, self.changes
-        return _price(*edges, tolls, float(route.contour), route.power)
+        edges = self.graph.starts, self.graph.targets, self.lengths
+        return _price(*edges, np.column_stack([route.contour * self.relief, tolls]), route.power)
 
     def grow(self, sources: Ints, dwell: float, job: tuple[Route, Floats]) -> tuple[Tree, Floats]:
         tree = shortest_paths(self.graph.starts, self.graph.targets, self.costs(*job), sources)
@@ -156,13 +152,13 @@ class _Denoised:
 
 
 @njit(cache=True, nogil=True)
-def _price(
-    starts: Ints, targets: Ints, lengths: Floats, changes: Floats, tolls: Floats, contour: float, power: int
-) -> Floats:
+def _price(starts: Ints, targets: Ints, lengths: Floats, reliefs_and_tolls: Floats, power: int) -> Floats:
     costs = np.empty_like(lengths)
-    for point in range(len(tolls)):
+    for point in range(len(starts) - 1):
+        relief, toll = reliefs_and_tolls[point, 0], reliefs_and_tolls[point, 1]
         for edge in range(np.uint64(starts[point]), np.uint64(starts[point + 1])):
-            step = lengths[edge] + np.float32(contour) * changes[edge] + np.float32(_LEAST_STEP)
-            step *= tolls[point] * tolls[np.uint64(targets[edge])]
+            target = np.uint64(targets[edge])
+            step = lengths[edge] + abs(relief - reliefs_and_tolls[target, 0]) + np.float32(_LEAST_STEP)
+            step *= toll * reliefs_and_tolls[target, 1]
             costs[edge] = step * (step if power > 1 else 1) * (step if power > 2 else 1)
     return costs
