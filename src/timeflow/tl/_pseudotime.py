@@ -4,34 +4,25 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
-from scipy import sparse
 
 from timeflow import keys
 from timeflow.access.cells import FORMS, Cells, select_cells
-from timeflow.access.fitted import is_current, origin_record, read_cells, recorded_source
+from timeflow.access.fitted import origin_record, read_cells, recorded_source
 from timeflow.access.graphs import stored_graph
 from timeflow.access.inputs import Features, Source
 from timeflow.access.outputs import Results, store, writable
 from timeflow.core.arrays import Floats, Ints, Seed
-from timeflow.core.graph.bridges import bridge
-from timeflow.core.graph.cells import CellGraph, given_neighbors, nearest_neighbors
-from timeflow.core.graph.graph import Graph
-from timeflow.core.paths.consensus import consensus_ordering
-from timeflow.core.paths.ordering import step_lengths
-from timeflow.core.paths.paper import paper_ordering
-from timeflow.core.paths.tree import Tree
-from timeflow.core.rows import distinct_rows
 from timeflow.progress import logged, logger
 from timeflow.tl._auto_root import automatic_root
-from timeflow.tl._density import FLOWS, density_results, fit, given_density
+from timeflow.tl._density import given_density
+from timeflow.tl._pseudotime_density import current_density, slots_for_density
+from timeflow.tl._pseudotime_paths import cell_graph, order_cells
 
 if TYPE_CHECKING:
     import torch
 
 MAX_NEIGHBORS = 200
-MAX_LINKS = 1_000_000_000  # Listed from both ends, they must fit 32-bit indices.
 
 
 def pseudotime(
@@ -122,7 +113,7 @@ def pseudotime(
             (None, Source()) if neighbors_key is None else stored_graph(adata, neighbors_key)
         )
         source = Source.of(layer, use_rep, markers)
-        density_slots = _density_slots(adata, slots, source)
+        density_slots = slots_for_density(adata, slots, source)
         if source == Source():
             fitted = density_slots.density in adata.uns
             source = recorded_source(adata.uns[density_slots.density]) if fitted else graph_source
@@ -135,13 +126,13 @@ def pseudotime(
         if density_key is not None:
             log_density = given_density(adata, density_key)
         elif weights == "density":
-            log_density, new_density = _density(adata, density_slots, source, features, rng, device)
+            log_density, new_density = current_density(adata, density_slots, source, features, rng, device)
 
-        cells = _cell_graph(features.values, links, n_neighbors, method)
+        cells = cell_graph(features.values, links, n_neighbors, method)
         evidence: dict[str, Any] = {}
         if roots is None:
             roots, evidence["auto_root"] = automatic_root(adata, cells, source.layer)
-        results = _order(cells, log_density, roots, method, adata.obs_names, slots)
+        results = order_cells(cells, log_density, roots, method, adata.obs_names, slots)
         n_bridged = int(results["obs"][slots.bridged].sum())
         if n_bridged:
             logger.warning(
@@ -204,92 +195,3 @@ def _roots(adata: AnnData, root: Cells | None, features: Features, source: Sourc
     if root is None:
         raise ValueError(f"Pseudotime needs a root. Pass root= as one of:\n{FORMS}")
     return select_cells(adata, root, features.values, source.layer, "root")
-
-
-def _density_slots(adata: AnnData, slots: keys.Keys, source: Source) -> keys.Keys:
-    """Choose this run's own density, unless it has none and the default one is for the same input."""
-    default = keys.Keys()
-    if slots.density in adata.uns or default.density not in adata.uns:
-        return slots
-    return default if source in (Source(), recorded_source(adata.uns[default.density])) else slots
-
-
-def _density(
-    adata: AnnData,
-    slots: keys.Keys,
-    source: Source,
-    features: Features,
-    rng: Seed,
-    device: "str | torch.device",
-) -> tuple[Floats, Results]:
-    """Read the stored density if it is current, or fit one and also give the slots to write."""
-    model = FLOWS[0]
-    if slots.density in adata.uns and slots.log_density in adata.obs:
-        record = adata.uns[slots.density]
-        if is_current(record, features):
-            return given_density(adata, slots.log_density), {}
-        model = record["model"]
-        if record["n_cells"] == adata.n_obs or model not in FLOWS:
-            raise ValueError(
-                f"The density in obs[{slots.log_density!r}] is stale: it belongs to other cells, markers or "
-                "values. Run tf.tl.density again on this input, or pass another key_added=."
-            )
-    log_density, record = fit(features, model, None, np.random.default_rng(rng), device)
-    return log_density, density_results(slots, log_density, record, source, features)
-
-
-def _cell_graph(values: Floats, links: sparse.csr_matrix | None, k: int | None, method: str) -> CellGraph:
-    distinct = distinct_rows(values)
-    if links is not None:
-        return given_neighbors(values, distinct, links)
-    n_points = len(distinct.cells)
-    if k is None:
-        k = 5 if method == "paper" else int(np.clip(n_points // 20, 4, 15))
-    if k >= n_points:
-        raise ValueError(
-            f"{n_points} distinct cells are too few for n_neighbors={k}. Choose a smaller number."
-        )
-    if k * n_points > MAX_LINKS:
-        raise ValueError(f"The graph would have over {MAX_LINKS:,} links. Choose a smaller n_neighbors.")
-    return nearest_neighbors(values, distinct, int(k))
-
-
-def _order(
-    cells: CellGraph, log_density: Floats | None, roots: Ints, method: str, names: pd.Index, slots: keys.Keys
-) -> Results:
-    point_of = cells.distinct.points
-    root_points = np.unique(point_of[roots])
-    if len(root_points) == len(cells.points):
-        raise ValueError("Every cell is a root, so there is nothing to order. Choose fewer roots.")
-    if log_density is not None:
-        log_density = np.bincount(point_of, log_density) / np.bincount(point_of)
-    neighbors = Graph.undirected(cells.distances)
-    graph, bridged = bridge(neighbors, cells.points, root_points)
-    if method == "paper":
-        ordering = paper_ordering(graph, cells.points, log_density, root_points)
-    else:
-        ordering = consensus_ordering(graph, cells.points, cells.spacing(), log_density, root_points)
-
-    component = graph.components[point_of]
-    first_roots = roots[np.unique(component[roots], return_index=True)[1]]
-    obs: dict[str, Any] = {
-        slots.pseudotime: ordering.time[point_of],
-        slots.pseudotime_sd: ordering.sd[point_of],
-        slots.path_length: ordering.length[point_of],
-        slots.bridged: bridged[point_of],
-        slots.origin: pd.Categorical(names[first_roots])[component],
-    }
-    obsp = {
-        slots.connectivities: cells.connectivities(neighbors),
-        slots.distances: cells.between_cells(cells.distances),
-        slots.weights: cells.between_cells(graph.matrix(ordering.costs), symmetric=True),
-        slots.tree: _tree_matrix(cells, ordering.tree),
-    }
-    return {"obs": obs, "obsp": obsp}
-
-
-def _tree_matrix(cells: CellGraph, tree: Tree) -> sparse.csr_matrix:
-    has_parent = tree.parents != np.arange(len(tree.parents))
-    entries = step_lengths(tree, cells.points)[has_parent], tree.parents[has_parent]
-    to_parent = sparse.csr_array((*entries, np.r_[0, np.cumsum(has_parent)]), (len(has_parent),) * 2)
-    return cells.between_cells(to_parent).T.tocsr()

@@ -1,0 +1,78 @@
+"""Build the graph, grow the paths, and lay the results out in their slots."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from timeflow import keys
+from timeflow.access.outputs import Results
+from timeflow.core.arrays import Floats, Ints
+from timeflow.core.graph.bridges import bridge
+from timeflow.core.graph.cells import CellGraph, given_neighbors, nearest_neighbors
+from timeflow.core.graph.graph import Graph
+from timeflow.core.paths.consensus import consensus_ordering
+from timeflow.core.paths.ordering import step_lengths
+from timeflow.core.paths.paper import paper_ordering
+from timeflow.core.paths.tree import Tree
+from timeflow.core.rows import distinct_rows
+
+MAX_LINKS = 1_000_000_000  # Listed from both ends, they must fit 32-bit indices.
+
+
+def cell_graph(values: Floats, links: sparse.csr_matrix | None, k: int | None, method: str) -> CellGraph:
+    distinct = distinct_rows(values)
+    if links is not None:
+        return given_neighbors(values, distinct, links)
+    n_points = len(distinct.cells)
+    if k is None:
+        k = 5 if method == "paper" else int(np.clip(n_points // 20, 4, 15))
+    if k >= n_points:
+        raise ValueError(
+            f"{n_points} distinct cells are too few for n_neighbors={k}. Choose a smaller number."
+        )
+    if k * n_points > MAX_LINKS:
+        raise ValueError(f"The graph would have over {MAX_LINKS:,} links. Choose a smaller n_neighbors.")
+    return nearest_neighbors(values, distinct, int(k))
+
+
+def order_cells(
+    cells: CellGraph, log_density: Floats | None, roots: Ints, method: str, names: pd.Index, slots: keys.Keys
+) -> Results:
+    point_of = cells.distinct.points
+    root_points = np.unique(point_of[roots])
+    if len(root_points) == len(cells.points):
+        raise ValueError("Every cell is a root, so there is nothing to order. Choose fewer roots.")
+    if log_density is not None:
+        log_density = np.bincount(point_of, log_density) / np.bincount(point_of)
+    neighbors = Graph.undirected(cells.distances)
+    graph, bridged = bridge(neighbors, cells.points, root_points)
+    if method == "paper":
+        ordering = paper_ordering(graph, cells.points, log_density, root_points)
+    else:
+        ordering = consensus_ordering(graph, cells.points, cells.spacing(), log_density, root_points)
+
+    component = graph.components[point_of]
+    first_roots = roots[np.unique(component[roots], return_index=True)[1]]
+    obs: dict[str, Any] = {
+        slots.pseudotime: ordering.time[point_of],
+        slots.pseudotime_sd: ordering.sd[point_of],
+        slots.path_length: ordering.length[point_of],
+        slots.bridged: bridged[point_of],
+        slots.origin: pd.Categorical(names[first_roots])[component],
+    }
+    obsp = {
+        slots.connectivities: cells.connectivities(neighbors),
+        slots.distances: cells.between_cells(cells.distances),
+        slots.weights: cells.between_cells(graph.matrix(ordering.costs), symmetric=True),
+        slots.tree: _tree_matrix(cells, ordering.tree),
+    }
+    return {"obs": obs, "obsp": obsp}
+
+
+def _tree_matrix(cells: CellGraph, tree: Tree) -> sparse.csr_matrix:
+    has_parent = tree.parents != np.arange(len(tree.parents))
+    entries = step_lengths(tree, cells.points)[has_parent], tree.parents[has_parent]
+    to_parent = sparse.csr_array((*entries, np.r_[0, np.cumsum(has_parent)]), (len(has_parent),) * 2)
+    return cells.between_cells(to_parent).T.tocsr()
