@@ -1,0 +1,54 @@
+name: Test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+env:
+  # PyPI's torch for Linux brings gigabytes of CUDA libraries.
+  TORCH_INDEX: https://download.pytorch.org/whl/cpu
+
+jobs:
+  pinned:
+    name: Python 3.11, pinned, with lint and docs
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    env:
+      TIMEFLOW_CACHE: ${{ github.workspace }}/../public-data
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - run: |
+          python -m venv .venv
+          .venv/bin/pip install --no-deps --constraint constraints.txt --index-url "$TORCH_INDEX" torch
+      - run: .ci/run
+
+  newest:
+    name: Python 3.13, newest scanpy, anndata and CellRank
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+          cache: pip
+          cache-dependency-path: pyproject.toml
+      - run: |
+          pip install --no-deps --index-url "$TORCH_INDEX" torch
+          pip install --editable ".[test]"
+      - run: pytest --numprocesses auto --dist loadfile
+        env:
+          OMP_NUM_THREADS: 1
