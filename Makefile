@@ -1,5 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The folder of real data also holds the files that tf.datasets would download.
+ifneq ($(wildcard $(TIMEFLOW_DATA)/originals),)
+export TIMEFLOW_CACHE ?= $(TIMEFLOW_DATA)/originals
+endif
 
 .PHONY: demo test lint docs benchmark
 
@@ -18,10 +22,11 @@ lint: .venv/installed-test
 
 # This also runs the tutorials.
 docs: .venv/installed-docs
-	$(BIN)/sphinx-build --fail-on-warning --quiet docs docs/_build
+	rm -rf docs/_build docs/generated
+	PATH="$(abspath $(BIN)):$$PATH" sphinx-build -M html docs docs/_build --fail-on-warning --quiet
 
 benchmark: .venv/installed-test
-	$(BIN)/python benchmarks/everything.py
+	$(BIN)/python benchmarks/everything.py $(ARGS)
 
 .venv/installed-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import anndata as ad
 import matplotlib.pyplot as plt
+import pandas as pd
 import scanpy as sc
 
 import timeflow as tf
@@ -57,6 +58,36 @@ def three_lineages() -> None:
     save("paths")
     tf.pl.density(marrow, show=False)
     save("density")
+    tf.tl.lineages(marrow)
+    tf.pl.lineages(marrow, color="stage", show=False)
+    save("lineages")
+
+
+def overview() -> None:
+    """Draw the README's figure. Lineages are found without labels, and then named after their cells."""
+    marrow = tf.datasets.simulated_marrow(100_000)
+    tf.tl.pseudotime(marrow, root={"CD34": "high", "CD38": "low"})
+    tf.tl.lineages(marrow)
+    names = pd.crosstab(marrow.obs["timeflow_lineage"], marrow.obs["lineage"]).idxmax(axis=1).drop("shared")
+    tf.tl.rename_lineages(marrow, names.to_dict())
+
+    markers = ["CD34", "CD38", "CD15", "CD71", "CD19", "CD14"]
+    figure = plt.figure(figsize=(11, 3.6), layout="constrained")
+    left, right = figure.subfigures(1, 2, width_ratios=[1, 1.45], wspace=0.03)
+    tree, curves = left.subplots(), right.subplots(2, 3, sharex=True, sharey=True)
+    tf.pl.lineages(marrow, ax=tree)
+    tf.pl.trends(marrow, markers, ax=curves)
+    for panel, marker in zip(curves.flat, markers, strict=True):
+        panel.set(xlabel="", ylabel="", xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
+        panel.set_title(marker, fontsize=10, pad=3)
+        if panel.get_legend():
+            panel.get_legend().remove()
+    for panel in (tree, curves[1, 1]):
+        panel.set_xlabel("pseudotime", fontsize=10)
+    left.suptitle("Lineages of 100,000 simulated marrow cells", fontweight="bold", fontsize=11)
+    right.suptitle("Markers along each lineage", fontweight="bold", fontsize=11)
+    figure.savefig(IMAGES / "overview.png", dpi=150, pil_kwargs={"optimize": True})
+    plt.close()
 
 
 def time_course() -> None:
@@ -95,6 +126,7 @@ def cohort() -> None:
 
 if __name__ == "__main__":
     plt.switch_backend("agg")
+    overview()
     one_lineage()
     three_lineages()
     time_course()
