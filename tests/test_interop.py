@@ -47,6 +47,11 @@ def shared(palantir):
     adata.obs["score"] = adata.X[:, :3].mean(axis=1)
     root = adata.uns["root"]
     tf.tl.pseudotime(adata, root=root)
+    tf.tl.lineages(adata)
+    cd71 = adata.to_df()["CD71"].groupby(adata.obs["timeflow_lineage"], observed=True).mean().drop("shared")
+    tf.tl.rename_lineages(adata, {cd71.idxmax(): "Erythroid", cd71.idxmin(): "Neutrophil"})
+    adata.obs["hour"] = (adata.obs["true_time"] * 3).round() * 12
+    tf.tl.delorean(adata, "hour", n_genes=7, n_sweeps=40, inference="mcmc")
     ends = adata.obs.groupby("lineage", observed=True)["true_time"].idxmax()
     with theirs():
         adata.uns["iroot"] = adata.obs_names.get_loc(root)
@@ -59,7 +64,9 @@ def shared(palantir):
         terminal = pd.Series(ends.index.astype(str), index=ends.to_numpy())
         palantir.core.run_palantir(adata, root, terminal_states=terminal, num_waypoints=100, n_jobs=1)
     tf.tl.trends(adata, [*adata.var_names, "score"], fate_key="palantir_fate_probabilities")
-    tf.tl.trends(adata, groupby="sample", pseudotime_key="dpt_pseudotime", key_added="by_sample")
+    tf.tl.trends(
+        adata, groupby="sample", pseudotime_key="dpt_pseudotime", lineages=False, key_added="by_sample"
+    )
     return adata
 
 
@@ -97,6 +104,12 @@ def draw_all(adata):
         tf.pl.methods(adata, markers="pERK1/2", stage_key="stage", stages=stages, show=False),
         tf.pl.paths(adata, basis="diffmap", color="stage", show=False),
         tf.pl.density(adata, markers=["CD34", "pERK1/2"], show=False),
+        tf.pl.lineages(adata, color="stage", show=False),
+        tf.pl.trends(adata, "CD71", fate_key="timeflow_fate_probabilities", show=False),
+        tf.pl.profiles(adata, "pERK1/2", color="stage", show=False),
+        tf.pl.capture_times(adata, show=False),
+        tf.pl.convergence(adata, show=False),
+        tf.pl.roughness(adata, show=False),
     ]
     pictures = []
     for axes in plots:
@@ -117,6 +130,8 @@ def test_everything_survives_h5ad_and_zarr_and_is_drawn_alike(adata, tmp_path):
         pd.testing.assert_frame_equal(read.obs, adata.obs)
         pd.testing.assert_frame_equal(*(a.uns["timeflow_trends"]["ranking"] for a in (read, adata)))
         np.testing.assert_array_equal(*(a.varm["by_sample_trends_day 1_a"] for a in (read, adata)))
+        for key in ("timeflow_fate_probabilities", "timeflow_branch_masks"):
+            pd.testing.assert_frame_equal(read.obsm[key], adata.obsm[key])
         assert "pERK1/2" in read.varm["timeflow_trends_Erythroid"].index
         assert "HSC/MPP" in read.obs["stage"].cat.categories
         for picture, original in zip(draw_all(read), expected, strict=True):
@@ -174,9 +189,8 @@ def test_palantir_takes_our_pseudotime_and_trends(adata, palantir):
         assert np.corrcoef(at_our_times, ours.loc["CD34"])[0, 1] > 0.9
 
 
-def test_palantir_takes_fates_and_masks_under_our_names(adata, palantir):
-    fates = adata.obsm["timeflow_fate_probabilities"] = adata.obsm.pop("palantir_fate_probabilities")
-    adata.obsm["timeflow_branch_masks"] = fates > 0.2
+def test_palantir_takes_our_fates_and_masks(adata, palantir):
+    fates = adata.obsm["timeflow_fate_probabilities"]
     tf.tl.trends(adata)
     with theirs():
         palantir.presults.select_branch_cells(adata, TIME, fate_prob_key="timeflow_fate_probabilities")

@@ -1,0 +1,143 @@
+"""What everything.py times. A case's parameters name its inputs, and ``out`` is an empty folder."""
+
+import io
+
+import numpy as np
+from everything_inputs import FCS_ROOT, command
+
+import timeflow as tf
+
+
+def drawn(name, adata, *arguments, **options):
+    import matplotlib.pyplot as plt
+
+    getattr(tf.pl, name)(adata, *arguments, show=False, **options)
+    plt.savefig(io.BytesIO(), format="png")
+    plt.close()
+
+
+def stages(adata):
+    return {"stage_key": "stage", "stages": adata.uns["lineages"]}
+
+
+def rename_one(ordered):
+    tf.tl.rename_lineages(ordered, {ordered.obsm["timeflow_fate_probabilities"].columns[0]: "First"})
+
+
+CASES = {
+    "datasets.simulated_marrow": lambda shape: tf.datasets.simulated_marrow(shape.n_cells, shape.n_features),
+    "datasets.simulated_time_course": lambda shape: tf.datasets.simulated_time_course(
+        shape.n_cells, shape.n_features
+    ),
+    "datasets.thymus": lambda: tf.datasets.thymus(),
+    "datasets.arabidopsis": lambda: tf.datasets.arabidopsis(),
+    "datasets.mouse_embryo": lambda: tf.datasets.mouse_embryo(),
+    "io.read": lambda fcs: tf.read(fcs),
+    "io.list_files": lambda fcs: tf.io.list_files(fcs),
+    "io.read_spillover": lambda spillover: tf.io.read_spillover(spillover),
+    "io.read_summaries": lambda projected: tf.io.read_summaries(projected),
+    "io.extend_fcs": lambda fcs, raw, out: tf.io.extend_fcs(
+        fcs / "P0.fcs", out / "P0.fcs", {"copy": np.abs(raw.X[raw.obs["sample"] == "P0", 0])}
+    ),
+    "io.write_table": lambda ordered, out: tf.io.write_table(ordered.obs, out / "cells.csv"),
+    "pp.compensate": lambda raw: tf.pp.compensate(raw),
+    "pp.transform": lambda raw: tf.pp.transform(raw),
+    "pp.scale": lambda cells: tf.pp.scale(cells),
+    "pp.replay": lambda raw, preprocessed: tf.pp.replay(raw, preprocessed),
+    "pp.cell_sizes": lambda course: tf.pp.cell_sizes(course, "hour"),
+    "tl.density": lambda cells: tf.tl.density(cells),
+    "tl.pseudotime": lambda cells: tf.tl.pseudotime(cells),
+    "tl.lineages": lambda ordered: tf.tl.lineages(ordered),
+    "tl.rename_lineages": rename_one,
+    "tl.trends": lambda ordered: tf.tl.trends(ordered),
+    "tl.delorean": lambda course: tf.tl.delorean(course, "hour"),
+    "tl.delorean_to_arviz": lambda fitted: tf.tl.delorean_to_arviz(fitted),
+    "tl.project": lambda cells, reference: tf.tl.project(cells, reference),
+    "tl.project_files": lambda fcs, fcs_reference, out: tf.tl.project_files(fcs, fcs_reference, out),
+    "tl.compare": lambda ordered: tf.tl.compare(ordered, "sample", "condition"),
+    "Reference.from_adata": lambda ordered: tf.Reference.from_adata(ordered),
+    "Reference.load, save": lambda reference, out: tf.Reference.load(reference).save(out / "copy.tfref"),
+    "metrics.ordering": lambda ordered: tf.metrics.ordering(ordered, **stages(ordered)),
+    "metrics.entropy": lambda ordered: tf.metrics.entropy(ordered),
+    "metrics.marker_correlation": lambda ordered: tf.metrics.marker_correlation(ordered, ordered.var_names),
+    "metrics.roughness": lambda fitted: tf.metrics.roughness(fitted, genes=fitted.var_names),
+    "metrics.precocity": lambda fitted: tf.metrics.precocity(fitted),
+    "pl.trends": lambda ordered: drawn("trends", ordered, color="stage"),
+    "pl.heatmap": lambda ordered: drawn("heatmap", ordered, color="stage"),
+    "pl.lineages": lambda ordered: drawn("lineages", ordered, color="stage"),
+    "pl.paths": lambda ordered: drawn("paths", ordered),
+    "pl.density": lambda ordered: drawn("density", ordered),
+    "pl.stages": lambda ordered: drawn("stages", ordered, **stages(ordered)),
+    "pl.distribution": lambda ordered: drawn("distribution", ordered, color="stage"),
+    "pl.methods": lambda ordered: drawn(
+        "methods", ordered, ["timeflow_pseudotime", "true_time"], **stages(ordered)
+    ),
+    "pl.compare": lambda compared: drawn("compare", compared),
+    "pl.profiles": lambda fitted: drawn("profiles", fitted),
+    "pl.capture_times": lambda fitted: drawn("capture_times", fitted),
+    "pl.convergence": lambda fitted: drawn("convergence", fitted),
+    "pl.roughness": lambda fitted: drawn("roughness", fitted, genes=fitted.var_names),
+    "timeflow inspect": lambda fcs: command("inspect", fcs),
+    "timeflow run": lambda fcs, out: command("run", fcs, "--root", FCS_ROOT, "--out", out),
+    "timeflow demo": lambda shape, out: command("demo", "--cells", shape.n_cells, "--out", out),
+    "timeflow delorean": lambda course_folder, out: command(
+        "delorean", course_folder, "--capture-key", "hour", "--out", out
+    ),
+    "timeflow reference": lambda fcs, out: command("reference", fcs, "--root", FCS_ROOT, "--out", out),
+    "timeflow project": lambda fcs, fcs_reference, out: command(
+        "project", fcs, "--reference", fcs_reference, "--out", out
+    ),
+    "timeflow compare": lambda projected, out: command("compare", projected, "--out", out),
+}
+DOWNLOADS = {"datasets.thymus", "datasets.arabidopsis", "datasets.mouse_embryo"}
+
+
+def readfcs(fcs):
+    import anndata
+    from readfcs import read
+
+    anndata.concat([read(path) for path in sorted(fcs.iterdir())], index_unique=":")
+
+
+def flowutils_compensate(raw, spillover):
+    from flowutils.compensate import compensate
+
+    compensate(raw.X, tf.io.read_spillover(spillover).to_numpy())
+
+
+def flowutils_logicle(raw):
+    from flowutils.transforms import logicle
+
+    logicle(raw.X, None)
+
+
+def dpt(cells):
+    import peers
+
+    peers.dpt(cells.X, cells.uns["iroot"])
+
+
+def pygam(ordered):
+    from pygam import LinearGAM, s
+
+    time = ordered.obs["timeflow_pseudotime"].to_numpy()
+    for mask in ordered.obsm["timeflow_branch_masks"].to_numpy().T:
+        for values in np.transpose(ordered.X[mask]):
+            LinearGAM(s(0)).fit(time[mask], values)
+
+
+def ingest(cells, scanpy_reference):
+    import scanpy as sc
+
+    sc.tl.ingest(cells, scanpy_reference, obs="stage", embedding_method="pca")
+
+
+# Each case's peer: its name, its call, and the most cells on which it ends within minutes.
+PEERS = {
+    "io.read": ("readfcs", readfcs, 10_000_000),
+    "pp.compensate": ("FlowUtils", flowutils_compensate, 10_000_000),
+    "pp.transform": ("FlowUtils", flowutils_logicle, 10_000_000),
+    "tl.pseudotime": ("scanpy's DPT", dpt, 1_000_000),
+    "tl.trends": ("pyGAM", pygam, 100_000),
+    "tl.project": ("scanpy's ingest", ingest, 100_000),
+}
