@@ -33,6 +33,13 @@ def test_capture_times_outrank_markers(adata):
     assert "day" in record["evidence"]
 
 
+@pytest.mark.parametrize("shift", [0, 0.08])
+def test_days_that_are_mere_batches_do_not_outrank_markers(adata, shift):
+    adata.obs["day"] = np.random.default_rng(0).choice([1, 2, 3], adata.n_obs)
+    adata.X += shift * adata.obs[["day"]].to_numpy(np.float32)
+    assert choose(adata)[0] < 0.15
+
+
 def test_rna_starts_where_most_genes_are_expressed():
     marrow, rng = tf.datasets.simulated_marrow(800, n_lineages=1), np.random.default_rng(0)
     detected = rng.random((800, 1_200)) < 0.3 - 0.2 * marrow.obs[["true_time"]].to_numpy()

@@ -58,6 +58,20 @@ def test_linear_data_gives_one_lineage(doublets):
     assert (adata.obsm[FATES] == 1).all(axis=None)
 
 
+@pytest.mark.parametrize("n_features", [2, 3, 5, 10])
+def test_a_horseshoe_is_one_lineage_and_a_fork_is_two(n_features):
+    rng = np.random.default_rng(0)
+    time, side = np.sort(rng.random(3_000)), rng.choice([-1, 1], 3_000)
+    shapes = {
+        1: (np.cos(5.5 * time), np.sin(5.5 * time)),
+        2: (2 * time, side * np.maximum(2 * time - 0.8, 0)),
+    }
+    for n_lineages, shape in shapes.items():
+        values = rng.normal(0, 0.06, (3_000, n_features))
+        values[:, :2] += np.column_stack(shape)
+        assert with_lineages(AnnData(values), 0).obsm[FATES].shape[1] == n_lineages
+
+
 def test_a_lineage_with_one_cell_in_a_hundred_is_found():
     adata = with_lineages(tf.datasets.simulated_marrow(10_000, n_lineages=2, shares=[99, 1]))
     found = adata.obs[LABEL][adata.obs["stage"] == "Erythroid mature"].mode()[0]
@@ -81,9 +95,10 @@ def test_named_terminal_states_leave_the_other_branches_unlabelled(adata):
     assert list(adata.obsm[MASKS]) == ["B mature", "Monocyte mature"]
 
 
-def test_a_population_apart_is_weakly_attached_and_shares_no_cells():
+@pytest.mark.parametrize("level", [0.9, 5])
+def test_a_population_apart_is_weakly_attached_and_shares_no_cells(level):
     marrow = tf.datasets.simulated_marrow(3_000, n_lineages=2)
-    apart = np.random.default_rng(0).normal(0.9, 0.05, (1_000, 20))
+    apart = np.random.default_rng(0).normal(level, 0.05, (1_000, 20))
     adata = with_lineages(AnnData(np.vstack([marrow.X, apart])), marrow.obs["true_time"].argmin())
     np.testing.assert_array_equal(adata.obs["timeflow_weakly_attached"], np.arange(4_000) >= 3_000)
     (name,) = adata.uns["timeflow_lineages"]["terminals"].query("weakly_attached").index
@@ -124,7 +139,9 @@ def test_renaming_reaches_every_slot_and_survives_a_file(adata, tmp_path):
 def test_stale_graphs_are_refused_and_stale_lineages_dropped(adata):
     with pytest.raises(ValueError, match="stale"):
         tf.tl.lineages(adata[:1_000])
+    tf.tl.trends(adata, "CD34")
     tf.tl.pseudotime(adata, 5)
+    assert not adata.varm
     assert FATES not in adata.obsm
     assert LABEL not in adata.obs
 

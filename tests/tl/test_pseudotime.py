@@ -161,11 +161,20 @@ def test_the_density_decides_the_input_and_must_belong_to_it(adata):
         times(adata)
 
 
+def test_a_density_that_nobody_asked_for_follows_the_seed_and_the_input(adata):
+    fresh = adata.copy()
+    tf.tl.pseudotime(adata, 0)
+    for options in ({"rng": 5}, {"markers": ["CD34", "CD38", "CD15"]}):
+        assert times(adata, **options).equals(times(fresh, **options))
+
+
 @pytest.mark.parametrize(
     ("values", "options", "error", "message"),
     [
         (None, {"root": None}, ValueError, '"CD34": "high"'),
         (None, {"root": "nobody"}, KeyError, "nobody"),
+        (None, {"root": "HSC"}, KeyError, "'stage': 'HSC'"),
+        (None, {"root": np.arange(400) % 2}, ValueError, "astype"),
         (None, {"root": 400}, ValueError, "outside"),
         (None, {"root": 1.5}, TypeError, "cannot be"),
         (None, {"root": np.zeros(400, bool)}, ValueError, "no cells"),

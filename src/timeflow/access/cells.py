@@ -21,6 +21,7 @@ FORMS = """\
   ["cell_17", "cell_40"]             a list of either, or a boolean mask
   {"stage": "HSC"}                   the cells with a value in obs
   {"CD34": "high", "CD38": "low"}    a marker signature"""
+_LEVELS = {"high": "high", "hi": "high", "+": "high", "low": "low", "lo": "low", "-": "low"}
 
 
 def select_cells(adata: AnnData, cells: Cells, points: Floats, layer: str | None, role: str) -> Ints:
@@ -32,9 +33,16 @@ def select_cells(adata: AnnData, cells: Cells, points: Floats, layer: str | None
     else:
         items = list(cells) if pd.api.types.is_list_like(cells) else [cells]  # type: ignore[arg-type]
         positions = np.array([_position(adata, item, role) for item in items], dtype=np.intp)
+    if len(positions) == adata.n_obs > 2 and positions.max() <= 1:
+        raise ValueError(f"The {role} looks like a mask of 0 and 1. Convert it with .astype(bool).")
     if len(positions) == 0:
         raise ValueError(f"The {role} holds no cells. Give one of:\n{FORMS}")
     return np.unique(positions)
+
+
+def is_signature(conditions: Mapping[str, Any]) -> bool:
+    """Tell whether a mapping gives a level for some marker."""
+    return any(isinstance(level, str) and level.lower() in _LEVELS for level in conditions.values())
 
 
 def _mask(adata: AnnData, flags: Any, role: str) -> Mask:
@@ -49,10 +57,14 @@ def _mask(adata: AnnData, flags: Any, role: str) -> Mask:
 def _position(adata: AnnData, cell: object, role: str) -> int:
     if isinstance(cell, str):
         if cell not in adata.obs_names:
-            example = adata.obs_names[0]
-            raise KeyError(
-                f"The {role} {cell!r} is not a cell's name, as {example!r} is. Give one of:\n{FORMS}"
+            labels = adata.obs.select_dtypes(exclude="number")
+            columns = [key for key in labels if (labels[key] == cell).any()]
+            cure = (
+                f"For the cells with that label, pass {{{columns[0]!r}: {cell!r}}}."
+                if columns
+                else f"Names look like {adata.obs_names[0]!r}. For markers, pass {{'CD34': 'high'}}."
             )
+            raise KeyError(f"The {role} {cell!r} is not the name of a cell. {cure}")
         position = adata.obs_names.get_loc(cell)
         if not isinstance(position, int | np.integer):
             raise ValueError(f"Several cells are named {cell!r}. Run adata.obs_names_make_unique() first.")
@@ -68,9 +80,9 @@ def _matching(adata: AnnData, conditions: Mapping[str, Any], points: Floats, lay
     chosen = np.full(adata.n_obs, bool(conditions))
     high: dict[str, bool] = {}
     for key, wanted in conditions.items():
-        level = wanted.lower() if isinstance(wanted, str) else None
+        level = _LEVELS.get(wanted.lower()) if isinstance(wanted, str) else None
         labelled = key in adata.obs and not pd.api.types.is_float_dtype(adata.obs[key])
-        if level in ("high", "low") and not labelled:
+        if level and not labelled:
             high[key] = level == "high"
         elif key in adata.obs:
             labels = list(wanted) if pd.api.types.is_list_like(wanted) else [wanted]

@@ -93,6 +93,8 @@ def lineages(
         entry(adata.obsm, k, "obsm").to_numpy() for k in (slots.fate_probabilities, slots.branch_masks)
     )
     segment_of = _segments(time, fates * masks, segments, leads_to)
+    if coloring.scale is not None:
+        coloring = _local_means(coloring, segment_of * _BINS + _bins(time))
     counts = _counts(time, segment_of, len(segments), coloring)
     widths = _WIDEST * np.sqrt(counts.sum(axis=2) / counts.sum(axis=2).max())
 
@@ -117,9 +119,7 @@ def lineages(
         panel.plot(grid[span], middles[index][span], color=GUIDE, linewidth=0.7, zorder=1)
         _draw_band(panel, grid, middles[index], widths[index], counts[index], coloring)
 
-    _name_tips(
-        panel, terminals, rows, [grid[(band > 0.02).nonzero()[0]].max(initial=0) for band in tip_widths]
-    )
+    _name_tips(panel, terminals, rows, [grid[band > 0.008].max(initial=0) for band in tip_widths])
     label(panel, x=time_label(slots.pseudotime))
     if color is not None:
         coloring.explain(axes, ax)
@@ -149,12 +149,23 @@ def _segments(time: Floats, fates: Floats, segments: pd.DataFrame, leads_to: Mas
     return np.where(fates.any(axis=1), segment_of, -1)
 
 
+def _bins(time: Floats) -> Ints:
+    return np.nan_to_num(time * _BINS).clip(0, _BINS - 1).astype(np.intp)
+
+
+def _local_means(coloring: Coloring, place: Ints) -> Coloring:
+    """Spend the colour scale on the means that are drawn, and not on the far wider range of single cells."""
+    assert coloring.scale is not None
+    values = np.linspace(*coloring.scale.get_clim(), len(coloring.colors))[coloring.codes]
+    means = pd.Series(values).where(coloring.codes >= 0).groupby(place).transform("mean").to_numpy()
+    return Coloring.of_numbers(means.clip(*np.nanquantile(means, [0.005, 0.995])), coloring.title)
+
+
 def _counts(time: Floats, segment_of: Ints, n_segments: int, coloring: Coloring) -> Floats:
     """Count cells by segment, bin of time and colour, grey first, smoothed along time."""
     placed = (segment_of >= 0) & np.isfinite(time)
-    bins = (time[placed] * _BINS).astype(np.intp).clip(0, _BINS - 1)
     shape = n_segments, _BINS, len(coloring.colors) + 1
-    flat = np.ravel_multi_index((segment_of[placed], bins, coloring.codes[placed] + 1), shape)
+    flat = np.ravel_multi_index((segment_of[placed], _bins(time)[placed], coloring.codes[placed] + 1), shape)
     counts = np.bincount(flat, minlength=np.prod(shape)).reshape(shape)
     return gaussian_filter1d(counts.astype(float), _SMOOTHING, axis=1, truncate=2)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -64,19 +65,25 @@ def automatic_root(adata: AnnData, cells: CellGraph, layer: str | None) -> tuple
 
 def _evidence(adata: AnnData, states: States, matrix: Any, rows: Ints) -> Iterator[stemness.Evidence]:
     """Yield what there is, from the most trusted kind to the least."""
+    by_markers = None
+    if matrix is not None:
+        by_markers = stemness.from_markers(states, _known_markers(list(adata.var_names), matrix))
+    for key, capture in _captures(adata):
+        # A column of days may be mere batches, so it yields to markers that it does not contradict.
+        if not by_markers or by_markers.doubt or not stemness.agrees(by_markers, states, capture[rows]):
+            yield stemness.from_captures(states, capture[rows], key)
+    if by_markers:
+        yield by_markers
+    if matrix is not None and adata.n_vars >= _MIN_GENES and matrix.min() == 0:
+        yield stemness.from_diversity(states, np.asarray((matrix > 0).sum(axis=1), float).ravel())
+    yield stemness.from_shape(states, _CANDIDATES)
+
+
+def _captures(adata: AnnData) -> Iterator[tuple[str, Ints]]:
     for key in adata.obs.columns:
         if _CAPTURE_COLUMN.fullmatch(str(key)) and 2 <= adata.obs[key].nunique() <= _MAX_CAPTURES:
-            try:
-                codes = read_captures(adata, key).codes
-            except ValueError:
-                continue
-            yield stemness.from_captures(states, codes[rows], key)
-    if matrix is not None:
-        if by_markers := stemness.from_markers(states, _known_markers(list(adata.var_names), matrix)):
-            yield by_markers
-        if adata.n_vars >= _MIN_GENES and matrix.min() == 0:
-            yield stemness.from_diversity(states, np.asarray((matrix > 0).sum(axis=1), float).ravel())
-    yield stemness.from_shape(states, _CANDIDATES)
+            with suppress(ValueError):
+                yield key, read_captures(adata, key).codes
 
 
 def _known_markers(panel: list[str], matrix: Any) -> dict[str, Floats]:

@@ -8,7 +8,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.cells import Cells, select_cells
+from timeflow.access.cells import Cells, is_signature, select_cells
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.fitted import FORMAT_VERSION, is_current, recorded_source
 from timeflow.access.inputs import Features, Source, entry, expression, read_features
@@ -19,6 +19,7 @@ from timeflow.core.graph.graph import Graph
 from timeflow.core.lineages.fates import Fates, find_fates
 from timeflow.core.lineages.naming import marker_names
 from timeflow.progress import logged
+from timeflow.tl._outdated import drop_trends
 
 
 def lineages(
@@ -90,13 +91,15 @@ def lineages(
             adata, slots, fates, _checked(names or _default_names(adata, source, features, fates, time))
         )
         adata = writable(adata, copy)
-        adata.uns.pop(keys.colors(slots.lineage), None)
+        if slots.lineages in adata.uns:
+            adata.uns.pop(keys.colors(slots.lineage), None)
+            drop_trends(adata, slots)
         written += store(adata, results)
     return adata if copy else None
 
 
 def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys.TIMEFLOW) -> None:
-    """Rename lineages in all the slots of :func:`lineages`. Run :func:`trends` after it, not before.
+    """Rename lineages in all the slots of :func:`lineages`. Stored trends are removed: fit them again.
 
     Parameters
     ----------
@@ -133,6 +136,7 @@ def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys
         "uns": {slots.lineages: record},
     }
     store(writable(adata, copy=False), results)
+    drop_trends(adata, slots)
 
 
 def _ordered_input(adata: AnnData, slots: keys.Keys) -> tuple[Source, Features]:
@@ -153,6 +157,10 @@ def _terminal_cells(
     """Give the terminal states' names, if they have any, and their cells."""
     if terminals is None:
         return None, None
+    if isinstance(terminals, int):
+        raise TypeError(
+            f"The number of lineages cannot be set. For the cell at that position, pass [{terminals}]."
+        )
     names = None
     if (
         isinstance(terminals, Mapping)
@@ -161,9 +169,7 @@ def _terminal_cells(
     ):
         labels = np.atleast_1d(terminals[column]).tolist()
         names, states = list(map(str, labels)), [{column: label} for label in labels]
-    elif isinstance(terminals, Mapping) and not any(
-        str(level).lower() in ("high", "low") for level in terminals.values()
-    ):
+    elif isinstance(terminals, Mapping) and not is_signature(terminals):
         names, states = list(map(str, terminals)), list(terminals.values())
     elif isinstance(terminals, list | tuple) and pd.api.types.infer_dtype(terminals) != "boolean":
         states = list(terminals)

@@ -16,6 +16,7 @@ from timeflow.core.arrays import Floats, Ints, Seed
 from timeflow.progress import logged, logger
 from timeflow.tl._auto_root import automatic_root
 from timeflow.tl._density import given_density
+from timeflow.tl._outdated import drop_lineages, drop_trends
 from timeflow.tl._pseudotime_density import current_density, slots_for_density
 from timeflow.tl._pseudotime_paths import cell_graph, order_cells
 
@@ -65,7 +66,7 @@ def pseudotime(
         Take the links from a stored graph instead: ``"neighbors"`` is scanpy's.
     density_key
         An ``obs`` column of log densities. By default the result of :func:`density` is used, and
-        computed if it is missing or if cells have been dropped since.
+        refused if the values have changed since. Without one, a flow is fitted.
     layer, use_rep, markers
         The input, as in :func:`density`. By default the input that it used, or else ``X``.
     key_added
@@ -126,7 +127,9 @@ def pseudotime(
         if density_key is not None:
             log_density = given_density(adata, density_key)
         elif weights == "density":
-            log_density, new_density = current_density(adata, density_slots, source, features, rng, device)
+            log_density, new_density = current_density(
+                adata, density_slots, slots, source, features, rng, device
+            )
 
         cells = cell_graph(features.values, links, n_neighbors, method)
         evidence: dict[str, Any] = {}
@@ -156,19 +159,11 @@ def pseudotime(
             }
         )
         adata = writable(adata, copy)
-        _drop_outdated_lineages(adata, slots, results["obs"][slots.pseudotime])
+        if not np.array_equal(adata.obs.get(slots.pseudotime), results["obs"][slots.pseudotime]):
+            drop_lineages(adata, slots)
+            drop_trends(adata, slots)
         written += store(adata, new_density) + store(adata, {**results, "uns": {key_added: record}})
     return adata if copy else None
-
-
-def _drop_outdated_lineages(adata: AnnData, slots: keys.Keys, time: Floats) -> None:
-    """Keep trends and plots from going by the branches of another ordering."""
-    if slots.lineages in adata.uns and not np.array_equal(adata.obs.get(slots.pseudotime), time):
-        del adata.uns[slots.lineages]
-        adata.obs.drop(columns=[slots.lineage, slots.weakly_attached], errors="ignore", inplace=True)
-        for key in (slots.fate_probabilities, slots.branch_masks):
-            adata.obsm.pop(key, None)
-        logger.warning("The lineages belonged to the former pseudotime. Run tf.tl.lineages again.")
 
 
 def _check_settings(
@@ -193,5 +188,5 @@ def _check_settings(
 def _roots(adata: AnnData, root: Cells | None, features: Features, source: Source) -> Ints:
     root = adata.uns.get(keys.SCANPY_ROOT) if root is None else root
     if root is None:
-        raise ValueError(f"Pseudotime needs a root. Pass root= as one of:\n{FORMS}")
+        raise ValueError(f'Pseudotime needs a root. Pass root= as "auto", or one of:\n{FORMS}')
     return select_cells(adata, root, features.values, source.layer, "root")

@@ -26,23 +26,28 @@ def slots_for_density(adata: AnnData, slots: keys.Keys, source: Source) -> keys.
 
 def current_density(
     adata: AnnData,
+    stored: keys.Keys,
     slots: keys.Keys,
     source: Source,
     features: Features,
     rng: Seed,
     device: "str | torch.device",
 ) -> tuple[Floats, Results]:
-    """Read the stored density if it is current, or fit one and also give the slots to write."""
+    """Read the density in `stored` if it is current, or fit one and lay it out in `slots`."""
+    # A density that the user did not ask for is only a cache. One that they chose is never swapped unasked.
+    cached: dict[str, int] = {"cached_for_seed": rng if isinstance(rng, int) else -1}
     model = FLOWS[0]
-    if slots.density in adata.uns and slots.log_density in adata.obs:
-        record = adata.uns[slots.density]
-        if is_current(record, features):
-            return given_density(adata, slots.log_density), {}
-        model = record["model"]
-        if record["n_cells"] == adata.n_obs or model not in FLOWS:
-            raise ValueError(
-                f"The density in obs[{slots.log_density!r}] is stale: it belongs to other cells, markers or "
-                "values. Run tf.tl.density again on this input, or pass another key_added=."
-            )
+    if stored.density in adata.uns and stored.log_density in adata.obs:
+        record = adata.uns[stored.density]
+        chosen = "cached_for_seed" not in record
+        if is_current(record, features) and (chosen or record["cached_for_seed"] == rng):
+            return given_density(adata, stored.log_density), {}
+        if chosen:
+            model, cached = record["model"], {}
+            if record["n_cells"] == adata.n_obs or model not in FLOWS:
+                raise ValueError(
+                    f"The density in obs[{stored.log_density!r}] is stale: it belongs to other cells, markers "
+                    "or values. Run tf.tl.density again on this input, or pass another key_added=."
+                )
     log_density, record = fit(features, model, None, np.random.default_rng(rng), device)
-    return log_density, density_results(slots, log_density, record, source, features)
+    return log_density, density_results(slots, log_density, record | cached, source, features)

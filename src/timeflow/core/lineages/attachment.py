@@ -38,8 +38,8 @@ def attach(states: States, time: Floats, origin: Ints, roots: Ints) -> Attachmen
         members = island == island[entry]
         kin = origin == origin[entry]
         # The root's own cluster is no trajectory yet: the first population past it is its descendant.
-        under_way = np.ptp(time[attached & kin]) > 0.25 * time[entry]
         side = attached & kin
+        under_way = states.separation[np.ix_(side, side)].max() > _WIDE_GAP
         if under_way and _is_apart(states, members, side):
             side = weak & kin
             weak = weak | members

@@ -15,7 +15,10 @@ from timeflow.core.rows import row_hashes
 _MAX_STATES, _CELLS_PER_STATE, _FEWEST_CELLS = 300, 25, 5
 _SAMPLE = 40_000
 _DENOISING = 3
+_NEARBY_SHARE = 0.04
 _PARTS_TRIED, _DOUBLET_MISFIT = 60, 0.4
+_MOST_DOUBLETS = 0.15  # More than this are a shape that only looks like them.
+_FEWEST_FEATURES = 8  # With fewer, any point looks like the sum of some two others.
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class States:
     def doublets(self) -> Mask:
         """Flag the states that look like two larger ones at once: each marker as bright as in either."""
         flagged = np.zeros(len(self.size), bool)
+        if self.centre.shape[1] < _FEWEST_FEATURES:
+            return flagged
         for state, centre in enumerate(self.centre):
             distances = self.separation[state]
             parts = np.flatnonzero((distances > 2) & (self.size > self.size[state]))
@@ -57,7 +62,7 @@ class States:
             misfit -= misfit.mean(axis=2, keepdims=True).clip(0, 2 * self.noise / len(centre) ** 0.5)
             nearer_part = np.minimum.outer(distances[parts], distances[parts]) * self.noise
             flagged[state] = (np.linalg.norm(misfit, axis=2) < _DOUBLET_MISFIT * nearer_part).any()
-        return flagged
+        return flagged & (self.size[flagged].sum() <= _MOST_DOUBLETS * self.size.sum())
 
 
 def find_states(graph: Graph, walk: Walk, values: Floats) -> States:
@@ -74,7 +79,10 @@ def find_states(graph: Graph, walk: Walk, values: Floats) -> States:
     edges = (members.T.tocsr() @ (graph.matrix() @ members)).toarray().astype(float)
     centres = group_means(state, values)
     noise = np.median(np.linalg.norm(values[sampled] - centres[state[sampled]], axis=1))
-    return States(state, np.bincount(state), centres, edges, float(noise))
+    # With few features states are much narrower than the cloud, so a small share of all cells is the floor.
+    pairs = centres[state[sampled]] - centres[state[np.roll(sampled, 1)]]
+    floor = np.quantile(np.linalg.norm(pairs, axis=1), _NEARBY_SHARE)
+    return States(state, np.bincount(state), centres, edges, float(max(noise, floor)))
 
 
 def _spread_seeds(points: Floats, n_seeds: int) -> Floats:

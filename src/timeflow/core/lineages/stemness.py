@@ -53,9 +53,17 @@ def from_captures(states: States, capture: Ints, key: str) -> Evidence:
     later = np.average(states.centre, axis=0, weights=states.size * (1 - first) + 1e-9)
     remoteness = np.linalg.norm(states.centre - later, axis=1)
     score = first + 0.05 * remoteness / max(remoteness.max(), 1e-30)
-    mixed = first.max() < (1 + np.mean(capture == 0)) / 2
-    doubt = "cells of the first capture are mixed with later ones everywhere" if mixed else None
+    # Some small state is always pure by chance, so a good part of the first capture must stand apart.
+    pure = first >= (1 + np.mean(capture == 0)) / 2
+    mixed = (first * states.size)[pure].sum() < 0.2 * np.sum(capture == 0)
+    doubt = "cells of the first capture are mixed with later ones" if mixed else None
     return Evidence(f"the earliest capture time in obs[{key!r}]", score, doubt)
+
+
+def agrees(evidence: Evidence, states: States, capture: Ints) -> bool:
+    """Tell whether the best states have their share of the first capture."""
+    best = (evidence.score >= _RIVAL * evidence.score.max())[states.of_cell]
+    return bool(np.mean(capture[best] == 0) >= 0.5 * np.mean(capture == 0))
 
 
 def from_markers(states: States, markers: dict[str, Floats]) -> Evidence | None:
