@@ -1,3 +1,4 @@
+import anndata
 import flowutils
 import numpy as np
 import pandas as pd
@@ -111,3 +112,36 @@ def test_compensation_comes_first(tmp_path, caplog):
     assert "tf.pp.compensate was not run" in caplog.text
     with pytest.raises(ValueError, match="comes before"):
         tf.pp.compensate(adata)
+
+
+@pytest.mark.parametrize("uns_merge", [None, "same", "first"])
+def test_concatenated_files_are_not_left_uncompensated(tmp_path, uns_merge):
+    for seed in range(2):
+        write_spilled(tmp_path / f"{seed}.fcs", seed=seed)
+    joined = anndata.concat([tf.read(path) for path in sorted(tmp_path.iterdir())], uns_merge=uns_merge)
+    joined.write_h5ad(tmp_path / "joined.h5ad")
+    for adata in (joined, tf.read(tmp_path / "joined.h5ad")):
+        for step in (tf.pp.compensate, tf.pp.transform):
+            with pytest.raises(ValueError, match=r"concat drops it\. Read the files together"):
+                step(adata)
+    tf.pp.transform(joined, "logicle")
+    assert joined.X.max() < 1.1
+
+
+def test_concatenated_mass_cytometry_is_treated_as_if_read_together(data_dir):
+    paths = [data_dir / f"marrow_fcs/{name}.fcs" for name in ("HSC", "MPP")]
+    joined, together = anndata.concat([tf.read(path) for path in paths]), tf.read(paths)
+    for adata in (joined, together):
+        tf.pp.compensate(adata)
+        tf.pp.transform(adata)
+    np.testing.assert_array_equal(joined.X, together.X)
+
+
+def test_h5ad_files_that_never_had_a_record_have_not_lost_one(tmp_path):
+    values = np.random.default_rng(0).lognormal(7, 2, (200, 3))
+    for name in "ab":
+        anndata.AnnData(values).write_h5ad(tmp_path / f"{name}.h5ad")
+    adata = tf.read(tmp_path)
+    tf.pp.compensate(adata)
+    tf.pp.transform(adata)
+    assert adata.uns["timeflow_pp"]["transform"]["method"] == "logicle"

@@ -16,7 +16,10 @@ from timeflow.core.arrays import Floats
 VERSION = 1
 FLOW, MASS = "flow", "mass"
 SPILLOVER_KEYWORDS = ("$SPILLOVER", "SPILL", "SPILLOVER", "$SPILL")
+# Set in ``uns`` for h5ad files that never had a record, which tells them from cells that lost theirs.
+UNRECORDED = f"{keys.FILES}_unrecorded"
 _SHRINKAGE = 2
+_MASS_CYTOMETERS_OWN = {"eventlength", "celllength"}
 
 Steps = dict[str, dict[str, Any]]
 
@@ -66,9 +69,20 @@ def files_to_uns(files: list[FileRecord], panel: list[channels.Channel]) -> dict
     return {"version": VERSION} | {name: table.rename(index=str) for name, table in tables.items()}
 
 
+def record_lost(adata: AnnData) -> bool:
+    """Tell whether cells came from ``tf.read`` and lack their files' record, as after ``anndata.concat``."""
+    if keys.FILES not in adata.uns:
+        return keys.FILE in adata.obs and UNRECORDED not in adata.uns
+    # With uns_merge=, the tables that differ are dropped, or those of one part are kept.
+    if "files" not in _current(adata.uns[keys.FILES]):
+        return True
+    present = set(adata.obs[keys.FILE].unique()) if keys.FILE in adata.obs else set()
+    return set() < present & set(adata.uns[keys.FILES]["files"]["name"]) < present
+
+
 def read_files(adata: AnnData) -> list[FileRecord]:
     """List the files that still have cells. An AnnData that ``tf.read`` did not make counts as one file."""
-    if keys.FILES not in adata.uns:
+    if keys.FILES not in adata.uns or record_lost(adata):
         return [_describe_foreign(adata)]
     files = [FileRecord(**row) for row in _current(adata.uns[keys.FILES])["files"].to_dict("records")]
     if keys.FILE in adata.obs:
@@ -86,7 +100,7 @@ def read_files(adata: AnnData) -> list[FileRecord]:
 
 def read_panel(adata: AnnData) -> list[channels.Channel]:
     """List the channels that ``tf.read`` found, whether they went to ``X`` or to ``obs``."""
-    if keys.FILES not in adata.uns:
+    if "channels" not in adata.uns.get(keys.FILES, {}):
         return []
     return [channels.Channel(**row) for row in _current(adata.uns[keys.FILES])["channels"].to_dict("records")]
 
@@ -151,8 +165,13 @@ def _describe_foreign(adata: AnnData) -> FileRecord:
     if not spillover and isinstance(table := keywords.get("spill"), pd.DataFrame):
         spillover = ",".join(map(str, [len(table), *table.columns, *table.to_numpy().ravel()]))
     sample = _marker_sample(adata)
+    is_mass = _MASS_CYTOMETERS_OWN & {
+        channels.spelling_key(str(name)) for name in [*adata.obs, *adata.var_names]
+    }
     record = FileRecord(
         name="adata",
+        # Where keywords were lost, only names can vouch for a mass cytometer, and values cannot.
+        instrument=MASS if is_mass else FLOW if record_lost(adata) else "",
         reach=value_scale.reach(sample),
         events=adata.n_obs,
         # pytometry keeps the values from before its compensation in this layer.

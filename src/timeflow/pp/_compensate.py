@@ -15,7 +15,7 @@ from timeflow.core.channels import Channel, spelling_key, split_header, without_
 from timeflow.core.spillover import Spillover
 from timeflow.core.value_scale import LINEAR
 from timeflow.io import read_spillover
-from timeflow.pp._steps import commit, own_values, shared_scale, skip, steps_done
+from timeflow.pp._steps import commit, own_values, require_record, shared_scale, skip, steps_done
 from timeflow.progress import logged, logger
 
 _BLOCK_CELLS = 100_000
@@ -58,6 +58,9 @@ def compensate(
     given = None if matrix is None else _given_spillover(matrix)
     with logged("compensate") as written:
         files = read_files(adata)
+        if given is None:
+            cure = "give a matrix=, or leave out this step if they need none"
+            require_record(adata, files, "what spillover each file has", cure)
         plan = _own_matrices(files, done) if given is None else _one_matrix(files, done, given)
         parameters: dict[str, Any] = {"files": np.array(list(plan), dtype=object)}
         if given is not None:

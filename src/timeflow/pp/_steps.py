@@ -9,7 +9,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.inputs import dense, expression
 from timeflow.access.outputs import store, writable
-from timeflow.access.provenance import FileRecord, Steps, read_steps, steps_to_uns
+from timeflow.access.provenance import MASS, FileRecord, Steps, read_steps, record_lost, steps_to_uns
 from timeflow.core.arrays import Floats
 from timeflow.core.value_scale import AMBIGUOUS, LINEAR, TRANSFORMED
 from timeflow.progress import logger
@@ -44,6 +44,15 @@ def shared_scale(files: list[FileRecord]) -> str:
             f"({transformed.evidence}). Export all files alike, or pass scale= if they are."
         )
     return files[0].scale
+
+
+def require_record(adata: AnnData, files: list[FileRecord], needed: str, cure: str) -> None:
+    """Stop a step that would have to guess what the files' keywords said."""
+    if record_lost(adata) and any(file.instrument != MASS and file.scale != TRANSFORMED for file in files):
+        raise ValueError(
+            f"These cells have lost uns[{keys.FILES!r}], which says {needed}. anndata.concat drops it. "
+            f"Read the files together, as in tf.read([first, second]), or {cure}."
+        )
 
 
 def skip(adata: AnnData, reason: str, copy: bool) -> AnnData | None:

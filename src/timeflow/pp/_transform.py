@@ -12,7 +12,7 @@ from timeflow.core import channels, transforms
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.value_scale import TRANSFORMED
 from timeflow.pp._compensate import own_spillover
-from timeflow.pp._steps import commit, own_values, shared_scale, skip, steps_done
+from timeflow.pp._steps import commit, own_values, require_record, shared_scale, skip, steps_done
 from timeflow.progress import logged, logger
 
 PerMarker = float | Mapping[str, float] | None
@@ -96,6 +96,9 @@ def transform(
                 logger.warning("The files have a spillover matrix, but tf.pp.compensate was not run.")
             values = own_values(adata)
             columns = _signal_columns(adata)
+            if method is None:
+                cure = 'pass method="logicle" for flow cytometry or cofactor=5 for mass cytometry'
+                require_record(adata, files, "what instrument measured them", cure)
             parameters = _choose_parameters(adata, values, columns, files, method, given)
             apply_transform(values, columns, parameters)
         elif method is not None:
