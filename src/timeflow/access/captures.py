@@ -1,5 +1,6 @@
 """Read capture times from ``obs``, as numbers, ordered categories or text."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from timeflow.core.arrays import Floats, Ints
 from timeflow.core.time_labels import parse_times
 
 MAX_CAPTURES = 1_000
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ].+)?")
 _CURE = "Use a column of numbers, or an ordered categorical: pd.Categorical(labels, [...], ordered=True)."
 
 
@@ -69,7 +71,12 @@ def read_captures(adata: AnnData, key: str) -> Captures:
 def _category_times(categories: pd.Index, ranks: Ints | None, key: str) -> tuple[Floats, list[str], str]:
     """Give the categories' times, names and unit. `ranks` are their places in a stated order, if any."""
     names = list(map(str, categories))
-    if isinstance(categories, pd.DatetimeIndex):
+    if all(_ISO_DATE.fullmatch(name.strip()) for name in names):
+        categories = pd.to_datetime(
+            [name.strip() for name in names], format="ISO8601", utc=True, errors="coerce"
+        )
+        if wrong := [name for name, bad in zip(names, categories.isna(), strict=True) if bad]:
+            raise ValueError(f"obs[{key!r}] holds dates that do not exist: {wrong[:20]}. Correct them.")
         categories = categories - categories.min()
     if isinstance(categories, pd.TimedeltaIndex):
         return categories.total_seconds().to_numpy() / 3_600, names, "h"

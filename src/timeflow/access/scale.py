@@ -29,4 +29,7 @@ def require_transformed(adata: AnnData, values: Floats, layer: str | None) -> No
             "or tf.pp.transform on cytometry data."
         )
     if value_scale.looks_linear(sample):
-        raise ValueError("The values are raw, linear intensities. Run tf.pp.transform first.")
+        raise ValueError(
+            "The values are raw, linear intensities or counts. Run tf.pp.transform first on cytometry data, "
+            "or sc.pp.normalize_total and sc.pp.log1p on RNA counts."
+        )

@@ -33,6 +33,9 @@ def parse_times(labels: Sequence[str]) -> tuple[list[float], str]:
     if unread := [label for label, time in zip(labels, parsed, strict=True) if time is None]:
         raise ValueError(f"these labels are not times: {unread[:20]}")
     times = [time for time in parsed if time is not None]
+    # Beside hours or seconds alone, an "m" is no month.
+    if set() < {unit for _, unit in times} - {"m", ""} <= {"s", "h"}:
+        times = [(number, "min" if unit == "m" else unit) for number, unit in times]
     # Zero needs no unit.
     units = {unit for number, unit in times if unit or number} or {""}
     if len(units) == 1:

@@ -12,8 +12,9 @@ from timeflow.access.captures import read_captures
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.genes import GeneChoice, choose_genes, find_genes
 from timeflow.access.inputs import dense, expression
-from timeflow.core.arrays import Floats, Seed
+from timeflow.core.arrays import Floats, Mask, Seed
 from timeflow.core.roughness import gene_roughness, mean_roughness, standardised
+from timeflow.progress import logger
 
 _DEFAULT_GENES = 100
 _MOST_DRAWS = 200
@@ -74,8 +75,8 @@ def roughness(
         all cells are shuffled together.
     genes
         Names, a boolean mask, or a boolean ``var`` column. The test is only fair for genes that the
-        pseudotime was not fitted to. By default, the 100 most temporal of those that DeLorean left out,
-        or of all genes if it left none out.
+        pseudotime was not fitted to. By default, the 100 most temporal of those that DeLorean left out.
+        If it left none out, or the pseudotime is another tool's, they must be named.
     layer
         Use this layer instead of ``X``. By default, the one that DeLorean used.
     n_permutations
@@ -119,8 +120,7 @@ def roughness(
     matrix = expression(adata, layer)[cells]
     most = _DEFAULT_GENES if genes is None else adata.n_vars
     if genes is None:
-        unseen = ~fitted & np.asarray(adata.var.get(slots.psi, 1) > 0)
-        genes = unseen if unseen.any() else np.ones_like(fitted)
+        genes = _held_out(adata, own, pseudotime_key)
     tested = choose_genes(matrix, adata.var_names, captures, find_genes(adata, genes), most)
     values = standardised(dense(tested.matrix[:, tested.chosen]))
 
@@ -135,12 +135,32 @@ def roughness(
         "n_genes": len(by_gene),
         "n_fitted_genes": int(fitted[tested.chosen].sum()),
     }
+    if own == slots and counts["n_fitted_genes"]:
+        logger.warning("Fitted genes are smooth even if they are noise, so these p-values are too small.")
     return Roughness(
         pd.Series(_test(float(by_gene.mean()), null, draws) | counts, dtype=object, name=pseudotime_key),
         pd.Series(by_gene, adata.var_names[tested.chosen], name="roughness"),
         null,
         draws,
     )
+
+
+def _held_out(adata: AnnData, slots: keys.DeLoreanKeys, pseudotime_key: str) -> Mask:
+    """Find the varying genes that the pseudotime is known not to have seen."""
+    why = "A pseudotime makes the genes that it was fitted to smooth, even if they are noise"
+    use_rep = adata.uns.get(slots.prefix, {}).get("params", {}).get("use_rep")
+    if slots.fitted not in adata.var or use_rep not in (None, "X"):
+        raise ValueError(
+            f"{why}, and it is not known which went into obs[{pseudotime_key!r}]. "
+            "Compute it without some genes, and name those with genes=."
+        )
+    unseen = ~adata.var[slots.fitted].to_numpy(dtype=bool) & (adata.var[slots.psi].to_numpy() > 0)
+    if not unseen.any():
+        raise ValueError(
+            f"{why}, and all genes were fitted. Hold some out, as in "
+            "tf.tl.delorean(adata, capture_key, genes=adata.var_names[::2]), and test again."
+        )
+    return unseen
 
 
 def _test(observed: float, null: Floats, draws: Floats) -> dict[str, float]:

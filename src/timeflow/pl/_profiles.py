@@ -10,6 +10,7 @@ from timeflow.access.columns import read_numbers
 from timeflow.access.delorean import axis_name, read_fit
 from timeflow.access.inputs import entry, marker_values
 from timeflow.access.markers import find_markers
+from timeflow.core.gp.support import supported
 from timeflow.pl._capture_times import capture_coloring
 from timeflow.pl._cells import Coloring, draw_cells
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, label, panels
@@ -36,7 +37,8 @@ def profiles(
     adata
         Cells on which :func:`timeflow.tl.delorean` has run.
     genes
-        The genes, fitted or not. By default, the eight whose profiles vary most against their noise.
+        The genes, fitted or not. By default, the eight whose profiles vary most against their noise,
+        the few cells at each end of the axis aside.
     color
         An ``obs`` column or a gene that colours the cells. By default, the capture time.
     key
@@ -58,12 +60,14 @@ def profiles(
     fit, slots = read_fit(adata, key), keys.DeLoreanKeys(key)
     grid, layer, period = fit["grid"], fit["params"].get("layer"), fit["params"].get("period")
     means, sds = (entry(adata.varm, slot, "varm") for slot in (slots.profile, slots.profile_sd))
+    time = read_numbers(adata, slots.pseudotime)
     if genes is None:
-        signal = means.var(axis=1) / adata.var[slots.omega].replace(0, np.nan)
+        signal = means[:, supported(grid, time, period)].var(axis=1) / adata.var[slots.omega].replace(
+            0, np.nan
+        )
         genes = signal.dropna().nlargest(_DEFAULT_GENES).index
     columns = find_markers(genes, adata.var_names)
     shown = marker_values(adata, adata.var_names[columns], layer)
-    time = read_numbers(adata, slots.pseudotime)
     if period is not None:
         time = grid[0] + (time - grid[0]) % period
     coloring = capture_coloring(adata, key) if color is None else Coloring.of(adata, color, layer)

@@ -36,4 +36,6 @@ def time_course_sections(adata: AnnData) -> list[Section]:
             "Genes that were not fitted should be smoother along pseudotime than along shuffled captures."
         )
         checks.plot(caption, tf.pl.roughness, adata)
+    else:
+        checks.text("All genes were fitted, so none can test the ordering. Hold some out with --n-genes.")
     return [times, genes, checks]

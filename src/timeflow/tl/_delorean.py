@@ -59,8 +59,8 @@ def delorean(
     adata
         Expression on a log scale. See :func:`timeflow.pp.cell_sizes` for data in which cells differ in size.
     capture_key
-        The ``obs`` column of capture times: numbers, text such as ``"24h"``, ``"D2"`` or ``"E7.5"``, or
-        ordered categories, which count as 0, 1, 2 and so on.
+        The ``obs`` column of capture times: numbers, text such as ``"24h"``, ``"D2"`` or ``"E7.5"``, dates,
+        or ordered categories, which count as 0, 1, 2 and so on.
     genes
         The genes to fit the pseudotimes to: names, a boolean mask, or a boolean ``var`` column.
         Constant genes are left out. All genes get profiles.
@@ -112,6 +112,7 @@ def delorean(
         Up to 1,000 draws of the pseudotimes, and fewer from 20,000 cells on.
     ``var["delorean_fitted"]``, ``var["delorean_psi"]``, ``var["delorean_omega"]``, ``var["delorean_peak"]``
         Whether a gene informed the pseudotimes, its temporal variance, its noise, and when it peaks.
+        Without a `period`, the outermost 5% of cells at each end, or 50 if that is fewer, hold no peak.
     ``varm["delorean_profile"]``, ``varm["delorean_profile_sd"]``
         Each profile's posterior mean and standard deviation, at the times ``uns["delorean"]["grid"]``.
     ``uns["delorean"]``

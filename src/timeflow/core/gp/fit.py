@@ -12,6 +12,7 @@ from timeflow.core.gp.kernel import Kernel
 from timeflow.core.gp.moments import Expression, row_chunks
 from timeflow.core.gp.priors import Priors, TimePrior, VariancePrior, rough_log_variances
 from timeflow.core.gp.profiles import Profiles, fit_profiles
+from timeflow.core.gp.support import supported
 
 _GRID_POINTS = 200
 
@@ -65,7 +66,8 @@ def fit(
         part = fit_profiles(genes, pseudotimes.draws, pseudotimes.edges, own, grid, device)
         profiles.mean[columns], profiles.sd[columns] = part.mean, part.sd
         profiles.variances[:, columns] = part.variances
-    peaks = np.where(moments.varies, grid[profiles.mean.argmax(axis=1)], np.nan)
+    inner = supported(grid, pseudotimes.summary[:, 0], kernel.period)
+    peaks = np.where(moments.varies, grid[inner][profiles.mean[:, inner].argmax(axis=1)], np.nan)
     return Fit(pseudotimes, priors, grid, profiles, peaks)
 
 
