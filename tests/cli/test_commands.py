@@ -81,6 +81,13 @@ def test_delorean_on_fcs_files_with_a_sample_sheet(timeflow, tubes, tmp_path):
         ("CD34 high, CD38 low", {"CD34": "high", "CD38": "low"}),
         ("CD34+,HLA-DR-", {"CD34": "high", "HLA-DR": "low"}),
         ("BV421 CD117 = HI", {"BV421 CD117": "high"}),
+        ("CD34+CD38-", {"CD34": "high", "CD38": "low"}),
+        ("CD34hi CD38lo", {"CD34": "high", "CD38": "low"}),
+        ("CD34hiCD38low", {"CD34": "high", "CD38": "low"}),
+        ("CD34+/CD38- HLA-DR high", {"CD34": "high", "CD38": "low", "HLA-DR": "high"}),
+        ("CD38-HLA-DR-CD34+", {"CD34": "high", "CD38": "low", "HLA-DR": "low"}),
+        ("148-CD34+", {"148-CD34": "high"}),
+        ("CD16+56 low", {"CD16+56": "low"}),
         ("gate = CD34+", {"gate": "CD34+"}),
         ("gate=low", {"gate": "low"}),
         ("n=1, b:0", "n=1, b:0"),
@@ -88,5 +95,6 @@ def test_delorean_on_fcs_files_with_a_sample_sheet(timeflow, tubes, tmp_path):
     ],
 )
 def test_forms_of_the_root(text, root):
-    adata = anndata.AnnData(obs=pd.DataFrame({"gate": "low"}, index=["n=1, b:0", "c:0", "c:1"]))
+    panel = pd.DataFrame(index=["148-CD34", "CD38", "HLA-DR", "CD16+56"])
+    adata = anndata.AnnData(obs=pd.DataFrame({"gate": "low"}, index=["n=1, b:0", "c:0", "c:1"]), var=panel)
     assert RootText(text).resolve(adata) == root

@@ -55,7 +55,7 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
 def prepare(files: dict[str, Path], options: argparse.Namespace, journal: Journal) -> AnnData:
     """Read what the ordering needs, and preprocess it."""
     root = _root.RootText(options.root)
-    markers = options.markers and [*options.markers, *root.signature]
+    markers = options.markers and [*options.markers, *root.signature(options.markers)]
     adata = _inputs.load(files, options, journal, markers, [options.stage_key, root.label_key])
     if not (options.use_rep or _inputs.is_prepared(adata, options)):
         with journal.step("Preprocessing"):

@@ -7,6 +7,8 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.provenance import read_panel
+from timeflow.core import channels
 from timeflow.report._page import Section
 
 _MOST_FILES_UNFOLDED = 12
@@ -24,6 +26,13 @@ def input_sections(adata: AnnData, markers: Collection[str] | None = None) -> li
 def file_table(adata: AnnData) -> pd.DataFrame:
     """List each file that :func:`timeflow.read` recorded, with its scale and the evidence for that."""
     files = adata.uns[keys.FILES]["files"]
+    panel = read_panel(adata)
+    # A table's instrument is a guess, which takes for granted that it is a cytometer.
+    of_cytometer = channels.names_mass_cytometry([c.name for c in panel]) or any(
+        c.kind in (channels.SCATTER, channels.PULSE) or c.detector != c.name for c in panel
+    )
+    known = files["format"].astype(str).str.startswith("FCS") | of_cytometer
+    files = files.assign(instrument=files["instrument"].astype(str).where(known, "unknown"))
     return files[["name", "events", "format", "instrument", "scale", "evidence"]].rename(
         columns={"name": "file"}
     )
