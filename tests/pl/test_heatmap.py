@@ -29,3 +29,12 @@ def test_lineages_share_each_markers_scale():
     stem = ery.patches[0].get_data()
     shares = (stem.values - stem.baseline) / (stem.values - stem.baseline).max()
     assert shares[[5, -5]] == pytest.approx([1, 0])
+
+
+def test_a_gap_gives_its_room_to_the_times_with_cells():
+    adata = fork(fates=False)
+    panel = tf.pl.heatmap(adata[~adata.obs["timeflow_pseudotime"].between(0.1, 0.9)], "CD34", show=False)
+    assert 0 < rows(panel)["148-CD34"].mask.mean() < 0.1
+    times = [float(tick.get_text()) for tick in panel.get_xticklabels()]
+    assert times == pytest.approx([0, 0.067, 0.933, 1], abs=0.011)
+    assert "no cells" in panel.get_xlabel()

@@ -51,3 +51,10 @@ def test_stale_or_missing_paths_and_bad_planes_are_refused(adata):
         tf.pl.paths(fork(50))
     with pytest.raises(ValueError, match="two markers"):
         tf.pl.paths(adata, markers="CD34")
+
+
+def test_the_legend_is_in_time_order(adata):
+    legend = tf.pl.paths(adata, markers=MARKERS, color="stage", show=False).figure.legends[0]
+    medians = adata.obs.groupby("stage", observed=True)["timeflow_pseudotime"].median()
+    assert [text.get_text() for text in legend.texts] == list(medians.sort_values().index)
+    assert legend.texts[0].get_text() == "HSC/MPP"

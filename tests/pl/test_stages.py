@@ -45,3 +45,13 @@ def test_a_lineage_without_labels_is_named():
     adata.obs["stage"] = adata.obs["stage"].where(adata.obs["stage"] == "Mono")
     with pytest.raises(ValueError, match="No cell of Ery"):
         tf.pl.stages(adata, "stage")
+
+
+def test_an_order_taken_from_the_pseudotime_does_not_score_it():
+    adata = fork(fates=False)
+    adata = adata[adata.obs["stage"] != "Ery"].copy()
+    adata.obs["timeflow_pseudotime"] *= -1
+    guessed = tf.pl.stages(adata, "stage", show=False)
+    assert (guessed.get_title(), guessed.get_ylabel()) == ("", "by median pseudotime")
+    adata.obs["stage"] = adata.obs["stage"].cat.as_ordered()
+    assert tf.pl.stages(adata, "stage", show=False).get_title().startswith("cell accuracy 0.2")

@@ -97,3 +97,39 @@ def test_bad_input_leaves_no_figure(arguments, message):
     with pytest.raises((KeyError, ValueError), match=message):
         tf.pl.trends(fork(300), **arguments)
     assert not plt.get_fignums()
+
+
+@pytest.mark.parametrize("plot", [tf.pl.trends, tf.pl.heatmap])
+def test_lineages_that_the_user_did_not_name_may_be_empty_or_gone(plot):
+    adata = fork()
+    tf.tl.trends(adata, lineages=["Ery"])
+    assert plot(adata, "CD14", show=False).get_title() == "Ery"
+    mono = adata[adata.obs["stage"] == "Mono"].copy()
+    assert plot(mono, "CD14", show=False).get_title() == "Mono"
+    with pytest.raises(ValueError, match="'Ery' has no cells"):
+        plot(mono, "CD14", lineages="Ery")
+    for table in mono.obsm.values():
+        table.columns = ["Monocyte", "Erythroid"]
+    assert plot(mono, "CD14", show=False).get_title() == "Monocyte"
+
+
+def test_a_key_finds_its_own_pseudotime():
+    adata = fork(300, fates=False)
+    adata.obs["k_pseudotime"] = adata.obs.pop(TIME)
+    assert tf.pl.trends(adata, "CD14", key="k", show=False).get_xlabel() == "k pseudotime"
+
+
+@pytest.mark.parametrize("plot", [tf.pl.trends, tf.pl.heatmap, tf.pl.distribution])
+def test_several_colours_are_refused_in_words(plot):
+    with pytest.raises(TypeError, match="once for each"):
+        plot(fork(300), color=["stage", "sample"])
+
+
+def test_many_lineages_get_panels_whose_axes_stay_near_the_values():
+    adata = fork(90, fates=False)
+    adata.X[:, 3] = np.random.default_rng(0).random(90) < 0.1
+    adata.obsm["fates"] = np.eye(9)[np.arange(90) % 9]
+    adata.obsm["fates_branch_masks"] = adata.obsm["fates"] > 0
+    axes = tf.pl.trends(adata, "CD3", fate_key="fates", show=False)
+    assert [panel.get_title() for panel in axes] == list("012345678")
+    assert axes[0].get_ylim() == pytest.approx((-0.05, 1.05))

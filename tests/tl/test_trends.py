@@ -135,7 +135,7 @@ def spoil(adata, fault):
     ("fault", "arguments", "message"),
     [
         ("nan", {}, "NaN.*CD14"),
-        ("empty", {}, "'Ery' has no cells"),
+        ("empty", {"lineages": "Ery"}, "'Ery' has no cells"),
         ("constant", {}, "pseudotimes differ"),
         ("twins", {"groupby": "sample"}, "would share"),
         (None, {"markers": "CD99"}, "no marker 'CD99'"),
@@ -172,3 +172,23 @@ def test_settings_survive_a_file(lineages, tmp_path):
     read = ad.read_h5ad(tmp_path / "cells.h5ad")
     again = tf.tl.trends(read, **read.uns["timeflow_trends"]["params"], copy=True)
     pd.testing.assert_frame_equal(*(cells.uns["timeflow_trends"]["ranking"] for cells in (again, adata)))
+
+
+def test_a_marker_that_does_not_change_has_no_direction():
+    adata = fork()
+    tf.tl.trends(adata)
+    ranking = adata.uns["timeflow_trends"]["ranking"]
+    level = ranking["change"] == 0
+    assert level.any()
+    assert level.equals(ranking["direction"] == "flat")
+    assert level.equals(ranking["switch_time"].isna())
+
+
+def test_a_small_lineage_is_skipped_unless_it_was_named():
+    adata = fork()
+    adata.obsm["timeflow_branch_masks"].iloc[5:, 1] = False
+    with pytest.warns(UserWarning, match=r"no curves: \['Ery'\]"):
+        tf.tl.trends(adata)
+    assert set(adata.uns["timeflow_trends"]["ranking"]["lineage"]) == {"Mono"}
+    with pytest.raises(ValueError, match="Ery has 5"):
+        tf.tl.trends(adata, lineages=["Mono", "Ery"])

@@ -30,8 +30,9 @@ class Lineage:
 def read_lineages(
     adata: AnnData, pseudotime_key: str, chosen: LineageChoice = None, fate_key: str | None = None
 ) -> list[Lineage]:
-    """Read the `chosen` lineages: by default all, and if there are none or it is False, all cells as one.
+    """Read the `chosen` lineages: by default, all that have cells.
 
+    If there are no fates, or `chosen` is False, all cells form one lineage.
     Without `fate_key`, the fates are those of the tool that wrote the pseudotime, or else TimeFlow's.
     Only cells with a finite pseudotime are on a lineage.
     """
@@ -63,11 +64,14 @@ def read_lineages(
             )
         on_branch = masks[column].to_numpy(dtype=bool) if column in masks else branch_cells(time, probability)
         cells = on_branch & timed & (probability > 0)
-        if not cells.any():
+        if cells.any():
+            lineages.append(Lineage(name, cells, probability))
+        elif chosen is not None:
             raise ValueError(f"The lineage {name!r} has no cells. Choose the others with lineages=.")
-        lineages.append(Lineage(name, cells, probability))
     if not lineages:
-        raise ValueError("There are no lineages to use. Name at least one, or pass lineages=False.")
+        raise ValueError(
+            "There are no lineages with cells to use. Name at least one, or pass lineages=False."
+        )
     return lineages
 
 

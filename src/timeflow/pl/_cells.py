@@ -40,6 +40,7 @@ class Coloring:
         """Colour by an ``obs`` column or a marker, or not at all."""
         if key is None:
             return cls(np.full(adata.n_obs, -1))
+        require_one_color(key)
         if key not in adata.obs:
             try:
                 return cls.of_numbers(marker_values(adata, key, layer).values[:, 0], key)
@@ -84,8 +85,15 @@ class Coloring:
             legend(axes, ax, {name: color for name, color, size in entries if size}, self.title)
 
 
+def require_one_color(key: object) -> None:
+    """Refuse a list of columns, which scanpy's plots would take."""
+    if pd.api.types.is_list_like(key):
+        raise TypeError(f"Cells are coloured by one name, not by {key!r}. Call the plot once for each.")
+
+
 def holds_labels(adata: AnnData, key: str) -> bool:
     """Tell whether `key` is an ``obs`` column of anything but numbers."""
+    require_one_color(key)
     return key in adata.obs and adata.obs[key].dtype.kind not in "iuf"
 
 

@@ -8,19 +8,27 @@ import numpy as np
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.lineages import Lineage
-from timeflow.tl._trends_fit import Settings, Signals, Trend, fit_trends, read_signals
+from timeflow.access.lineages import Lineage, read_lineages
+from timeflow.tl._trends_fit import MIN_CELLS, Settings, Signals, Trend, fit_trends, read_signals
 
 
 def curve_settings(adata: AnnData, key: str, pseudotime_key: str | None, **given: Any) -> Settings:
     """Take the settings of ``tl.trends``, if it ran on this pseudotime, and change those that are `given`."""
-    stored = Settings(**adata.uns.get(keys.Keys(key).trends, {}).get("params", {}))
+    slots = keys.Keys(key)
+    stored = Settings(**adata.uns.get(slots.trends, {}).get("params", {"pseudotime_key": slots.pseudotime}))
     if pseudotime_key not in (None, stored.pseudotime_key):
         stored = Settings(str(pseudotime_key))
     changes = {name: value for name, value in given.items() if value is not None}
     if changes.get("groupby") is False:
         changes["groupby"] = None
-    return replace(stored, **changes)
+    settings = replace(stored, **changes)
+    if settings.lineages and "lineages" not in changes:
+        # The cells may have been subset since, or their lineages renamed, found again or dropped.
+        present = read_lineages(adata, settings.pseudotime_key, None, settings.fate_key)
+        usable = {lineage.name for lineage in present if lineage.cells.sum() >= MIN_CELLS}
+        names = [name for name in np.atleast_1d(settings.lineages) if {name, keys.storable(name)} & usable]
+        settings = replace(settings, lineages=names or None)
+    return settings
 
 
 def curves_to_draw(

@@ -5,10 +5,12 @@ from typing import Literal
 
 import numpy as np
 from anndata import AnnData
+from matplotlib.axes import Axes
 
 from timeflow import keys
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.lineages import LineageChoice
+from timeflow.core.arrays import Floats, Mask
 from timeflow.pl._colors import COLORMAP, UNLABELLED
 from timeflow.pl._curves import curve_settings, curves_to_draw
 from timeflow.pl._figure import AxesLike, Drawn, colorbar, finish, label, literal, panels, time_label
@@ -19,6 +21,8 @@ _MARKERS = 40
 _FLAT = 0.1  # of the colour scale
 _LEAST_SCALE = 8  # standard errors
 _MAX_NAMED = 100
+_GAP_WIDTH = 0.03  # of the times with cells
+_TICKS = 4
 _STRIP_ROWS, _STRIP_BINS = 1.6, 60
 
 
@@ -42,7 +46,8 @@ def heatmap(
 
     Each lineage or group gets a panel. A marker's colours span its lowest to its highest value in
     any panel, so panels can be compared; a marker that changes by little more than its noise stays
-    dark. Markers that are flat in a panel come last. Long gaps without cells are blank.
+    dark. Markers that are flat in a panel come last. A long gap without cells is cut down to a white
+    stripe, across which the axis jumps.
 
     Parameters
     ----------
@@ -81,9 +86,16 @@ def heatmap(
         flat = scaled.ptp(axis=1).filled(0) < _FLAT
         order = np.lexsort((trend.curves.switch_time[positions], trend.curves.peak_time[positions], flat))
         half_step = (trend.grid[1] - trend.grid[0]) / 2
-        extent = (trend.grid[0] - half_step, trend.grid[-1] + half_step, len(order) - 0.5, -0.5)
+        kept, places = _without_gaps(trend)
+        extent = (places[0] - half_step, places[-1] + half_step, len(order) - 0.5, -0.5)
         image = panel.imshow(
-            scaled[order], COLORMAP, vmin=0, vmax=1, extent=extent, aspect="auto", interpolation="none"
+            scaled[order][:, kept],
+            COLORMAP,
+            vmin=0,
+            vmax=1,
+            extent=extent,
+            aspect="auto",
+            interpolation="none",
         )
         shown = order if named else order[:0]
         panel.set_yticks(range(len(shown)), [literal(signals.names[positions[row]]) for row in shown])
@@ -93,12 +105,33 @@ def heatmap(
             room = _STRIP_ROWS * (1 if named else len(order) / _MARKERS)
             panel.set_ylim(top=-0.5 - room)
             edges = np.linspace(*extent[:2], _STRIP_BINS + 1)
-            counts = count_in_bins(time[trend.rows], staging.coloring.codes[trend.rows], len(colors), edges)
+            cells = np.interp(time[trend.rows], trend.grid, places)
+            counts = count_in_bins(cells, staging.coloring.codes[trend.rows], len(colors), edges)
             draw_strip(panel, counts, edges, [*colors, UNLABELLED], 0.8 * room / (len(order) + room))
         label(panel, x=time_label(settings.pseudotime_key), title=trend.name)
+        if not kept.all():
+            _mark_times(panel, trend, places)
     colorbar(axes, ax, image, "scaled expression")
     staging.explain(axes, ax)
     return finish(axes, ax, show)
+
+
+def _without_gaps(trend: Trend) -> tuple[Mask, Floats]:
+    """Choose the times to draw, which are few in each gap, and give every time's place on the axis."""
+    gap = np.isnan(trend.curves.error[0]) & ~np.isnan(trend.curves.mean[0])
+    steps = np.arange(len(gap))
+    into_gap = steps - np.maximum.accumulate(np.where(gap, 0, steps))
+    kept = into_gap <= np.ceil(_GAP_WIDTH * np.sum(~gap))
+    return kept, trend.grid[np.cumsum(kept) - 1]
+
+
+def _mark_times(panel: Axes, trend: Trend, places: Floats) -> None:
+    """Write the true times under an axis from which gaps were cut."""
+    filled = np.flatnonzero(~np.isnan(trend.curves.error[0]))
+    ticks = filled[np.linspace(0, len(filled) - 1, _TICKS).round().astype(int)]
+    decimals = max(0, int(np.ceil(-np.log10(np.ptp(trend.grid) / 20))))
+    panel.set_xticks(places[ticks], [f"{time:.{decimals}f}" for time in trend.grid[ticks]])
+    panel.xaxis.label.set_text(f"{panel.get_xlabel()}\n(white: no cells, shortened)")
 
 
 def _scaled(fitted: list[Trend], positions: list[int]) -> np.ma.MaskedArray:

@@ -11,9 +11,10 @@ from scipy.ndimage import gaussian_filter1d
 from timeflow import keys
 from timeflow.access.cells import Cells, select_cells
 from timeflow.core.arrays import Floats, Ints
-from timeflow.pl._cells import Coloring, draw_cells
+from timeflow.pl._cells import Coloring, draw_cells, holds_labels
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, panels
 from timeflow.pl._plane import Plane
+from timeflow.pl._staging import labels_in_time_order
 
 MAX_PATHS = 500
 _CANDIDATES = 5_000
@@ -80,7 +81,10 @@ def paths(
     slots = keys.Keys(key)
     parents = _read_parents(adata, slots)
     plane = Plane.of(adata, basis, markers, layer)
-    coloring = Coloring.of(adata, color or slots.pseudotime, layer)
+    if color is not None and holds_labels(adata, color):
+        coloring = Coloring.of_labels(adata, color, labels_in_time_order(adata, color, slots.pseudotime))
+    else:
+        coloring = Coloring.of(adata, color or slots.pseudotime, layer)
     candidates = (
         np.arange(adata.n_obs) if to is None else select_cells(adata, to, plane.points, layer, "target")
     )

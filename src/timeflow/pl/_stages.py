@@ -40,7 +40,8 @@ def stages(
     stages
         The stages from earliest to latest; other cells are left out. A mapping from each lineage to
         its stages defines the lineages too. By default, labels keep their own order if they have
-        one. Otherwise they go by median pseudotime, which cannot reveal a wrong order of stages.
+        one. Otherwise they go by median pseudotime, which cannot reveal a wrong order of stages,
+        so no accuracy is given.
     pseudotime_key
         The ``obs`` column with the pseudotime. Cells without a finite value are left out.
     lineages, fate_key
@@ -59,7 +60,8 @@ def stages(
     Examples
     --------
     >>> adata = tf.datasets.simulated_marrow(2_000, n_lineages=1)
-    >>> tf.pl.stages(adata, "stage", pseudotime_key="true_time", show=False).get_title()
+    >>> (order,) = adata.uns["lineages"].values()
+    >>> tf.pl.stages(adata, "stage", stages=order, pseudotime_key="true_time", show=False).get_title()
     'cell accuracy 1.00'
     """
     time = read_pseudotime(adata, pseudotime_key)
@@ -96,5 +98,10 @@ def draw_stage_bars(panel: Axes, staging: Staging, lineage: Lineage, time: Float
     panel.set(xlim=(0, 100), ylim=(len(codes) - 0.4, -0.6))
     panel.spines["left"].set_visible(False)
     panel.tick_params(axis="y", length=0)
-    title = ", ".join(filter(None, (lineage.name, f"cell accuracy {cell_accuracy(composition):.2f}")))
-    label(panel, x="cells in the stage's bin (%)", title=title)
+    score = f"cell accuracy {cell_accuracy(composition):.2f}" if staging.order_known else ""
+    label(
+        panel,
+        x="cells in the stage's bin (%)",
+        y=None if staging.order_known else "by median pseudotime",
+        title=", ".join(filter(None, (lineage.name, score))),
+    )

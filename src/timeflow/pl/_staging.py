@@ -18,7 +18,7 @@ from timeflow.access.lineages import Lineage, LineageChoice, read_lineages
 from timeflow.access.markers import suggest
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.scores import stage_cutoffs
-from timeflow.pl._cells import Coloring
+from timeflow.pl._cells import Coloring, require_one_color
 from timeflow.pl._figure import GUIDE, AxesLike
 from timeflow.tl._trends_fit import Settings
 
@@ -35,6 +35,7 @@ class Staging:
     lineages: list[Lineage]
     coloring: Coloring
     orders: Mapping[str, Ints]  # each lineage's stages from first to last, as codes of `coloring`
+    order_known: bool = True  # If not, it was taken from the pseudotime, and cannot judge that.
 
     @classmethod
     def of(
@@ -50,15 +51,12 @@ class Staging:
 
         Without `stages`, labels keep their own order if they have one, and else go by median pseudotime.
         """
-        time = read_pseudotime(adata, pseudotime_key)
+        require_one_color(key)
         if stages is not None:
             return cls._of_named(adata, key, stages, pseudotime_key, lineages, fate_key)
-        labels = read_stages(adata, key)
+        labels = labels_in_time_order(adata, key, pseudotime_key)
         if not len(labels.categories):
             raise ValueError(f"obs[{key!r}] has no labels. Name a column of stages.")
-        if not (labels.ordered or adata.obs[key].dtype.kind in "iuf"):
-            medians = pd.Series(time).groupby(labels.codes).median().drop(-1, errors="ignore")
-            labels = labels.reorder_categories(labels.categories[medians.sort_values(kind="stable").index])
         coloring = Coloring.of_labels(adata, key, labels)
         branches = read_lineages(adata, pseudotime_key, lineages, fate_key)
         sizes = coloring.sizes()
@@ -67,7 +65,7 @@ class Staging:
             on_branch = coloring.sizes(branch.cells)
             belongs = on_branch >= np.minimum(_SHARE_OF_STAGE * sizes, _SHARE_OF_BRANCH * on_branch.sum())
             orders[branch.name] = np.flatnonzero(belongs & (on_branch > 0))
-        return cls(branches, coloring, orders)
+        return cls(branches, coloring, orders, labels.ordered)
 
     @classmethod
     def of_curves(cls, adata: AnnData, key: str | None, stages: StageChoice, settings: Settings) -> Self:
@@ -149,6 +147,15 @@ class Staging:
         boundaries = LineCollection(lines, colors=GUIDE, linewidths=0.6, linestyles="--", transform=across)
         panel.add_collection(tints, autolim=False)
         panel.add_collection(boundaries, autolim=False)
+
+
+def labels_in_time_order(adata: AnnData, key: str, pseudotime_key: str) -> pd.Categorical:
+    """Read labels that have an order of their own as ordered, and sort others by their median pseudotime."""
+    time, labels = read_pseudotime(adata, pseudotime_key), read_stages(adata, key)
+    if labels.ordered or adata.obs[key].dtype.kind in "iuf":
+        return labels.as_ordered()
+    medians = pd.Series(time).groupby(labels.codes).median().drop(-1, errors="ignore")
+    return labels.reorder_categories(labels.categories[medians.sort_values(kind="stable").index])
 
 
 def count_in_bins(time: Floats, codes: Ints, n_labels: int, edges: Floats) -> Ints:

@@ -12,15 +12,28 @@ from matplotlib.lines import Line2D
 from timeflow import keys
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.lineages import LineageChoice
+from timeflow.core.arrays import Floats
 from timeflow.core.splines.fit import BAND_Z
 from timeflow.pl._cells import Coloring, draw_cells, holds_labels
 from timeflow.pl._colors import palette
 from timeflow.pl._curves import curve_settings, curves_to_draw
-from timeflow.pl._figure import INK, AxesLike, Drawn, finish, label, legend, panels, same_limits, time_label
+from timeflow.pl._figure import (
+    INK,
+    MAX_PANELS,
+    AxesLike,
+    Drawn,
+    finish,
+    label,
+    legend,
+    panels,
+    same_limits,
+    time_label,
+)
 from timeflow.pl._staging import StageChoice, Staging
 from timeflow.tl._trends_fit import Trend
 
 _MARKERS_IN_GRID, _MARKERS_IN_ROWS = 8, 4
+_MOST_OVERLAID_LINEAGES = 6
 
 
 def trends(
@@ -43,8 +56,9 @@ def trends(
     """Plot markers along pseudotime, with their fitted curves and 95% bands.
 
     A single curve is drawn over its cells. The curves of several lineages or groups are overlaid,
-    or with `color` each gets a row of panels that shows its cells. A dotted line crosses any long
-    gap without cells. The curves are those of :func:`timeflow.tl.trends`, which need not have run:
+    or with `color` each gets a row of panels that shows its cells. So does each of more than six
+    lineages. A dotted line crosses any long gap without cells.
+    The curves are those of :func:`timeflow.tl.trends`, which need not have run:
     if it has, its settings are the defaults here.
 
     Parameters
@@ -65,7 +79,7 @@ def trends(
     pseudotime_key, groupby, lineages, fate_key, layer
         As in :func:`timeflow.tl.trends`. ``groupby=False`` sets aside the groups that it used.
     key
-        The ``key_added`` of :func:`timeflow.tl.trends`.
+        The ``key_added`` of :func:`timeflow.tl.trends`, or else of :func:`timeflow.tl.pseudotime`.
     ncols
         The number of panels in a row, unless lineages or groups have rows of their own.
     ax
@@ -96,11 +110,14 @@ def trends(
         )
     signals, fitted, positions = curves_to_draw(adata, markers, staging.lineages, settings, _MARKERS_IN_GRID)
 
-    overlaid = color is None and len(fitted) > 1
+    in_rows = positions[: _MARKERS_IN_ROWS if markers is None else None]
+    crowded = settings.groupby is None and len(fitted) > _MOST_OVERLAID_LINEAGES
+    has_room = ax is None and len(fitted) * len(in_rows) <= MAX_PANELS
+    overlaid = color is None and len(fitted) > 1 and not (crowded and has_room)
     rows = _overlay_rows(fitted) if overlaid else {trend.name: [trend] for trend in fitted}
     if len(rows) > 1:
-        positions = positions[: _MARKERS_IN_ROWS if markers is None else None]
-        ncols = len(positions)
+        positions = in_rows
+        ncols = ncols if crowded and len(positions) == 1 else len(positions)
     axes = panels(len(rows) * len(positions), ax, ncols=ncols)
     names = dict.fromkeys(trend.group or trend.lineage for trend in fitted)
     colors = palette(adata, settings.groupby or keys.Keys(key).lineage, names)
@@ -118,9 +135,9 @@ def trends(
             lowest = ax is not None or index + ncols >= len(axes)
             across = time_label(settings.pseudotime_key) if lowest else None
             label(panel, x=across, y=signals.names[position], title=title)
-    if len(rows) > 1:
-        for column in range(ncols):
-            same_limits(axes[column::ncols])
+    for column, position in enumerate(positions):
+        same_limits(axes[column :: len(positions)])
+        _limit_to_values(axes[column :: len(positions)], signals.values(position))
     if overlaid:
         lines = {name: Line2D([], [], color=shade, linewidth=2) for name, shade in colors.items()}
         legend(axes, ax, lines, settings.groupby or "lineage")
@@ -135,6 +152,16 @@ def _overlay_rows(fitted: list[Trend]) -> dict[str, list[Trend]]:
     for trend in fitted:
         rows.setdefault(trend.lineage if trend.group else "", []).append(trend)
     return rows
+
+
+def _limit_to_values(axes: list[Axes], values: Floats) -> None:
+    """Keep a band that flares where cells are few from stretching the axis past all values."""
+    values = values[np.isfinite(values)]
+    low, high = float(values.min()), float(values.max())
+    if low < high:
+        margin = 0.05 * (high - low)
+        for panel in axes:
+            panel.set_ylim(*np.clip(panel.get_ylim(), low - margin, high + margin))
 
 
 def _draw_curve(panel: Axes, trend: Trend, position: int, color: str) -> None:

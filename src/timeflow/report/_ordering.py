@@ -64,7 +64,7 @@ def _lineages(adata: AnnData, stage_key: str | None) -> Section:
 
 
 def _markers(adata: AnnData, stage_key: str | None) -> Section:
-    ranking = adata.uns[keys.Keys().trends]["ranking"]
+    ranking = adata.uns[keys.Keys().trends]["ranking"].drop(columns="smoothness")
     section = Section("Markers")
     section.plot(
         "Each marker's curve, in the order of the peaks.", tf.pl.heatmap, adata, color=stage_key, ncols=3
@@ -80,6 +80,8 @@ def _stages(adata: AnnData, key: str, stages: Sequence[str] | None) -> Section:
     if stages and len(stages) > 1:
         scores = tf.metrics.ordering(adata, key, stages=stages)
         section.facts({name.replace("_", " ").capitalize(): score for name, score in scores.items()})
+    else:
+        section.text("To score the ordering, name the stages from earliest to latest with --stages.")
     caption = (
         "Sorted cells, cut into bins as large as the stages. A perfect ordering gives each bar one colour."
     )

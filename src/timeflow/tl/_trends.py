@@ -48,7 +48,7 @@ def trends(
     groupby
         An ``obs`` column, such as the sample. Each group gets its own curves, on a common grid.
     lineages
-        The lineages to fit: by default all. ``False`` fits all cells together.
+        The lineages to fit: by default all that have enough cells. ``False`` fits all cells together.
     fate_key
         The ``obsm`` entry with fate probabilities or branch masks, cells × lineages. By default,
         the fate probabilities of the tool that wrote the pseudotime, or else TimeFlow's.
@@ -75,7 +75,8 @@ def trends(
     ``uns["timeflow_trends"]["ranking"]``
         For each curve: ``change`` (its range, less what the band leaves in doubt), ``explained``
         (its share of the variance), ``peak_time``, ``switch_time`` (its steepest crossing of half
-        its height), the ``direction`` of that crossing, and ``smoothness``.
+        its height), the ``direction`` of that crossing, and ``smoothness``. Where ``change`` is 0,
+        the direction is ``"flat"`` and there is no switch time.
     ``uns["timeflow_trends"]["obs"]``
         The curves and standard errors of ``obs`` columns, under the same names as in ``varm``.
 

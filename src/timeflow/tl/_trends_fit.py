@@ -125,9 +125,13 @@ def fit_trends(adata: AnnData, signals: Signals, lineages: list[Lineage], settin
         )
     require_room(len(signals.names), len(lineages) * (1 if groups is None else len(groups.categories)))
     trends, skipped = [], []
+    may_skip = settings.lineages is None and any(_enough(time[lineage.cells]) for lineage in lineages)
     for lineage in lineages:
         times = time[lineage.cells]
         if not _enough(times):
+            if may_skip:
+                skipped.append(lineage.name)
+                continue
             cure = "Choose others with lineages=." if lineage.name else "Check the pseudotime."
             raise ValueError(
                 f"A curve needs {MIN_CELLS} cells whose pseudotimes differ, but {lineage.name or 'adata'} "
@@ -147,7 +151,8 @@ def fit_trends(adata: AnnData, signals: Signals, lineages: list[Lineage], settin
         )
     if skipped:
         warnings.warn(
-            f"These groups lack {MIN_CELLS} cells whose pseudotimes differ, and have no curves: {skipped}.",
+            f"These lineages or groups lack {MIN_CELLS} cells whose pseudotimes differ, "
+            f"and have no curves: {skipped}.",
             stacklevel=3,
         )
     return trends
