@@ -48,7 +48,7 @@ def run(samples, cases, controls, seed, paired=False):
     return chosen.uns["timeflow_compare"]
 
 
-def simulated(n_runs=200):
+def simulated(n_runs=100):
     rng = np.random.default_rng(0)
     healthy = anndata.concat(
         [tf.datasets.simulated_marrow(5_000, patient=1_000 + i, rng=i) for i in range(4)], index_unique=":"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
+import platform
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 TABLE, REPORT = "projection.csv", "projection.html"
+_M_MMAP_THRESHOLD = -3  # From malloc.h.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Project, and report on all files, even if some failed."""
+    _keep_the_heap_small()
     files = tf.io.list_files(options.inputs)
     reference = tf.Reference.load(options.reference)
     # The overview is made anew by every run that resumes.
@@ -69,6 +73,12 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
             f"{n_failed:,} of {len(files):,} files failed. The others are done: see {folder.path / REPORT}"
         )
     journal.say(f"Done. Open {folder.path / REPORT}")
+
+
+def _keep_the_heap_small() -> None:
+    """Stop glibc from moving large arrays to its heap, whose holes would add up from file to file."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def _client(scheduler: str | None) -> AbstractContextManager[Any]:

@@ -123,6 +123,7 @@ def place(
     back = np.argsort(order, kind="stable")
     neighbors, novelty = (np.concatenate(parts)[back] for parts in zip(*found, strict=True))
 
+    del found, cells, coordinates
     novel = novelty > max_novelty
     results: dict[Any, dict[str, Any]] = reference.landmarks.inherit(neighbors, novel, slots, adata.obs_names)
     results["obs"] |= {slots.novelty: novelty, slots.novel: novel}
