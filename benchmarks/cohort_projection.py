@@ -154,7 +154,7 @@ def memory():
         write_fcs(files[0], patient.X, {f"D{i}-A": marker for i, marker in enumerate(patient.var_names)})
         for file in files[1:]:
             file.hardlink_to(files[0])
-        for n_files in (3, 30):
+        for n_files in (3, 12, 30):
             with tempfile.TemporaryDirectory() as out:
                 options = [
                     "--reference",
