@@ -15,7 +15,7 @@ from timeflow.core.rows import distinct_rows
 
 RECIPES = {
     "default": RECIPE,
-    "no dwell": replace(RECIPE, dwell=0),
+    "no dwell": replace(RECIPE, routes=tuple(replace(route, dwell=0) for route in RECIPE.routes)),
     "no density in routes": replace(
         RECIPE, routes=tuple(replace(r, ridge=0, contour=0) for r in RECIPE.routes)
     ),

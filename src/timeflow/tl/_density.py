@@ -66,7 +66,7 @@ def density(
         Take the flow's weights from a :class:`timeflow.Reference`, its file, or an AnnData with a density,
         instead of training. Markers are matched and preprocessed as in :func:`project`.
     steps
-        The most training steps: by default 400, or fewer below 4,800 cells. Training stops sooner
+        The most training steps: by default 600, or fewer below 40,000 cells. Training stops sooner
         when the likelihood of held-out cells stops rising.
     layer
         A layer to use instead of ``X``.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from timeflow import keys
 from timeflow.access.cells import Cells, is_signature, select_cells
@@ -77,10 +78,13 @@ def lineages(
         source, features = _ordered_input(adata, slots)
         time = read_pseudotime(adata, slots.pseudotime)
         names, groups = _terminal_cells(adata, terminals, features, source)
-        weights = entry(adata.obsp, slots.weights, "obsp")
+        links = sparse.csr_array(entry(adata.obsp, slots.connectivities, "obsp"))
+        # A cell with no neighbour at all is linked to itself, so that a walk can stay there.
+        if (alone := np.diff(links.indptr) == 0).any():
+            links = links + sparse.diags_array(alone.astype(np.float32))
         origin = pd.Categorical(entry(adata.obs, slots.origin, "obs")).codes
         fates = find_fates(
-            Graph(weights.indptr, weights.indices),
+            Graph(links.indptr, links.indices),
             features.values,
             time,
             origin,

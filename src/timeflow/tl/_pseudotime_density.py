@@ -46,8 +46,8 @@ def current_density(
             model, cached = record["model"], {}
             if record["n_cells"] == adata.n_obs or model not in FLOWS:
                 raise ValueError(
-                    f"The density in obs[{stored.log_density!r}] is stale: it belongs to other cells, markers "
-                    "or values. Run tf.tl.density again on this input, or pass another key_added=."
+                    f"The density in obs[{stored.log_density!r}] is stale: it belongs to other cells, "
+                    "markers or values. Run tf.tl.density again on this input, or pass another key_added=."
                 )
     log_density, record = fit(features, model, None, np.random.default_rng(rng), device)
     return log_density, density_results(slots, log_density, record | cached, source, features)

@@ -55,8 +55,8 @@ class Density:
 
 
 def default_steps(n_cells: int) -> int:
-    """Choose a budget: 400 steps, or fewer where that many would only memorise the cells."""
-    return min(400, max(30, n_cells // 12))
+    """Choose a budget: 600 steps from 40,000 cells on, and fewer where that many would only memorise."""
+    return min(600, max(30, round(3 * n_cells**0.5)))
 
 
 def fit_density(

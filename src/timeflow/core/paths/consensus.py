@@ -24,15 +24,21 @@ from timeflow.progress import progress_bar
 
 _LEAST_STEP = 0.03  # Of the mean length: without it, paths meander through tight clumps for free.
 _MIN_POPULATION = 20
+_NOISE_PER_SPACING = 0.4
 
 
 @dataclass(frozen=True)
 class Route:
-    """How a tree prices an edge: ((length + contour·|Δ density|) · exp(−ridge·crowding)) ** power."""
+    """How one tree prices an edge, and how long it takes to cross.
+
+    The price is ((length + contour·|Δ density|) · exp(−ridge·crowding)) ** power. The time is
+    length · exp(dwell·density): cells pile up where they change slowly.
+    """
 
     power: Literal[1, 2, 3]
     ridge: float
     contour: float
+    dwell: float
 
 
 @dataclass(frozen=True)
@@ -41,14 +47,17 @@ class Recipe:
 
     scales: tuple[int, ...] = (2, 6, 12, 24)
     """After how many steps of denoising trees are grown."""
-    routes: tuple[Route, ...] = (Route(2, 0.5, 0.7), Route(2, 0, 0), Route(3, 0.2, 0.7), Route(3, 0.7, 0))
+    routes: tuple[Route, ...] = (
+        Route(2, 0.5, 0.7, 0.65),
+        Route(2, 0, 0, 0.1),
+        Route(3, 0.2, 0.7, 0.35),
+        Route(3, 0.7, 0, 0.9),
+    )
     """The trees at each scale. The first at the last scale is the one that is stored."""
     chance: float = 0.3
     """The spread of each cell's random log toll in each tree, so that no one lucky cell carries all paths."""
     spread: float = 1.0
     """How much denoising favours sparse neighbours, which keeps rare states from sinking into dense ones."""
-    dwell: float = 0.5
-    """How much longer a step takes where the density is high: cells pile up where they change slowly."""
     smoothing: int = 2
     """Steps of averaging of the times over neighbours."""
 
@@ -83,9 +92,7 @@ def consensus_ordering(
             done = scale
             denoised = _Denoised(graph, state)
             luck = [recipe.chance * _noise(identities, len(lengths) + i) for i in range(len(recipe.routes))]
-            grown = in_threads(
-                partial(denoised.grow, sources, recipe.dwell), zip(recipe.routes, luck, strict=True)
-            )
+            grown = in_threads(partial(denoised.grow, sources), zip(recipe.routes, luck, strict=True))
             lengths += [length for _, length in grown]
             bar.update()
     assert denoised is not None
@@ -94,11 +101,14 @@ def consensus_ordering(
 
     # Denoising shortens paths, so the trees are brought to one scale before they vote.
     sizes = np.array([max(length.mean(), 1e-30) for length in lengths])
-    rough = np.column_stack(lengths) * (sizes.mean() / sizes).astype(np.float32)
-    votes = walk.average(rough, recipe.smoothing)
+    votes = np.column_stack(lengths) * (sizes.mean() / sizes).astype(np.float32)
+    votes = walk.average(votes, recipe.smoothing)
     length = votes.mean(axis=1, dtype=np.float64)
-    residual = walk.average((rough.mean(axis=1) - length) ** 2, recipe.smoothing)
-    sd = np.sqrt(votes.var(axis=1) + residual, dtype=np.float64)
+    # All trees share a cell's measurement noise, which costs more time where the pace is slow.
+    local_spacing, local_density = walk.average(np.column_stack([spacing, density]), 4).T
+    dwell = np.mean([route.dwell for route in recipe.routes])
+    noise = _NOISE_PER_SPACING * local_spacing * np.exp(dwell * local_density)
+    sd = np.sqrt(votes.var(axis=1) + noise**2, dtype=np.float64)
     length[roots] = sd[roots] = 0
     time, unit = unit_scale(length)
     return Ordering(length, time, np.minimum(sd / unit, 0.5), grown[0][0], costs)
@@ -145,9 +155,9 @@ class _Denoised:
         edges = self.graph.starts, self.graph.targets, self.lengths
         return _price(*edges, np.column_stack([route.contour * self.relief, tolls]), route.power)
 
-    def grow(self, sources: Ints, dwell: float, job: tuple[Route, Floats]) -> tuple[Tree, Floats]:
+    def grow(self, sources: Ints, job: tuple[Route, Floats]) -> tuple[Tree, Floats]:
         tree = shortest_paths(self.graph.starts, self.graph.targets, self.costs(*job), sources)
-        slowness = np.exp(dwell / 2 * (self.density + self.density[tree.parents]))
+        slowness = np.exp(job[0].dwell / 2 * (self.density + self.density[tree.parents]))
         return tree, tree.accumulate(step_lengths(tree, self.points) * slowness).astype(np.float32)
 
 
