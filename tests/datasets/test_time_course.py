@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.linalg
 
 import timeflow as tf
 
@@ -24,3 +25,15 @@ def test_a_seed_fixes_the_cells():
 def test_impossible_courses_are_refused(options):
     with pytest.raises(ValueError, match=r"Ask for|positive"):
         tf.datasets.simulated_time_course(**options)
+
+
+@pytest.mark.parametrize("period", [None, 24])
+def test_the_cells_do_not_depend_on_the_eigensolver(monkeypatch, period):
+    expected = tf.datasets.simulated_time_course(50, period=period).X
+
+    def another_solver(matrix):
+        values, vectors = scipy.linalg.eigh(matrix, driver="evr")
+        return values, vectors * np.random.default_rng(0).choice([-1, 1], len(values))
+
+    monkeypatch.setattr(np.linalg, "eigh", another_solver)
+    np.testing.assert_allclose(tf.datasets.simulated_time_course(50, period=period).X, expected, atol=1e-4)

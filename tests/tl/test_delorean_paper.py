@@ -41,7 +41,7 @@ def test_precocious_cells_are_placed_late(data_dir, seed):
     assert latest["precocious"].sum() == 2
 
 
-def test_a_few_late_cycling_myoblasts_do_not_decide_the_peaks(data_dir):
+def test_a_few_late_cycling_myoblasts_do_not_decide_the_peaks(data_dir, seed):
     course = anndata.read_h5ad(data_dir / "timecourse/myoblast.h5ad")
-    tf.tl.delorean(course, "time", inference="variational")
+    tf.tl.delorean(course, "time", inference="variational", rng=seed)
     assert course.var.loc[["CDK1", "UBE2C", "BIRC5"], "delorean_peak"].max() < 24

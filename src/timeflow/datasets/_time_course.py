@@ -7,13 +7,14 @@ import pandas as pd
 from anndata import AnnData
 from scipy.special import ndtr, ndtri
 
-from timeflow.core.arrays import Seed
+from timeflow.core.arrays import Floats, Seed
 from timeflow.core.gp.kernel import MAX_RANK, Kernel
 from timeflow.core.gp.priors import TimePrior, default_sigma
 
 _GRID_POINTS = 4_096
 _CHUNK_VALUES = 4_000_000
 _TRUNCATE = 3.0
+_NOISE_STEP = 8
 
 
 def simulated_time_course(
@@ -89,9 +90,7 @@ def simulated_time_course(
     basis = Kernel.for_captures(captures, length_scale, period).basis(grid, 0, MAX_RANK)
     psi = rng.lognormal(0, 0.7, n_genes) * (np.arange(n_genes) < n_genes - n_flat)
     omega = noise**2 * rng.lognormal(0, 0.5, n_genes)
-    profiles = rng.uniform(3, 8, n_genes) + basis @ rng.standard_normal((basis.shape[1], n_genes)) * np.sqrt(
-        psi
-    )
+    profiles = rng.uniform(3, 8, n_genes) + _random_curves(basis, n_genes, rng) * np.sqrt(psi)
     values = profiles.astype(np.float32)[np.rint(np.interp(time, grid, np.arange(_GRID_POINTS))).astype(int)]
     for chunk in np.array_split(values, 1 + values.size // _CHUNK_VALUES):
         chunk += rng.standard_normal(chunk.shape, dtype=np.float32) * np.sqrt(omega, dtype=np.float32)
@@ -107,3 +106,13 @@ def simulated_time_course(
         obs=pd.DataFrame(obs, index=[f"cell_{i}" for i in range(n_cells)]),
         var=pd.DataFrame(var, index=[f"gene_{i}" for i in range(n_genes)]),
     )
+
+
+def _random_curves(basis: Floats, n_curves: int, rng: np.random.Generator) -> Floats:
+    """Mix the basis with standard normal weights, to the same curves however LAPACK has turned it.
+
+    The signs of eigenvectors, and the phases of a cycle's, are arbitrary. Weights that are projections
+    of white noise turn with them.
+    """
+    left, _, right = np.linalg.svd(basis[::_NOISE_STEP], full_matrices=False)
+    return basis @ ((left @ right).T @ rng.standard_normal((len(left), n_curves)))

@@ -26,11 +26,11 @@ def model_of(course):
 
 def test_the_posterior_matches_an_independent_sampler_of_the_dense_model():
     course = tf.datasets.simulated_time_course(6, 3, hours=[0, 1, 2], length_scale=1.5, noise=0.3, rng=1)
-    tf.tl.delorean(course, "hour", sigma_tau=0.5, length_scale=1.5, n_chains=32, n_sweeps=500)
+    tf.tl.delorean(course, "hour", sigma_tau=0.5, length_scale=1.5, n_chains=32, n_sweeps=2_000)
     fit = course.uns["delorean"]
     priors = fit["params"]["log_psi_prior"], fit["params"]["log_omega_prior"]
     values, captures = course.X - course.X.mean(axis=0), course.obs["hour"].to_numpy()
-    dense = dense_gp.metropolis(values, captures, 0.5, 1.5, *priors, 100, 240, np.random.default_rng(0))
+    dense = dense_gp.metropolis(values, captures, 0.5, 1.5, *priors, 100, 1_500, np.random.default_rng(0))
     tau, logs = dense[:, :6], dense[:, 6:]
     assert np.abs(tau.mean(axis=0) - captures).max() > 0.15, "the data should move the posterior"
 
