@@ -93,7 +93,7 @@ def overview() -> None:
 def time_course() -> None:
     """Draw DeLorean's results."""
     course = tf.datasets.simulated_time_course(n_cells=150)
-    tf.tl.delorean(course, "hour")
+    tf.tl.delorean(course, "hour", n_genes=30)
 
     tf.pl.profiles(course, ["gene_1", "gene_2", "gene_3"], show=False)
     save("profiles")

@@ -153,3 +153,16 @@ def test_infection_raises_cd80_in_real_mice(data_dir):
     tf.tl.pseudotime(adata, {"CD117": "high"}, weights="euclidean")
     findings = compare(adata, "infected")["findings"]
     assert set(findings.loc[findings["marker"] == "PECy7.CD80", "direction"]) == {"up"}
+
+
+def test_a_condition_with_a_controls_name_is_the_default_control():
+    adata = simple([0.3] * 3 + [0] * 3)
+    adata.obs["group"] = adata.obs["group"].map({"a": "WNV", "b": "mock"})
+    assert compare(adata, "group")["params"]["control"] == "mock"
+
+
+def test_projected_cells_that_lost_their_record_are_refused():
+    halves = [projected()[::2], projected()[1::2]]
+    with pytest.raises(ValueError, match="uns_merge"):
+        compare(anndata.concat(halves), "group")
+    assert len(compare(anndata.concat(halves, uns_merge="same"), "group", control="well")["findings"])

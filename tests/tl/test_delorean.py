@@ -238,3 +238,14 @@ def test_bad_input_is_refused_and_changes_nothing(spoil, options, message):
         tf.tl.delorean(course, "hour", **options)
     assert not course.uns
     assert TIME not in course.obs
+
+
+def test_genes_that_are_nearly_always_zero_do_not_steer_the_fit():
+    course = tf.datasets.simulated_time_course(n_cells=3_000, n_genes=10)
+    rare = np.random.default_rng(0).random((3_000, 10)) < 0.003
+    padded = anndata.AnnData(np.hstack([course.X, 0.7 * rare]), obs=course.obs)
+    plain, with_rare = (
+        tf.tl.delorean(adata, "hour", inference="variational", copy=True).obs["delorean_pseudotime"]
+        for adata in (course, padded)
+    )
+    assert with_rare.corr(plain) > 0.995

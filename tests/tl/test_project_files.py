@@ -118,3 +118,18 @@ def test_dask_gives_the_same_results_when_a_worker_is_killed(files, local, tmp_p
         arguments = [files, "--reference", local / "reference.tfref", "--out", tmp_path / "command"]
         assert main(["project", *map(str, arguments), "--scheduler", cluster.scheduler_address]) == 0
         assert contents(tmp_path / "command") == contents(local)
+
+
+def test_outdated_and_repeated_summaries_do_not_enter_a_comparison(files, tmp_path, caplog):
+    paths = [tmp_path / f"{name}.csv" for name in ("kept", "broken", "copy")]
+    for path, name in zip(paths, ["P0.csv", "P1.csv", "P0.csv"], strict=True):
+        path.write_bytes((files / name).read_bytes())
+    tf.tl.project_files(paths[:2], reference(), tmp_path / "out")
+    paths[1].write_text("")
+    tf.tl.project_files(paths[:2], reference(), tmp_path / "out", overwrite=True)
+    sheet = pd.DataFrame({"file": ["kept", "broken"], "group": ["well", "ill"]})
+    assert tf.io.read_summaries(tmp_path / "out", sample_sheet=sheet).obs["sample"].tolist() == ["kept"]
+    assert "left out: ['broken']" in caplog.text
+    tf.tl.project_files(paths[2], reference(), tmp_path / "out")
+    with pytest.raises(ValueError, match="identical files"):
+        tf.io.read_summaries(tmp_path / "out")

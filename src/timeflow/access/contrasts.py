@@ -1,5 +1,6 @@
 """Read from ``obs`` which samples are to be compared with which."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,10 @@ from timeflow.core.arrays import Ints
 from timeflow.progress import logger
 
 MAX_CONDITIONS = 50
+_USUAL_CONTROL = re.compile(
+    r"controls?|ctrl|healthy|normal|mock|sham|vehicle|untreated|unstim\w*|wt|wild.?type|baseline|pre|before",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,16 @@ def label_samples(adata: AnnData, samples: pd.Categorical, key: str) -> pd.Categ
 
 
 def control_condition(conditions: pd.Categorical, control: object, key: str) -> str:
-    """Check the name of the control condition. By default it is the first."""
+    """Check the name of the control condition. By default it is the one with a usual name, or the first."""
     if len(conditions.categories) < 2:
         raise ValueError(
             f"obs[{key!r}] has only {list(conditions.categories)}. Name a column of two or more."
         )
-    name = conditions.categories[0] if control is None else str(control)
+    if control is None:
+        usual = [name for name in conditions.categories if _USUAL_CONTROL.fullmatch(name)]
+        control = usual[0] if len(usual) == 1 else conditions.categories[0]
+        logger.warning("No control was named, so effects are relative to %r.", control)
+    name = str(control)
     if name not in conditions.categories:
         raise KeyError(f"obs[{key!r}] has no condition {name!r}. {suggest(name, conditions.categories)}")
     return name

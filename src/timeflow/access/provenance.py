@@ -16,8 +16,6 @@ from timeflow.core.arrays import Floats
 VERSION = 1
 FLOW, MASS = "flow", "mass"
 SPILLOVER_KEYWORDS = ("$SPILLOVER", "SPILL", "SPILLOVER", "$SPILL")
-# Set in ``uns`` for h5ad files that never had a record, which tells them from cells that lost theirs.
-UNRECORDED = f"{keys.FILES}_unrecorded"
 _SHRINKAGE = 2
 _MASS_CYTOMETERS_OWN = {"eventlength", "celllength"}
 
@@ -72,7 +70,7 @@ def files_to_uns(files: list[FileRecord], panel: list[channels.Channel]) -> dict
 def record_lost(adata: AnnData) -> bool:
     """Tell whether cells came from ``tf.read`` and lack their files' record, as after ``anndata.concat``."""
     if keys.FILES not in adata.uns:
-        return keys.FILE in adata.obs and UNRECORDED not in adata.uns
+        return keys.FILE in adata.obs and keys.UNRECORDED not in adata.uns
     # With uns_merge=, the tables that differ are dropped, or those of one part are kept.
     if "files" not in _current(adata.uns[keys.FILES]):
         return True

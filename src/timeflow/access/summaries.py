@@ -49,6 +49,11 @@ def summarise_cells(
     # A projection drops the record of an ordering, so one that is there came later.
     is_projected = pseudotime_key == slots.pseudotime and slots.prefix not in adata.uns
     projection = adata.uns.get(slots.projection, {}) if is_projected else {}
+    if is_projected and slots.novelty in adata.obs and not projection and layer is None:
+        raise ValueError(
+            "These cells were projected, but the record of which values were placed is gone, as after "
+            'anndata.concat. Concatenate with uns_merge="same", or project after concatenating.'
+        )
     if projection and fate_key is None:
         # A patient may lack a lineage, or have no cell that fits the reference at all.
         time, weights = adata.obs[pseudotime_key].to_numpy(np.float64), projected_weights(adata.obsm, slots)

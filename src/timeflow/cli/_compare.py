@@ -10,7 +10,13 @@ from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder, add_output
 from timeflow.cli._results import REPORT, RESULT, finished_page
 
-_TABLES = {"findings": "contrast", "tests": "contrast", "curves": "contrast", "samples": "sample"}
+_TABLES = {
+    "contrasts": "contrast",
+    "findings": "contrast",
+    "tests": "contrast",
+    "curves": "contrast",
+    "samples": "sample",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--control",
         metavar="NAME",
-        help='the control condition, or "reference" for its samples (default: the first)',
+        help='the control condition, or "reference" for its samples '
+        "(default: one with a name such as healthy, or else the first)",
     )
     group.add_argument("--pair-key", metavar="KEY", help="the column of donors, in a paired design")
     group.add_argument(
@@ -59,6 +66,8 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     with journal.step("Reading the summaries"):
         samples = tf.io.read_summaries(options.inputs, sample_sheet=options.sample_sheet)
     conditions = samples.obs.get(options.condition_key)
+    if options.condition_key and conditions is None and not sheet:
+        raise ValueError(f"The samples have no {options.condition_key!r}. Give it in a --sample-sheet.")
     named = conditions is not None and (conditions.astype(str) == REFERENCE).any()
     healthy = (
         options.control in (None, REFERENCE)

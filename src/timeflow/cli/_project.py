@@ -69,9 +69,7 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
         tf.io.write_table(table.set_index("file"), draft / TABLE)
         (draft / REPORT).write_text(finished_page(page, options, {}, journal).html(), encoding="utf-8")
     if n_failed:
-        raise ValueError(
-            f"{n_failed:,} of {len(files):,} files failed. The others are done: see {folder.path / REPORT}"
-        )
+        raise ValueError(f"{n_failed:,} of {len(files):,} files failed. See {folder.path / REPORT}")
     journal.say(f"Done. Open {folder.path / REPORT}")
 
 

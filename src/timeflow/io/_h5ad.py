@@ -49,8 +49,8 @@ def read_h5ads(
     if all(keys.FILES in part.uns for part in parts.values()):
         records = {record.name: record for part in parts.values() for record in provenance.read_files(part)}
         adata.uns[keys.FILES] = provenance.files_to_uns(list(records.values()), provenance.read_panel(first))
-    elif all(provenance.UNRECORDED in part.uns for part in parts.values()):
-        adata.uns[provenance.UNRECORDED] = True
+    elif all(keys.UNRECORDED in part.uns for part in parts.values()):
+        adata.uns[keys.UNRECORDED] = True
     return adata, [part.n_obs for part in parts.values()]
 
 
@@ -64,7 +64,7 @@ def _read_one(
     by_file = pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), [sample])
     lost = provenance.record_lost(adata)
     if keys.FILES not in adata.uns and not lost:
-        adata.uns[provenance.UNRECORDED] = True
+        adata.uns[keys.UNRECORDED] = True
     for key in (keys.SAMPLE, keys.FILE):
         if key not in adata.obs:
             adata.obs[key] = by_file
@@ -87,6 +87,6 @@ def _read_one(
             in_obs.append(replace(panel[column], name=keys.storable(panel[column].name)))
             adata.obs[in_obs[-1].name] = dense(expression(adata)[:, [column]])[:, 0]
         adata, panel = adata[:, chosen].copy(), [panel[column] for column in chosen]
-    adata.uns.pop(provenance.UNRECORDED, None)
+    adata.uns.pop(keys.UNRECORDED, None)
     adata.uns[keys.FILES] = provenance.files_to_uns(records, panel + in_obs)
     return adata

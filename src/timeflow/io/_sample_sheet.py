@@ -13,12 +13,12 @@ from timeflow.progress import logger
 
 
 def describe_samples(
-    sheet: AnyPath | pd.DataFrame, files: Mapping[str, Path], decimal: str | None
+    sheet: AnyPath | pd.DataFrame, files: Mapping[str, Path], decimal: str | None, *, expect_all: bool = False
 ) -> pd.DataFrame:
-    """Get the sheet's row for each file, in the order of `files`."""
+    """Get the sheet's row for each file, in the order of `files`. `expect_all` warns of the other rows."""
     if isinstance(sheet, pd.DataFrame):
         table = sheet if isinstance(sheet.index, pd.RangeIndex) else sheet.reset_index()
-        return _rows_of(table.rename(columns=str), table.rename(columns=str), files)
+        return _rows_of(table.rename(columns=str), table.rename(columns=str), files, expect_all)
     path = Path(sheet).expanduser()
     with blaming(path):
         if path.suffix.lower() not in TABLE_SUFFIXES:
@@ -26,10 +26,14 @@ def describe_samples(
         text = read_table(path, decimal, is_text=lambda position, name: True)
         # Names such as 007 are not the number 7.
         padded = {name for name in text if text[name].str.fullmatch(r"0\d+").any()}
-        return _rows_of(read_table(path, decimal, is_text=lambda _, name: name in padded), text, files)
+        return _rows_of(
+            read_table(path, decimal, is_text=lambda _, name: name in padded), text, files, expect_all
+        )
 
 
-def _rows_of(table: pd.DataFrame, text: pd.DataFrame, files: Mapping[str, Path]) -> pd.DataFrame:
+def _rows_of(
+    table: pd.DataFrame, text: pd.DataFrame, files: Mapping[str, Path], expect_all: bool
+) -> pd.DataFrame:
     spellings = {
         spelling.casefold(): sample
         for sample, path in files.items()
@@ -48,6 +52,10 @@ def _rows_of(table: pd.DataFrame, text: pd.DataFrame, files: Mapping[str, Path])
         raise ValueError(
             f"The sample sheet has no row for {missing[:5]}. One of its columns must hold each file's name; "
             f"{key!r} holds {text[key].dropna().tolist()[:5]}."
+        )
+    if expect_all and (absent := text[key][matches[key].isna()].dropna().tolist()):
+        logger.warning(
+            "%d row(s) of the sample sheet have no result, and are left out: %s", len(absent), absent[:20]
         )
     if samples.duplicated().any():
         repeated = samples[samples.duplicated()].iloc[0]

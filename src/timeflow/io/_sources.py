@@ -82,7 +82,8 @@ def _files_in(folder: Path, excluded: set[Path]) -> list[Path]:
     if not groups:
         raise FileNotFoundError(f"The folder {str(folder)!r} has no FCS, LMD, CSV, TSV or h5ad files.")
     if skipped := sorted(path.name for group in groups[1:] for path in group):
-        logger.warning("Reading the %s files in %s, and not %s.", groups[0][0].suffix, folder, skipped[:5])
+        others = f"{len(skipped):,} other(s), such as {skipped[:5]}"
+        logger.warning("Reading the %s files in %s, and not %s.", groups[0][0].suffix, folder, others)
     return sorted(groups[0], key=_natural_order)
 
 

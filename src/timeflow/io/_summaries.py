@@ -71,7 +71,13 @@ def read_summaries(folder: AnyPath, *, sample_sheet: AnyPath | pd.DataFrame | No
     if not files:
         raise FileNotFoundError(f"{folder} has no summaries. Name the folder that a projection wrote.")
     (first_name, first), *_ = files.items()
+    name_of: dict[str, str] = {}
     for name, file in files.items():
+        if (twin := name_of.setdefault(file.checksum, name)) != name:
+            raise ValueError(
+                f"{twin!r} and {name!r} come from identical files, and would count as two samples. "
+                f"Delete the summary of one from {Path(folder, FOLDER)}."
+            )
         if (file.reference, file.settings["projection"]) != (first.reference, first.settings["projection"]):
             raise ValueError(
                 f"{first_name!r} and {name!r} were projected with different references or settings. "
@@ -79,9 +85,8 @@ def read_summaries(folder: AnyPath, *, sample_sheet: AnyPath | pd.DataFrame | No
             )
     obs = pd.concat([pd.DataFrame(file.checks).assign(**{keys.FILE: name}) for name, file in files.items()])
     if sample_sheet is not None:
-        sheet = describe_samples(
-            sample_sheet, {name: Path(file.source) for name, file in files.items()}, None
-        )
+        sources = {name: Path(file.source) for name, file in files.items()}
+        sheet = describe_samples(sample_sheet, sources, None, expect_all=True)
         file_of_row = pd.Index(list(files)).get_indexer(obs[keys.FILE])
         obs = obs.assign(**{name: column.array[file_of_row] for name, column in sheet.items()})
     obs.index = pd.Index(np.arange(len(obs)).astype(str))

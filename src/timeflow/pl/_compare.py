@@ -173,6 +173,10 @@ def _draw_curves(view: _View, rows: dict[str, list[str]], kind: str, ax: AxesLik
             else:
                 _both_sides(panel, curve, view, logarithmic=not marker)
                 unit = marker or "abundance"
+            if curve["effect"].isna().all():
+                panel.set_yticks([])
+                centre: dict[str, Any] = {"ha": "center", "color": GUIDE, "fontsize": SMALL_TEXT_SIZE}
+                panel.text(0.5, 0.5, "too few cells", transform=panel.transAxes, **centre)
             panel.set_xlim(view.params["span"])
             label(panel, x=view.time_label if row == len(rows) - 1 else None, y=unit, title=fill(lineage, 26))
     single = view.sizes["cases"] == 1
@@ -232,7 +236,7 @@ def _draw_maps(view: _View, rows: dict[str, list[str]], ax: AxesLike | None) -> 
         names = [literal(marker or "abundance") for marker in markers]
         panel.set_yticks(range(len(markers)), names, fontsize=SMALL_TEXT_SIZE - 1)
         label(panel, x=view.time_label, title=lineage)
-    colorbar(axes, ax, image, f"t, {view.name} − {view.params['control']}")
+    colorbar(axes, ax, image, f"t, {view.name} − {view.params['control']}\ndots: findings; grey: few cells")
     return axes
 
 

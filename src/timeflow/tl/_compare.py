@@ -57,7 +57,8 @@ def compare(
     condition_key
         The ``obs`` column of conditions. Each is compared with the control.
     control
-        The control condition: by default the first category.
+        The control condition. By default one with a name such as ``healthy``, ``mock`` or ``WT``, or else
+        the first category.
     pair_key
         For a paired design, the ``obs`` column of donors who gave a sample in each condition.
     reference

@@ -9,7 +9,7 @@ from timeflow.progress import logger
 def drop_lineages(adata: AnnData, slots: keys.Keys) -> None:
     """Remove the lineages of the pseudotime in `slots`."""
     if adata.uns.pop(slots.lineages, None) is not None:
-        adata.obs.drop(columns=[slots.lineage, slots.weakly_attached], errors="ignore", inplace=True)
+        adata.obs = adata.obs.drop(columns=[slots.lineage, slots.weakly_attached], errors="ignore")
         for key in (slots.fate_probabilities, slots.branch_masks):
             adata.obsm.pop(key, None)
         logger.warning("The lineages belonged to the former pseudotime. Run tf.tl.lineages again.")

@@ -106,6 +106,8 @@ def place(
 ) -> dict[Any, dict[str, Any]]:
     """Compute the slots. Each sample is placed by itself, so its result does not depend on the others."""
     check_max_novelty(max_novelty)
+    if adata.n_obs == 0:
+        raise ValueError("adata has no cells. Check the filter or gate that made it.")
     query = reference.panel.prepare(adata, layer, use_rep)
     samples = read_samples(adata, sample_key)
     if align:

@@ -137,6 +137,9 @@ def project_files(
 def project_file(job: Job, reference: Reference | None = None) -> pd.DataFrame:
     """Project one file unless that has been done, and give its rows. This runs here and on workers alike."""
     try:
+        if job.overwrite:
+            # Should this file now fail, its earlier result must not enter a comparison.
+            job.targets["summary"].unlink(missing_ok=True)
         reference = reference or Reference.load(job.out / REFERENCE_COPY)
         with job.source.open("rb") as file:
             checksum = hashlib.file_digest(file, "sha256").hexdigest()

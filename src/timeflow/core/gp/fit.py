@@ -10,7 +10,7 @@ from timeflow.core.arrays import Floats, Ints
 from timeflow.core.gp.inference import Method, Pseudotimes, infer
 from timeflow.core.gp.kernel import Kernel
 from timeflow.core.gp.moments import Expression, row_chunks
-from timeflow.core.gp.priors import Priors, TimePrior, VariancePrior, rough_log_variances
+from timeflow.core.gp.priors import Priors, TimePrior, VariancePrior, rough_log_variances, rounding_noise
 from timeflow.core.gp.profiles import Profiles, fit_profiles
 from timeflow.core.gp.support import supported
 
@@ -50,10 +50,11 @@ def fit(
 
     order = np.argsort(captures, kind="stable")
     place = np.argsort(order, kind="stable")
-    priors = priors_of(evidence)
-    values = torch.as_tensor(_centred(evidence, place), device=device)
+    centred = _centred(evidence, place)
+    priors = replace(priors_of(evidence), rounding=rounding_noise(centred))
+    values = torch.as_tensor(centred, device=device)
     pseudotimes = infer(values, captures[order], priors, method, rng).of_cells(place)
-    del values
+    del centred, values
 
     grid, moments = _grid(pseudotimes.summary[:, 0], prior, kernel), profiled.moments
     mean = np.repeat(moments.mean[:, None], len(grid), axis=1)

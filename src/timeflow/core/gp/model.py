@@ -53,11 +53,12 @@ class Model:
     def of(cls, values: Tensor, captures: Tensor, priors: Priors, edges: Floats) -> Self:
         """Take centred values, sorted by capture."""
         squares = torch.stack([part.double().square().sum(dim=0) for part in values.split(_SQUARED_AT_ONCE)])
+        hidden = len(values) * squares.new_tensor(priors.rounding)
         return cls(
             priors,
             edges,
             Cells.of(values, captures, edges, priors.times.masses(edges)),
-            Genes.of(len(values), squares.sum(dim=0), priors.variances),
+            Genes.of(len(values), squares.sum(dim=0) + hidden, priors.variances),
             squares.new_tensor(priors.basis(centres(edges), len(values))),
         )
 

@@ -14,6 +14,7 @@ WIDEST_TRUNCATION = 8.0  # A normal has less mass beyond this than double precis
 _WEAKEST_SIGNAL = 0.1
 _SMALLEST_SHARE = 1e-3
 _NARROWEST_LOG_SD = 0.5
+_ROUNDING_SAMPLE = 5_000
 
 
 def default_sigma(captures: Floats) -> Floats:
@@ -63,17 +64,36 @@ class VariancePrior:
 
 @dataclass(frozen=True)
 class Priors:
-    """All that is assumed before the pseudotimes are inferred. `rank` fixes the size of the basis."""
+    """All that is assumed before the pseudotimes are inferred.
+
+    `rank` fixes the size of the basis, and `rounding` is each gene's :func:`rounding_noise`.
+    """
 
     kernel: Kernel
     times: TimePrior
     variances: VariancePrior
     rank: int | None = None
+    rounding: Floats | float = 0.0
 
     def basis(self, times: Floats, n_cells: int) -> Floats:
         """Give the eigenfunctions whose signal in `n_cells` is over a tenth of a typical gene's noise."""
         log_psi, log_omega = self.variances.mean
         return self.kernel.basis(times, _WEAKEST_SIGNAL / n_cells * np.exp(log_omega - log_psi), self.rank)
+
+
+def rounding_noise(values: Floats) -> Floats:
+    """Give the variance that repeated values hide in each gene, as if they had been rounded.
+
+    Without it, a gene that is nearly always 0 looks free of noise, and its few other cells steer the fit.
+    """
+    sample = np.vstack([values[:: max(1, len(values) // _ROUNDING_SAMPLE)], values.max(axis=0)])
+    noise = []
+    for column in sample.T:
+        distinct, counts = np.unique(column, return_counts=True)
+        gaps = np.diff(distinct, prepend=-np.inf, append=np.inf)
+        step = np.minimum(gaps[:-1], gaps[1:]).clip(max=np.ptp(column))
+        noise.append(np.sum(counts * step**2, where=counts > 2) / (12 * len(column)))
+    return np.array(noise)
 
 
 def rough_log_variances(moments: CaptureMoments, captures: Floats, kernel: Kernel) -> Floats:
