@@ -40,12 +40,13 @@ def in_new_process(n_cells):
 CASES = {
     "small": lambda: in_new_process(5_000),
     "memory": lambda: in_new_process(1_000_000),
+    "ten-million": lambda: in_new_process(10_000_000),
     "marrow": lambda: beside_dpt(*next(ordering_tasks(["marrow"])), repeats=2),
     "million": lambda: beside_dpt("1M × 20 simulated", tf.datasets.simulated_marrow(1_000_000), repeats=1),
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"some of {list(CASES)}; by default, all")
-    for case in parser.parse_args().cases or CASES:
+    parser.add_argument("cases", nargs="*", help=f"some of {list(CASES)}; by default, all but ten-million")
+    for case in parser.parse_args().cases or [case for case in CASES if case != "ten-million"]:
         CASES[case]()
