@@ -13,7 +13,8 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.graph.scan import FAR, FEATURE_STEP, LANES, scan
+from timeflow.core.graph.scan import FAR, scan
+from timeflow.core.simd import LANES
 from timeflow.core.threads import in_threads
 
 EXACT_PAIRS = 20_000**2
@@ -43,7 +44,7 @@ class Index:
             centres = kmeans(points[: n_lists * _KMEANS_POINTS_PER_LIST], points[:n_lists])
             centres = centres[_neighborly_order(centres)]
             used, self._home = np.unique(nearest_centre(centres, points), return_inverse=True)
-            self._centres = centres[used]
+            self._centres = centres[used].astype(np.float32)
         else:
             self._home = np.arange(self.n_points) // _LIST_SIZE
         self._points = points
@@ -55,11 +56,9 @@ class Index:
         places = np.arange(self.n_points) + np.repeat(first_places, self._sizes)
         self._point_at = np.zeros(self._starts[-1] * LANES, np.int32)
         self._point_at[places] = self.order
-        self._width = -(-points.shape[1] // FEATURE_STEP) * FEATURE_STEP
-        blocks = np.zeros((self._starts[-1], self._width, LANES), np.float32)
-        blocks[:, 0] = FAR  # Spare places hold a point that is never near.
-        blocks[places // LANES, : points.shape[1], places % LANES] = points[self.order]
-        self._blocks = blocks.reshape(len(blocks), -1)
+        # Spare places hold a point that is never near.
+        self._blocks = np.full((self._starts[-1], points.shape[1], LANES), FAR, np.float32)
+        self._blocks[places // LANES, :, places % LANES] = points[self.order]
 
     def search(self, queries: Floats, k: int) -> Neighbors:
         """Find the `k` nearest points of each query."""
@@ -73,10 +72,9 @@ class Index:
         result = _empty_result(len(queries), k)
 
         def search_batch(rows: Ints) -> None:
-            batch = queries[rows]
             # No list is empty, so k of them hold at least k points.
             lists = self._lists_around(home[rows[0]], max(n_lists, k))
-            self._scan(batch, lists, self._to_planes(batch, lists) / np.float32(reach), result, rows)
+            self._scan(queries, rows, lists, self._centres, reach, result)
 
         in_threads(search_batch, batches)
         return result
@@ -84,18 +82,26 @@ class Index:
     def _search_all(self, queries: Floats, k: int) -> Neighbors:
         result = _empty_result(len(queries), k)
         lists = np.arange(len(self._sizes))
-        clearance = np.full((len(lists), _BATCH), -1, np.float32)
+        # With all centres in one place, no plane parts a query from any list.
+        centres = np.zeros((len(lists), queries.shape[1]), np.float32)
         batches = [slice(start, start + _BATCH) for start in range(0, len(queries), _BATCH)]
-        in_threads(lambda rows: self._scan(queries[rows], lists, clearance, result, rows), batches)
+        in_threads(lambda rows: self._scan(queries, rows, lists, centres, 1, result), batches)
         return result
 
     def _scan(
-        self, batch: Floats, lists: Ints, clearance: Floats, result: Neighbors, rows: Ints | slice
+        self,
+        queries: Floats,
+        rows: Ints | slice,
+        lists: Ints,
+        centres: Floats,
+        reach: float,
+        result: Neighbors,
     ) -> None:
-        padded = np.zeros((len(batch), self._width), np.float32)
-        padded[:, : batch.shape[1]] = batch
+        batch = np.array(queries[rows], np.float32, order="C")
         part = _empty_result(len(batch), result.indices.shape[1])
-        scan(padded, lists, clearance, self._blocks, self._starts, part.indices, part.distances)
+        scan(
+            batch, lists, centres, np.float32(reach), self._blocks, self._starts, part.indices, part.distances
+        )
         result.indices[rows], result.distances[rows] = self._point_at[part.indices], np.sqrt(part.distances)
 
     def _to_centres(self, home: int) -> Floats:
@@ -106,14 +112,6 @@ class Index:
         distances = self._to_centres(home)
         nearest = np.argpartition(distances, min(count, len(distances)) - 1)[:count]
         return nearest[np.argsort(distances[nearest])]
-
-    def _to_planes(self, batch: Floats, lists: Ints) -> Floats:
-        """Measure from queries in ``lists[0]`` to the plane that parts it from each list: lists × queries."""
-        home = self._centres[lists[0]]
-        offsets = self._centres[lists] - home
-        gaps = np.maximum(np.linalg.norm(offsets, axis=1, keepdims=True), 1e-30)
-        # Not a matrix product: BLAS would start threads of its own within ours.
-        return gaps / 2 - np.einsum("lf,fq->lq", offsets / gaps, np.ascontiguousarray((batch - home).T))
 
     def _calibrate(self, queries: Floats, home: Ints, k: int) -> tuple[float, int]:
         """Find the reach and the number of lists that let sampled queries find their true neighbours."""

@@ -5,20 +5,20 @@ A list is stored in blocks, feature by feature, so that one SIMD instruction ser
 
 import numpy as np
 from numba import njit
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from timeflow.core.arrays import Floats, Ints
+from timeflow.core.simd import LANES, add_square, below, lane, load, zeros
 
-LANES = 128  # Points in a block.
-FEATURE_STEP = 4  # Points are padded to a multiple of this many features.
 FAR = np.float32(1e30)
-_FAST = {"contract", "reassoc", "nsz", "nnan"}
 
 
-@njit(cache=True, nogil=True, fastmath=_FAST)
+@njit(cache=True, nogil=True)
 def scan(
     queries: Floats,
     lists: Ints,
-    clearance: Floats,
+    centres: Floats,
+    reach: float,
     blocks: Floats,
     starts: Ints,
     found: Ints,
@@ -27,74 +27,65 @@ def scan(
     """Fill `found` and `squared` (queries × k) with the nearest points in `lists`, nearest first.
 
     List i has the blocks from ``starts[i]`` to ``starts[i + 1]``, and points are numbered by their place
-    in `blocks`. A query skips ``lists[i]`` once its k-th nearest point is within ``clearance[i, query]``.
+    in `blocks`. Queries belong to ``lists[0]``. One skips another list if the plane between the two
+    `centres` is farther than `reach` times its k-th nearest point so far.
     """
-    n_queries, last = len(queries), found.shape[1] - 1
-    measured = np.empty(2 * LANES, np.float32)
+    n_queries, n_features = queries.shape
+    last = found.shape[1] - 1
     radius = np.full(n_queries, FAR, np.float32)
     asking = np.empty(n_queries + 1, np.uint64)
-    for turn in range(len(lists)):
+    home = centres[lists[0]]
+    offsets, to_plane = np.ascontiguousarray((queries - home).T), np.zeros(n_queries, np.float32)
+    for other in lists:
+        _measure_to_plane(offsets, centres[other] - home, to_plane)
         n_asking = 0
         for query in range(n_queries):
             asking[n_asking] = query
-            n_asking += clearance[turn, query] < radius[query]
-        for block in range(np.uint64(starts[lists[turn]]), np.uint64(starts[lists[turn] + 1])):
-            # Two queries at a time, so that each point is loaded half as often.
-            for pair in range(0, n_asking, 2):
-                one, other = asking[pair], asking[min(pair + 1, n_asking - 1)]
-                _measure_pair(queries, one, other, blocks, block, measured)
-                for side in range(min(2, n_asking - pair)):
-                    _keep_nearest(measured, side * LANES, block * LANES, asking[pair + side], found, squared)
+            n_asking += to_plane[query] <= reach * radius[query]
+        # Four queries at a time, so that each point is loaded a quarter as often.
+        for i in range(0, n_asking, 4):
+            end = n_asking - 1
+            a, b, c, d = asking[i], asking[min(i + 1, end)], asking[min(i + 2, end)], asking[min(i + 3, end)]
+            for block in range(starts[other], starts[other + 1]):
+                to_a = to_b = to_c = to_d = zeros()
+                for feature in range(np.uint64(n_features)):
+                    points = load(blocks, (block * n_features + np.intp(feature)) * LANES)
+                    to_a = add_square(to_a, points, queries[a, feature])
+                    to_b = add_square(to_b, points, queries[b, feature])
+                    to_c = add_square(to_c, points, queries[c, feature])
+                    to_d = add_square(to_d, points, queries[d, feature])
+                _keep_nearest(to_a, block, a, found, squared)
+                if b != a:
+                    _keep_nearest(to_b, block, b, found, squared)
+                if c != b:
+                    _keep_nearest(to_c, block, c, found, squared)
+                if d != c:
+                    _keep_nearest(to_d, block, d, found, squared)
         for i in range(n_asking):
             radius[asking[i]] = np.sqrt(squared[asking[i], last])
 
 
-@njit(cache=True, nogil=True, fastmath=_FAST, inline="always")
-def _measure_pair(
-    queries: Floats, one: int, other: int, blocks: Floats, block: int, measured: Floats
-) -> None:
-    for j in range(2 * LANES):
-        measured[j] = 0
-    for step in range(queries.shape[1] // FEATURE_STEP):
-        f = step * FEATURE_STEP
-        p0, p1, p2, p3 = queries[one, f], queries[one, f + 1], queries[one, f + 2], queries[one, f + 3]
-        q0, q1, q2, q3 = (
-            queries[other, f],
-            queries[other, f + 1],
-            queries[other, f + 2],
-            queries[other, f + 3],
-        )
-        at = np.uint64(f * LANES)
-        for j in range(np.uint64(LANES)):
-            x0, x1 = blocks[block, at + j], blocks[block, at + j + np.uint64(LANES)]
-            x2, x3 = (
-                blocks[block, at + j + np.uint64(2 * LANES)],
-                blocks[block, at + j + np.uint64(3 * LANES)],
-            )
-            measured[j] += (x0 - p0) ** 2 + (x1 - p1) ** 2 + (x2 - p2) ** 2 + (x3 - p3) ** 2
-            measured[j + np.uint64(LANES)] += (
-                (x0 - q0) ** 2 + (x1 - q1) ** 2 + (x2 - q2) ** 2 + (x3 - q3) ** 2
-            )
+@njit(cache=True, nogil=True, fastmath={"contract"})
+def _measure_to_plane(offsets: Floats, other_centre: Floats, to_plane: Floats) -> None:
+    """Measure from `offsets`, features × queries, to the plane halfway to `other_centre`."""
+    gap = np.sqrt(np.sum(other_centre * other_centre))
+    to_plane[:] = gap / 2
+    for feature in range(len(offsets)):
+        direction = other_centre[feature] / gap if gap else gap
+        for query in range(len(to_plane)):
+            to_plane[query] -= direction * offsets[feature, query]
 
 
-@njit(cache=True, nogil=True, fastmath=_FAST, inline="always")
-def _keep_nearest(
-    measured: Floats, offset: int, first: int, query: int, found: Ints, squared: Floats
-) -> None:
-    last = found.shape[1] - 1
-    worst, closer = squared[query, last], False
-    for j in range(LANES):
-        closer |= measured[np.uint64(offset + j)] < worst
-    if closer:
-        for j in range(LANES):
-            value = measured[np.uint64(offset + j)]
-            if value < worst:
-                slot = last
-                while slot > 0 and squared[query, slot - 1] > value:
-                    squared[query, slot], found[query, slot] = (
-                        squared[query, slot - 1],
-                        found[query, slot - 1],
-                    )
-                    slot -= 1
-                squared[query, slot], found[query, slot] = value, first + j
-                worst = squared[query, last]
+@njit(cache=True, nogil=True, forceinline=True)
+def _keep_nearest(measured: object, block: int, query: int, found: Ints, squared: Floats) -> None:
+    last = np.uint64(found.shape[1] - 1)
+    one = np.uint64(1)
+    closer = below(measured, squared[query, last])
+    while closer:
+        position = trailing_zeros(closer)
+        value, slot = lane(measured, position), last
+        while slot > 0 and squared[query, slot - one] > value:
+            squared[query, slot], found[query, slot] = squared[query, slot - one], found[query, slot - one]
+            slot -= one
+        squared[query, slot], found[query, slot] = value, block * LANES + position
+        closer &= (closer - 1) & below(measured, squared[query, last])
