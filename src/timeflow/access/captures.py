@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from timeflow.access.inputs import entry
+from timeflow.access.inputs import entry, require_cells
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.time_labels import parse_times
 
@@ -45,8 +45,7 @@ class Captures:
 def read_captures(adata: AnnData, key: str) -> Captures:
     """Read the capture times, or raise an error that says why they cannot be told."""
     column = entry(adata.obs, key, "obs")
-    if adata.n_obs == 0:
-        raise ValueError("adata has no cells. Check the filter or gate that made it.")
+    require_cells(adata)
     labels = pd.Categorical(column)
     if missing := int(labels.isna().sum()):
         raise ValueError(

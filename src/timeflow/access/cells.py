@@ -32,7 +32,10 @@ def select_cells(adata: AnnData, cells: Cells, points: Floats, layer: str | None
         positions = np.flatnonzero(_mask(adata, cells, role))
     else:
         items = list(cells) if pd.api.types.is_list_like(cells) else [cells]  # type: ignore[arg-type]
-        positions = np.array([_position(adata, item, role) for item in items], dtype=np.intp)
+        # Looking names up in obs_names itself would first hash them all.
+        named = np.flatnonzero(adata.obs_names.isin([item for item in items if isinstance(item, str)]))
+        by_name = pd.Series(named, adata.obs_names[named])
+        positions = np.array([_position(adata, item, by_name, role) for item in items], dtype=np.intp)
     if len(positions) == adata.n_obs > 2 and positions.max() <= 1:
         raise ValueError(f"The {role} looks like a mask of 0 and 1. Convert it with .astype(bool).")
     if len(positions) == 0:
@@ -40,7 +43,36 @@ def select_cells(adata: AnnData, cells: Cells, points: Floats, layer: str | None
     return np.unique(positions)
 
 
-def is_signature(conditions: Mapping[str, Any]) -> bool:
+def select_terminals(
+    adata: AnnData, terminals: Any, points: Floats, layer: str | None
+) -> tuple[list[str] | None, list[Ints] | None]:
+    """Give the terminal states' names, if they have any, and their cells."""
+    if terminals is None:
+        return None, None
+    if isinstance(terminals, int):
+        raise TypeError(
+            f"The number of lineages cannot be set. For the cell at that position, pass [{terminals}]."
+        )
+    names = None
+    if (
+        isinstance(terminals, Mapping)
+        and len(terminals) == 1
+        and (column := next(iter(terminals))) in adata.obs
+    ):
+        labels = np.atleast_1d(terminals[column]).tolist()
+        names, states = list(map(str, labels)), [{column: label} for label in labels]
+    elif isinstance(terminals, Mapping) and not _is_signature(terminals):
+        names, states = list(map(str, terminals)), list(terminals.values())
+    elif isinstance(terminals, list | tuple) and pd.api.types.infer_dtype(terminals) != "boolean":
+        states = list(terminals)
+    else:
+        states = [terminals]
+    if not states:
+        raise ValueError("terminals= is empty. Name at least one, or leave it out to have them found.")
+    return names, [select_cells(adata, state, points, layer, "terminal state") for state in states]
+
+
+def _is_signature(conditions: Mapping[str, Any]) -> bool:
     """Tell whether a mapping gives a level for some marker."""
     return any(isinstance(level, str) and level.lower() in _LEVELS for level in conditions.values())
 
@@ -54,9 +86,9 @@ def _mask(adata: AnnData, flags: Any, role: str) -> Mask:
     return flags.to_numpy(dtype=bool, na_value=False)
 
 
-def _position(adata: AnnData, cell: object, role: str) -> int:
+def _position(adata: AnnData, cell: object, by_name: pd.Series, role: str) -> int:
     if isinstance(cell, str):
-        if cell not in adata.obs_names:
+        if cell not in by_name:
             labels = adata.obs.select_dtypes(exclude="number")
             columns = [key for key in labels if (labels[key] == cell).any()]
             cure = (
@@ -65,7 +97,7 @@ def _position(adata: AnnData, cell: object, role: str) -> int:
                 else f"Names look like {adata.obs_names[0]!r}. For markers, pass {{'CD34': 'high'}}."
             )
             raise KeyError(f"The {role} {cell!r} is not the name of a cell. {cure}")
-        position = adata.obs_names.get_loc(cell)
+        position = by_name[cell]
         if not isinstance(position, int | np.integer):
             raise ValueError(f"Several cells are named {cell!r}. Run adata.obs_names_make_unique() first.")
         return int(position)

@@ -5,7 +5,7 @@ from typing import Any
 
 from anndata import AnnData
 
-from timeflow.access.inputs import Features, Source, read_features
+from timeflow.access.inputs import Features, Source, read_features, require_cells
 from timeflow.core.rows import distinct_rows, fingerprint
 
 FORMAT_VERSION = 1
@@ -15,6 +15,7 @@ MAX_CELLS = 50_000_000
 
 def read_cells(adata: AnnData, source: Source) -> Features:
     """Read coordinates that a density or a graph can be built on."""
+    require_cells(adata)
     if adata.n_obs > MAX_CELLS:
         raise ValueError(
             f"{adata.n_obs:,} cells are more than the limit of {MAX_CELLS:,}. "

@@ -56,6 +56,14 @@ class Features:
     names: list[str]
 
 
+def require_cells(adata: AnnData) -> None:
+    """Refuse an empty AnnData, or a table in its place."""
+    if not isinstance(adata, AnnData):
+        raise TypeError(f"adata is a {type(adata).__name__}. Use tf.read or anndata.AnnData(table).")
+    if adata.n_obs == 0:
+        raise ValueError("adata has no cells. Check the filter or gate that made it.")
+
+
 def entry(slots: Mapping[str, Any] | pd.DataFrame, key: str, where: str) -> Any:
     """Look up ``adata.<where>[key]``, or raise an error that lists what is there."""
     if key not in slots:
@@ -98,8 +106,7 @@ def column_blocks(adata: AnnData, columns: Ints, layer: str | None = None) -> It
 
 def read_features(adata: AnnData, source: Source) -> Features:
     """Read the coordinates in which distances between cells are measured."""
-    if adata.n_obs == 0:
-        raise ValueError("adata has no cells. Check the filter or gate that made it.")
+    require_cells(adata)
     if source.use_rep is not None:
         matrix = entry(adata.obsm, source.use_rep, "obsm")
         _require_width(matrix.shape[1])

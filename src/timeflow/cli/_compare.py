@@ -59,7 +59,7 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Read the summaries, compare and write."""
     # Imported here, so that --help does not wait for the tools.
     from timeflow.tl._compare import REFERENCE
-    from timeflow.tl._project_files import REFERENCE_COPY
+    from timeflow.tl._project_job import REFERENCE_COPY
 
     sheet = [Path(options.sample_sheet)] if options.sample_sheet else []
     folder = OutputFolder(options, [*(f"{name}.csv" for name in _TABLES), RESULT, REPORT], sheet)

@@ -41,10 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Project, and report on all files, even if some failed."""
+    # Imported here, so that --help does not wait for the tools.
+    from timeflow.tl._project_files import with_earlier_files
+
     _keep_the_heap_small()
     files = tf.io.list_files(options.inputs)
     reference = tf.Reference.load(options.reference)
-    # The overview is made anew by every run that resumes.
+    # The overview covers the whole folder, and is made anew by every run.
     folder = OutputFolder(
         argparse.Namespace(out=options.out, overwrite=True), [TABLE, REPORT], files.values()
     )
@@ -61,7 +64,9 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
             files.values(), reference, folder.path, client=client, on_file=tell, **settings
         )
     n_failed = int((table["status"] == "failed").sum())
-    summary = f"{table['cells'].sum():,} cells, from {len(files) - n_failed:,} of {len(files):,} file(s)."
+    table = with_earlier_files(table, folder.path)
+    n_files = table["file"].nunique()
+    summary = f"{table['cells'].sum():,} cells, from {n_files - n_failed:,} of {n_files:,} file(s)."
     page = report.Page(
         "Projection", summary, [*report.projection_sections(table), report.reference_section(reference)]
     )

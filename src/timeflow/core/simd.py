@@ -1,81 +1,142 @@
-"""Vectors of floats as values in numba kernels, which the compiler keeps in registers.
+"""Vectors of floats as values in numba kernels, and a hint to the processor's cache.
 
-numba's own vectoriser keeps running sums in memory. LLVM splits these vectors to fit any processor.
+numba's own vectoriser keeps running sums in memory. These stay in registers, and LLVM splits them to fit
+any processor. Positions are flat ones in a contiguous array, and are not checked.
 """
 
+import operator
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, register_model
+from numba.core.cgutils import get_or_insert_function
+from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 32
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_FUSED = ("contract",)
+_INT = ir.IntType(32)
+_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
 
 
 class Vector(types.Type):
-    """The numba type of `LANES` floats."""
+    """`LANES` floats. They take ``+``, ``-`` and ``*``, with a vector or one float32 on the right."""
 
 
-vector = Vector("Vector")
-
-
-@register_model(Vector)
-class _InRegisters(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Vector) -> None:
-        super().__init__(manager, kind, _FLOATS)
-
-
-def _address(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
-    first = builder.gep(context.make_array(kind)(context, builder, array).data, [start])
-    return builder.bitcast(first, _FLOATS.as_pointer())
-
-
-def _repeated(builder: Any, value: Any) -> Any:
-    one = builder.insert_element(_FLOATS(None), value, ir.IntType(32)(0))
-    return builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), LANES)(None))
+_vector = Vector("Vector")
+register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
 
 @intrinsic
 def zeros(_: Any) -> Any:
     """Make a vector of zeros."""
-    return vector(), lambda *_: _FLOATS(None)
+    return _vector(), lambda *_: _FLOATS(None)
 
 
 @intrinsic
-def load(_: Any, array: Any, start: Any) -> Any:
-    """Read a vector from a contiguous float32 array, from the flat position `start` on."""
+def load(_: Any, array: Any, start: Any, count: Any) -> Any:
+    """Read up to `count` floats. The other lanes are 0."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, array, *values), align=4)
+    def emit(context: Any, builder: Any, _: Any, given: Any) -> Any:
+        address = _address(context, builder, array, *given[:2], _FLOATS)
+        arguments = [address, _INT(4), _first_lanes(builder, given[2]), _FLOATS(None)]
+        return _call(builder, f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, arguments)
 
-    return vector(array, types.intp), emit
+    return _vector(array, types.intp, types.int32), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, start: Any, count: Any, values: Any) -> Any:
+    """Write up to `count` floats."""
+
+    def emit(context: Any, builder: Any, _: Any, given: Any) -> None:
+        address = _address(context, builder, array, *given[:2], _FLOATS)
+        arguments = [given[3], address, _INT(4), _first_lanes(builder, given[2])]
+        _call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), arguments)
+
+    return types.void(array, types.intp, types.int32, _vector), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, position: Any) -> Any:
+    """Start to fetch an element that will soon be read. Any position is safe."""
+
+    def emit(context: Any, builder: Any, _: Any, given: Any) -> None:
+        address = _address(context, builder, array, *given, ir.IntType(8))
+        for_reading, into_all_caches, as_data = _INT(0), _INT(3), _INT(1)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, for_reading, into_all_caches, as_data])
+
+    return types.void(array, types.intp), emit
 
 
 @intrinsic
 def lane(_: Any, values: Any, position: Any) -> Any:
     """Take one float."""
-    return types.float32(vector, types.intp), lambda _, builder, __, given: builder.extract_element(*given)
+    return types.float32(_vector, types.intp), lambda _, builder, __, given: builder.extract_element(*given)
 
 
 @intrinsic
-def add_square(_: Any, total: Any, values: Any, origin: Any) -> Any:
-    """Give ``total + (values − origin) ** 2``, where `origin` is one float."""
+def sum_lanes(_: Any, values: Any) -> Any:
+    """Add the floats up, by halves."""
 
     def emit(_: Any, builder: Any, __: Any, given: Any) -> Any:
-        offset = builder.fsub(given[1], _repeated(builder, given[2]))
-        return builder.fadd(given[0], builder.fmul(offset, offset, flags=_FUSED), flags=_FUSED)
+        (total,) = given
+        while (count := total.type.count) > 1:
+            low, high = (
+                builder.shuffle_vector(total, total, ir.VectorType(_INT, count // 2)(list(lanes)))
+                for lanes in (range(count // 2), range(count // 2, count))
+            )
+            total = builder.fadd(low, high)
+        return builder.extract_element(total, _INT(0))
 
-    return vector(vector, vector, types.float32), emit
+    return types.float32(_vector), emit
 
 
 @intrinsic
-def below(_: Any, values: Any, limit: Any) -> Any:
-    """Set bit i of an integer where ``values[i] < limit``."""
+def at_most(_: Any, values: Any, limit: Any) -> Any:
+    """Set bit i of an integer where lane i is at most the limit, which is a vector or one float32."""
 
     def emit(_: Any, builder: Any, __: Any, given: Any) -> Any:
-        flags = builder.fcmp_ordered("<", given[0], _repeated(builder, given[1]))
+        flags = builder.fcmp_ordered("<=", given[0], _spread(builder, given[1]))
         return builder.zext(builder.bitcast(flags, ir.IntType(LANES)), ir.IntType(64))
 
-    return types.int64(vector, types.float32), emit
+    return types.int64(_vector, limit), emit
+
+
+def _define(instruction: str, *operators: Any) -> None:
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Any:
+        def emit(_: Any, builder: Any, __: Any, given: Any) -> Any:
+            return getattr(builder, instruction)(given[0], _spread(builder, given[1]), flags=["contract"])
+
+        return _vector(left, right), emit
+
+    for symbol in operators:
+        overload(symbol)(
+            lambda left, right: (lambda left, right: apply(left, right)) if left == _vector else None
+        )
+
+
+_define("fadd", operator.add, operator.iadd)
+_define("fsub", operator.sub)
+_define("fmul", operator.mul)
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, position: Any, pointee: Any) -> Any:
+    element = builder.gep(context.make_array(kind)(context, builder, array).data, [position])
+    return builder.bitcast(element, pointee.as_pointer())
+
+
+def _call(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _spread(builder: Any, value: Any) -> Any:
+    """Repeat a single number in all lanes."""
+    if isinstance(value.type, ir.VectorType):
+        return value
+    first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, _INT(0))
+    return builder.shuffle_vector(first, first, _INTS(None))
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", _INTS(list(range(LANES))), _spread(builder, count))

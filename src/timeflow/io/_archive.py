@@ -42,6 +42,9 @@ def write_archive(path: Path, kind: str, version: int, content: Mapping[str, Any
 
 def read_archive(path: Path, kind: str, version: int, build: Callable[[dict[str, Any]], Built]) -> Built:
     """Check a file, and `build` an object from its content."""
+    if not path.is_file():
+        problem = "is a folder" if path.is_dir() else "does not exist"
+        raise FileNotFoundError(f"{path} {problem}. Name the file of a {kind}.")
     with path.open("rb") as file:
         try:
             archive = zipfile.ZipFile(file)

@@ -44,6 +44,13 @@ class FileSummary:
         return read_archive(path, KIND, VERSION, build)
 
 
+def list_summaries(folder: AnyPath) -> dict[str, Path]:
+    """List the summaries in a folder of results, by the names of their files."""
+    paths = sorted(Path(folder, FOLDER).expanduser().glob(f"*{SUFFIX}"))
+    # macOS leaves such companions on other systems' disks.
+    return {path.stem: path for path in paths if not path.name.startswith("._")}
+
+
 def read_summaries(folder: AnyPath, *, sample_sheet: AnyPath | pd.DataFrame | None = None) -> AnnData:
     """Read the summaries that :func:`timeflow.tl.project_files` wrote, for :func:`timeflow.tl.compare`.
 
@@ -65,9 +72,7 @@ def read_summaries(folder: AnyPath, *, sample_sheet: AnyPath | pd.DataFrame | No
     >>> samples = tf.io.read_summaries("projected", sample_sheet="samples.csv")  # doctest: +SKIP
     >>> tf.tl.compare(samples, condition_key="diagnosis", control="healthy")  # doctest: +SKIP
     """
-    paths = sorted(Path(folder, FOLDER).expanduser().glob(f"*{SUFFIX}"))
-    # macOS leaves such companions on other systems' disks.
-    files = {path.stem: FileSummary.load(path) for path in paths if not path.name.startswith("._")}
+    files = {name: FileSummary.load(path) for name, path in list_summaries(folder).items()}
     if not files:
         raise FileNotFoundError(f"{folder} has no summaries. Name the folder that a projection wrote.")
     (first_name, first), *_ = files.items()

@@ -7,7 +7,7 @@ import numpy as np
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.inputs import dense, expression
+from timeflow.access.inputs import dense, expression, require_cells
 from timeflow.access.outputs import store, writable
 from timeflow.access.provenance import MASS, FileRecord, Steps, read_steps, record_lost, steps_to_uns
 from timeflow.core.arrays import Floats
@@ -22,8 +22,7 @@ def steps_done(adata: AnnData) -> Steps:
 
 def own_values(adata: AnnData) -> Floats:
     """Copy ``X``, so that a step that fails has changed nothing."""
-    if adata.n_obs == 0:
-        raise ValueError("adata has no cells. Check the file, or the gate that made it.")
+    require_cells(adata)
     matrix = expression(adata)
     values = dense(matrix)
     return values.copy() if isinstance(matrix, np.ndarray) and np.shares_memory(values, matrix) else values

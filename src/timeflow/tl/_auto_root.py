@@ -15,7 +15,8 @@ from timeflow.access.markers import matching_markers
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.graph.bridges import bridge
 from timeflow.core.graph.cells import CellGraph
-from timeflow.core.graph.graph import Graph, Walk
+from timeflow.core.graph.graph import Graph
+from timeflow.core.graph.walk import Walk
 from timeflow.core.lineages import stemness
 from timeflow.core.lineages.naming import marker_names
 from timeflow.core.lineages.states import States, find_states

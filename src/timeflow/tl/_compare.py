@@ -9,6 +9,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.contrasts import MAX_CONDITIONS, control_condition, group_contrasts, label_samples
+from timeflow.access.inputs import require_cells
 from timeflow.access.lineages import LineageChoice
 from timeflow.access.outputs import store, writable
 from timeflow.access.summaries import read_samples, stored_summaries, summarise_cells
@@ -117,9 +118,8 @@ def compare(
     _check_settings(condition_key, control, pair_key, reference is not None, each_sample, alpha)
     each_sample = each_sample or condition_key is None
     with logged("compare") as written:
+        require_cells(adata)
         samples = read_samples(adata, sample_key)
-        if not len(samples):
-            raise ValueError("adata has no cells. Check the filter or gate that made it.")
         labels = {
             role: label_samples(adata, samples, key)
             for role, key in {"condition": condition_key, "pair": pair_key}.items()

@@ -1,6 +1,7 @@
 """DeLorean: Bayesian pseudotime from capture times."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, get_args
 
 import numpy as np
@@ -12,6 +13,7 @@ from timeflow import keys
 from timeflow.access.captures import Captures, read_captures
 from timeflow.access.genes import GeneChoice, choose_genes, find_genes, read_genes, summarised
 from timeflow.access.inputs import MAX_FEATURES, Source, expression, read_features
+from timeflow.access.outdated import changes, drop, drop_curves_along
 from timeflow.access.outputs import store, writable
 from timeflow.core.arrays import Seed
 from timeflow.core.gp.fit import fit
@@ -19,11 +21,13 @@ from timeflow.core.gp.inference import MAX_SAMPLED_CELLS, Inference, Method
 from timeflow.core.gp.kernel import MAX_RANK, Kernel
 from timeflow.core.gp.moments import Expression
 from timeflow.core.gp.priors import WIDEST_TRUNCATION, TimePrior, default_sigma
+from timeflow.core.torch_threads import one_thread
 from timeflow.progress import logged
-from timeflow.tl._delorean_results import drop_chains, results, warn_if_unreliable
+from timeflow.tl._delorean_results import results, warn_if_unreliable
 
 _FEWEST_CELLS = 3
 _FEWEST_SWEEPS = 20
+_MOST_CELLS_ON_ONE_THREAD = 20_000
 _MOST_SIGMAS_FROM_ZERO = 1e5  # Draws are stored in single precision.
 
 
@@ -139,17 +143,11 @@ def delorean(
         if n_basis is not None and not 2 <= n_basis <= MAX_RANK:
             raise ValueError(f"n_basis must be from 2 to {MAX_RANK}, not {n_basis}.")
         evidence, profiled = _expression(adata, captures, genes, n_genes, layer, use_rep)
-        fitted = fit(
-            evidence,
-            profiled,
-            captures.codes,
-            prior,
-            kernel,
-            n_basis,
-            method,
-            np.random.default_rng(rng),
-            device,
-        )
+        with one_thread() if adata.n_obs <= _MOST_CELLS_ON_ONE_THREAD else nullcontext():
+            generator = np.random.default_rng(rng)
+            fitted = fit(
+                evidence, profiled, captures.codes, prior, kernel, n_basis, method, generator, device
+            )
         warn_if_unreliable(fitted)
 
         slots = keys.DeLoreanKeys(key_added)
@@ -159,9 +157,12 @@ def delorean(
             if use_rep is None
             else [f"{use_rep}[{i}]" for i in evidence.chosen]
         )
+        laid_out = results(fitted, captures, profiled.chosen, list(names), source, slots)
         adata = writable(adata, copy)
-        drop_chains(adata, slots)
-        written += store(adata, results(fitted, captures, profiled.chosen, list(names), source, slots))
+        drop(adata, "obs", slots.pseudotime_best, slots.rhat, slots.ess)  # Only MCMC writes these.
+        if changes(adata, laid_out, slots.pseudotime):
+            drop_curves_along(adata, slots.pseudotime)
+        written += store(adata, laid_out)
     return adata if copy else None
 
 

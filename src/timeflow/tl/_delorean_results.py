@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 
 from timeflow.access.captures import Captures
 from timeflow.access.delorean import VERSION
@@ -79,13 +78,6 @@ def _chain_diagnostics(chains: Chains, names: list[str]) -> dict[str, Any]:
         "n_restarts": chains.n_restarts,
         "genes": pd.DataFrame(chains.gene_diagnostics.reshape(4, -1).T, index=names, columns=columns),
     }
-
-
-def drop_chains(adata: AnnData, slots: DeLoreanKeys) -> None:
-    """Remove the columns that only MCMC writes, so that none outlives its fit."""
-    for column in (slots.pseudotime_best, slots.rhat, slots.ess):
-        if column in adata.obs:
-            del adata.obs[column]
 
 
 def warn_if_unreliable(fit: Fit) -> None:

@@ -1,7 +1,6 @@
 """Split an ordering into lineages."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,18 +8,17 @@ from anndata import AnnData
 from scipy import sparse
 
 from timeflow import keys
-from timeflow.access.cells import Cells, is_signature, select_cells
+from timeflow.access.cells import Cells, select_terminals
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.fitted import FORMAT_VERSION, is_current, recorded_source
 from timeflow.access.inputs import Features, Source, entry, expression, read_features
 from timeflow.access.markers import suggest
+from timeflow.access.outdated import drop_curves_along, drop_lineages
 from timeflow.access.outputs import Results, store, writable
-from timeflow.core.arrays import Ints
 from timeflow.core.graph.graph import Graph
 from timeflow.core.lineages.fates import Fates, find_fates
 from timeflow.core.lineages.naming import marker_names
 from timeflow.progress import logged
-from timeflow.tl._outdated import drop_trends
 
 
 def lineages(
@@ -77,7 +75,7 @@ def lineages(
     with logged("lineages") as written:
         source, features = _ordered_input(adata, slots)
         time = read_pseudotime(adata, slots.pseudotime)
-        names, groups = _terminal_cells(adata, terminals, features, source)
+        names, groups = select_terminals(adata, terminals, features.values, source.layer)
         links = sparse.csr_array(entry(adata.obsp, slots.connectivities, "obsp"))
         # A cell with no neighbour at all is linked to itself, so that a walk can stay there.
         if (alone := np.diff(links.indptr) == 0).any():
@@ -96,14 +94,14 @@ def lineages(
         )
         adata = writable(adata, copy)
         if slots.lineages in adata.uns:
-            adata.uns.pop(keys.colors(slots.lineage), None)
-            drop_trends(adata, slots)
+            drop_lineages(adata, slots)
+            drop_curves_along(adata, slots.pseudotime)
         written += store(adata, results)
     return adata if copy else None
 
 
 def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys.TIMEFLOW) -> None:
-    """Rename lineages in all the slots of :func:`lineages`. Stored trends are removed: fit them again.
+    """Rename lineages in all the slots of :func:`lineages`. Trends and comparisons must be made again.
 
     Parameters
     ----------
@@ -140,7 +138,7 @@ def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys
         "uns": {slots.lineages: record},
     }
     store(writable(adata, copy=False), results)
-    drop_trends(adata, slots)
+    drop_curves_along(adata, slots.pseudotime)
 
 
 def _ordered_input(adata: AnnData, slots: keys.Keys) -> tuple[Source, Features]:
@@ -153,37 +151,6 @@ def _ordered_input(adata: AnnData, slots: keys.Keys) -> tuple[Source, Features]:
             "The graph is stale: the cells or their values have changed. Run tf.tl.pseudotime again."
         )
     return source, features
-
-
-def _terminal_cells(
-    adata: AnnData, terminals: Any, features: Features, source: Source
-) -> tuple[list[str] | None, list[Ints] | None]:
-    """Give the terminal states' names, if they have any, and their cells."""
-    if terminals is None:
-        return None, None
-    if isinstance(terminals, int):
-        raise TypeError(
-            f"The number of lineages cannot be set. For the cell at that position, pass [{terminals}]."
-        )
-    names = None
-    if (
-        isinstance(terminals, Mapping)
-        and len(terminals) == 1
-        and (column := next(iter(terminals))) in adata.obs
-    ):
-        labels = np.atleast_1d(terminals[column]).tolist()
-        names, states = list(map(str, labels)), [{column: label} for label in labels]
-    elif isinstance(terminals, Mapping) and not is_signature(terminals):
-        names, states = list(map(str, terminals)), list(terminals.values())
-    elif isinstance(terminals, list | tuple) and pd.api.types.infer_dtype(terminals) != "boolean":
-        states = list(terminals)
-    else:
-        states = [terminals]
-    if not states:
-        raise ValueError("terminals= is empty. Name at least one, or leave it out to have them found.")
-    return names, [
-        select_cells(adata, state, features.values, source.layer, "terminal state") for state in states
-    ]
 
 
 def _default_names(

@@ -9,6 +9,8 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.inputs import require_cells
+from timeflow.access.outdated import changes, drop_curves_along, drop_graph, drop_lineages
 from timeflow.access.outputs import store, writable
 from timeflow.access.summaries import read_samples
 from timeflow.core.cohort.atlas import USUAL_SHARE
@@ -106,8 +108,7 @@ def place(
 ) -> dict[Any, dict[str, Any]]:
     """Compute the slots. Each sample is placed by itself, so its result does not depend on the others."""
     check_max_novelty(max_novelty)
-    if adata.n_obs == 0:
-        raise ValueError("adata has no cells. Check the filter or gate that made it.")
+    require_cells(adata)
     query = reference.panel.prepare(adata, layer, use_rep)
     samples = read_samples(adata, sample_key)
     if align:
@@ -161,16 +162,10 @@ def check_max_novelty(max_novelty: float) -> None:
 
 def replace_ordering(adata: AnnData, results: dict[Any, dict[str, Any]], slots: keys.Keys) -> list[str]:
     """Store a projection, and drop what described an earlier ordering and would now contradict it."""
-    earlier = (
-        (adata.uns, (slots.prefix, slots.lineages)),
-        (adata.obs, (slots.lineage, slots.weakly_attached)),
-        (adata.obsm, (slots.fate_probabilities, slots.branch_masks)),
-        (adata.obsp, (slots.tree, slots.weights, slots.distances, slots.connectivities)),
-    )
-    for slot, names in earlier:
-        for name in names:
-            if name in slot:
-                del slot[name]
+    drop_graph(adata, slots)
+    drop_lineages(adata, slots)
+    if changes(adata, results, slots.pseudotime):
+        drop_curves_along(adata, slots.pseudotime)
     return store(adata, results)
 
 

@@ -3,20 +3,19 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
 from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.cells import FORMS, Cells, select_cells
 from timeflow.access.fitted import origin_record, read_cells, recorded_source
 from timeflow.access.graphs import stored_graph
-from timeflow.access.inputs import Features, Source
+from timeflow.access.inputs import Features, Source, require_cells
+from timeflow.access.outdated import changes, drop_curves_along, drop_lineages
 from timeflow.access.outputs import Results, store, writable
 from timeflow.core.arrays import Floats, Ints, Seed
 from timeflow.progress import logged, logger
 from timeflow.tl._auto_root import automatic_root
 from timeflow.tl._density import given_density
-from timeflow.tl._outdated import drop_lineages, drop_trends
 from timeflow.tl._pseudotime_density import current_density, slots_for_density
 from timeflow.tl._pseudotime_paths import cell_graph, order_cells
 
@@ -107,6 +106,7 @@ def pseudotime(
     >>> bool(adata.obs["timeflow_pseudotime"].corr(adata.obs["true_time"]) > 0.9)
     True
     """
+    require_cells(adata)
     _check_settings(method, weights, n_neighbors, neighbors_key, density_key)
     slots = keys.Keys(key_added)
     with logged("pseudotime") as written:
@@ -159,9 +159,11 @@ def pseudotime(
             }
         )
         adata = writable(adata, copy)
-        if not np.array_equal(adata.obs.get(slots.pseudotime), results["obs"][slots.pseudotime]):
+        if changes(adata, results, slots.pseudotime):
+            if slots.lineages in adata.uns:
+                logger.warning("The lineages belonged to the former pseudotime. Run tf.tl.lineages again.")
             drop_lineages(adata, slots)
-            drop_trends(adata, slots)
+            drop_curves_along(adata, slots.pseudotime)
         written += store(adata, new_density) + store(adata, {**results, "uns": {key_added: record}})
     return adata if copy else None
 

@@ -10,6 +10,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.lineages import LineageChoice, read_lineages
+from timeflow.access.outdated import drop_trends
 from timeflow.access.outputs import store, writable
 from timeflow.core.arrays import Floats
 from timeflow.core.splines.fit import N_SPLINES
@@ -103,8 +104,7 @@ def trends(
             "params": settings.to_uns(),
         }
         adata = writable(adata, copy)
-        for key in adata.uns.get(slots.trends, {}).get("varm_keys", []):
-            adata.varm.pop(key, None)
+        drop_trends(adata, slots.trends)
         written += store(adata, {"varm": of_markers, "uns": {slots.trends: result}})
     return adata if copy else None
 

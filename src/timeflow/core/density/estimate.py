@@ -11,6 +11,9 @@ from timeflow.core.arrays import Floats, Mask
 from timeflow.core.density.flows import Flow
 from timeflow.core.density.training import BATCH, Curve, train
 from timeflow.core.rows import row_hashes
+from timeflow.core.threads import over_rows
+from timeflow.core.ties import ties
+from timeflow.core.torch_threads import one_thread
 
 Device = str | torch.device
 _MAX_HELD_OUT = 2_000
@@ -29,6 +32,7 @@ class Density:
     floor: float
     weights: Mapping[str, Floats]
 
+    @one_thread()
     def log_density(self, values: Floats, device: Device = "cpu") -> Floats:
         """Give the finite log density of each row."""
         flow = Flow(self.model, len(self.centre), seed=0)
@@ -36,10 +40,14 @@ class Density:
         flow.to(device)
         chunk = max(1_024, _CHUNK_VALUES // len(self.centre))
         exact = np.empty(len(values))
-        with torch.no_grad():
-            for start in range(0, len(values), chunk):
-                cells = _standardise(values[start : start + chunk, self.varying], self.centre, self.spread)
-                exact[start : start + chunk] = flow(torch.from_numpy(cells).to(device)).cpu().numpy()
+
+        # New threads start with the one thread that is set here.
+        @torch.no_grad()
+        def evaluate(start: int, stop: int) -> None:
+            cells = _standardise(values[start:stop, self.varying], self.centre, self.spread)
+            exact[start:stop] = flow(torch.from_numpy(cells).to(device)).cpu().numpy()
+
+        over_rows(evaluate, len(values), chunk=chunk)
         exact -= np.log(self.spread).sum()
         shortfall = np.nan_to_num(self.floor - exact, nan=np.finfo(float).max)
         return np.where(shortfall > 0, self.floor - np.log1p(np.maximum(shortfall, 0)), exact)
@@ -59,6 +67,7 @@ def default_steps(n_cells: int) -> int:
     return min(600, max(30, round(3 * n_cells**0.5)))
 
 
+@one_thread()
 def fit_density(
     values: Floats, model: str, steps: int, rng: np.random.Generator, device: Device = "cpu"
 ) -> tuple[Density, Curve]:
@@ -100,9 +109,8 @@ def _describe(column: Floats) -> tuple[float, float, Floats]:
     trim = -(-len(ordered) // 200)
     tame = ordered.clip(ordered[trim], ordered[-1 - trim])
     spread = tame.std() if tame[0] < tame[-1] else ordered.std()
-    distinct, counts = np.unique(ordered, return_counts=True)
-    gaps = np.diff(distinct, prepend=-np.inf, append=np.inf)
-    gap = np.minimum(np.minimum(gaps[:-1], gaps[1:]) / spread, 2)
+    counts, gap = ties(ordered)
+    gap = np.minimum(gap / spread, 2)
     jitter = np.where(counts > 1, np.maximum(gap / 2, 0.3 * counts / len(column)), 0)
     spread_out = np.empty(len(column), np.float32)
     spread_out[np.argsort(column)] = np.repeat(jitter, counts)

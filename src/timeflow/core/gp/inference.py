@@ -13,6 +13,7 @@ from timeflow.core.gp.grid import first_edges
 from timeflow.core.gp.model import Model, State
 from timeflow.core.gp.priors import Priors
 from timeflow.core.gp.search import untangle
+from timeflow.core.torch_threads import one_thread
 from timeflow.progress import progress_bar
 
 Inference = Literal["auto", "mcmc", "variational"]
@@ -104,9 +105,10 @@ def _climb(
     codes = torch.as_tensor(captures, device=values.device)
     pilot, *larger = [_rung(captures, n_cells, rng) for n_cells in _rung_sizes(len(values))]
     model = Model.of(values[pilot], codes[pilot], priors, first_edges(priors.times, priors.kernel))
-    state, _ = variational.improve(model, variational.anneal(model), 30, 1e-3)
-    model, state = model.refined(state, values[pilot], codes[pilot])
-    state = untangle(model, state)
+    with one_thread():
+        state, _ = variational.improve(model, variational.anneal(model), 30, 1e-3)
+        model, state = model.refined(state, values[pilot], codes[pilot])
+        state = untangle(model, state)
     for rows in [pilot, *larger]:
         model, state = model.refined(state, values[rows], codes[rows])
         max_steps = int(np.clip(_CELL_STEPS // model.genes.n_cells, _FEWEST_STEPS, _MOST_STEPS))

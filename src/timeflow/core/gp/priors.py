@@ -9,6 +9,7 @@ from scipy.special import ndtr
 from timeflow.core.arrays import Floats
 from timeflow.core.gp.kernel import Kernel
 from timeflow.core.gp.moments import CaptureMoments
+from timeflow.core.ties import ties
 
 WIDEST_TRUNCATION = 8.0  # A normal has less mass beyond this than double precision can hold.
 _WEAKEST_SIGNAL = 0.1
@@ -89,9 +90,8 @@ def rounding_noise(values: Floats) -> Floats:
     sample = np.vstack([values[:: max(1, len(values) // _ROUNDING_SAMPLE)], values.max(axis=0)])
     noise = []
     for column in sample.T:
-        distinct, counts = np.unique(column, return_counts=True)
-        gaps = np.diff(distinct, prepend=-np.inf, append=np.inf)
-        step = np.minimum(gaps[:-1], gaps[1:]).clip(max=np.ptp(column))
+        counts, gap = ties(column)
+        step = gap.clip(max=np.ptp(column))
         noise.append(np.sum(counts * step**2, where=counts > 2) / (12 * len(column)))
     return np.array(noise)
 

@@ -8,7 +8,8 @@ from scipy import sparse
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.graph.graph import Graph, edge_lengths
 from timeflow.core.graph.index import Index
-from timeflow.core.rows import Distinct, inverse_permutation
+from timeflow.core.graph.pricing import Pricing
+from timeflow.core.rows import Distinct
 
 _TINY = np.finfo(np.float32).tiny
 
@@ -29,11 +30,10 @@ class CellGraph:
 
     def connectivities(self, graph: Graph) -> sparse.csr_matrix:
         """Weigh the edges between cells with a Gaussian kernel whose width follows their spacing."""
-        root_spacing = np.sqrt(self.spacing())
-        similarity = graph.lengths(self.points)
-        similarity /= graph.at_sources(root_spacing) * root_spacing[graph.targets]
-        np.minimum(similarity, 4, out=similarity)  # No edge fades so far that a diffusion map falls apart.
-        similarity *= -similarity
+        in_spacings = Pricing(toll=self.spacing() ** -0.5, power=2)
+        similarity = in_spacings.costs(graph.starts, graph.targets, graph.lengths(self.points))
+        np.minimum(similarity, 16, out=similarity)  # No edge fades so far that a diffusion map falls apart.
+        similarity *= -1
         return self.between_cells(graph.matrix(np.exp(similarity, out=similarity)), symmetric=True)
 
     def between_cells(self, matrix: sparse.csr_array, *, symmetric: bool = False) -> sparse.csr_matrix:
@@ -52,15 +52,13 @@ class CellGraph:
 
 def nearest_neighbors(values: Floats, distinct: Distinct, k: int) -> CellGraph:
     """List the `k` nearest other points of each point."""
-    points = values[distinct.cells]
-    index = Index(points)
-    found = index.search(points, k + 1)
-    # Renumbered so that neighbours lie close in memory. Each point's nearest is itself.
-    order = index.order
-    targets = inverse_permutation(order)[found.indices[order, 1:]].ravel()
-    starts = np.arange(0, len(targets) + 1, k, dtype=np.int32)
-    distances = sparse.csr_array((found.distances[order, 1:].ravel(), targets, starts), (len(points),) * 2)
-    return CellGraph(points[order], distinct.reordered(order), distances)
+    index = Index(values[distinct.cells])
+    found = index.link(k)
+    starts = np.arange(0, found.indices.size + 1, k, dtype=np.int32)
+    distances = sparse.csr_array(
+        (found.distances.ravel(), found.indices.ravel(), starts), (index.n_points,) * 2
+    )
+    return CellGraph(index.points, distinct.reordered(index.order), distances)
 
 
 def given_neighbors(values: Floats, distinct: Distinct, links: sparse.csr_matrix) -> CellGraph:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -11,9 +10,8 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.threads import in_threads, over_rows
-
-_ROWS_PER_JOB = 16_384
+from timeflow.core.simd import LANES, load, sum_lanes, zeros
+from timeflow.core.threads import over_rows
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class Graph:
         return connected_components(edges, connection="strong")[1]
 
     def lengths(self, points: Floats) -> Floats:
-        """Measure each edge between the rows of `points`, or between the values of a vector."""
+        """Measure each edge between the rows of `points`."""
         return edge_lengths(self.starts, self.targets, points)
 
     def at_sources(self, values: Floats) -> Floats:
@@ -66,47 +64,26 @@ class Graph:
         return np.repeat(values, self.degrees)
 
 
-def edge_lengths(starts: Ints, targets: Ints, points: Floats) -> Floats:
-    """Measure each entry of a CSR pattern, in the precision of `points`."""
-    lengths = np.empty(len(targets), points.dtype)
-    rows = np.ascontiguousarray(points.reshape(len(points), -1))
-    over_rows(_measure, len(rows), starts, targets, rows, lengths)
+def edge_lengths(
+    starts: Ints, targets: Ints, points: Floats, n_columns: int | None = None, out: Floats | None = None
+) -> Floats:
+    """Measure each entry of a CSR pattern between the rows of `points`, or their first `n_columns`."""
+    lengths = np.empty(len(targets), np.float32) if out is None else out
+    rows = np.ascontiguousarray(points.reshape(len(points), -1), np.float32)
+    over_rows(_measure, len(rows), starts, targets, rows, n_columns or rows.shape[1], lengths)
     return lengths
 
 
-@njit(cache=True, nogil=True, fastmath={"contract", "reassoc"})
-def _measure(start: int, stop: int, starts: Ints, targets: Ints, points: Floats, lengths: Floats) -> None:
+@njit(cache=True, nogil=True)
+def _measure(
+    start: int, stop: int, starts: Ints, targets: Ints, points: Floats, n_columns: int, lengths: Floats
+) -> None:
+    width = points.shape[1]
     for point in range(start, stop):
-        for edge in range(starts[point], starts[point + 1]):
-            target, total = np.uint64(targets[edge]), np.float32(0)
-            for column in range(points.shape[1]):
-                total += (points[point, column] - points[target, column]) ** 2
-            lengths[edge] = np.sqrt(total)
-
-
-class Walk:
-    """A random walk that steps to each neighbour in proportion to that neighbour's weight."""
-
-    def __init__(self, graph: Graph, weights: Floats | None = None) -> None:
-        chances = (np.ones(graph.n_points) if weights is None else weights).astype(np.float32)[graph.targets]
-        chances /= graph.at_sources(np.add.reduceat(chances, graph.starts[:-1]))
-        self._blocks = []
-        for start, stop in pairwise([*range(0, graph.n_points, _ROWS_PER_JOB), graph.n_points]):
-            edges = slice(graph.starts[start], graph.starts[stop])
-            # Set one by one, since the constructor would copy the slices.
-            block = sparse.csr_array((stop - start, graph.n_points), dtype=np.float32)
-            block.data, block.indices = chances[edges], graph.targets[edges]
-            block.indptr = graph.starts[start : stop + 1] - edges.start
-            self._blocks.append((slice(start, stop), block))
-
-    def average(self, values: Floats, steps: int) -> Floats:
-        """Replace each point's row by its mean over where the walk is after `steps` steps."""
-        values = np.ascontiguousarray(values, np.float32)
-        for _ in range(steps):
-            values = self._step(values)
-        return values
-
-    def _step(self, values: Floats) -> Floats:
-        means = np.empty_like(values)
-        in_threads(lambda job: np.copyto(means[job[0]], job[1] @ values), self._blocks)
-        return means
+        for edge in range(np.uint64(starts[point]), np.uint64(starts[point + 1])):
+            squares = zeros()
+            for column in range(0, n_columns, LANES):
+                here = load(points, point * width + column, n_columns - column)
+                offset = load(points, targets[edge] * width + column, n_columns - column) - here
+                squares += offset * offset
+            lengths[edge] = np.sqrt(sum_lanes(squares))

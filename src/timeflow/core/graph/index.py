@@ -1,11 +1,12 @@
 """Nearest-neighbour search: exact for small problems, calibrated to a set recall for large ones.
 
-Points are split into k-means lists. A query scans another list only if the plane between that list's centre
-and its own is closer than some share of the distance to its k-th neighbour so far. That share, the reach,
-is measured on a sample of the queries, so that the recall holds whatever the shape of the data.
+Points are split into k-means lists. A query scans its own list, and then those whose centres are not much
+farther than its own. How much, relative to the distance to its k-th neighbour in its own list, is measured
+on a sample of the queries, so that the recall holds whatever the shape of the data.
 """
 
 from dataclasses import dataclass
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,18 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.graph.scan import FAR, scan
+from timeflow.core.graph.scan import FAR, Lists, merge, no_matches, points_of, scan, squares_of
 from timeflow.core.simd import LANES
 from timeflow.core.threads import in_threads
 
 EXACT_PAIRS = 20_000**2
 _LIST_SIZE = 512
 _BATCH = 512
+_WIDE_BATCH = 2_048  # Several lists' queries, so that a far list is fetched from memory for more than a few.
 _KMEANS_ROUNDS, _KMEANS_POINTS_PER_LIST = 4, 40
 _CALIBRATION_QUERIES = 1_000
-_RECALL_OF_REACH, _RECALL_OF_LISTS = 0.965, 0.998
+_RECALL, _RECALL_OF_LISTS = 0.965, 0.995
+_LEAST_SLACK = 0.05
 
 
 @dataclass(frozen=True)
@@ -37,100 +40,132 @@ class Index:
     """A searchable set of points. Their order must be unrelated to their values: the first seed the lists."""
 
     def __init__(self, points: Floats) -> None:
-        self.n_points = len(points)
+        self.n_points, n_features = points.shape
         self._partitioned = self.n_points > 10 * _LIST_SIZE
         if self._partitioned:
             n_lists = self.n_points // _LIST_SIZE
             centres = kmeans(points[: n_lists * _KMEANS_POINTS_PER_LIST], points[:n_lists])
             centres = centres[_neighborly_order(centres)]
-            used, self._home = np.unique(nearest_centre(centres, points), return_inverse=True)
-            self._centres = centres[used].astype(np.float32)
+            home = nearest_centre(centres, points)
         else:
-            self._home = np.arange(self.n_points) // _LIST_SIZE
-        self._points = points
-        self.order: Ints = np.argsort(self._home, kind="stable").astype(np.int32)
+            home = np.arange(self.n_points) // _LIST_SIZE
+            centres = np.zeros((home[-1] + 1, n_features))
+        self.order: Ints = np.argsort(home, kind="stable").astype(np.int32)
         """The points, list by list: an order in which neighbours lie close together in memory."""
-        self._sizes = np.bincount(self._home)
-        self._starts = np.concatenate([[0], np.cumsum(-(-self._sizes // LANES))])
-        first_places = self._starts[:-1] * LANES - (np.cumsum(self._sizes) - self._sizes)
-        places = np.arange(self.n_points) + np.repeat(first_places, self._sizes)
-        self._point_at = np.zeros(self._starts[-1] * LANES, np.int32)
-        self._point_at[places] = self.order
+        self.points: Floats = points[self.order].astype(np.float32, copy=False)
+        """The points in that order."""
+        sizes = np.bincount(home)
+        centres, sizes = centres[np.flatnonzero(sizes)].astype(np.float32), sizes[sizes > 0]
+        self._home = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+        starts, first_blocks = (np.r_[0, np.cumsum(counts)] for counts in (sizes, -(-sizes // LANES)))
+        places = np.arange(self.n_points) + (first_blocks * LANES - starts)[self._home]
         # Spare places hold a point that is never near.
-        self._blocks = np.full((self._starts[-1], points.shape[1], LANES), FAR, np.float32)
-        self._blocks[places // LANES, :, places % LANES] = points[self.order]
+        blocks = np.full((first_blocks[-1], n_features, LANES), FAR, np.float32)
+        blocks[places // LANES, :, places % LANES] = self.points
+        self._lists = Lists(centres, starts, first_blocks, blocks)
 
     def search(self, queries: Floats, k: int) -> Neighbors:
         """Find the `k` nearest points of each query."""
-        if not self._partitioned or len(queries) * self.n_points <= EXACT_PAIRS:
-            return self._search_all(queries, k)
-        home = self._home if queries is self._points else nearest_centre(self._centres, queries)
-        reach, n_lists = self._calibrate(queries, home, k)
-        by_home = np.argsort(home, kind="stable")
+        if self._is_small(queries):
+            matches = self._exact(queries, k)
+        else:
+            matches = self._approximate(
+                queries, nearest_centre(self._lists.centres, queries), k, mutual=False
+            )
+        return Neighbors(self.order[points_of(matches)], np.sqrt(squares_of(matches)))
+
+    def link(self, k: int) -> Neighbors:
+        """Find the `k` nearest others of each of :attr:`points`, by their numbers in it."""
+        if self._is_small(self.points):
+            matches = self._exact(self.points, k + 1)
+        else:
+            matches = self._approximate(self.points, self._home, k + 1, mutual=True)
+        return Neighbors(points_of(matches)[:, 1:].copy(), np.sqrt(squares_of(matches)[:, 1:]))
+
+    def _is_small(self, queries: Floats) -> bool:
+        return not self._partitioned or len(queries) * self.n_points <= EXACT_PAIRS
+
+    def _exact(self, queries: Floats, k: int) -> Ints:
+        matches, everything = no_matches(len(queries), k), np.arange(len(self._lists.centres))
+        batches = _split(np.arange(len(queries)), _BATCH)
+        in_threads(lambda rows: self._scan_whole(queries, rows, everything, matches), batches)
+        return matches
+
+    def _approximate(self, queries: Floats, home: Ints, k: int, mutual: bool) -> Ints:
+        """Search from the queries' `home` lists.
+
+        If the queries are the points, a comparison can be `mutual` and serve both. A pair is then found if
+        either side looks, which takes a quarter of the comparisons.
+        """
+        matches, by_home = no_matches(len(queries), k), np.argsort(home, kind="stable")
         groups = np.split(by_home, np.flatnonzero(np.diff(home[by_home])) + 1)
-        batches = [part for group in groups for part in np.array_split(group, -(-len(group) // (4 * _BATCH)))]
-        result = _empty_result(len(queries), k)
+        batches = [rows for group in groups for rows in _split(group, _WIDE_BATCH)]
+        in_threads(lambda rows: self._scan_whole(queries, rows, home[rows[:1]], matches), batches)
+
+        radius = squares_of(matches)[:, -1].clip(min=1e-30)
+        slack, n_lists = self._calibrate(queries, home, radius, k, mutual)
+        # Scans read the bounds while merges tighten them. A stale one only lets more offers through.
+        bounds, merging = radius.copy() if mutual else None, Lock()
 
         def search_batch(rows: Ints) -> None:
-            # No list is empty, so k of them hold at least k points.
-            lists = self._lists_around(home[rows[0]], max(n_lists, k))
-            self._scan(queries, rows, lists, self._centres, reach, result)
+            batch, own = np.ascontiguousarray(queries[rows], np.float32), home[rows]
+            reach = (self._to_centre(batch, own) + slack * radius[rows].astype(float)).clip(max=FAR)
+            with merging:
+                found = matches[rows]
+            chosen = self._lists_around(np.unique(own), n_lists)
+            offers = scan(batch, own, reach.astype(np.float32), self._lists, chosen, found, bounds)
+            with merging:
+                if bounds is None:
+                    matches[rows] = found
+                else:
+                    merge(matches, bounds, rows[0], found, offers)
 
-        in_threads(search_batch, batches)
-        return result
+        in_threads(search_batch, _split(by_home, _WIDE_BATCH))
+        return matches
 
-    def _search_all(self, queries: Floats, k: int) -> Neighbors:
-        result = _empty_result(len(queries), k)
-        lists = np.arange(len(self._sizes))
-        # With all centres in one place, no plane parts a query from any list.
-        centres = np.zeros((len(lists), queries.shape[1]), np.float32)
-        batches = [slice(start, start + _BATCH) for start in range(0, len(queries), _BATCH)]
-        in_threads(lambda rows: self._scan(queries, rows, lists, centres, 1, result), batches)
-        return result
+    def _scan_whole(self, queries: Floats, rows: Ints, chosen: Ints, matches: Ints) -> None:
+        batch, found = np.ascontiguousarray(queries[rows], np.float32), matches[rows]
+        nowhere, unlimited = np.full(len(rows), -1, np.int32), np.full(len(rows), np.inf, np.float32)
+        scan(batch, nowhere, unlimited, self._lists, chosen.astype(np.intp), found, None)
+        matches[rows] = found
 
-    def _scan(
-        self,
-        queries: Floats,
-        rows: Ints | slice,
-        lists: Ints,
-        centres: Floats,
-        reach: float,
-        result: Neighbors,
-    ) -> None:
-        batch = np.array(queries[rows], np.float32, order="C")
-        part = _empty_result(len(batch), result.indices.shape[1])
-        scan(
-            batch, lists, centres, np.float32(reach), self._blocks, self._starts, part.indices, part.distances
-        )
-        result.indices[rows], result.distances[rows] = self._point_at[part.indices], np.sqrt(part.distances)
-
-    def _to_centres(self, home: int) -> Floats:
-        return cdist(self._centres[[home]], self._centres, "sqeuclidean")[0]
-
-    def _lists_around(self, home: int, count: int) -> Ints:
-        """Find the lists whose centres are nearest to `home`'s, nearest first."""
-        distances = self._to_centres(home)
-        nearest = np.argpartition(distances, min(count, len(distances)) - 1)[:count]
-        return nearest[np.argsort(distances[nearest])]
-
-    def _calibrate(self, queries: Floats, home: Ints, k: int) -> tuple[float, int]:
-        """Find the reach and the number of lists that let sampled queries find their true neighbours."""
+    def _calibrate(
+        self, queries: Floats, home: Ints, radius: Floats, k: int, mutual: bool
+    ) -> tuple[float, int]:
+        """Find the slack and the number of lists that let sampled queries find their true neighbours."""
         sample = np.arange(0, len(queries), max(1, len(queries) // _CALIBRATION_QUERIES))
-        truth = self._search_all(queries[sample], k)
-        own, theirs = self._centres[home[sample]][:, None], self._centres[self._home[truth.indices]]
-        gaps = np.maximum(np.linalg.norm(theirs - own, axis=2), 1e-30)
-        to_planes = gaps / 2 - ((theirs - own) * (queries[sample, None] - own)).sum(axis=2) / gaps
-        reaches = to_planes / np.maximum(truth.distances[:, -1:], 1e-15)
-        ranks = [
-            (distances < distances[self._home[found], None]).sum(axis=1)
-            for distances, found in zip(map(self._to_centres, home[sample]), truth.indices, strict=True)
-        ]
-        reach = max(float(np.quantile(reaches, _RECALL_OF_REACH)), 0.05)
-        return reach, max(int(np.quantile(ranks, _RECALL_OF_LISTS)) + 1, 32)
+        truth = points_of(self._exact(queries[sample], k))[:, int(mutual) :]
+
+        def slack_needed(rows: Ints, other: Ints) -> Floats:
+            detour = self._to_centre(queries[rows], other) - self._to_centre(queries[rows], home[rows])
+            return detour / radius[rows].astype(float)
+
+        needed = slack_needed(sample[:, None], self._home[truth])
+        if mutual:
+            needed = np.minimum(needed, slack_needed(truth, home[sample, None]))
+        ranks = np.empty_like(truth)
+        for row, own in enumerate(home[sample]):
+            (distances,) = self._between_centres(own[None])
+            ranks[row] = (distances < distances[self._home[truth[row]], None]).sum(axis=1)
+        # No list is empty, so k of them hold at least k points.
+        n_lists = max(int(np.quantile(ranks, _RECALL_OF_LISTS)) + 1, 32, k)
+        return max(np.quantile(np.where(ranks < n_lists, needed, np.inf), _RECALL), _LEAST_SLACK), n_lists
+
+    def _to_centre(self, cells: Floats, lists: Ints) -> Floats:
+        return np.square(cells - self._lists.centres[lists]).sum(axis=-1)
+
+    def _between_centres(self, homes: Ints) -> Floats:
+        return cdist(self._lists.centres[homes], self._lists.centres, "sqeuclidean")
+
+    def _lists_around(self, homes: Ints, count: int) -> Ints:
+        """Join the `count` lists that are nearest to each of the `homes`, nearest first."""
+        distances = self._between_centres(homes)
+        nearest = np.unique(np.argpartition(distances, min(count, distances.shape[1]) - 1)[:, :count])
+        return nearest[np.argsort(distances[:, nearest].min(axis=0))]
 
 
-def _empty_result(n_queries: int, k: int) -> Neighbors:
-    return Neighbors(np.zeros((n_queries, k), np.int32), np.full((n_queries, k), FAR, np.float32))
+def _split(rows: Ints, size: int) -> list[Ints]:
+    return np.array_split(rows, -(-len(rows) // size))
 
 
 def nearest_centre(centres: Floats, points: Floats) -> Ints:

@@ -1,91 +1,185 @@
 """The compiled scan of an index's lists for the points nearest to some queries.
 
-A list is stored in blocks, feature by feature, so that one SIMD instruction serves many points.
+A list is stored in blocks, feature by feature, so that one SIMD instruction serves many points. A match is
+one integer, with a squared distance's bits above a point's number. Matches sort by distance and then by
+point, so the nearest are the same in whatever order they are found.
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.simd import LANES, add_square, below, lane, load, zeros
+from timeflow.core.simd import LANES, at_most, lane, load, prefetch, zeros
 
 FAR = np.float32(1e30)
+_ANY_POINT = 2**31 - 1
+
+
+class Lists(NamedTuple):
+    """List i has the points from ``starts[i]`` on, in the `blocks` from ``first_blocks[i]`` on."""
+
+    centres: Floats
+    starts: Ints
+    first_blocks: Ints
+    blocks: Floats
+
+
+def no_matches(n_queries: int, k: int) -> Ints:
+    """Make rows of matches that any point displaces."""
+    return np.full((n_queries, k), int(FAR.view(np.int32)) << 32 | _ANY_POINT)
+
+
+def points_of(matches: Ints) -> Ints:
+    """View the points' numbers."""
+    return matches.view(np.int32)[:, ::2]
+
+
+def squares_of(matches: Ints) -> Floats:
+    """View the squared distances."""
+    return matches.view(np.float32)[:, 1::2]
 
 
 @njit(cache=True, nogil=True)
 def scan(
     queries: Floats,
-    lists: Ints,
-    centres: Floats,
-    reach: float,
-    blocks: Floats,
-    starts: Ints,
-    found: Ints,
-    squared: Floats,
-) -> None:
-    """Fill `found` and `squared` (queries × k) with the nearest points in `lists`, nearest first.
+    home: Ints,
+    reach: Floats,
+    lists: Lists,
+    chosen: Ints,
+    matches: Ints,
+    bounds: Floats | None,
+) -> Ints:
+    """Improve each query's `matches`, nearest first, with the points of the `chosen` lists.
 
-    List i has the blocks from ``starts[i]`` to ``starts[i + 1]``, and points are numbered by their place
-    in `blocks`. Queries belong to ``lists[0]``. One skips another list if the plane between the two
-    `centres` is farther than `reach` times its k-th nearest point so far.
+    A query skips its `home`, and lists whose centres are beyond the squared distance `reach`.
+    It may in turn be near a point: within the squared distance that `bounds` has for it. Such
+    offers are returned, as rows of the point and its match with the query.
     """
+    centres, starts, first_blocks, blocks = lists
     n_queries, n_features = queries.shape
-    last = found.shape[1] - 1
-    radius = np.full(n_queries, FAR, np.float32)
-    asking = np.empty(n_queries + 1, np.uint64)
-    home = centres[lists[0]]
-    offsets, to_plane = np.ascontiguousarray((queries - home).T), np.zeros(n_queries, np.float32)
-    for other in lists:
-        _measure_to_plane(offsets, centres[other] - home, to_plane)
-        n_asking = 0
-        for query in range(n_queries):
-            asking[n_asking] = query
-            n_asking += to_plane[query] <= reach * radius[query]
+    by_feature = np.zeros((-(-n_queries // LANES), n_features, LANES), np.float32)
+    for query in range(n_queries):
+        by_feature[query // LANES, :, query % LANES] = queries[query]
+    asking = np.empty(n_queries + 3, np.uint64)
+    offers, n_offers = np.empty((0, 2), np.int64), 0
+    for other in chosen:
+        n_asking = _find_askers(by_feature, home, reach, centres, other, asking)
+        asking[n_asking : n_asking + 3] = asking[max(n_asking - 1, 0)]
         # Four queries at a time, so that each point is loaded a quarter as often.
         for i in range(0, n_asking, 4):
-            end = n_asking - 1
-            a, b, c, d = asking[i], asking[min(i + 1, end)], asking[min(i + 2, end)], asking[min(i + 3, end)]
-            for block in range(starts[other], starts[other + 1]):
+            if bounds is not None and len(offers) < n_offers + 4 * (starts[other + 1] - starts[other]):
+                spare = np.empty((n_offers + 32 * (starts[other + 1] - starts[other]), 2), np.int64)
+                offers = np.concatenate((offers[:n_offers], spare))
+            a, b, c, d = asking[i], asking[i + 1], asking[i + 2], asking[i + 3]
+            for block in range(first_blocks[other], first_blocks[other + 1]):
                 to_a = to_b = to_c = to_d = zeros()
                 for feature in range(np.uint64(n_features)):
-                    points = load(blocks, (block * n_features + np.intp(feature)) * LANES)
-                    to_a = add_square(to_a, points, queries[a, feature])
-                    to_b = add_square(to_b, points, queries[b, feature])
-                    to_c = add_square(to_c, points, queries[c, feature])
-                    to_d = add_square(to_d, points, queries[d, feature])
-                _keep_nearest(to_a, block, a, found, squared)
+                    values = load(blocks, (block * n_features + np.intp(feature)) * LANES, LANES)
+                    to_a += _square(values - queries[a, feature])
+                    to_b += _square(values - queries[b, feature])
+                    to_c += _square(values - queries[c, feature])
+                    to_d += _square(values - queries[d, feature])
+                first = starts[other] + (block - first_blocks[other]) * LANES
+                n_offers = _collect(to_a, first, a, matches, bounds, offers, n_offers)
                 if b != a:
-                    _keep_nearest(to_b, block, b, found, squared)
+                    n_offers = _collect(to_b, first, b, matches, bounds, offers, n_offers)
                 if c != b:
-                    _keep_nearest(to_c, block, c, found, squared)
+                    n_offers = _collect(to_c, first, c, matches, bounds, offers, n_offers)
                 if d != c:
-                    _keep_nearest(to_d, block, d, found, squared)
-        for i in range(n_asking):
-            radius[asking[i]] = np.sqrt(squared[asking[i], last])
+                    n_offers = _collect(to_d, first, d, matches, bounds, offers, n_offers)
+    return offers[:n_offers]
 
 
-@njit(cache=True, nogil=True, fastmath={"contract"})
-def _measure_to_plane(offsets: Floats, other_centre: Floats, to_plane: Floats) -> None:
-    """Measure from `offsets`, features × queries, to the plane halfway to `other_centre`."""
-    gap = np.sqrt(np.sum(other_centre * other_centre))
-    to_plane[:] = gap / 2
-    for feature in range(len(offsets)):
-        direction = other_centre[feature] / gap if gap else gap
-        for query in range(len(to_plane)):
-            to_plane[query] -= direction * offsets[feature, query]
+@njit(cache=True, nogil=True)
+def merge(matches: Ints, bounds: Floats, first_query: int, found: Ints, offers: Ints) -> None:
+    """Take in what a scan `found` for the points from `first_query` on, and what it offers to others."""
+    for query in range(len(found)):
+        for match in found[query]:
+            _admit(matches, bounds, first_query + query, match)
+    for i in range(len(offers)):
+        soon = offers[min(i + 16, len(offers) - 1), 0]
+        prefetch(bounds, soon)
+        prefetch(matches, soon * matches.shape[1])
+        prefetch(matches, (soon + 1) * matches.shape[1] - 1)
+        _admit(matches, bounds, offers[i, 0], offers[i, 1] + first_query)
 
 
 @njit(cache=True, nogil=True, forceinline=True)
-def _keep_nearest(measured: object, block: int, query: int, found: Ints, squared: Floats) -> None:
-    last = np.uint64(found.shape[1] - 1)
-    one = np.uint64(1)
-    closer = below(measured, squared[query, last])
-    while closer:
-        position = trailing_zeros(closer)
-        value, slot = lane(measured, position), last
-        while slot > 0 and squared[query, slot - one] > value:
-            squared[query, slot], found[query, slot] = squared[query, slot - one], found[query, slot - one]
-            slot -= one
-        squared[query, slot], found[query, slot] = value, block * LANES + position
-        closer &= (closer - 1) & below(measured, squared[query, last])
+def _find_askers(
+    by_feature: Floats, home: Ints, reach: Floats, centres: Floats, other: int, asking: Ints
+) -> int:
+    """List the queries that scan the `other` list, and count them."""
+    n_asking, n_features = 0, centres.shape[1]
+    for first in range(0, len(reach), LANES):
+        squares = zeros()
+        for feature in range(n_features):
+            values = load(by_feature, first * n_features + feature * LANES, LANES)
+            squares += _square(values - centres[other, feature])
+        count = min(LANES, len(reach) - first)
+        near = at_most(squares, load(reach, first, count)) & ((1 << count) - 1)
+        while near:
+            asking[n_asking] = query = first + trailing_zeros(near)
+            n_asking += home[query] != other
+            near &= near - 1
+    return n_asking
+
+
+@njit(cache=True, nogil=True, forceinline=True)
+def _collect(
+    squares: Any, first: int, query: int, matches: Ints, bounds: Floats | None, offers: Ints, n_offers: int
+) -> int:
+    """Keep the near ones of a block's points, and offer the query to those that it is near."""
+    near = at_most(squares, _square_of(matches[query, -1]))
+    while near:
+        position = trailing_zeros(near)
+        _insert(matches, query, _match(lane(squares, position), first + position))
+        near &= (near - 1) & at_most(squares, _square_of(matches[query, -1]))
+    if bounds is not None:
+        near = at_most(squares, load(bounds, first, min(LANES, len(bounds) - first)))
+        while near:
+            position = trailing_zeros(near)
+            offers[n_offers, 0], offers[n_offers, 1] = (
+                first + position,
+                _match(lane(squares, position), query),
+            )
+            n_offers += 1
+            near &= near - 1
+    return n_offers
+
+
+@njit(cache=True, nogil=True, forceinline=True)
+def _admit(matches: Ints, bounds: Floats, row: int, match: int) -> None:
+    if _square_of(match) <= bounds[row]:
+        _insert(matches, row, match)
+        bounds[row] = _square_of(matches[row, -1])
+
+
+@njit(cache=True, nogil=True, forceinline=True)
+def _insert(matches: Ints, row: int, match: int) -> None:
+    """Keep a row sorted and free of repeats, without a branch that the processor would have to guess."""
+    is_new = True
+    for slot in range(matches.shape[1]):
+        is_new &= matches[row, slot] != match
+    if is_new:
+        carried = -1
+        for slot in range(matches.shape[1]):
+            former = matches[row, slot]
+            matches[row, slot], carried = min(former, max(carried, match)), former
+
+
+@njit(cache=True, nogil=True, forceinline=True)
+def _match(square: float, point: int) -> int:
+    return np.int64(np.float32(square).view(np.int32)) << 32 | np.int64(point)
+
+
+@njit(cache=True, nogil=True, forceinline=True)
+def _square_of(match: int) -> float:
+    return np.int32(match >> 32).view(np.float32)
+
+
+@njit(cache=True, nogil=True, forceinline=True)
+def _square(values: Any) -> Any:
+    return values * values

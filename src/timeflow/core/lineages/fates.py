@@ -6,7 +6,8 @@ import numpy as np
 from scipy.special import expit
 
 from timeflow.core.arrays import Floats, Ints, Mask
-from timeflow.core.graph.graph import Graph, Walk
+from timeflow.core.graph.graph import Graph
+from timeflow.core.graph.walk import Walk
 from timeflow.core.lineages.attachment import attach
 from timeflow.core.lineages.branching import Branching, Segment, find_branching
 from timeflow.core.lineages.states import States, find_states

@@ -8,8 +8,9 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from timeflow.core.arrays import Floats, Ints, Mask
-from timeflow.core.graph.graph import Graph, Walk
+from timeflow.core.graph.graph import Graph
 from timeflow.core.graph.index import group_means, kmeans, nearest_centre
+from timeflow.core.graph.walk import Walk
 from timeflow.core.rows import row_hashes
 
 _MAX_STATES, _CELLS_PER_STATE, _FEWEST_CELLS = 300, 25, 5

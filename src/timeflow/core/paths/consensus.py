@@ -11,10 +11,11 @@ from functools import partial
 from typing import Literal
 
 import numpy as np
-from numba import njit
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.graph.graph import Graph, Walk
+from timeflow.core.graph.graph import Graph, edge_lengths
+from timeflow.core.graph.pricing import Pricing
+from timeflow.core.graph.walk import Walk
 from timeflow.core.paths.ordering import Ordering, step_lengths
 from timeflow.core.paths.scaling import unit_scale
 from timeflow.core.paths.tree import Tree, shortest_paths
@@ -84,31 +85,31 @@ def consensus_ordering(
 
     lengths: list[Floats] = []
     state, done = np.column_stack([points, density, crowding]), 0
+    edges = np.empty(len(graph.targets), np.float32)
     with progress_bar("Growing path trees", len(recipe.scales)) as bar:
         for scale in recipe.scales:
-            denoised = None  # Frees the last scale's edges.
-            for _ in range(done, scale):
-                state = walk.average(state, 1)
-            done = scale
-            denoised = _Denoised(graph, state)
+            state, done = walk.smooth(state, scale - done), scale
+            denoised = _Denoised(graph, state, edges)
             luck = [recipe.chance * _noise(identities, len(lengths) + i) for i in range(len(recipe.routes))]
             grown = in_threads(partial(denoised.grow, sources), zip(recipe.routes, luck, strict=True))
             lengths += [length for _, length in grown]
             bar.update()
-    assert denoised is not None
-    costs = denoised.costs(recipe.routes[0], luck[0])
+    costs = denoised.pricing(recipe.routes[0], luck[0]).costs(graph.starts, graph.targets, edges)
     del state, denoised
 
     # Denoising shortens paths, so the trees are brought to one scale before they vote.
     sizes = np.array([max(length.mean(), 1e-30) for length in lengths])
-    votes = np.column_stack(lengths) * (sizes.mean() / sizes).astype(np.float32)
-    votes = walk.average(votes, recipe.smoothing)
+    votes = np.column_stack(lengths)
+    del lengths
+    votes *= (sizes.mean() / sizes).astype(np.float32)
+    votes = walk.smooth(votes, recipe.smoothing)
     length = votes.mean(axis=1, dtype=np.float64)
     # All trees share a cell's measurement noise, which costs more time where the pace is slow.
     local_spacing, local_density = walk.average(np.column_stack([spacing, density]), 4).T
     dwell = np.mean([route.dwell for route in recipe.routes])
     noise = _NOISE_PER_SPACING * local_spacing * np.exp(dwell * local_density)
-    sd = np.sqrt(votes.var(axis=1) + noise**2, dtype=np.float64)
+    votes -= length[:, None]
+    sd = np.sqrt(np.einsum("ij,ij->i", votes, votes) / votes.shape[1] + noise**2, dtype=np.float64)
     length[roots] = sd[roots] = 0
     time, unit = unit_scale(length)
     return Ordering(length, time, np.minimum(sd / unit, 0.5), grown[0][0], costs)
@@ -125,7 +126,7 @@ def _standardised(values: Floats) -> Floats:
 def _noise(identities: Ints, tree: int) -> Floats:
     """Turn hashes into uniform noise of variance 1, different for each tree."""
     odd = np.random.default_rng(tree).integers(2**63, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
-    return ((identities * odd / 2.0**64 - 0.5) * 12**0.5).astype(np.float32)
+    return ((identities * odd).astype(np.float32) / np.float32(2**64) - 0.5) * 12**0.5
 
 
 def _core_of(roots: Ints, graph: Graph) -> Ints:
@@ -139,36 +140,26 @@ def _core_of(roots: Ints, graph: Graph) -> Ints:
 
 
 class _Denoised:
-    """The cells at one scale. `state` has their markers, and in its last two columns density and crowding."""
+    """The cells at one scale. `state` has their markers, and in its last two columns density and crowding.
 
-    def __init__(self, graph: Graph, state: Floats) -> None:
-        self.graph, self.points = graph, np.ascontiguousarray(state[:, :-2])
-        self.density, self.crowding = state[:, -2].copy(), _standardised(state[:, -1])
+    The edges' lengths are written to `lengths`, which all scales share since it is so large.
+    """
+
+    def __init__(self, graph: Graph, state: Floats, lengths: Floats) -> None:
+        self.edges, self.state, self.n_markers = (graph.starts, graph.targets), state, state.shape[1] - 2
+        self.density, self.crowding = state[:, -2].copy(), _standardised(state[:, -1].copy())
         # Edges' lengths and changes in density count relative to their means.
         self.relief = state[:, -2] + state[:, -1]
-        self.relief /= max(graph.lengths(self.relief).mean(), 1e-30)
-        self.lengths = graph.lengths(self.points)
+        self.relief /= max(edge_lengths(*self.edges, self.relief, out=lengths).mean(), 1e-30)
+        self.lengths = edge_lengths(*self.edges, state, self.n_markers, out=lengths)
         self.lengths /= max(self.lengths.mean(), 1e-30)
 
-    def costs(self, route: Route, luck: Floats) -> Floats:
+    def pricing(self, route: Route, luck: Floats) -> Pricing:
         tolls = np.exp((luck - route.ridge * self.crowding) / 2)
-        edges = self.graph.starts, self.graph.targets, self.lengths
-        return _price(*edges, np.column_stack([route.contour * self.relief, tolls]), route.power)
+        return Pricing(route.contour * self.relief, tolls, _LEAST_STEP, route.power)
 
     def grow(self, sources: Ints, job: tuple[Route, Floats]) -> tuple[Tree, Floats]:
-        tree = shortest_paths(self.graph.starts, self.graph.targets, self.costs(*job), sources)
+        tree = shortest_paths(*self.edges, self.lengths, sources, self.pricing(*job))
         slowness = np.exp(job[0].dwell / 2 * (self.density + self.density[tree.parents]))
-        return tree, tree.accumulate(step_lengths(tree, self.points) * slowness).astype(np.float32)
-
-
-@njit(cache=True, nogil=True)
-def _price(starts: Ints, targets: Ints, lengths: Floats, reliefs_and_tolls: Floats, power: int) -> Floats:
-    costs = np.empty_like(lengths)
-    for point in range(len(starts) - 1):
-        relief, toll = reliefs_and_tolls[point, 0], reliefs_and_tolls[point, 1]
-        for edge in range(np.uint64(starts[point]), np.uint64(starts[point + 1])):
-            target = np.uint64(targets[edge])
-            step = lengths[edge] + abs(relief - reliefs_and_tolls[target, 0]) + np.float32(_LEAST_STEP)
-            step *= toll * reliefs_and_tolls[target, 1]
-            costs[edge] = step * (step if power > 1 else 1) * (step if power > 2 else 1)
-    return costs
+        steps = step_lengths(tree, self.state, self.n_markers) * slowness
+        return tree, tree.accumulate(steps).astype(np.float32)

@@ -20,6 +20,6 @@ class Ordering:
     costs: Floats
 
 
-def step_lengths(tree: Tree, points: Floats) -> Floats:
+def step_lengths(tree: Tree, points: Floats, n_columns: int | None = None) -> Floats:
     """Measure from each point to its parent."""
-    return edge_lengths(np.arange(len(points) + 1, dtype=np.int32), tree.parents, points)
+    return edge_lengths(np.arange(len(points) + 1, dtype=np.int32), tree.parents, points, n_columns)

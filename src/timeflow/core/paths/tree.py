@@ -1,14 +1,18 @@
 """Shortest-path trees, and sums along them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numba import njit
 
 from timeflow.core.arrays import Floats, Ints
+from timeflow.core.graph.pricing import Pricing, cost
+from timeflow.core.simd import prefetch
 
 _ARITY = 4  # A wide heap is shallow, and a node's children share a cache line.
-_UNSEEN, _SETTLED = -1, -2
+_UNSEEN = -1
+_BY_LENGTH = Pricing()
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,17 @@ class Tree:
         return _accumulate(self.parents, self.order, steps)
 
 
-def shortest_paths(starts: Ints, targets: Ints, costs: Floats, roots: Ints) -> Tree:
+def shortest_paths(
+    starts: Ints, targets: Ints, lengths: Floats, roots: Ints, pricing: Pricing = _BY_LENGTH
+) -> Tree:
     """Run Dijkstra's algorithm from all `roots` at once, on a CSR graph in which they reach every point."""
-    return Tree(*_dijkstra(starts, targets, costs, np.unique(roots).astype(np.int32)))
+    n_points = len(starts) - 1
+    # Made here, since NumPy asks for huge pages and numba does not.
+    parents, order = np.arange(n_points, dtype=np.int32), np.empty(n_points, np.int32)
+    heap = np.zeros(n_points), np.empty(n_points, np.int32), np.full(n_points, _UNSEEN, np.int32)
+    sources = np.unique(roots).astype(np.int32)
+    n_reached = _dijkstra(starts, targets, lengths, *pricing.packed(n_points), sources, *heap, parents, order)
+    return Tree(parents, order[:n_reached])
 
 
 @njit(cache=True, nogil=True)
@@ -38,28 +50,47 @@ def _accumulate(parents: Ints, order: Ints, steps: Floats) -> Floats:
 
 
 @njit(cache=True, nogil=True)
-def _dijkstra(starts: Ints, targets: Ints, costs: Floats, roots: Ints) -> tuple[Ints, Ints]:
-    n_points = len(starts) - 1
-    reached = np.full(n_points, np.inf)
-    parents, order = np.arange(n_points).astype(np.int32), np.empty(n_points, np.int32)
-    keys, queued = np.zeros(n_points), np.empty(n_points, np.int32)
-    place = np.full(n_points, _UNSEEN, np.int32)
+def _dijkstra(
+    starts: Ints,
+    targets: Ints,
+    lengths: Floats,
+    points: Any,
+    base: float,
+    power: int,
+    roots: Ints,
+    keys: Floats,
+    queued: Ints,
+    place: Ints,
+    parents: Ints,
+    order: Ints,
+) -> int:
     size = n_settled = 0
     for root in roots:
-        reached[root], queued[size], place[root] = 0, root, size
+        points[root].reached, queued[size], place[root] = 0, root, size
         size += 1
     while size:
-        point = queued[0]
-        order[n_settled], place[point] = point, _SETTLED
+        point = order[n_settled] = queued[0]
         n_settled += 1
         size -= 1
+        edges = range(np.uint64(starts[point]), np.uint64(starts[point + 1]))
+        # Memory is asked for early: this point's neighbours now, and then the edges of the likely next.
+        for edge in edges:
+            prefetch(points, targets[edge])
         if size:
             _sink(keys, queued, place, size)
-        so_far = reached[point]
-        for edge in range(starts[point], starts[point + 1]):
-            target, total = targets[edge], so_far + costs[edge]
-            if total < reached[target]:
-                reached[target], parents[target] = total, point
+            for edge in range(starts[queued[0]], starts[queued[0]] + 33, 16):
+                prefetch(targets, edge)
+                prefetch(lengths, edge)
+            for slot in range(1, min(size, 1 + _ARITY)):
+                prefetch(starts, queued[slot])
+                prefetch(points, queued[slot])
+        here = points[point]
+        for edge in edges:
+            target = targets[edge]
+            there = points[np.uint64(target)]
+            total = here.reached + cost(lengths[edge], here, there, base, power)
+            if total < there.reached:
+                there.reached, parents[target] = total, point
                 slot = place[target]
                 if slot == _UNSEEN:
                     slot = size
@@ -69,10 +100,10 @@ def _dijkstra(starts: Ints, targets: Ints, costs: Floats, roots: Ints) -> tuple[
                     keys[slot], queued[slot], place[queued[above]] = keys[above], queued[above], slot
                     slot = above
                 keys[slot], queued[slot], place[target] = total, target, slot
-    return parents, order[:n_settled]
+    return n_settled
 
 
-@njit(cache=True, nogil=True, inline="always")
+@njit(cache=True, nogil=True, forceinline=True)
 def _sink(keys: Floats, queued: Ints, place: Ints, size: int) -> None:
     """Refill the top of the heap with the entry just past its end."""
     key, point, slot = keys[size], queued[size], 0

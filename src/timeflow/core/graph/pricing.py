@@ -1,0 +1,49 @@
+"""Turn the lengths of edges into costs."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import njit
+
+from timeflow.core.arrays import Floats, Ints
+from timeflow.core.threads import over_rows
+
+# What an edge needs to know of its target lies together, to be fetched at once.
+_POINT = np.dtype([("reached", np.float64), ("relief", np.float32), ("toll", np.float32)])
+
+
+class Pricing(NamedTuple):
+    """An edge costs ((length + |Δ relief| + base) · the tolls at both ends) ** power."""
+
+    relief: Floats | float = 0.0
+    toll: Floats | float = 1.0
+    base: float = 0.0
+    power: int = 1
+
+    def costs(self, starts: Ints, targets: Ints, lengths: Floats) -> Floats:
+        """Turn the `lengths` of a CSR graph into costs, in place."""
+        over_rows(_price, len(starts) - 1, starts, targets, lengths, *self.packed(len(starts) - 1))
+        return lengths
+
+    def packed(self, n_points: int) -> tuple[np.ndarray, np.float32, int]:
+        """Give the points' records, none of them reached, and the other two terms."""
+        points = np.empty(n_points, _POINT)
+        points["reached"], points["relief"], points["toll"] = np.inf, self.relief, self.toll
+        return points, np.float32(self.base), self.power
+
+
+@njit(cache=True, nogil=True, forceinline=True)
+def cost(length: float, one: Any, other: Any, base: float, power: int) -> float:
+    """Price an edge between two points' records."""
+    step = (length + abs(one.relief - other.relief) + base) * (one.toll * other.toll)
+    unit = np.float32(1)
+    return step * (step if power > 1 else unit) * (step if power > 2 else unit)
+
+
+@njit(cache=True, nogil=True)
+def _price(
+    start: int, stop: int, starts: Ints, targets: Ints, lengths: Floats, points: Any, base: float, power: int
+) -> None:
+    for point in range(start, stop):
+        for edge in range(starts[point], starts[point + 1]):
+            lengths[edge] = cost(lengths[edge], points[point], points[targets[edge]], base, power)
