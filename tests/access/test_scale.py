@@ -33,3 +33,14 @@ def test_no_prepared_data_set_is_refused(data_dir, folder):
     assert paths
     for adata in map(tf.read, paths):
         assert read_features(adata, Source()).values.shape == adata.shape
+
+
+def test_files_that_were_scaled_apart_are_refused(tmp_path):
+    values = tf.datasets.simulated_marrow(400).to_df()
+    for name, part in {"a": values[:200], "b": values[200:]}.items():
+        part.to_csv(tmp_path / f"{name}.csv")
+    apart = [tf.pp.scale(tf.read(path), copy=True) for path in tmp_path.iterdir()]
+    with pytest.raises(ValueError, match="scaled one by one"):
+        read_features(anndata.concat(apart), Source())
+    joint = tf.pp.scale(tf.read(tmp_path), copy=True)
+    assert len(read_features(anndata.concat([joint[:200], joint[200:]]), Source()).values) == 400

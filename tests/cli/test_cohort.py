@@ -62,9 +62,10 @@ def test_a_bad_file_is_reported_and_a_second_run_resumes(study):
     assert pd.read_csv(out / "projection.csv")["file"].tolist() == [f"P{i}" for i in range(6)]
 
 
-def test_a_folder_is_no_reference(study, tmp_path, capsys):
-    assert run("project", study / "fcs", "--reference", study / "healthy", "--out", tmp_path) == 1
-    assert "is a folder. Name the file" in capsys.readouterr().err
+def test_the_references_folder_will_do(study, tmp_path, capsys):
+    assert run("project", study / "fcs/P0.fcs", "--reference", study / "healthy", "--out", tmp_path) == 0
+    assert run("project", study / "fcs/P0.fcs", "--reference", study / "fcs", "--out", tmp_path) == 1
+    assert "reference.tfref does not exist. Name the file" in capsys.readouterr().err
 
 
 def test_the_fcs_files_get_the_time(study):

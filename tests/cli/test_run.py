@@ -141,3 +141,15 @@ def test_a_mistake_gives_one_message(timeflow, tubes, tmp_path, arguments, messa
     assert messages.count("\n") == 1
     assert message in messages
     assert listing(tmp_path) == []
+
+
+def test_other_markers_get_trends_and_files_of_an_earlier_run_are_pointed_out(timeflow, tubes, tmp_path):
+    (tmp_path / "fcs").mkdir()
+    (tmp_path / "fcs/old.fcs").touch()
+    options = ["--root", "CD34 high", "--markers", "CD34", "CD15", "--out", tmp_path]
+    status, _, messages = timeflow("run", tubes / "a.fcs", *options)
+    assert status == 0
+    assert "on another scale: old" in messages
+    result = tf.read(tmp_path / "result.h5ad")
+    assert list(result.uns["timeflow"]["features"]) == ["CD34", "CD15"]
+    assert "CD16" in set(result.uns["timeflow_trends"]["ranking"]["marker"])

@@ -75,6 +75,18 @@ def test_extending_replaces_a_channel_and_never_a_file(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.fcs", "b.fcs"]
 
 
+def test_a_column_of_obs_finds_its_events_by_name(tmp_path):
+    adata = tf.read([write_fcs(tmp_path / name, flow_events(3), FLOW_PANEL) for name in ("a.fcs", "b.fcs")])
+    adata.obs["score"] = np.arange(6.0)
+    channels = {"score": adata.obs["score"].iloc[[5, 0, 3]]}
+    with pytest.raises(ValueError, match="missing="):
+        tf.io.extend_fcs(tmp_path / "b.fcs", tmp_path / "c.fcs", channels)
+    with pytest.raises(ValueError, match="holds text"):
+        tf.io.extend_fcs(tmp_path / "b.fcs", tmp_path / "c.fcs", {"sample": adata.obs["sample"]})
+    tf.io.extend_fcs(tmp_path / "b.fcs", tmp_path / "c.fcs", channels, missing=9)
+    assert all_channels(tmp_path / "c.fcs")[:, -1].tolist() == [3, 9, 5]
+
+
 @given(
     st.lists(st.sampled_from([8, 16, 24, 32, 64]), min_size=1, max_size=5), st.booleans(), st.integers(0, 9)
 )

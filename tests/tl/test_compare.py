@@ -166,3 +166,15 @@ def test_projected_cells_that_lost_their_record_are_refused():
     with pytest.raises(ValueError, match="uns_merge"):
         compare(anndata.concat(halves), "group")
     assert len(compare(anndata.concat(halves, uns_merge="same"), "group", control="well")["findings"])
+
+
+def test_a_condition_that_is_spelled_two_ways_is_refused():
+    adata = simple([0] * 6)
+    adata.obs.loc[adata.obs["sample"] == 0, "group"] = "A "
+    with pytest.raises(ValueError, match="differ only in case or spaces"):
+        compare(adata, "group")
+
+
+def test_the_references_own_donors_are_pointed_out(caplog):
+    compare(tf.tl.project(healthy(), reference(), copy=True), reference=reference())
+    assert "compared with themselves" in caplog.text

@@ -77,6 +77,17 @@ def test_mislabelled_cells_in_a_root_population_start_no_false_origin(marrow):
     assert accuracy(obs[~strays]) > 0.9
 
 
+def test_an_island_of_roots_is_the_origin_and_no_lineage():
+    adata = tf.datasets.simulated_marrow(1_000, n_lineages=1)
+    first = (adata.obs["true_time"].rank() <= 60).to_numpy()
+    adata.X[first, 0] += 3
+    roots = first | (adata.obs["true_time"].rank() == 900)
+    tf.tl.pseudotime(adata, roots)
+    tf.tl.lineages(adata)
+    assert accuracy(adata.obs[~roots]) > 0.95
+    assert (adata.uns["timeflow_lineages"]["terminals"]["pseudotime"] > 0.5).all()
+
+
 @pytest.mark.parametrize("n_cells", [10, 40, 200])
 def test_few_cells_are_ordered(n_cells):
     assert accuracy(ordered(tf.datasets.simulated_marrow(n_cells, n_lineages=1))) > 0.8

@@ -122,3 +122,11 @@ def test_a_population_left_out_of_real_marrow_is_novel(data_dir):
     tf.tl.project(new, tf.Reference.from_adata(known))
     novelty, absent = new.obs["timeflow_novelty"], new.obs["stage"] == "NK"
     assert auc(novelty[~absent], novelty[absent]) > 0.95
+
+
+def test_trends_follow_the_values_that_were_placed():
+    adata = place(patient(1))
+    along = {"markers": "CD16", "lineages": False, "copy": True}
+    default, placed = (tf.tl.trends(adata, **along, layer=layer) for layer in (None, "timeflow_markers"))
+    assert not np.allclose(adata.X, adata.layers["timeflow_markers"])
+    assert default.varm["timeflow_trends"].equals(placed.varm["timeflow_trends"])

@@ -192,3 +192,13 @@ def test_a_small_lineage_is_skipped_unless_it_was_named():
     assert set(adata.uns["timeflow_trends"]["ranking"]["lineage"]) == {"Mono"}
     with pytest.raises(ValueError, match="Ery has 5"):
         tf.tl.trends(adata, lineages=["Mono", "Ery"])
+
+
+def test_a_prefix_finds_its_own_pseudotime_and_raw_counts_are_refused():
+    adata = fork(fates=False)
+    adata.obs["back_pseudotime"] = 1 - adata.obs["timeflow_pseudotime"]
+    tf.tl.trends(adata, "CD34", key_added="back")
+    assert adata.uns["back_trends"]["ranking"]["direction"].tolist() == ["up"]
+    adata.X = np.random.default_rng(0).poisson(1, adata.shape).astype(np.float32)
+    with pytest.raises(ValueError, match="raw counts"):
+        tf.tl.trends(adata)

@@ -20,11 +20,19 @@ def read_numbers(adata: AnnData, key: str) -> Floats:
     return column.to_numpy(dtype=np.float64, na_value=np.nan)
 
 
+def own_pseudotime(adata: AnnData, prefix: str) -> str:
+    """Name the pseudotime with this prefix if there is one, and else the default one."""
+    key = keys.Keys(prefix).pseudotime
+    return key if key in adata.obs else keys.PSEUDOTIME
+
+
 def read_pseudotime(adata: AnnData, key: str) -> Floats:
     """Read any tool's pseudotime. It may hold NaN (no time) and infinity (DPT's unreachable cells)."""
     if key == keys.PSEUDOTIME and key not in adata.obs:
+        others = [name for name in adata.obs if str(name).endswith("pseudotime")]
         raise KeyError(
-            f"adata.obs has no {key!r}. Run tf.tl.pseudotime, or name another column with pseudotime_key=."
+            f"adata.obs has no {key!r}. Run tf.tl.pseudotime, or name another column with pseudotime_key="
+            + (f", such as {others[0]!r}." if others else ".")
         )
     time = read_numbers(adata, key)
     if not np.isfinite(time).any():

@@ -31,6 +31,12 @@ class Contrast:
 def label_samples(adata: AnnData, samples: pd.Categorical, key: str) -> pd.Categorical:
     """Read a label that all cells of a sample share."""
     labels = read_stages(adata, key)
+    spellings = labels.categories.str.strip().str.casefold()
+    if spellings.has_duplicates:
+        alike = list(labels.categories[spellings.duplicated(keep=False)])
+        raise ValueError(
+            f"obs[{key!r}] has {alike[:10]}, which differ only in case or spaces. Spell each one way."
+        )
     codes = np.empty(len(samples.categories), labels.codes.dtype)
     codes[samples.codes] = labels.codes
     if len(mixed := np.flatnonzero(codes[samples.codes] != labels.codes)):

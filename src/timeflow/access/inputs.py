@@ -11,7 +11,7 @@ from anndata.abc import CSCDataset, CSRDataset
 from scipy import sparse
 
 from timeflow.access.markers import find_markers, suggest
-from timeflow.access.scale import require_transformed
+from timeflow.access.scale import require_one_scale, require_transformed
 from timeflow.core.arrays import Floats, Ints
 
 MAX_FEATURES = 2_000
@@ -117,6 +117,7 @@ def read_features(adata: AnnData, source: Source) -> Features:
     else:
         features = marker_values(adata, source.markers, source.layer)
     require_transformed(adata, features.values, source.layer)
+    require_one_scale(adata, features.values)
     return features
 
 

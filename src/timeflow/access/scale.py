@@ -1,9 +1,11 @@
-"""Refuse values that still need a transform."""
+"""Refuse values that still need a transform, or that were put on different scales."""
 
+import numpy as np
+import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.provenance import read_files, read_steps
+from timeflow.access.provenance import read_files, read_steps, record_lost
 from timeflow.core import value_scale
 from timeflow.core.arrays import Floats
 
@@ -32,4 +34,16 @@ def require_transformed(adata: AnnData, values: Floats, layer: str | None) -> No
         raise ValueError(
             "The values are raw, linear intensities or counts. Run tf.pp.transform first on cytometry data, "
             "or sc.pp.normalize_total and sc.pp.log1p on RNA counts."
+        )
+
+
+def require_one_scale(adata: AnnData, values: Floats) -> None:
+    """Raise if files were each scaled to [0, 1] and then joined. In each, one cell then is a marker's top."""
+    if keys.FILE not in adata.obs or not record_lost(adata) or values.max() != 1:
+        return
+    tops = pd.DataFrame(values == 1).groupby(adata.obs[keys.FILE].to_numpy()).sum().to_numpy()
+    if len(tops) > 1 and np.mean(tops > 0) > 0.9 and np.mean(tops == 1) > 0.5:
+        raise ValueError(
+            "The files were scaled one by one, so their values cannot be compared. Read them together "
+            f"and scale them once. If you meant it, delete obs[{keys.FILE!r}]."
         )

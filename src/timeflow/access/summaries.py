@@ -11,6 +11,7 @@ from timeflow.access.columns import read_pseudotime, read_stages
 from timeflow.access.inputs import MAX_FEATURES, Source, read_features
 from timeflow.access.lineages import LineageChoice, projected_weights, read_lineages
 from timeflow.access.markers import find_markers, suggest
+from timeflow.access.projections import read_projection
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.cohort.summary import ALL_CELLS, N_BINS, SUMS, Summary, summarise
 
@@ -46,14 +47,7 @@ def summarise_cells(
 ) -> tuple[Summary, str | None]:
     """Summarise each sample. For projected cells, also give the identity of their reference."""
     slots = keys.Keys(pseudotime_key.removesuffix("_pseudotime"))
-    # A projection drops the record of an ordering, so one that is there came later.
-    is_projected = pseudotime_key == slots.pseudotime and slots.prefix not in adata.uns
-    projection = adata.uns.get(slots.projection, {}) if is_projected else {}
-    if is_projected and slots.novelty in adata.obs and not projection and layer is None:
-        raise ValueError(
-            "These cells were projected, but the record of which values were placed is gone, as after "
-            'anndata.concat. Concatenate with uns_merge="same", or project after concatenating.'
-        )
+    projection = read_projection(adata, pseudotime_key, layer)
     if projection and fate_key is None:
         # A patient may lack a lineage, or have no cell that fits the reference at all.
         time, weights = adata.obs[pseudotime_key].to_numpy(np.float64), projected_weights(adata.obsm, slots)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -89,16 +91,32 @@ def read(
 ) -> AnnData:
     """Read files. `labels` are the columns that the command itself needs in ``obs``."""
     files = list(files)
-    return tf.read(
+    read_files = partial(
+        tf.read,
         files,
-        # An h5ad file keeps all its genes, and the tools choose among them.
-        markers=None if files[0].suffix.lower() == ".h5ad" else markers,
         labels=[*(options.labels or []), *filter(None, labels)],
         sample_sheet=options.sample_sheet,
         scale=options.scale,
         decimal=options.decimal,
         data_set=options.data_set,
     )
+    if not markers or files[0].suffix.lower() == ".h5ad":
+        return read_files()
+    # The other markers come along for their trends, unless the panels differ or some cannot be used.
+    with suppress(ValueError, KeyError):
+        if _is_usable(adata := read_files(), markers):
+            return adata
+    return read_files(markers=markers)
+
+
+def _is_usable(adata: AnnData, markers: list[str]) -> bool:
+    # Imported here to keep --help quick.
+    import numpy as np
+
+    from timeflow.access.markers import find_markers
+
+    find_markers(set(markers) - set(adata.var[keys.CHANNEL]), adata.var_names)
+    return bool(np.isfinite(adata.X).all())
 
 
 def load(

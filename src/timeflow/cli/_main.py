@@ -60,6 +60,8 @@ def explain(error: Exception, options: argparse.Namespace) -> str:
         flag = f"--{name.replace('_', '-')} {argument[2] or ''}".rstrip()
         return flag if name in vars(options) else argument[0]
 
+    message = re.sub(r"(?<![\w.])obs\[('[^']*')\]", r"the column \1", message)
+    message = message.replace("adata.obs has no", "The cells have no column")
     return re.sub(r'(?<= )(\w+)=(?:"([^"]*)"|(?=[\s.,]|$))', as_flag, message)
 
 

@@ -14,6 +14,7 @@ from timeflow import report
 from timeflow.cli import _inputs
 from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder, add_output
+from timeflow.cli._reference import REFERENCE
 from timeflow.cli._results import finished_page
 
 if TYPE_CHECKING:
@@ -25,7 +26,13 @@ _M_MMAP_THRESHOLD = -3  # From malloc.h.
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add this command's options."""
-    parser.add_argument("--reference", required=True, type=Path, metavar="FILE", help="a .tfref file")
+    parser.add_argument(
+        "--reference",
+        required=True,
+        type=Path,
+        metavar="FILE",
+        help="a .tfref file, or the results of timeflow reference",
+    )
     add_output(parser)
     parser.add_argument(
         "--align",
@@ -46,7 +53,9 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
 
     _keep_the_heap_small()
     files = tf.io.list_files(options.inputs)
-    reference = tf.Reference.load(options.reference)
+    reference = tf.Reference.load(
+        options.reference / REFERENCE if options.reference.is_dir() else options.reference
+    )
     # The overview covers the whole folder, and is made anew by every run.
     folder = OutputFolder(
         argparse.Namespace(out=options.out, overwrite=True), [TABLE, REPORT], files.values()

@@ -12,6 +12,7 @@ import timeflow as tf
 from timeflow import keys, report
 from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder
+from timeflow.progress import logger
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,7 +35,15 @@ class Results:
         fcs = {sample: path for sample, path in files.items() if path.suffix.lower() in (".fcs", ".lmd")}
         tables = [Path(path) for name in ("sample_sheet", "spillover") if (path := vars(options).get(name))]
         names = [RESULT, CELLS, *map(fcs_name, fcs), REPORT]
-        return cls(OutputFolder(options, names, [*files.values(), *tables]), fcs, options)
+        folder = OutputFolder(options, names, [*files.values(), *tables])
+        if earlier := sorted({path.stem for path in folder.path.glob(fcs_name("*"))} - fcs.keys()):
+            logger.warning(
+                "%d file(s) in %s are not from this run, so their times are on another scale: %s",
+                len(earlier),
+                folder.path / "fcs",
+                ", ".join(earlier[:20]),
+            )
+        return cls(folder, fcs, options)
 
     def write(self, adata: AnnData, page: report.Page, channels: pd.DataFrame, journal: Journal) -> None:
         """Write all files or none. `channels` has a row for each cell, and is added to the FCS files."""
@@ -44,7 +53,7 @@ class Results:
             tf.io.write_table(cell_table(adata), draft / CELLS)
             rows = adata.obs.groupby(keys.FILE, observed=False).indices if self.fcs_inputs else {}
             for sample, path in self.fcs_inputs.items():
-                own = dict(channels.iloc[rows.get(sample, [])].items())
+                own = {name: c.to_numpy()[rows.get(sample, [])] for name, c in channels.items()}
                 tf.io.extend_fcs(path, draft / fcs_name(sample), own, data_set=self.options.data_set or 0)
             (draft / REPORT).write_text(page.html(), encoding="utf-8")
         journal.say(f"Done. Open {self.folder.path / REPORT}")

@@ -8,9 +8,11 @@ import operator
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core.cgutils import get_or_insert_function
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
+
+intrinsic: Any = extending.intrinsic  # Its stubs count the typing context as an argument.
 
 LANES = 32
 _INT = ir.IntType(32)
@@ -36,7 +38,7 @@ def load(_: Any, array: Any, start: Any, count: Any) -> Any:
     """Read up to `count` floats. The other lanes are 0."""
 
     def emit(context: Any, builder: Any, _: Any, given: Any) -> Any:
-        address = _address(context, builder, array, *given[:2], _FLOATS)
+        address = _address(context, builder, array, given, _FLOATS)
         arguments = [address, _INT(4), _first_lanes(builder, given[2]), _FLOATS(None)]
         return _call(builder, f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, arguments)
 
@@ -48,7 +50,7 @@ def store(_: Any, array: Any, start: Any, count: Any, values: Any) -> Any:
     """Write up to `count` floats."""
 
     def emit(context: Any, builder: Any, _: Any, given: Any) -> None:
-        address = _address(context, builder, array, *given[:2], _FLOATS)
+        address = _address(context, builder, array, given, _FLOATS)
         arguments = [given[3], address, _INT(4), _first_lanes(builder, given[2])]
         _call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), arguments)
 
@@ -60,7 +62,7 @@ def prefetch(_: Any, array: Any, position: Any) -> Any:
     """Start to fetch an element that will soon be read. Any position is safe."""
 
     def emit(context: Any, builder: Any, _: Any, given: Any) -> None:
-        address = _address(context, builder, array, *given, ir.IntType(8))
+        address = _address(context, builder, array, given, ir.IntType(8))
         for_reading, into_all_caches, as_data = _INT(0), _INT(3), _INT(1)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, for_reading, into_all_caches, as_data])
 
@@ -101,6 +103,12 @@ def at_most(_: Any, values: Any, limit: Any) -> Any:
     return types.int64(_vector, limit), emit
 
 
+@intrinsic
+def first_lane(_: Any, bits: Any) -> Any:
+    """Find the lowest bit that is set."""
+    return types.int64(types.int64), lambda _, builder, __, given: builder.cttz(*given, ir.IntType(1)(0))
+
+
 def _define(instruction: str, *operators: Any) -> None:
     @intrinsic
     def apply(_: Any, left: Any, right: Any) -> Any:
@@ -120,7 +128,8 @@ _define("fsub", operator.sub)
 _define("fmul", operator.mul)
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, position: Any, pointee: Any) -> Any:
+def _address(context: Any, builder: Any, kind: Any, given: Any, pointee: Any) -> Any:
+    array, position, *_ = given
     element = builder.gep(context.make_array(kind)(context, builder, array).data, [position])
     return builder.bitcast(element, pointee.as_pointer())
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from timeflow.io._atomic import replacing
@@ -22,6 +23,7 @@ def extend_fcs(
     target: str | os.PathLike[str],
     channels: Mapping[str, ArrayLike],
     *,
+    missing: float | None = None,
     data_set: int = 0,
     overwrite: bool = False,
 ) -> None:
@@ -37,8 +39,11 @@ def extend_fcs(
     target
         The file to write. It appears whole or not at all.
     channels
-        The name and values of each new channel: one finite value for each event, none below zero.
-        A channel of the source with the same name is replaced.
+        The name and values of each new channel, none below zero. A column of ``obs`` is matched to the events
+        by the cells' names from :func:`timeflow.read`, so it may be sorted, filtered or span several files.
+        Other values must be in the file's order. A channel of the source with the same name is replaced.
+    missing
+        The value for events that have none, as after filtering. By default they are an error.
     data_set
         Which of the source's data sets to copy.
     overwrite
@@ -59,7 +64,7 @@ def extend_fcs(
             names.append(name)
             columns.append(np.empty(0))
         position = names.index(name)
-        columns[position], described = _encode(data, name, np.asarray(values, dtype=np.float64))
+        columns[position], described = _encode(data, name, _by_event(data, name, values, missing))
         keywords |= {f"$P{position + 1}{letter}": value for letter, value in described.items()}
     keywords["$PAR"] = str(len(names))
     events = np.concatenate(columns, axis=1)
@@ -82,13 +87,38 @@ def _standard_keywords(data: DataSet) -> dict[str, str]:
     }  # fmt: skip
 
 
+def _by_event(data: DataSet, name: str, values: ArrayLike, missing: float | None) -> np.ndarray:
+    try:
+        numbers = np.asarray(values, dtype=np.float64)
+    except ValueError:
+        raise ValueError(f"Channel {name!r} holds text. For labels, pass column.cat.codes + 1.") from None
+    if isinstance(values, pd.Series) and (rows := _rows_named(values.index, data.path.stem)) is not None:
+        ours = rows.notna().to_numpy()
+        if rows[ours].duplicated().any() or rows.max() >= data.n_events:
+            raise ValueError(f"The cells of channel {name!r} are not the events of {data.path.name}.")
+        numbers, given = np.full(data.n_events, np.nan), numbers
+        numbers[rows[ours].astype(np.intp)] = given[ours]
+    if missing is not None:
+        numbers = np.where(np.isnan(numbers), missing, numbers)
+    if numbers.shape != (data.n_events,) or not (np.isfinite(numbers) & (numbers >= 0)).all():
+        raise ValueError(
+            f"Channel {name!r} needs {data.n_events:,} finite values of 0 or more, one for each event of "
+            f"{data.path.name}. Pass a column of obs, and missing= for the events that have no value."
+        )
+    return numbers
+
+
+def _rows_named(cells: pd.Index, stem: str) -> pd.Series | None:
+    """Read the rows from names such as ``marrow:17``. Those of other files are NaN."""
+    parts = cells.astype(str).str.extract(r"^(.*?):(\d+)")
+    files = parts[0].dropna().unique()
+    if stem not in files and len(files) != 1:
+        return None
+    return parts[1].astype(float).where(parts[0] == (stem if stem in files else files[0]))
+
+
 def _encode(data: DataSet, name: str, values: np.ndarray) -> tuple[np.ndarray, dict[str, str]]:
     """Store a channel as the file stores its own: as events × bytes, with its ``$Pn`` keywords."""
-    if values.shape != (data.n_events,) or not (np.isfinite(values) & (values >= 0)).all():
-        raise ValueError(
-            f"Channel {name!r} needs {data.n_events:,} finite values of 0 or more, "
-            f"one for each event of {data.path.name}."
-        )
     width = max(data.widths)
     top = max(1, int(np.ceil(values.max(initial=0))))
     described = {"N": name, "S": name, "B": str(8 * width), "E": "0,0", "R": str(top), "G": "1"}

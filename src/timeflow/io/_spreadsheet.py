@@ -1,4 +1,4 @@
-"""Tables as spreadsheets save and open them."""
+"""Read tables as spreadsheets save them."""
 
 import csv
 import itertools
@@ -10,14 +10,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from timeflow.io._atomic import replacing
-from timeflow.io._sources import AnyPath
-
 _ENCODING = "utf-8-sig"
 _LINES_INSPECTED = 500
 _DELIMITERS = "\t;,|"
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
-_FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 
 
 @dataclass(frozen=True)
@@ -83,44 +79,6 @@ def as_numbers(text: pd.Series, decimal: str) -> pd.Series:
     """Convert text to numbers. What is no number becomes NaN."""
     swapped = text.str.translate(str.maketrans(",.", ".,")) if decimal == "," else text
     return pd.to_numeric(swapped.str.replace("−", "-"), errors="coerce").astype(float)
-
-
-def write_table(table: pd.DataFrame, path: AnyPath, *, overwrite: bool = False) -> None:
-    """Write a table, with its index, as a CSV file that is safe to open in a spreadsheet.
-
-    Text that a spreadsheet would run as a formula, such as ``=1+1``, gets an apostrophe before it.
-
-    Parameters
-    ----------
-    table
-        The table, such as ``adata.obs``.
-    path
-        The file to write. It appears whole or not at all.
-    overwrite
-        Whether to replace a file that exists.
-
-    Examples
-    --------
-    >>> import pathlib, tempfile, pandas
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "cells.csv")
-    ...     tf.io.write_table(pandas.DataFrame({"sample": ["=1+1"]}), path)
-    ...     print(path.read_text("utf-8-sig"), end="")
-    "index","sample"
-    0,"'=1+1"
-    """
-    flat = table.reset_index(allow_duplicates=True)
-    for position in range(flat.shape[1]):
-        if not pd.api.types.is_numeric_dtype(column := flat.iloc[:, position]):
-            flat.isetitem(position, _defused(column))
-    flat.columns = pd.Index(_defused(pd.Series(flat.columns)))
-    with replacing(Path(path), overwrite) as draft:
-        # Quotes keep a semicolon in a name from starting a new cell where that is the delimiter.
-        flat.to_csv(draft, index=False, encoding=_ENCODING, quoting=csv.QUOTE_NONNUMERIC)
-
-
-def _defused(text: pd.Series) -> pd.Series:
-    return text.astype("string").str.replace(_FORMULA, r"'\1", regex=True)
 
 
 def _tidied(column: pd.Series, decimal: str | None) -> pd.Series:

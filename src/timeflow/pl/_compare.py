@@ -15,6 +15,7 @@ from timeflow import keys
 from timeflow.access.markers import find_markers, suggest
 from timeflow.core.arrays import Floats
 from timeflow.core.cohort.profiles import GRID
+from timeflow.core.cohort.summary import ALL_CELLS
 from timeflow.pl._colors import PALETTE, palette
 from timeflow.pl._figure import (
     GUIDE,
@@ -41,7 +42,7 @@ def compare(
     *,
     kind: Literal["curves", "effects", "map", "shares"] = "curves",
     contrast: str | None = None,
-    lineages: str | Iterable[str] | None = None,
+    lineages: str | Iterable[str] | Literal[False] | None = None,
     n_top: int = 3,
     key: str = keys.TIMEFLOW,
     ax: AxesLike | None = None,
@@ -62,7 +63,8 @@ def compare(
     contrast
         The condition or sample to draw, if there are several.
     lineages
-        The lineages to draw, of which ``"all cells"`` is one. By default the 12 that differ most clearly.
+        The lineages to draw, of which ``"all cells"``, or ``False``, is one. By default the 12 that
+        differ most clearly.
     n_top
         How many markers to draw, if none are named.
     key
@@ -93,7 +95,7 @@ def compare(
         return finish(_draw_shares(view, ax), ax, show)
     rows = {
         lineage: ["", *view.markers(lineage, markers, _MOST_MAP_ROWS if kind == "map" else n_top)]
-        for lineage in view.lineages(lineages)
+        for lineage in view.lineages(ALL_CELLS if lineages is False else lineages)
     }
     return finish(
         _draw_maps(view, rows, ax) if kind == "map" else _draw_curves(view, rows, kind, ax), ax, show
@@ -108,6 +110,10 @@ class _View:
         if slot not in adata.uns:
             raise KeyError(f"adata.uns has no {slot!r}. Run tf.tl.compare first.")
         stored = adata.uns[slot]
+        if stored["params"]["n_obs"] != adata.n_obs:
+            raise ValueError(
+                "The comparison is stale: cells or samples were removed. Run tf.tl.compare again."
+            )
         sizes = stored["contrasts"].set_index("contrast")
         self.name = str(sizes.index[0] if contrast is None and len(sizes) == 1 else contrast)
         if self.name not in sizes.index:

@@ -42,7 +42,7 @@ def curves_to_draw(
 
     A fit is quick, and unlike stored curves it cannot be out of date after `adata` was subset.
     """
-    signals = read_signals(adata, markers, settings.layer)
+    signals = read_signals(adata, markers, settings.layer, settings.pseudotime_key)
     fitted = fit_trends(adata, signals, lineages, settings)
     if markers is not None:
         return signals, fitted, signals.asked

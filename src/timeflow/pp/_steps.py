@@ -79,4 +79,10 @@ def commit(
     if values is None:
         return adata, written
     adata.X = values
+    tools = keys.Keys()
+    fitted = (tools.prefix, tools.density, tools.trends, tools.compare, keys.DELOREAN)
+    if stale := [key for key in fitted if key in adata.uns]:
+        logger.warning(
+            "The results in uns%s come from the values before this step. Compute them again.", stale
+        )
     return adata, ["X", *written]

@@ -109,7 +109,7 @@ def ordered_together(parts: Sequence[AnnData], sample_key: str | None, slots: ke
     settings = {"method": first["method"], "weights": first["weights"], "markers": list(first["features"])}
     tl.pseudotime(joint, roots, key_added=slots.prefix, **settings)
     if any(slots.fate_probabilities in part.obsm for part in parts):
-        tl.lineages(joint, key=slots.prefix)
+        tl.lineages(joint, key_added=slots.prefix)
     return joint
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.columns import own_pseudotime
 from timeflow.access.contrasts import MAX_CONDITIONS, control_condition, group_contrasts, label_samples
 from timeflow.access.inputs import require_cells
 from timeflow.access.lineages import LineageChoice
@@ -15,7 +16,7 @@ from timeflow.access.outputs import store, writable
 from timeflow.access.summaries import read_samples, stored_summaries, summarise_cells
 from timeflow.core.arrays import Seed
 from timeflow.core.cohort.summary import Summary
-from timeflow.progress import logged
+from timeflow.progress import logged, logger
 from timeflow.reference._reference import Reference, as_reference
 from timeflow.tl._compare_tables import compare_summaries
 
@@ -31,7 +32,7 @@ def compare(
     pair_key: str | None = None,
     reference: Reference | str | os.PathLike[str] | None = None,
     each_sample: bool = False,
-    pseudotime_key: str = keys.PSEUDOTIME,
+    pseudotime_key: str | None = None,
     lineages: LineageChoice = None,
     fate_key: str | None = None,
     markers: str | Iterable[str] | None = None,
@@ -67,9 +68,7 @@ def compare(
     each_sample
         Score each sample by itself against the range of the controls. `alpha` then holds for each sample.
         This is what happens with a `reference` and no `condition_key`.
-    pseudotime_key
-        The ``obs`` column with the pseudotime, from any tool.
-    lineages, fate_key
+    pseudotime_key, lineages, fate_key
         As in :func:`trends`.
     markers
         The markers to test. By default all, or none if there are over 2,000.
@@ -119,6 +118,7 @@ def compare(
     each_sample = each_sample or condition_key is None
     with logged("compare") as written:
         require_cells(adata)
+        pseudotime_key = pseudotime_key or own_pseudotime(adata, key_added)
         samples = read_samples(adata, sample_key)
         labels = {
             role: label_samples(adata, samples, key)
@@ -139,7 +139,7 @@ def compare(
             control = control_condition(groups, control, str(condition_key))
             controls, groups = np.flatnonzero(groups == control), groups.remove_categories(control)
         else:
-            summary = _with_healthy(summary, identity, as_reference(reference))
+            summary = _with_healthy(summary, list(samples.categories), identity, as_reference(reference))
             control, controls = REFERENCE, np.arange(len(table), len(summary.cells))
         if each_sample:
             groups = pd.Categorical(samples.categories).set_categories(samples.categories[groups.codes >= 0])
@@ -152,7 +152,9 @@ def compare(
         paired, n_joint = pair_key is not None, 1 if each_sample else len(contrasts)
         tables = compare_summaries(summary, contrasts, paired, n_joint, alpha, np.random.default_rng(rng))
         params = {"control": control, "alpha": alpha, "paired": paired, "pseudotime_key": pseudotime_key}
-        params |= {"span": summary.span} | ({"condition_key": condition_key} if condition_key else {})
+        params |= {"span": summary.span, "n_obs": adata.n_obs} | (
+            {"condition_key": condition_key} if condition_key else {}
+        )
         adata = writable(adata, copy)
         result = tables | {"samples": table.rename(index=str), "params": params}
         written += store(adata, {"uns": {keys.Keys(key_added).compare: result}})
@@ -177,12 +179,19 @@ def _check_settings(
         raise ValueError("Only conditions can be compared in pairs, so leave out pair_key=.")
 
 
-def _with_healthy(summary: Summary, identity: str | None, reference: Reference) -> Summary:
+def _with_healthy(
+    summary: Summary, samples: list[str], identity: str | None, reference: Reference
+) -> Summary:
     """Add the reference's samples after the others."""
     if identity != reference.identity:
         raise ValueError("These cells were not projected on this reference. Run tf.tl.project with it first.")
     healthy = reference.healthy
     if foreign := [name for name in summary.lineages if name not in healthy.lineages]:
         raise ValueError(f"The reference has no lineages {foreign}. Use its own, under their names.")
+    donors = set(zip(reference.samples, healthy.cells, strict=True))
+    if own := [name for name, size in zip(samples, summary.cells, strict=True) if (name, size) in donors]:
+        logger.warning(
+            "%s are among the reference's samples, so they are compared with themselves.", own[:20]
+        )
     markers = [name for name in summary.markers if name in healthy.markers]
     return Summary.stack([part.narrowed(summary.lineages, markers) for part in (summary, healthy)])

@@ -25,7 +25,7 @@ def lineages(
     adata: AnnData,
     terminals: Mapping[str, Cells] | Sequence[Cells] | Cells | None = None,
     *,
-    key: str = keys.TIMEFLOW,
+    key_added: str = keys.TIMEFLOW,
     copy: bool = False,
 ) -> AnnData | None:
     """Find the terminal states, the tree that leads to them, and each cell's fate.
@@ -40,8 +40,8 @@ def lineages(
         The terminal states, if you know them, each in any form that ``root=`` takes: a list of them, or a
         mapping from their names, such as ``{"B": {"CD20": "high"}, "Mono": "cell_9"}``.
         ``{"stage": ["B", "Mono"]}`` gives one for each label. By default they are found.
-    key
-        The ``key_added`` of :func:`pseudotime`, and the prefix of the slots written.
+    key_added
+        The prefix of the slots written, and of the ordering that is split.
     copy
         Return a changed copy, instead of changing `adata`.
 
@@ -71,7 +71,7 @@ def lineages(
     >>> adata.obsm["timeflow_fate_probabilities"].shape
     (5000, 2)
     """
-    slots = keys.Keys(key)
+    slots = keys.Keys(key_added)
     with logged("lineages") as written:
         source, features = _ordered_input(adata, slots)
         time = read_pseudotime(adata, slots.pseudotime)
@@ -143,7 +143,9 @@ def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys
 
 def _ordered_input(adata: AnnData, slots: keys.Keys) -> tuple[Source, Features]:
     if slots.prefix not in adata.uns:
-        raise KeyError(f"adata.uns has no {slots.prefix!r}. Run tf.tl.pseudotime first.")
+        raise KeyError(
+            f"adata.uns has no {slots.prefix!r}. Run tf.tl.pseudotime first, with the same key_added."
+        )
     source = recorded_source(adata.uns[slots.prefix])
     features = read_features(adata, source)
     if not is_current(adata.uns[slots.prefix], features):

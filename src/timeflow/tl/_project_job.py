@@ -104,9 +104,11 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
     with replacing(targets["h5ad"], overwrite=True) as draft:
         adata.write_h5ad(draft)
     if "fcs" in targets:
-        channels = adata.obs[[slots.pseudotime, slots.novelty]].fillna(NO_TIME_IN_FCS)
+        channels = {name: adata.obs[name].to_numpy() for name in (slots.pseudotime, slots.novelty)}
         data_set = job.settings["reading"]["data_set"] or 0
-        io.extend_fcs(job.source, targets["fcs"], dict(channels.items()), data_set=data_set, overwrite=True)
+        io.extend_fcs(
+            job.source, targets["fcs"], channels, missing=NO_TIME_IN_FCS, data_set=data_set, overwrite=True
+        )
     if "csv" in targets:
         io.write_table(adata.obs[list(results["obs"])].rename_axis("cell"), targets["csv"], overwrite=True)
     summary.save(targets["summary"])

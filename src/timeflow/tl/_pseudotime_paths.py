@@ -15,6 +15,7 @@ from timeflow.core.graph.graph import Graph
 from timeflow.core.paths.consensus import consensus_ordering
 from timeflow.core.paths.ordering import step_lengths
 from timeflow.core.paths.paper import paper_ordering
+from timeflow.core.paths.roots import without_strays
 from timeflow.core.paths.tree import Tree
 from timeflow.core.rows import distinct_rows
 
@@ -47,7 +48,8 @@ def order_cells(
     if log_density is not None:
         log_density = np.bincount(point_of, log_density) / np.bincount(point_of)
     neighbors = Graph.undirected(cells.distances)
-    graph, bridged = bridge(neighbors, cells.points, root_points)
+    sources = root_points if method == "paper" else without_strays(root_points, neighbors)
+    graph, bridged = bridge(neighbors, cells.points, sources)
     if method == "paper":
         ordering = paper_ordering(graph, cells.points, log_density, root_points)
     else:

@@ -9,11 +9,15 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.columns import own_pseudotime
+from timeflow.access.inputs import MAX_FEATURES, dense
 from timeflow.access.lineages import LineageChoice, read_lineages
 from timeflow.access.outdated import drop_trends
 from timeflow.access.outputs import store, writable
+from timeflow.access.scale import require_transformed
 from timeflow.core.arrays import Floats
 from timeflow.core.splines.fit import N_SPLINES
+from timeflow.core.value_scale import inspected_rows
 from timeflow.progress import logged
 from timeflow.tl._trends_fit import Settings, Signals, Trend, fit_trends, rank, read_signals, require_room
 
@@ -22,7 +26,7 @@ def trends(
     adata: AnnData,
     markers: str | Iterable[str] | None = None,
     *,
-    pseudotime_key: str = keys.PSEUDOTIME,
+    pseudotime_key: str | None = None,
     groupby: str | None = None,
     lineages: LineageChoice = None,
     fate_key: str | None = None,
@@ -45,7 +49,8 @@ def trends(
     markers
         Markers, genes or numeric ``obs`` columns, such as a module score. By default, all markers.
     pseudotime_key
-        The ``obs`` column with the pseudotime, from any tool.
+        The ``obs`` column with the pseudotime, from any tool. By default that of the ordering
+        with the same `key_added`, or else ``"timeflow_pseudotime"``.
     groupby
         An ``obs`` column, such as the sample. Each group gets its own curves, on a common grid.
     lineages
@@ -54,7 +59,7 @@ def trends(
         The ``obsm`` entry with fate probabilities or branch masks, cells × lineages. By default,
         the fate probabilities of the tool that wrote the pseudotime, or else TimeFlow's.
     layer
-        The layer with the markers' values, instead of ``X``.
+        The layer with the markers' values. By default ``X``, or the values that :func:`project` placed.
     smoothness
         pyGAM's ``lam``. By default, it is chosen for each curve by restricted maximum likelihood.
     n_splines
@@ -92,9 +97,13 @@ def trends(
     """
     slots = keys.Keys(key_added)
     with logged("trends") as written:
+        pseudotime_key = pseudotime_key or own_pseudotime(adata, key_added)
         settings = Settings(pseudotime_key, groupby, lineages, fate_key, layer, smoothness, n_splines)
         branches = read_lineages(adata, pseudotime_key, settings.lineages, fate_key)
-        signals = read_signals(adata, markers, layer)
+        signals = read_signals(adata, markers, layer, pseudotime_key)
+        if len(signals.columns):
+            sample = signals.matrix[inspected_rows(adata.n_obs)][:, :MAX_FEATURES]
+            require_transformed(adata, dense(sample), signals.layer)
         fitted = fit_trends(adata, signals, branches, settings)
         of_markers, of_scores = _tables(adata, signals, fitted, slots)
         result = {

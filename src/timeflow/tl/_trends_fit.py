@@ -15,6 +15,7 @@ from timeflow.access.columns import read_numbers, read_pseudotime, read_stages
 from timeflow.access.inputs import expression
 from timeflow.access.lineages import Lineage, LineageChoice
 from timeflow.access.markers import find_markers
+from timeflow.access.projections import read_projection
 from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.splines.bins import bin_cells
 from timeflow.core.splines.curves import GRID_POINTS, Curves, fit_curves
@@ -62,6 +63,7 @@ class Signals:
     columns: Ints
     matrix: Any
     scores: list[Floats]
+    layer: str | None
     asked: list[int]  # positions in `names`, in the order in which the user named them
 
     def values(self, position: int) -> Floats:
@@ -91,8 +93,20 @@ class Trend:
         return ", ".join(filter(None, (self.lineage, self.group)))
 
 
-def read_signals(adata: AnnData, markers: str | Iterable[str] | None, layer: str | None) -> Signals:
-    """Read markers and numeric ``obs`` columns by name, or else all markers."""
+def read_signals(
+    adata: AnnData,
+    markers: str | Iterable[str] | None,
+    layer: str | None,
+    pseudotime_key: str = keys.PSEUDOTIME,
+) -> Signals:
+    """Read markers and numeric ``obs`` columns by name, or else all markers.
+
+    Along a projected pseudotime, the default is the values that were placed.
+    """
+    projection = read_projection(adata, pseudotime_key, layer)
+    layer = layer or projection.get("layer")
+    if markers is None and layer is not None and layer == projection.get("layer"):
+        markers = adata.var_names[adata.var_names.isin(projection["markers"])]
     if markers is None:
         columns, scores, wanted = np.arange(adata.n_vars), [], []
     else:
@@ -110,6 +124,7 @@ def read_signals(adata: AnnData, markers: str | Iterable[str] | None, layer: str
         columns=columns,
         matrix=matrix.tocsr() if sparse.issparse(matrix) else matrix,  # type: ignore[union-attr]
         scores=[read_numbers(adata, name) for name in scores],
+        layer=layer,
         asked=np.argsort(np.argsort(is_score, kind="stable")).tolist(),
     )
 

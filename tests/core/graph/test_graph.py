@@ -51,3 +51,15 @@ def test_a_bridge_joins_the_closest_pair():
     joined, far = bridge(graph, points, np.array([0]))
     across = far[joined.targets] != joined.at_sources(far)
     assert np.isclose(joined.lengths(points)[across].min(), cdist(points[far], points[~far]).min())
+
+
+@given(st.integers(1, 70), st.integers(0, 3), st.integers(0, 99))
+def test_rows_of_any_width_are_measured_and_averaged(width, steps, seed):
+    graph, points = graph_of(np.random.default_rng(seed).normal(size=(30, width)), 3)
+    sources, before = graph.at_sources(np.arange(30)), points.copy()
+    np.testing.assert_allclose(
+        graph.lengths(points), cdist(points, points)[sources, graph.targets], rtol=1e-5
+    )
+    chances = np.linalg.matrix_power(graph.matrix().toarray() / graph.degrees[:, None], steps)
+    np.testing.assert_allclose(Walk(graph).average(points, steps), chances @ points, atol=1e-5)
+    np.testing.assert_array_equal(points, before)

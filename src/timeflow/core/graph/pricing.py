@@ -25,7 +25,7 @@ class Pricing(NamedTuple):
         over_rows(_price, len(starts) - 1, starts, targets, lengths, *self.packed(len(starts) - 1))
         return lengths
 
-    def packed(self, n_points: int) -> tuple[np.ndarray, np.float32, int]:
+    def packed(self, n_points: int) -> tuple[np.ndarray, Any, int]:
         """Give the points' records, none of them reached, and the other two terms."""
         points = np.empty(n_points, _POINT)
         points["reached"], points["relief"], points["toll"] = np.inf, self.relief, self.toll

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.simd import LANES, at_most, lane, load, prefetch, zeros
+from timeflow.core.simd import LANES, at_most, first_lane, lane, load, prefetch, zeros
 
 FAR = np.float32(1e30)
 _ANY_POINT = 2**31 - 1
@@ -121,7 +120,7 @@ def _find_askers(
         count = min(LANES, len(reach) - first)
         near = at_most(squares, load(reach, first, count)) & ((1 << count) - 1)
         while near:
-            asking[n_asking] = query = first + trailing_zeros(near)
+            asking[n_asking] = query = first + first_lane(near)
             n_asking += home[query] != other
             near &= near - 1
     return n_asking
@@ -134,13 +133,13 @@ def _collect(
     """Keep the near ones of a block's points, and offer the query to those that it is near."""
     near = at_most(squares, _square_of(matches[query, -1]))
     while near:
-        position = trailing_zeros(near)
+        position = first_lane(near)
         _insert(matches, query, _match(lane(squares, position), first + position))
         near &= (near - 1) & at_most(squares, _square_of(matches[query, -1]))
     if bounds is not None:
         near = at_most(squares, load(bounds, first, min(LANES, len(bounds) - first)))
         while near:
-            position = trailing_zeros(near)
+            position = first_lane(near)
             offers[n_offers, 0], offers[n_offers, 1] = (
                 first + position,
                 _match(lane(squares, position), query),
@@ -171,12 +170,12 @@ def _insert(matches: Ints, row: int, match: int) -> None:
 
 
 @njit(cache=True, nogil=True, forceinline=True)
-def _match(square: float, point: int) -> int:
+def _match(square: float, point: int) -> Any:
     return np.int64(np.float32(square).view(np.int32)) << 32 | np.int64(point)
 
 
 @njit(cache=True, nogil=True, forceinline=True)
-def _square_of(match: int) -> float:
+def _square_of(match: int) -> Any:
     return np.int32(match >> 32).view(np.float32)
 
 

@@ -16,7 +16,7 @@ _SHORTEST = 0.08  # A lineage's least span of pseudotime,
 _RAREST, _FEWEST_CELLS = 0.004, 20  # its least size,
 _MAX_LEAK = 0.1  # the most of its edges that lead out of it,
 _DISTINCT = 1.0  # and its tip's least distance from the others, in units of the noise.
-_FAR = 4.5  # A tip this distant needs only the size.
+_FAR = 4.5  # A tip this distant needs only the size, and to be later than the joint.
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class _Sweep:
         distance = self.states.separation[tip][other.members & ~self.states.doublets].min(initial=np.inf)
         leak = self.states.edges[np.ix_(members, ~members)].sum() / self.states.volume[members].sum()
         separate = distance >= _DISTINCT and leak <= _MAX_LEAK and self.time[tip] - now >= _SHORTEST
-        return self._is_large(strand) and (separate or distance >= _FAR)
+        return self._is_large(strand) and (separate or (distance >= _FAR and self.time[tip] > now))
 
     def _tip(self, strand: _Strand) -> int:
         """Choose the strand's wanted state, or else its latest apart from a few stray cells."""

@@ -11,6 +11,7 @@ from timeflow.core.graph.walk import Walk
 from timeflow.core.lineages.attachment import attach
 from timeflow.core.lineages.branching import Branching, Segment, find_branching
 from timeflow.core.lineages.states import States, find_states
+from timeflow.core.paths.roots import without_strays
 
 _SMOOTHING = 3
 _SOFTNESS = 0.02  # A step back by about this much pseudotime is still likely.
@@ -33,7 +34,7 @@ def find_fates(
     graph: Graph, values: Floats, time: Floats, origin: Ints, roots: Ints, terminals: list[Ints] | None
 ) -> Fates:
     """Find lineages that end at the groups of cells in `terminals`, or else wherever the data end."""
-    walk = Walk(graph)
+    walk, roots = Walk(graph), without_strays(roots, graph)
     states = find_states(graph, walk, values)
     state_time = states.means(time)
     state_origin = np.zeros(len(state_time), np.intp)

@@ -17,6 +17,7 @@ from timeflow.core.graph.graph import Graph, edge_lengths
 from timeflow.core.graph.pricing import Pricing
 from timeflow.core.graph.walk import Walk
 from timeflow.core.paths.ordering import Ordering, step_lengths
+from timeflow.core.paths.roots import without_strays
 from timeflow.core.paths.scaling import unit_scale
 from timeflow.core.paths.tree import Tree, shortest_paths
 from timeflow.core.rows import row_hashes
@@ -24,7 +25,6 @@ from timeflow.core.threads import in_threads
 from timeflow.progress import progress_bar
 
 _LEAST_STEP = 0.03  # Of the mean length: without it, paths meander through tight clumps for free.
-_MIN_POPULATION = 20
 _NOISE_PER_SPACING = 0.4
 
 
@@ -78,7 +78,7 @@ def consensus_ordering(
     density = crowding = np.zeros(len(points), np.float32)
     if log_density is not None:
         density, crowding = _standardised(log_density), _standardised(-np.log(spacing))
-    sources = _core_of(roots, graph)
+    sources = without_strays(roots, graph)
     walk = Walk(graph, np.exp(-recipe.spread * Walk(graph).average(crowding, 2)) / graph.degrees)
     # Luck goes with a cell's values, so it is the same in any subset, order of cells or order of markers.
     identities = row_hashes(np.sort(points, axis=1))
@@ -127,16 +127,6 @@ def _noise(identities: Ints, tree: int) -> Floats:
     """Turn hashes into uniform noise of variance 1, different for each tree."""
     odd = np.random.default_rng(tree).integers(2**63, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
     return ((identities * odd).astype(np.float32) / np.float32(2**64) - 0.5) * 12**0.5
-
-
-def _core_of(roots: Ints, graph: Graph) -> Ints:
-    """Drop a root population's strays: a mislabelled cell among mature ones would be a false origin."""
-    if len(roots) < _MIN_POPULATION:
-        return roots
-    company = Walk(graph).average(np.bincount(roots, minlength=graph.n_points).astype(float), 8)[roots]
-    component = np.unique(graph.components[roots], return_inverse=True)[1]
-    typical = np.bincount(component, company) / np.bincount(component)
-    return roots[company >= 0.75 * typical[component]]
 
 
 class _Denoised:
