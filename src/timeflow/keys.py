@@ -23,6 +23,8 @@ PREPROCESSING = "timeflow_pp"  # uns
 CELL_SIZE = "cell_size"  # obs
 SUMMARY = "timeflow_summary"  # obsm and uns, where each row stands for a sample
 
+REFERENCE = "reference"  # The name of a reference's samples as the controls of a comparison.
+REFERENCE_FILE = "reference.tfref"  # In a folder of results.
 SHARED = "shared"  # The lineage label of cells before their last branch point.
 
 
@@ -72,6 +74,11 @@ class Keys:
     projection = _Slot()  # uns
     compare = _Slot()  # uns
 
+    @classmethod
+    def of_pseudotime(cls, key: str) -> "Keys":
+        """Give the slots that share the prefix of a pseudotime, such as ``"palantir_pseudotime"``."""
+        return cls(key.removesuffix("_pseudotime"))
+
     def group_trends(self, group: str) -> str:
         """Name the ``varm`` slot for the trends of one lineage or sample."""
         return f"{self.trends}_{storable(group)}"
@@ -106,6 +113,11 @@ PSEUDOTIME = Keys().pseudotime
 def colors(key: str) -> str:
     """Name the ``uns`` slot in which scanpy keeps the palette of an ``obs`` column."""
     return f"{key}_colors"
+
+
+def errors(key: str) -> str:
+    """Name the ``varm`` slot with the standard errors of some curves."""
+    return f"{key}_se"
 
 
 def storable(name: str) -> str:

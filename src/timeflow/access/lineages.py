@@ -39,7 +39,7 @@ def read_lineages(
     time = read_pseudotime(adata, pseudotime_key)
     timed = np.isfinite(time)
     if fate_key is None:
-        tools = (keys.Keys(pseudotime_key.removesuffix("_pseudotime")), keys.Keys())
+        tools = (keys.Keys.of_pseudotime(pseudotime_key), keys.Keys())
         fate_key = next(
             (tool.fate_probabilities for tool in tools if tool.fate_probabilities in adata.obsm), None
         )

@@ -13,7 +13,7 @@ def read_projection(adata: AnnData, pseudotime_key: str, layer: str | None) -> M
 
     Without the record it is unknown which values were placed, unless the user names their `layer`.
     """
-    slots = keys.Keys(pseudotime_key.removesuffix("_pseudotime"))
+    slots = keys.Keys.of_pseudotime(pseudotime_key)
     # A projection drops the record of an ordering, so one that is there came later.
     is_projected = pseudotime_key == slots.pseudotime and slots.prefix not in adata.uns
     projection = adata.uns.get(slots.projection, {}) if is_projected else {}

@@ -46,7 +46,7 @@ def summarise_cells(
     layer: str | None = None,
 ) -> tuple[Summary, str | None]:
     """Summarise each sample. For projected cells, also give the identity of their reference."""
-    slots = keys.Keys(pseudotime_key.removesuffix("_pseudotime"))
+    slots = keys.Keys.of_pseudotime(pseudotime_key)
     projection = read_projection(adata, pseudotime_key, layer)
     if projection and fate_key is None:
         # A patient may lack a lineage, or have no cell that fits the reference at all.

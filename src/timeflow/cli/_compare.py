@@ -57,10 +57,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Read the summaries, compare and write."""
-    # Imported here, so that --help does not wait for the tools.
-    from timeflow.tl._compare import REFERENCE
-    from timeflow.tl._project_job import REFERENCE_COPY
-
     sheet = [Path(options.sample_sheet)] if options.sample_sheet else []
     folder = OutputFolder(options, [*(f"{name}.csv" for name in _TABLES), RESULT, REPORT], sheet)
     with journal.step("Reading the summaries"):
@@ -68,18 +64,18 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     conditions = samples.obs.get(options.condition_key)
     if options.condition_key and conditions is None and not sheet:
         raise ValueError(f"The samples have no {options.condition_key!r}. Give it in a --sample-sheet.")
-    named = conditions is not None and (conditions.astype(str) == REFERENCE).any()
+    named = conditions is not None and (conditions.astype(str) == keys.REFERENCE).any()
     healthy = (
-        options.control in (None, REFERENCE)
+        options.control in (None, keys.REFERENCE)
         if options.condition_key is None
-        else options.control == REFERENCE and not named
+        else options.control == keys.REFERENCE and not named
     )
     shared = ("sample_key", "condition_key", "pair_key", "each_sample", "markers", "lineages", "alpha")
     with journal.step("Comparing"):
         tf.tl.compare(
             samples,
             control=None if healthy else options.control,
-            reference=options.inputs / REFERENCE_COPY if healthy else None,
+            reference=options.inputs / keys.REFERENCE_FILE if healthy else None,
             rng=options.seed,
             **{name: vars(options)[name] for name in shared},
         )

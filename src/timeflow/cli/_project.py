@@ -10,18 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import timeflow as tf
-from timeflow import report
+from timeflow import keys, report
 from timeflow.cli import _inputs
 from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder, add_output
-from timeflow.cli._reference import REFERENCE
 from timeflow.cli._results import finished_page
 
 if TYPE_CHECKING:
     import pandas as pd
 
 TABLE, REPORT = "projection.csv", "projection.html"
-_M_MMAP_THRESHOLD = -3  # From malloc.h.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,10 +49,9 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     # Imported here, so that --help does not wait for the tools.
     from timeflow.tl._project_files import with_earlier_files
 
-    _keep_the_heap_small()
     files = tf.io.list_files(options.inputs)
     reference = tf.Reference.load(
-        options.reference / REFERENCE if options.reference.is_dir() else options.reference
+        options.reference / keys.REFERENCE_FILE if options.reference.is_dir() else options.reference
     )
     # The overview covers the whole folder, and is made anew by every run.
     folder = OutputFolder(
@@ -67,6 +64,7 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
 
     def tell(rows: pd.DataFrame) -> None:
         journal.say(f"  {rows['file'].iloc[0]}: {rows['status'].iloc[0]}")
+        _return_free_memory()
 
     with _client(options.scheduler) as client, journal.step("Projecting"):
         table = tf.tl.project_files(
@@ -87,10 +85,10 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     journal.say(f"Done. Open {folder.path / REPORT}")
 
 
-def _keep_the_heap_small() -> None:
-    """Stop glibc from moving large arrays to its heap, whose holes would add up from file to file."""
+def _return_free_memory() -> None:
+    """Make glibc give back the holes in its heap, which would add up from file to file."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _client(scheduler: str | None) -> AbstractContextManager[Any]:

@@ -9,8 +9,6 @@ from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder, add_output
 from timeflow.cli._results import REPORT, finished_page
 
-REFERENCE = "reference.tfref"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add this command's options."""
@@ -30,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Order the cells unless they are, and write the reference and its report."""
     files = _inputs.input_files(options)
-    folder = OutputFolder(options, [REFERENCE, REPORT], files.values())
+    folder = OutputFolder(options, [keys.REFERENCE_FILE, REPORT], files.values())
     if options.root is not None:
         adata = _run.prepare(files, options, journal)
         _run.order(adata, options, journal)
@@ -55,6 +53,6 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     ]
     page = finished_page(report.Page("Reference", f"{reference}.", sections), options, {}, journal)
     with folder.draft() as draft:
-        reference.save(draft / REFERENCE)
+        reference.save(draft / keys.REFERENCE_FILE)
         (draft / REPORT).write_text(page.html(), encoding="utf-8")
-    journal.say(f"Done. The reference is {folder.path / REFERENCE}, and its report {folder.path / REPORT}")
+    journal.say(f"Done. The reference is {folder.path / keys.REFERENCE_FILE}. Open {folder.path / REPORT}")

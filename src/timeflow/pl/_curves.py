@@ -9,7 +9,8 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.lineages import Lineage, read_lineages
-from timeflow.tl._trends_fit import MIN_CELLS, Settings, Signals, Trend, fit_trends, read_signals
+from timeflow.access.signals import Signals, read_signals
+from timeflow.tl._trends_fit import MIN_CELLS, Settings, Trend, fit_trends
 
 
 def curve_settings(adata: AnnData, key: str, pseudotime_key: str | None, **given: Any) -> Settings:

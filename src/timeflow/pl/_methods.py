@@ -7,8 +7,9 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 
-from timeflow import metrics
+from timeflow import keys, metrics
 from timeflow.access.columns import read_pseudotime
+from timeflow.access.signals import read_signals
 from timeflow.pl._cells import draw_cells
 from timeflow.pl._distribution import draw_histogram
 from timeflow.pl._figure import (
@@ -24,7 +25,6 @@ from timeflow.pl._figure import (
 )
 from timeflow.pl._stages import draw_stage_bars
 from timeflow.pl._staging import StageChoice, Staging
-from timeflow.tl._trends_fit import read_signals
 
 MAX_SCORED_CELLS = 120_000
 _SCORES = {
@@ -94,7 +94,7 @@ def methods(
         )
     values = {}
     if markers is not None:
-        signals = read_signals(adata, markers, layer)
+        signals = read_signals(adata, markers, layer, next(iter(times)))
         values = {signals.names[position]: signals.values(position) for position in signals.asked}
     scored = np.sort(np.random.default_rng(0).permutation(adata.n_obs)[:MAX_SCORED_CELLS])
     sampled = f", {len(scored):,} cells" if len(scored) < adata.n_obs else ""
@@ -139,7 +139,7 @@ def methods(
 
 
 def _short(key: str) -> str:
-    return time_label(key.removesuffix("_pseudotime"))
+    return time_label(keys.Keys.of_pseudotime(key).prefix)
 
 
 def _draw_table(panel: Axes, table: pd.DataFrame, title: str) -> None:

@@ -20,8 +20,6 @@ from timeflow.progress import logged, logger
 from timeflow.reference._reference import Reference, as_reference
 from timeflow.tl._compare_tables import compare_summaries
 
-REFERENCE = "reference"
-
 
 def compare(
     adata: AnnData,
@@ -140,7 +138,7 @@ def compare(
             controls, groups = np.flatnonzero(groups == control), groups.remove_categories(control)
         else:
             summary = _with_healthy(summary, list(samples.categories), identity, as_reference(reference))
-            control, controls = REFERENCE, np.arange(len(table), len(summary.cells))
+            control, controls = keys.REFERENCE, np.arange(len(table), len(summary.cells))
         if each_sample:
             groups = pd.Categorical(samples.categories).set_categories(samples.categories[groups.codes >= 0])
         elif len(groups.categories) > MAX_CONDITIONS:

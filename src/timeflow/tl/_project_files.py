@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Literal
 
 import pandas as pd
 
-from timeflow import io
+from timeflow import io, keys
 from timeflow.io._sources import AnyPath
 from timeflow.io._summaries import FileSummary, list_summaries
 from timeflow.progress import logger, progress_bar
 from timeflow.reference._reference import Reference, as_reference
 from timeflow.tl._project import check_max_novelty, warn_about
-from timeflow.tl._project_job import DONE_BEFORE, REFERENCE_COPY, Job, project_file, status_rows
+from timeflow.tl._project_job import DONE_BEFORE, Job, project_file, status_rows
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -134,7 +134,7 @@ def _claim(folder: Path, reference: Reference, jobs: list[Job], overwrite: bool)
     targets = [target for job in jobs for target in job.targets.values()]
     if clash := {job.source.resolve() for job in jobs} & {target.resolve() for target in targets}:
         raise FileExistsError(f"The results would replace the input {clash.pop()}. Choose another folder.")
-    copy = folder / REFERENCE_COPY
+    copy = folder / keys.REFERENCE_FILE
     if not overwrite:
         if copy.exists() and Reference.load(copy).identity != reference.identity:
             raise FileExistsError(

@@ -18,7 +18,6 @@ from timeflow.io._summaries import FOLDER, SUFFIX, FileSummary
 from timeflow.reference._reference import Reference
 from timeflow.tl._project import place, replace_ordering
 
-REFERENCE_COPY = "reference.tfref"
 NO_TIME_IN_FCS = 1.2  # FCS readers stumble over NaN, so novel cells sit past the end of the scale.
 DONE_BEFORE = "done before"
 
@@ -56,7 +55,7 @@ def project_file(job: Job, reference: Reference | None = None) -> pd.DataFrame:
         if job.overwrite:
             # Should this file now fail, its earlier result must not enter a comparison.
             job.targets["summary"].unlink(missing_ok=True)
-        reference = reference or Reference.load(job.out / REFERENCE_COPY)
+        reference = reference or Reference.load(job.out / keys.REFERENCE_FILE)
         with job.source.open("rb") as file:
             checksum = hashlib.file_digest(file, "sha256").hexdigest()
         summary, status = _earlier(job, checksum, reference), DONE_BEFORE

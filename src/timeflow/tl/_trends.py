@@ -15,11 +15,12 @@ from timeflow.access.lineages import LineageChoice, read_lineages
 from timeflow.access.outdated import drop_trends
 from timeflow.access.outputs import store, writable
 from timeflow.access.scale import require_transformed
+from timeflow.access.signals import Signals, read_signals
 from timeflow.core.arrays import Floats
 from timeflow.core.splines.fit import N_SPLINES
 from timeflow.core.value_scale import inspected_rows
 from timeflow.progress import logged
-from timeflow.tl._trends_fit import Settings, Signals, Trend, fit_trends, rank, read_signals, require_room
+from timeflow.tl._trends_fit import Settings, Trend, fit_trends, rank, require_room
 
 
 def trends(
@@ -136,7 +137,7 @@ def _tables(
     for trend in fitted:
         suffix = "_".join(filter(None, (trend.lineage, trend.group)))
         key = slots.group_trends(suffix) if suffix else slots.trends
-        error_key = f"{key}_se"
+        error_key = keys.errors(key)
         used.update([key, error_key])
         if max(used[key], used[error_key]) > 1:
             raise ValueError(f"{trend.name!r} and another lineage or group would share {key!r}. Rename one.")

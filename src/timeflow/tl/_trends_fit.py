@@ -1,21 +1,18 @@
 """Fit the curves of an AnnData's markers, for each lineage and group. Tools and plots share this."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
 
 from timeflow import keys
-from timeflow.access.columns import read_numbers, read_pseudotime, read_stages
-from timeflow.access.inputs import expression
+from timeflow.access.columns import read_pseudotime, read_stages
 from timeflow.access.lineages import Lineage, LineageChoice
-from timeflow.access.markers import find_markers
-from timeflow.access.projections import read_projection
+from timeflow.access.signals import Signals
 from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.splines.bins import bin_cells
 from timeflow.core.splines.curves import GRID_POINTS, Curves, fit_curves
@@ -56,28 +53,6 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Signals:
-    """What is fitted: some columns of the expression matrix, and then some ``obs`` columns."""
-
-    names: list[str]
-    columns: Ints
-    matrix: Any
-    scores: list[Floats]
-    layer: str | None
-    asked: list[int]  # positions in `names`, in the order in which the user named them
-
-    def values(self, position: int) -> Floats:
-        """Give one signal's value in each cell."""
-        if position >= len(self.columns):
-            return self.scores[position - len(self.columns)]
-        return (
-            self.matrix[:, [position]].toarray()[:, 0]
-            if sparse.issparse(self.matrix)
-            else self.matrix[:, position]
-        )
-
-
-@dataclass(frozen=True)
 class Trend:
     """The curves of all signals in one lineage and group. Without `groupby`, the group is ``""``."""
 
@@ -91,42 +66,6 @@ class Trend:
     def name(self) -> str:
         """The lineage and the group, in words."""
         return ", ".join(filter(None, (self.lineage, self.group)))
-
-
-def read_signals(
-    adata: AnnData,
-    markers: str | Iterable[str] | None,
-    layer: str | None,
-    pseudotime_key: str = keys.PSEUDOTIME,
-) -> Signals:
-    """Read markers and numeric ``obs`` columns by name, or else all markers.
-
-    Along a projected pseudotime, the default is the values that were placed.
-    """
-    projection = read_projection(adata, pseudotime_key, layer)
-    layer = layer or projection.get("layer")
-    if markers is None and layer is not None and layer == projection.get("layer"):
-        markers = adata.var_names[adata.var_names.isin(projection["markers"])]
-    if markers is None:
-        columns, scores, wanted = np.arange(adata.n_vars), [], []
-    else:
-        wanted = [markers] if isinstance(markers, str) else list(dict.fromkeys(map(str, markers)))
-        scores = [name for name in wanted if name in adata.obs and name not in adata.var_names]
-        columns = find_markers([name for name in wanted if name not in scores], adata.var_names)
-    if not len(columns) and not scores:
-        raise ValueError("There are no markers to fit. Name at least one.")
-    matrix = expression(adata, layer) if len(columns) else None
-    if matrix is not None and not np.array_equal(columns, np.arange(adata.n_vars)):
-        matrix = matrix[:, columns]
-    is_score = np.isin(wanted, scores) if wanted else np.zeros(len(columns), dtype=bool)
-    return Signals(
-        names=[*map(str, adata.var_names[columns]), *scores],
-        columns=columns,
-        matrix=matrix.tocsr() if sparse.issparse(matrix) else matrix,  # type: ignore[union-attr]
-        scores=[read_numbers(adata, name) for name in scores],
-        layer=layer,
-        asked=np.argsort(np.argsort(is_score, kind="stable")).tolist(),
-    )
 
 
 def fit_trends(adata: AnnData, signals: Signals, lineages: list[Lineage], settings: Settings) -> list[Trend]:

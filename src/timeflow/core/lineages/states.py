@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from timeflow.core.arrays import Floats, Ints, Mask
@@ -15,6 +14,7 @@ from timeflow.core.rows import row_hashes
 
 _MAX_STATES, _CELLS_PER_STATE, _FEWEST_CELLS = 300, 25, 5
 _SAMPLE = 40_000
+_COUNTED_AT_ONCE = 20_000
 _DENOISING = 3
 _NEARBY_SHARE = 0.04
 _PARTS_TRIED, _DOUBLET_MISFIT = 60, 0.4
@@ -76,14 +76,23 @@ def find_states(graph: Graph, walk: Walk, values: Floats) -> States:
     centres = centres[sizes >= min(_FEWEST_CELLS, sizes.max())]
     state = np.unique(nearest_centre(centres, denoised), return_inverse=True)[1].astype(np.int32)
 
-    members = sparse.csr_array((np.ones(len(state), np.float32), state, np.arange(len(state) + 1)))
-    edges = (members.T.tocsr() @ (graph.matrix() @ members)).toarray().astype(float)
     centres = group_means(state, values)
     noise = np.median(np.linalg.norm(values[sampled] - centres[state[sampled]], axis=1))
     # With few features states are much narrower than the cloud, so a small share of all cells is the floor.
     pairs = centres[state[sampled]] - centres[state[np.roll(sampled, 1)]]
     floor = np.quantile(np.linalg.norm(pairs, axis=1), _NEARBY_SHARE)
-    return States(state, np.bincount(state), centres, edges, float(max(noise, floor)))
+    return States(state, np.bincount(state), centres, _edges_between(graph, state), float(max(noise, floor)))
+
+
+def _edges_between(graph: Graph, state: Ints) -> Floats:
+    n_states = int(state.max()) + 1
+    counts = np.zeros(n_states**2)
+    for start in range(0, graph.n_points, _COUNTED_AT_ONCE):
+        rows = slice(start, start + _COUNTED_AT_ONCE)
+        pairs = np.repeat(state[rows] * n_states, graph.degrees[rows])
+        pairs += state[graph.targets[graph.starts[start] :][: len(pairs)]]
+        counts += np.bincount(pairs, minlength=len(counts))
+    return counts.reshape(n_states, n_states)
 
 
 def _spread_seeds(points: Floats, n_seeds: int) -> Floats:
