@@ -21,7 +21,8 @@ from timeflow.core.threads import in_threads
 EXACT_PAIRS = 20_000**2
 _LIST_SIZE = 512
 _BATCH = 512
-_WIDE_BATCH = 2_048  # Several lists' queries, so that a far list is fetched from memory for more than a few.
+# The queries of several lists go together, so that a far list is fetched from memory for more than a few.
+_WIDE_BATCH, _WIDEST_BATCH, _WIDE_BATCHES = 2_048, 8_192, 256
 _KMEANS_ROUNDS, _KMEANS_POINTS_PER_LIST = 4, 40
 _CALIBRATION_QUERIES = 1_000
 _RECALL, _RECALL_OF_LISTS = 0.965, 0.995
@@ -120,7 +121,8 @@ class Index:
                 else:
                     merge(matches, bounds, rows[0], found, offers)
 
-        in_threads(search_batch, _split(by_home, _WIDE_BATCH))
+        size = min(max(len(queries) // _WIDE_BATCHES, _WIDE_BATCH), _WIDEST_BATCH)
+        in_threads(search_batch, _split(by_home, size))
         return matches
 
     def _scan_whole(self, queries: Floats, rows: Ints, chosen: Ints, matches: Ints) -> None:
