@@ -69,6 +69,17 @@ def test_a_small_far_group_does_not_own_the_range(marrow, n_far):
     assert ordered(adata)[TIME][~far].max() > 0.9
 
 
+@pytest.mark.parametrize("value", [-999, 3e38])
+def test_one_wild_value_changes_neither_the_order_nor_the_lineages(marrow, obs, value):
+    adata = marrow.copy()
+    adata.obsm["wild"] = adata.X.copy()
+    adata.obsm["wild"][7, 3] = value
+    tf.tl.pseudotime(adata, adata.uns["root"], use_rep="wild")
+    tf.tl.lineages(adata)
+    assert adata.obs[TIME].corr(obs[TIME]) > 0.99
+    assert adata.obsm["timeflow_fate_probabilities"].shape[1] == 4
+
+
 def test_mislabelled_cells_in_a_root_population_start_no_false_origin(marrow):
     stem = (marrow.obs["stage"] == "HSC").to_numpy()
     strays = marrow.obs["true_time"].rank(ascending=False).to_numpy() <= 3

@@ -21,6 +21,14 @@ def test_small_searches_are_exact(n_points, n_features, k, offset, seed):
     np.testing.assert_allclose(np.take_along_axis(distances, found.indices, 1), found.distances, rtol=1e-5)
 
 
+def test_a_wild_point_has_neighbours_too():
+    points = np.random.default_rng(0).random((50, 3), dtype=np.float32)
+    points[7] = 1e30
+    found = Index(points).link(4)
+    assert found.indices.max() < 50
+    assert np.isfinite(found.distances).all()
+
+
 def test_a_partitioned_index_is_still_exact_for_few_queries():
     points = tf.datasets.simulated_marrow(8_000).X
     found = Index(points).search(points[:50], 10)

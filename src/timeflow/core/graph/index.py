@@ -27,6 +27,7 @@ _KMEANS_ROUNDS, _KMEANS_POINTS_PER_LIST = 4, 40
 _CALIBRATION_QUERIES = 1_000
 _RECALL, _RECALL_OF_LISTS = 0.965, 0.995
 _LEAST_SLACK = 0.05
+_LARGEST = 1e12  # Beyond it, a point could be farther than FAR from all others, and have no neighbours.
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Index:
     """A searchable set of points. Their order must be unrelated to their values: the first seed the lists."""
 
     def __init__(self, points: Floats) -> None:
+        points = _within_range(points)
         self.n_points, n_features = points.shape
         self._partitioned = self.n_points > 10 * _LIST_SIZE
         if self._partitioned:
@@ -67,6 +69,7 @@ class Index:
 
     def search(self, queries: Floats, k: int) -> Neighbors:
         """Find the `k` nearest points of each query."""
+        queries = _within_range(queries)
         if self._is_small(queries):
             matches = self._exact(queries, k)
         else:
@@ -164,6 +167,10 @@ class Index:
         distances = self._between_centres(homes)
         nearest = np.unique(np.argpartition(distances, min(count, distances.shape[1]) - 1)[:, :count])
         return nearest[np.argsort(distances[:, nearest].min(axis=0))]
+
+
+def _within_range(values: Floats) -> Floats:
+    return values if max(values.max(), -values.min()) <= _LARGEST else values.clip(-_LARGEST, _LARGEST)
 
 
 def _split(rows: Ints, size: int) -> list[Ints]:

@@ -26,6 +26,7 @@ from timeflow.progress import progress_bar
 
 _LEAST_STEP = 0.03  # Of the mean length: without it, paths meander through tight clumps for free.
 _NOISE_PER_SPACING = 0.4
+_LONELY = 4  # Times the spacing that 95% of cells stay within.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,9 @@ def consensus_ordering(
     if log_density is not None:
         density, crowding = _standardised(log_density), _standardised(-np.log(spacing))
     sources = without_strays(roots, graph)
-    walk = Walk(graph, np.exp(-recipe.spread * Walk(graph).average(crowding, 2)) / graph.degrees)
+    # A cell far from all others must not drag its neighbours along.
+    company = np.clip(_LONELY * np.quantile(spacing, 0.95) / spacing.astype(float), 1e-3, 1) ** 2
+    walk = Walk(graph, company * np.exp(-recipe.spread * Walk(graph).average(crowding, 2)) / graph.degrees)
     # Luck goes with a cell's values, so it is the same in any subset, order of cells or order of markers.
     identities = row_hashes(np.sort(points, axis=1))
 
