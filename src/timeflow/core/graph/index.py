@@ -25,7 +25,9 @@ _BATCH = 512
 _WIDE_BATCH, _WIDEST_BATCH, _WIDE_BATCHES = 2_048, 8_192, 256
 _KMEANS_ROUNDS, _KMEANS_POINTS_PER_LIST = 4, 40
 _CALIBRATION_QUERIES = 1_000
-_RECALL, _RECALL_OF_LISTS = 0.965, 0.995
+_RECALL = 0.965
+_HIGH_RECALL, _MOST_AT_HIGH_RECALL = 0.995, 250_000  # It costs little in so small a graph.
+_MISSES_BY_LISTS = 1 / 7  # The share of the misses that may lie in lists that are never considered.
 _LEAST_SLACK = 0.05
 _LARGEST = 1e12  # Beyond it, a point could be farther than FAR from all others, and have no neighbours.
 
@@ -152,9 +154,10 @@ class Index:
         for row, own in enumerate(home[sample]):
             (distances,) = self._between_centres(own[None])
             ranks[row] = (distances < distances[self._home[truth[row]], None]).sum(axis=1)
+        recall = _HIGH_RECALL if mutual and self.n_points <= _MOST_AT_HIGH_RECALL else _RECALL
         # No list is empty, so k of them hold at least k points.
-        n_lists = max(int(np.quantile(ranks, _RECALL_OF_LISTS)) + 1, 32, k)
-        return max(np.quantile(np.where(ranks < n_lists, needed, np.inf), _RECALL), _LEAST_SLACK), n_lists
+        n_lists = max(int(np.quantile(ranks, 1 - _MISSES_BY_LISTS * (1 - recall))) + 1, 32, k)
+        return max(np.quantile(np.where(ranks < n_lists, needed, np.inf), recall), _LEAST_SLACK), n_lists
 
     def _to_centre(self, cells: Floats, lists: Ints) -> Floats:
         return np.square(cells - self._lists.centres[lists]).sum(axis=-1)

@@ -26,6 +26,7 @@ from timeflow.progress import progress_bar
 
 _LEAST_STEP = 0.03  # Of the mean length: without it, paths meander through tight clumps for free.
 _NOISE_PER_SPACING = 0.4
+_FLOW_IN_RELIEF = 0.25  # Against 1 for crowding. With more, the seed can decide where a gap is crossed.
 _LONELY = 4  # Times the spacing that 95% of cells stay within.
 
 
@@ -142,7 +143,7 @@ class _Denoised:
         self.edges, self.state, self.n_markers = (graph.starts, graph.targets), state, state.shape[1] - 2
         self.density, self.crowding = state[:, -2].copy(), _standardised(state[:, -1].copy())
         # Edges' lengths and changes in density count relative to their means.
-        self.relief = state[:, -2] + state[:, -1]
+        self.relief = _FLOW_IN_RELIEF * state[:, -2] + state[:, -1]
         self.relief /= max(edge_lengths(*self.edges, self.relief, out=lengths).mean(), 1e-30)
         self.lengths = edge_lengths(*self.edges, state, self.n_markers, out=lengths)
         self.lengths /= max(self.lengths.mean(), 1e-30)
