@@ -100,6 +100,7 @@ class Inputs:
         import scanpy as sc
 
         adata = self["cells"][:50_000].copy()
+        del adata.uns["iroot"]
         sc.pp.pca(adata)
         sc.pp.neighbors(adata)
         return adata

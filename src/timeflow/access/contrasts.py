@@ -31,7 +31,7 @@ class Contrast:
 def label_samples(adata: AnnData, samples: pd.Categorical, key: str) -> pd.Categorical:
     """Read a label that all cells of a sample share."""
     labels = read_stages(adata, key)
-    spellings = labels.categories.str.strip().str.casefold()
+    spellings = pd.Index([label.strip().casefold() for label in labels.categories])
     if spellings.has_duplicates:
         alike = list(labels.categories[spellings.duplicated(keep=False)])
         raise ValueError(

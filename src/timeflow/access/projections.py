@@ -17,9 +17,9 @@ def read_projection(adata: AnnData, pseudotime_key: str, layer: str | None) -> M
     # A projection drops the record of an ordering, so one that is there came later.
     is_projected = pseudotime_key == slots.pseudotime and slots.prefix not in adata.uns
     projection = adata.uns.get(slots.projection, {}) if is_projected else {}
-    if is_projected and slots.novelty in adata.obs and not projection and layer is None:
+    if is_projected and slots.markers in adata.layers and not projection and layer is None:
         raise ValueError(
             "These cells were projected, but the record of which values were placed is gone, as after "
-            'anndata.concat. Concatenate with uns_merge="same", or project after concatenating.'
+            f'anndata.concat. Pass layer="{slots.markers}", or concatenate with uns_merge="same".'
         )
     return projection

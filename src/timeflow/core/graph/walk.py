@@ -14,7 +14,7 @@ class Walk:
 
     def __init__(self, graph: Graph, weights: Floats | None = None) -> None:
         self._graph, ones = graph, np.ones(graph.n_points, np.float32)
-        self._weights, totals = ones, graph.degrees.astype(np.float32)
+        self._weights, totals = ones, np.maximum(graph.degrees, 1).astype(np.float32)
         if weights is not None:
             self._weights = weights.astype(np.float32)
             self._sum(self._weights, ones, totals)
@@ -25,7 +25,8 @@ class Walk:
         return self.smooth(np.array(values, np.float32, order="C"), steps)
 
     def smooth(self, values: Floats, steps: int) -> Floats:
-        """Do as :meth:`average`, but use up `values`, which must be row-major float32."""
+        """Do as :meth:`average`, but overwrite `values` to save a copy."""
+        values = np.ascontiguousarray(values, np.float32)
         if steps:
             # Rows carry their weights from step to step, so that edges need none.
             values.T[...] *= self._weights
