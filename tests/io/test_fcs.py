@@ -81,6 +81,8 @@ def test_a_column_of_obs_finds_its_events_by_name(tmp_path):
     channels = {"score": adata.obs["score"].iloc[[5, 0, 3]]}
     with pytest.raises(ValueError, match="missing="):
         tf.io.extend_fcs(tmp_path / "b.fcs", tmp_path / "c.fcs", channels)
+    with pytest.raises(ValueError, match="needs 3"):
+        tf.io.extend_fcs(tmp_path / "b.fcs", tmp_path / "c.fcs", {"a": adata.obs["score"][:2]}, missing=9)
     with pytest.raises(ValueError, match="holds text"):
         tf.io.extend_fcs(tmp_path / "b.fcs", tmp_path / "c.fcs", {"sample": adata.obs["sample"]})
     tf.io.extend_fcs(tmp_path / "b.fcs", tmp_path / "c.fcs", channels, missing=9)

@@ -92,7 +92,7 @@ def _by_event(data: DataSet, name: str, values: ArrayLike, missing: float | None
         numbers = np.asarray(values, dtype=np.float64)
     except ValueError:
         raise ValueError(f"Channel {name!r} holds text. For labels, pass column.cat.codes + 1.") from None
-    if isinstance(values, pd.Series) and (rows := _rows_named(values.index, data.path.stem)) is not None:
+    if isinstance(values, pd.Series) and (rows := _rows_named(values.index, data)) is not None:
         ours = rows.notna().to_numpy()
         if rows[ours].duplicated().any() or rows.max() >= data.n_events:
             raise ValueError(f"The cells of channel {name!r} are not the events of {data.path.name}.")
@@ -108,13 +108,14 @@ def _by_event(data: DataSet, name: str, values: ArrayLike, missing: float | None
     return numbers
 
 
-def _rows_named(cells: pd.Index, stem: str) -> pd.Series | None:
+def _rows_named(cells: pd.Index, data: DataSet) -> pd.Series | None:
     """Read the rows from names such as ``marrow:17``. Those of other files are NaN."""
     parts = cells.astype(str).str.extract(r"^(.*?):(\d+)")
-    files = parts[0].dropna().unique()
-    if stem not in files and len(files) != 1:
-        return None
-    return parts[1].astype(float).where(parts[0] == (stem if stem in files else files[0]))
+    files, name = parts[0].dropna().unique(), data.path.stem
+    # The file may have been renamed, or have got its folder's name too.
+    if len(files) == 1 and (len(cells) == data.n_events or files[0].endswith(f"_{name}")):
+        name = files[0]
+    return parts[1].astype(float).where(parts[0] == name) if name in files else None
 
 
 def _encode(data: DataSet, name: str, values: np.ndarray) -> tuple[np.ndarray, dict[str, str]]:

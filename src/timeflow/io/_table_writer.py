@@ -1,4 +1,4 @@
-"""Write tables for spreadsheets. Polars formats numbers twenty times as fast as pandas."""
+"""Write tables for spreadsheets. Polars does it about ten times as fast as pandas."""
 
 from pathlib import Path
 
