@@ -103,3 +103,25 @@ def test_an_ordered_file_needs_no_root(study, tmp_path, capsys):
     )
     assert run("reference", study / "fcs/P0.fcs", "--out", tmp_path / "other") == 1
     assert "--root" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [[], ["--overwrite"]])
+def test_raw_files_in_the_folder_of_results_are_never_replaced(timeflow, tmp_path, options):
+    for folder in ("healthy", "gated", "study/fcs"):
+        (tmp_path / folder).mkdir(parents=True)
+        write_raw(tmp_path / folder / "P1.fcs", patient(1, 300 if folder == "gated" else 600))
+    study, root = tmp_path / "study", ["--root", "CD34 high, CD38 low"]
+    raw = (study / "fcs" / "P1.fcs").read_bytes()
+    assert timeflow("reference", tmp_path / "healthy", *root, "--out", study)[0] == 0
+    for command in (["project", "--reference", study], ["run", *root]):
+        status, _, messages = timeflow(command[0], tmp_path / "gated", *command[1:], "--out", study, *options)
+        assert status == 1
+        assert "P1.fcs is in the way" in messages
+    assert (study / "fcs" / "P1.fcs").read_bytes() == raw
+
+
+@pytest.mark.parametrize("name", ["result.h5ad", "cells.csv", "report.html"])
+def test_overwriting_spares_a_users_file_of_the_same_name(timeflow, tmp_path, name):
+    (tmp_path / name).write_text("cell,note\n1,mine\n")
+    assert timeflow("demo", "--out", tmp_path, "--overwrite")[0] == 1
+    assert (tmp_path / name).read_text() == "cell,note\n1,mine\n"

@@ -74,11 +74,12 @@ def test_a_result_can_be_run_again_without_being_preprocessed_twice(timeflow, re
 
 @pytest.mark.usefixtures("quick")
 def test_only_earlier_results_are_overwritten_and_only_if_asked(timeflow, tubes, tmp_path):
-    for name in ("cells.csv", "notes.txt"):
-        (tmp_path / name).write_text("mine")
+    (tmp_path / "notes.txt").write_text("mine")
+    tf.io.write_table(pd.DataFrame({"earlier": [1]}), tmp_path / "cells.csv")
     command = ["run", tubes, "--root", "CD34 high", "--out", tmp_path]
     status, _, messages = timeflow(*command)
-    assert (status, (tmp_path / "cells.csv").read_text()) == (1, "mine")
+    assert status == 1
+    assert b"earlier" in (tmp_path / "cells.csv").read_bytes()
     assert "--overwrite" in messages
     assert "Reading ..." not in messages
     assert timeflow(*command, "--overwrite")[0] == 0
@@ -104,8 +105,9 @@ def test_an_interruption_leaves_nothing(timeflow, tubes, tmp_path, monkeypatch, 
 
 @pytest.mark.usefixtures("quick")
 def test_earlier_results_come_back_if_one_is_locked(timeflow, tubes, tmp_path, monkeypatch):
-    for name in ("result.h5ad", "cells.csv"):
-        (tmp_path / name).write_text("earlier")
+    anndata.AnnData(uns={"timeflow": {}}).write_h5ad(tmp_path / "result.h5ad")
+    tf.io.write_table(pd.DataFrame({"earlier": [1]}), tmp_path / "cells.csv")
+    earlier = {path: path.read_bytes() for path in tmp_path.iterdir()}
 
     def replace(source, target):
         if source == tmp_path / "cells.csv":
@@ -114,7 +116,7 @@ def test_earlier_results_come_back_if_one_is_locked(timeflow, tubes, tmp_path, m
 
     monkeypatch.setattr(Path, "replace", replace)
     assert timeflow("run", tubes, "--root", "CD34 high", "--out", tmp_path, "--overwrite")[0] == 1
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"] * 2
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == earlier
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,11 @@ class OutputFolder:
                 raise PermissionError(f"You may not write to {folder}. Choose another --out.")
             if target.resolve() in self._inputs:
                 raise FileExistsError(f"The results would replace the input {target}. Choose another --out.")
+            if target.exists():
+                # Imported here to keep --help quick.
+                from timeflow.io.results import require_results
+
+                require_results([target])
             if target.exists() and not self._overwrite:
                 raise FileExistsError(f"{target} exists. Choose another --out, or pass --overwrite.")
 

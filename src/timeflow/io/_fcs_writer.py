@@ -13,6 +13,7 @@ from timeflow.io._fcs import HEADER_BYTES, DataSet, open_data_set
 from timeflow.io._sources import blaming
 
 _LARGEST_HEADER_OFFSET = 99_999_999
+_OFFSET_DIGITS = 20
 _NO_CHECKSUM = b"0" * 8
 # Tried in turn, since many readers stumble over a delimiter that also occurs in the text.
 _DELIMITERS = "|/\\\f\x1e"
@@ -72,6 +73,15 @@ def extend_fcs(
         file.write(_header_and_text(keywords, events.size))
         events.tofile(file)
         file.write(_NO_CHECKSUM)
+
+
+def added_channels(path: Path) -> list[str]:
+    """List the channels of a file that :func:`extend_fcs` wrote, and none for any other file."""
+    data = open_data_set(path)
+    # Other software keeps the channels and keywords when it exports a gate, but writes its own offsets.
+    offset = data.keywords.get("$BEGINDATA", "")
+    ours = data.keywords.get("$ORIGINALITY") == "Appended" and len(offset) == _OFFSET_DIGITS
+    return data.channel_keywords("N") if ours else []
 
 
 def _standard_keywords(data: DataSet) -> dict[str, str]:
@@ -138,7 +148,10 @@ def _header_and_text(keywords: dict[str, str], data_bytes: int) -> bytes:
 
     def text(start: int, end: int) -> bytes:
         # Offsets of a fixed width make the text's length independent of them.
-        pairs = keywords | {"$BEGINDATA": f"{start:020}", "$ENDDATA": f"{end:020}"}
+        pairs = keywords | {
+            "$BEGINDATA": f"{start:0{_OFFSET_DIGITS}}",
+            "$ENDDATA": f"{end:0{_OFFSET_DIGITS}}",
+        }
         words = [word.replace(delimiter, delimiter * 2) for pair in pairs.items() for word in pair]
         return delimiter.join(["", *words, ""]).encode()
 

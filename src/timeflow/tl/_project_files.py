@@ -9,6 +9,7 @@ import pandas as pd
 from timeflow import io, keys
 from timeflow.io._sources import AnyPath
 from timeflow.io._summaries import FileSummary, list_summaries
+from timeflow.io.results import require_results
 from timeflow.progress import logger, progress_bar
 from timeflow.reference._reference import Reference, as_reference
 from timeflow.tl._project import check_max_novelty, warn_about
@@ -135,6 +136,7 @@ def _claim(folder: Path, reference: Reference, jobs: list[Job], overwrite: bool)
     if clash := {job.source.resolve() for job in jobs} & {target.resolve() for target in targets}:
         raise FileExistsError(f"The results would replace the input {clash.pop()}. Choose another folder.")
     copy = folder / keys.REFERENCE_FILE
+    require_results([*targets, copy], projected=not overwrite)
     if not overwrite:
         if copy.exists() and Reference.load(copy).identity != reference.identity:
             raise FileExistsError(

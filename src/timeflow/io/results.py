@@ -1,0 +1,52 @@
+"""Tell the files that timeflow wrote from all others, which are never replaced."""
+
+import codecs
+import zipfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import h5py
+
+from timeflow import keys
+from timeflow.io._fcs_writer import added_channels
+
+_OPENING_BYTES = 65_536  # Enough for the header of any table that we write.
+_PAGE_MARK = b"""content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
+
+
+def require_results(paths: Iterable[Path], *, projected: bool = False) -> None:
+    """Refuse to go on if one of these files exists and is no result of ours, or of a projection."""
+    for path in paths:
+        if path.exists() and not _is_result(path, projected):
+            raise FileExistsError(
+                f"{path} is in the way, and is no result of {'a projection' if projected else 'timeflow'}. "
+                "Move it, or choose another folder."
+            )
+
+
+def _is_result(path: Path, projected: bool) -> bool:
+    """Go by the content, which stays with a file that is copied, or left by an interrupted run."""
+    slots = keys.Keys()
+    with suppress(ValueError, OSError, zipfile.BadZipFile), path.open("rb") as file:
+        match path.suffix:
+            case ".fcs":
+                marks = {slots.novelty} if projected else {slots.pseudotime, keys.DeLoreanKeys().pseudotime}
+                return not marks.isdisjoint(added_channels(path))
+            case ".h5ad":
+                marks = {
+                    slots.projection,
+                    *(() if projected else (slots.prefix, slots.compare, keys.DELOREAN)),
+                }
+                with h5py.File(file) as cells:
+                    return not marks.isdisjoint(cells.get("uns", ()))
+            case ".csv":
+                # Spreadsheets write the byte order mark and R the quotes, but neither writes both.
+                header = file.readline(_OPENING_BYTES)
+                marked = not projected or slots.novelty.encode() in header
+                return marked and header.startswith(codecs.BOM_UTF8 + b'"')
+            case ".html":
+                return _PAGE_MARK in file.read(_OPENING_BYTES)
+            case _:
+                return "manifest.json" in zipfile.ZipFile(file).namelist()
+    return False
