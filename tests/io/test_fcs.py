@@ -180,3 +180,19 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, c
     path.write_bytes(content)
     with contextlib.suppress(ValueError):
         assert tf.read(path).n_obs * 4 < len(content)
+
+
+@pytest.mark.parametrize(
+    ("cytometer", "method"),
+    [
+        ("CytoFLEX LX", "logicle"),
+        ("Cytoflex S", "logicle"),
+        ("Cytofluorograf", "logicle"),
+        ("CyTOF2", "arcsinh"),
+        ("DVSSCIENCES-FLUIDIGM-CYTOF-6.7.1014", "arcsinh"),
+    ],
+)
+def test_only_a_mass_cytometer_gets_its_transform(tmp_path, cytometer, method):
+    adata = tf.read(write_fcs(tmp_path / "a.fcs", flow_events(), FLOW_PANEL, {"$CYT": cytometer}))
+    tf.pp.transform(adata)
+    assert adata.uns["timeflow_pp"]["transform"]["method"] == method

@@ -18,6 +18,8 @@ _BLOCK_VALUES = 100_000
 _MOST_DECADES = 20
 # Even blank samples reach about this far into a cytometer's range.
 _DIMMEST = 100
+# Whole words, since a CytoFLEX is a flow cytometer.
+_MASS_CYTOMETER = re.compile(r"(?<![a-z])(cytof(xt)?|helios|dvssciences)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ def _record(
     rows = stored[value_scale.inspected_rows(len(stored))]
     sample = np.column_stack([amplifiers[i].undo(rows[:, i].astype(np.float64)) for i in signals])
     cytometer = data.keywords.get("$CYT", "").strip()
-    is_mass = re.search("cytof|helios|dvssciences", cytometer, re.IGNORECASE)
+    is_mass = _MASS_CYTOMETER.search(cytometer)
     record = provenance.FileRecord(
         name=data.path.name,
         format=f"FCS {data.version}",
