@@ -166,3 +166,21 @@ def test_the_scale_of_real_files(data_dir, name, instrument, scale):
     assert (set(files["instrument"]), set(files["scale"])) == ({instrument}, {scale})
     assert adata.obs_names.is_unique
     assert np.array_equal(tf.pp.transform(adata, copy=True).X, adata.X) == (scale == "transformed")
+
+
+@pytest.mark.parametrize(
+    ("numbers", "suffix", "is_clear"),
+    [("", ".csv", True), ("", "", True), ("mouse", ".csv", True), ("mouse", "", False)],
+)
+def test_a_sample_sheet_is_not_joined_on_its_row_numbers(tmp_path, numbers, suffix, is_clear):
+    (tmp_path / "files").mkdir()
+    for n in (1, 2, 3):
+        (tmp_path / "files" / f"{n}.csv").write_text(f"CD3,CD4\n0.{n},1.5\n")
+    rows = [f'"{row}","{n}{suffix}","of {n}"' for row, n in enumerate([3, 1, 2], 1)]
+    (tmp_path / "sheet.csv").write_text("\n".join([f'"{numbers}","file","diagnosis"', *rows]))
+    if is_clear:
+        adata = tf.read(tmp_path / "files", sample_sheet=tmp_path / "sheet.csv")
+        assert adata.obs["diagnosis"].tolist() == ["of 1", "of 2", "of 3"]
+    else:
+        with pytest.raises(ValueError, match="'mouse' and 'file' both hold"):
+            tf.read(tmp_path / "files", sample_sheet=tmp_path / "sheet.csv")

@@ -46,7 +46,7 @@ def _rows_of(
         return exact.get(name) or spellings.get(name.casefold()) or spellings.get(Path(name).name.casefold())
 
     matches = {name: text[name].astype(object).map(sample_of) for name in text}
-    key = max(matches, key=lambda name: matches[name].nunique())
+    key = _file_column(text, matches)
     samples = matches[key].dropna()
     if missing := [sample for sample in files if sample not in set(samples)]:
         raise ValueError(
@@ -67,3 +67,21 @@ def _rows_of(
         if 0 < len(odd) <= len(cells) / 2:
             logger.warning("The sample sheet's %r is read as text, since it holds %r.", name, odd.iloc[0])
     return pd.DataFrame({keys.storable(name): label_values(rows[name]) for name in rows if name})
+
+
+def _file_column(text: pd.DataFrame, matches: Mapping[str, pd.Series]) -> str:
+    """Choose the column that names the files. Bare numbers fit ``1.fcs`` by chance, so they come last."""
+
+    def rank(name: str) -> tuple[bool, bool, int]:
+        found = text[name][matches[name].notna()].astype(str).str.strip()
+        spelled_out = not found.str.isdecimal().all()
+        return spelled_out, spelled_out or (name != "" and len(found) > 0), matches[name].nunique()
+
+    key = max(matches, key=rank)
+    for rival, samples in matches.items():
+        if rank(rival) == rank(key) and not samples.equals(matches[key]):
+            raise ValueError(
+                f"The columns {key!r} and {rival!r} both hold the files' names, and disagree. Delete one, "
+                "or write the files' names with their suffix."
+            )
+    return key
