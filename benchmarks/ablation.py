@@ -8,21 +8,21 @@ from tasks import ordering_tasks
 
 import timeflow as tf
 from timeflow.core.graph.bridges import bridge
-from timeflow.core.graph.cells import nearest_neighbors
 from timeflow.core.graph.graph import Graph
+from timeflow.core.graph.neighbors import nearest_neighbors
 from timeflow.core.paths.consensus import RECIPE, consensus_ordering
 from timeflow.core.rows import distinct_rows
 
 RECIPES = {
     "default": RECIPE,
-    "no dwell": replace(RECIPE, routes=tuple(replace(route, dwell=0) for route in RECIPE.routes)),
+    "no slowdown": replace(RECIPE, routes=tuple(replace(route, slowdown=0) for route in RECIPE.routes)),
     "no density in routes": replace(
         RECIPE, routes=tuple(replace(r, ridge=0, contour=0) for r in RECIPE.routes)
     ),
     "no density in denoising": replace(RECIPE, spread=0),
     "no denoising": replace(RECIPE, scales=(0, 0, 0, 0), smoothing=0),
-    "one tree": replace(RECIPE, scales=(12,), routes=RECIPE.routes[:1], chance=0),
-    "no random tolls": replace(RECIPE, chance=0),
+    "one tree": replace(RECIPE, scales=(12,), routes=RECIPE.routes[:1], jitter=0),
+    "no jitter": replace(RECIPE, jitter=0),
     "power 1": replace(RECIPE, routes=tuple(replace(route, power=1) for route in RECIPE.routes)),
 }
 

@@ -3,6 +3,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import anndata
 import flowio
 import numpy as np
 import pandas as pd

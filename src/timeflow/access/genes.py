@@ -11,9 +11,8 @@ from scipy import sparse
 from timeflow.access.inputs import dense, expression
 from timeflow.access.markers import find_markers
 from timeflow.access.scale import require_transformed
-from timeflow.core.arrays import Ints, Mask
+from timeflow.core.arrays import Ints, Mask, inspected_rows
 from timeflow.core.gp.moments import CaptureMoments, Expression
-from timeflow.core.value_scale import inspected_rows
 
 GeneChoice: TypeAlias = str | Iterable[str] | Mask | None
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from timeflow.core.arrays import Ints
-from timeflow.core.channels import spelling_key
+from timeflow.cytometry.channels import spelling_key
 from timeflow.progress import logger
 
 _PANEL_SHOWN = 60

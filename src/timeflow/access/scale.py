@@ -5,9 +5,9 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.provenance import read_files, read_steps, record_lost
-from timeflow.core import value_scale
-from timeflow.core.arrays import Floats
+from timeflow.access.files import read_files, read_steps, record_lost
+from timeflow.core.arrays import Floats, inspected_rows
+from timeflow.cytometry import value_scale
 
 
 def require_transformed(adata: AnnData, values: Floats, layer: str | None) -> None:
@@ -24,7 +24,7 @@ def require_transformed(adata: AnnData, values: Floats, layer: str | None) -> No
                 "tf.pp.transform on cytometry data, or sc.pp.normalize_total and sc.pp.log1p on RNA counts. "
                 'If the file was transformed already, read it with scale="transformed".'
             )
-    sample = values[value_scale.inspected_rows(len(values))]
+    sample = values[inspected_rows(len(values))]
     if value_scale.looks_like_counts(sample):
         raise ValueError(
             "The values are raw counts. Run sc.pp.normalize_total and sc.pp.log1p on RNA counts, "

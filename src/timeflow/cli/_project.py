@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import timeflow as tf
-from timeflow import keys, report
+from timeflow import cohort, keys, report
 from timeflow.cli import _inputs
 from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder, add_output
@@ -46,9 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Project, and report on all files, even if some failed."""
-    # Imported here, so that --help does not wait for the tools.
-    from timeflow.tl._project_files import with_earlier_files
-
     files = tf.io.list_files(options.inputs)
     reference = tf.Reference.load(
         options.reference / keys.REFERENCE_FILE if options.reference.is_dir() else options.reference
@@ -71,7 +68,7 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
             files.values(), reference, folder.path, client=client, on_file=tell, **settings
         )
     n_failed = int((table["status"] == "failed").sum())
-    table = with_earlier_files(table, folder.path)
+    table = cohort.with_earlier_files(table, folder.path)
     n_files = table["file"].nunique()
     summary = f"{table['cells'].sum():,} cells, from {n_files - n_failed:,} of {n_files:,} file(s)."
     page = report.Page(

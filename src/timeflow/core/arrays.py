@@ -1,4 +1,4 @@
-"""Type names shared by all layers."""
+"""Type names shared by all layers, and the sample of rows by which values are judged."""
 
 from typing import Any, TypeAlias
 
@@ -9,3 +9,10 @@ Floats: TypeAlias = NDArray[np.floating[Any]]
 Ints: TypeAlias = NDArray[np.integer[Any]]
 Mask: TypeAlias = NDArray[np.bool_]
 Seed: TypeAlias = int | np.random.Generator
+
+_CELLS_INSPECTED = 5_000  # Enough for a 99.9% quantile.
+
+
+def inspected_rows(n_cells: int) -> slice:
+    """Choose a few thousand cells from all over a file."""
+    return slice(None, None, max(1, n_cells // _CELLS_INSPECTED))

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from timeflow.core.arrays import Floats
-from timeflow.core.value_scale import inspected_rows
+from timeflow.core.arrays import Floats, inspected_rows
 
 _FENCE = 20
 
 
-def tamed(values: Floats) -> Floats:
+def clip_outliers(values: Floats) -> Floats:
     """Clip each feature far outside its bulk: by 20 times the widest range that holds 98% of a feature."""
     # A sample, with a margin, nearly always shows that there is nothing to do.
     low, high = _fences(values[inspected_rows(len(values))], _FENCE / 2)

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData, settings
+from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access import provenance
-from timeflow.core.channels import Channel, spelling_key
-from timeflow.core.value_scale import AMBIGUOUS
+from timeflow.access.files import FileRecord, files_to_uns
+from timeflow.cytometry.channels import Channel, spelling_key
+from timeflow.cytometry.value_scale import AMBIGUOUS
 from timeflow.io._events import Events
 
 
@@ -54,15 +54,17 @@ def combine(files: Mapping[str, Events]) -> AnnData:
     obs |= {keys.SAMPLE: by_file.copy() if own_samples is None else own_samples, keys.FILE: by_file}
 
     names = [channel.name for channel in markers]
-    # The names are unique as they are made, and checking a million takes longer than reading the file.
-    with settings.override(check_uniqueness=False):
-        adata = AnnData(
-            parts[0].values if len(parts) == 1 else np.concatenate([_in_order(e, markers) for e in parts]),
-            obs=pd.DataFrame(obs, index=_cell_names(files), copy=False),
-            var=pd.DataFrame({keys.CHANNEL: [c.detector for c in markers], keys.MARKER: names}, index=names),
-        )
+    # Cells get their names afterwards. They are unique as they are made, and AnnData's check of a million
+    # would take longer than reading the file.
+    unnamed = pd.Index(pd.array([None], dtype="string").repeat(len(file_of_cell)))
+    adata = AnnData(
+        parts[0].values if len(parts) == 1 else np.concatenate([_in_order(e, markers) for e in parts]),
+        obs=pd.DataFrame(obs, index=unnamed, copy=False),
+        var=pd.DataFrame({keys.CHANNEL: [c.detector for c in markers], keys.MARKER: names}, index=names),
+    )
+    adata.obs_names = _cell_names(files)
     records = _settled([replace(events.record, name=sample) for sample, events in files.items()])
-    adata.uns[keys.FILES] = provenance.files_to_uns(records, markers + columns)
+    adata.uns[keys.FILES] = files_to_uns(records, markers + columns)
     return adata
 
 
@@ -134,7 +136,7 @@ def _numbered(prefix: str, count: int) -> np.ndarray:
     return names[:count]
 
 
-def _settled(records: list[provenance.FileRecord]) -> list[provenance.FileRecord]:
+def _settled(records: list[FileRecord]) -> list[FileRecord]:
     """Let files too small or too dim to judge follow the others, if those agree."""
     scales = {record.scale for record in records} - {AMBIGUOUS}
     if len(scales) != 1:

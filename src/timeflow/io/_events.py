@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from timeflow.access.files import FileRecord
 from timeflow.access.markers import find_markers, matching_markers
-from timeflow.access.provenance import FileRecord
-from timeflow.core import channels
-from timeflow.core.channels import Channel
+from timeflow.cytometry import channels
+from timeflow.cytometry.channels import Channel
 
 
 @dataclass(frozen=True)

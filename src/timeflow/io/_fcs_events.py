@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from timeflow.access import provenance
-from timeflow.core import channels, value_scale
+from timeflow.access.files import FLOW, MASS, SPILLOVER_KEYWORDS, FileRecord, judged
+from timeflow.core.arrays import inspected_rows
+from timeflow.cytometry import channels, value_scale
 from timeflow.io._events import Events, choose_markers, with_labels
 from timeflow.io._fcs import DataSet, number, open_data_set
 from timeflow.progress import logger
@@ -113,23 +114,23 @@ def _record(
     amplifiers: list[Amplifier],
     stored: np.ndarray,
     chosen: list[int],
-) -> provenance.FileRecord:
+) -> FileRecord:
     # All markers count, so that the verdict does not depend on which were asked for.
     signals = [column for column, channel in enumerate(panel) if channel.kind == channels.MARKER] or chosen
-    rows = stored[value_scale.inspected_rows(len(stored))]
+    rows = stored[inspected_rows(len(stored))]
     sample = np.column_stack([amplifiers[i].undo(rows[:, i].astype(np.float64)) for i in signals])
     cytometer = data.keywords.get("$CYT", "").strip()
     is_mass = _MASS_CYTOMETER.search(cytometer)
-    record = provenance.FileRecord(
+    record = FileRecord(
         name=data.path.name,
         format=f"FCS {data.version}",
         events=data.n_events,
-        instrument=provenance.MASS if is_mass else provenance.FLOW if cytometer else "",
+        instrument=MASS if is_mass else FLOW if cytometer else "",
         top=max(float(amplifiers[i].undo(np.array(amplifiers[i].stored_range))) for i in signals),
         compensated=any(channel.compensated for channel in panel),
-        spillover=next((data.keywords[k] for k in provenance.SPILLOVER_KEYWORDS if k in data.keywords), ""),
+        spillover=next((data.keywords[k] for k in SPILLOVER_KEYWORDS if k in data.keywords), ""),
     )
-    record = provenance.judged(record, sample, [f"{channel.detector} {channel.name}" for channel in panel])
+    record = judged(record, sample, [f"{channel.detector} {channel.name}" for channel in panel])
     if any(amplifiers[i].decades for i in signals):
         return replace(record, scale=value_scale.LINEAR, evidence="log amplification ($PnE) was undone")
     if cytometer and data.integers:

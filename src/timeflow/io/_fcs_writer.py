@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from timeflow.io._atomic import replacing
 from timeflow.io._fcs import HEADER_BYTES, DataSet, open_data_set
-from timeflow.io._sources import blaming
+from timeflow.io.atomic import replacing
+from timeflow.io.sources import blaming
 
 _LARGEST_HEADER_OFFSET = 99_999_999
 _OFFSET_DIGITS = 20
@@ -69,6 +69,7 @@ def extend_fcs(
         keywords |= {f"$P{position + 1}{letter}": value for letter, value in described.items()}
     keywords["$PAR"] = str(len(names))
     events = np.concatenate(columns, axis=1)
+    del columns  # They map the source, which may be the target, and Windows replaces no file that is mapped.
     with replacing(Path(target), overwrite) as draft, draft.open("wb") as file:
         file.write(_header_and_text(keywords, events.size))
         events.tofile(file)

@@ -10,10 +10,18 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access import provenance
+from timeflow.access.files import (
+    files_to_uns,
+    read_files,
+    read_panel,
+    record_lost,
+    same_record,
+    stated,
+    var_channels,
+)
 from timeflow.access.inputs import dense, expression
 from timeflow.io._events import choose_markers, with_labels
-from timeflow.io._sources import blaming
+from timeflow.io.sources import blaming
 
 
 def read_h5ads(
@@ -34,7 +42,7 @@ def read_h5ads(
                 f"The panels differ: only one of {pair} has {different[:20]}. "
                 "Read these files apart, or name the markers that they share with markers=."
             )
-        if not provenance.same_record(*(a.uns.get(keys.PREPROCESSING) for a in (first, part))):
+        if not same_record(*(a.uns.get(keys.PREPROCESSING) for a in (first, part))):
             raise ValueError(
                 f"{pair} were preprocessed apart, so their values cannot be compared. "
                 "Read the original files together, or use tf.pp.replay."
@@ -47,8 +55,8 @@ def read_h5ads(
     if keys.PREPROCESSING in first.uns:
         adata.uns[keys.PREPROCESSING] = first.uns[keys.PREPROCESSING]
     if all(keys.FILES in part.uns for part in parts.values()):
-        records = {record.name: record for part in parts.values() for record in provenance.read_files(part)}
-        adata.uns[keys.FILES] = provenance.files_to_uns(list(records.values()), provenance.read_panel(first))
+        records = {record.name: record for part in parts.values() for record in read_files(part)}
+        adata.uns[keys.FILES] = files_to_uns(list(records.values()), read_panel(first))
     elif all(keys.UNRECORDED in part.uns for part in parts.values()):
         adata.uns[keys.UNRECORDED] = True
     return adata, [part.n_obs for part in parts.values()]
@@ -62,7 +70,7 @@ def _read_one(
     except (OSError, KeyError, TypeError) as error:
         raise ValueError(f"It is truncated, or no h5ad file ({error}). Copy or save it again.") from None
     by_file = pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), [sample])
-    lost = provenance.record_lost(adata)
+    lost = record_lost(adata)
     if keys.FILES not in adata.uns and not lost:
         adata.uns[keys.UNRECORDED] = True
     for key in (keys.SAMPLE, keys.FILE):
@@ -74,12 +82,12 @@ def _read_one(
     if markers is None and scale is None and not from_readfcs:
         return adata
 
-    records = [provenance.stated(record, scale) for record in provenance.read_files(adata)]
+    records = [stated(record, scale) for record in read_files(adata)]
     if keys.FILES not in adata.uns or lost:
         records = [replace(records[0], name=sample, path=str(path), format="h5ad")]
         adata.obs[keys.FILE] = by_file
-    panel = with_labels(provenance.var_channels(adata), labels)
-    in_obs = [channel for channel in provenance.read_panel(adata) if channel.name in adata.obs]
+    panel = with_labels(var_channels(adata), labels)
+    in_obs = [channel for channel in read_panel(adata) if channel.name in adata.obs]
     if from_readfcs or markers is not None:
         chosen = choose_markers(panel, markers)
         # Compensation needs the other detectors. Other genes, which have none, are left out.
@@ -88,5 +96,5 @@ def _read_one(
             adata.obs[in_obs[-1].name] = dense(expression(adata)[:, [column]])[:, 0]
         adata, panel = adata[:, chosen].copy(), [panel[column] for column in chosen]
     adata.uns.pop(keys.UNRECORDED, None)
-    adata.uns[keys.FILES] = provenance.files_to_uns(records, panel + in_obs)
+    adata.uns[keys.FILES] = files_to_uns(records, panel + in_obs)
     return adata

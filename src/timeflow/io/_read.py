@@ -10,15 +10,16 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access import provenance
-from timeflow.core import value_scale
+from timeflow.access.files import stated
+from timeflow.core.arrays import inspected_rows
+from timeflow.cytometry import value_scale
 from timeflow.io._combine import combine, require_same_panel
 from timeflow.io._events import Events
 from timeflow.io._fcs_events import read_fcs
 from timeflow.io._h5ad import read_h5ads
 from timeflow.io._sample_sheet import describe_samples
-from timeflow.io._sources import FCS_SUFFIXES, H5AD_SUFFIXES, AnyPath, blaming, list_files
 from timeflow.io._table_events import read_export
+from timeflow.io.sources import FCS_SUFFIXES, H5AD_SUFFIXES, AnyPath, blaming, list_files
 from timeflow.progress import logged, progress_bar
 
 
@@ -129,8 +130,8 @@ def _read_events(
                     events = read_fcs(path, markers, labels, data_set)
                 else:
                     events = read_export(path, markers, labels, decimal)
-            reach = value_scale.reach(events.values[value_scale.inspected_rows(len(events.values))])
-            record = replace(provenance.stated(events.record, scale), path=str(path), reach=reach)
+            reach = value_scale.reach(events.values[inspected_rows(len(events.values))])
+            record = replace(stated(events.record, scale), path=str(path), reach=reach)
             read[sample] = replace(events, record=record)
             require_same_panel(next(iter(read.values())), events)
             bar.update()

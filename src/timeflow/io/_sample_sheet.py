@@ -6,9 +6,9 @@ from pathlib import Path
 import pandas as pd
 
 from timeflow import keys
-from timeflow.io._sources import TABLE_SUFFIXES, AnyPath, blaming
 from timeflow.io._spreadsheet import as_numbers, read_table
 from timeflow.io._table_events import label_values
+from timeflow.io.sources import TABLE_SUFFIXES, AnyPath, blaming
 from timeflow.progress import logger
 
 

@@ -11,9 +11,9 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.summaries import summaries_to_adata
 from timeflow.core.cohort.summary import Summary
-from timeflow.io._archive import read_archive, write_archive
 from timeflow.io._sample_sheet import describe_samples
-from timeflow.io._sources import AnyPath
+from timeflow.io.archive import read_archive, write_archive
+from timeflow.io.sources import AnyPath
 
 KIND, VERSION = "timeflow summary", 1
 FOLDER, SUFFIX = "summaries", ".tfsum"

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from timeflow.access import provenance
-from timeflow.core import channels, value_scale
+from timeflow.access.files import FileRecord, judged
+from timeflow.core.arrays import inspected_rows
+from timeflow.cytometry import channels
 from timeflow.io._events import Events, choose_markers, with_labels
 from timeflow.io._spreadsheet import as_numbers, read_table
 from timeflow.progress import logger
@@ -48,12 +49,12 @@ def read_export(
     # All markers count, so that the verdict does not depend on which were asked for.
     numeric = [i for i, column in enumerate(columns) if pd.api.types.is_numeric_dtype(column)]
     signals = [i for i in numeric if panel[i].kind == channels.MARKER] or chosen
-    sample = table.iloc[value_scale.inspected_rows(len(table)), signals].to_numpy(np.float64)
-    record = provenance.FileRecord(
+    sample = table.iloc[inspected_rows(len(table)), signals].to_numpy(np.float64)
+    record = FileRecord(
         name=path.name, format="table", events=len(table), compensated=any(c.compensated for c in panel)
     )
     return Events(
-        record=provenance.judged(record, sample, list(table.columns)),
+        record=judged(record, sample, list(table.columns)),
         markers=[panel[position] for position in chosen],
         values=values,
         others={panel[i]: label_values(columns[i]) for i in range(len(panel)) if i not in chosen},
@@ -79,7 +80,7 @@ def _by_content(channel: channels.Channel, column: pd.Series) -> channels.Channe
         return replace(channel, kind=channels.LABEL)
     if not pd.api.types.is_numeric_dtype(column):
         # A marker with a few broken cells stays a marker, to be refused by line.
-        text = column.dropna().iloc[value_scale.inspected_rows(column.count())]
+        text = column.dropna().iloc[inspected_rows(column.count())]
         numeric = text.str.fullmatch(_DECORATED_NUMBER) | as_numbers(text, ".").notna()
         return channel if numeric.mean() >= 0.5 else replace(channel, kind=channels.LABEL)
     if len(column) >= _SHORTEST_COUNTER and (np.diff(column.to_numpy()) == 1).all():

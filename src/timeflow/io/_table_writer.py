@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import polars as pl
 
-from timeflow.io._atomic import replacing
-from timeflow.io._sources import AnyPath
+from timeflow.io.atomic import replacing
+from timeflow.io.sources import AnyPath
 
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 

@@ -8,9 +8,9 @@ from matplotlib.colors import to_rgba_array
 from timeflow import keys
 from timeflow.access.columns import read_numbers
 from timeflow.access.delorean import axis_name, fitted_captures, read_fit
-from timeflow.pl._cells import Coloring
 from timeflow.pl._colors import PALETTE, UNLABELLED
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, label, literal, panels
+from timeflow.pl._scatter import Coloring
 
 _MOST_CELLS = 2_000
 _MOST_TICKS = 15

@@ -11,9 +11,9 @@ from timeflow import keys
 from timeflow.access.columns import read_numbers
 from timeflow.access.delorean import axis_name, read_fit
 from timeflow.core.convergence import GOOD_RHAT
-from timeflow.pl._cells import Coloring, draw_cells
 from timeflow.pl._colors import PALETTE, distinct_colors
 from timeflow.pl._figure import GUIDE, INK, AxesLike, Drawn, finish, label, panels
+from timeflow.pl._scatter import Coloring, draw_cells
 
 
 def convergence(

@@ -8,10 +8,10 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.columns import read_numbers
 from timeflow.core.scores import histogram
-from timeflow.pl._cells import Coloring, draw_cells
 from timeflow.pl._colors import PALETTE
 from timeflow.pl._figure import SMALL_TEXT_SIZE, AxesLike, Drawn, finish, label, panels
 from timeflow.pl._plane import Plane
+from timeflow.pl._scatter import Coloring, draw_cells
 
 
 def density(

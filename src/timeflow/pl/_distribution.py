@@ -8,9 +8,9 @@ from timeflow import keys
 from timeflow.access.columns import read_pseudotime
 from timeflow.core.arrays import Floats
 from timeflow.core.scores import entropy, histogram
-from timeflow.pl._cells import Coloring
 from timeflow.pl._colors import PALETTE, UNLABELLED
 from timeflow.pl._figure import AxesLike, Drawn, finish, label, panels, time_label
+from timeflow.pl._scatter import Coloring
 from timeflow.pl._staging import StageChoice, Staging, count_in_bins, draw_stack, draw_strip
 
 

@@ -13,7 +13,6 @@ from timeflow import keys
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.inputs import entry
 from timeflow.core.arrays import Floats, Ints, Mask
-from timeflow.pl._cells import Coloring
 from timeflow.pl._colors import UNLABELLED
 from timeflow.pl._figure import (
     GUIDE,
@@ -27,6 +26,7 @@ from timeflow.pl._figure import (
     panels,
     time_label,
 )
+from timeflow.pl._scatter import Coloring
 
 _BINS = 200
 _SMOOTHING = 2.0  # bins

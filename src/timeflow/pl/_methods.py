@@ -10,7 +10,6 @@ from matplotlib.axes import Axes
 from timeflow import keys, metrics
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.signals import read_signals
-from timeflow.pl._cells import draw_cells
 from timeflow.pl._distribution import draw_histogram
 from timeflow.pl._figure import (
     INK,
@@ -23,6 +22,7 @@ from timeflow.pl._figure import (
     panels,
     time_label,
 )
+from timeflow.pl._scatter import draw_cells
 from timeflow.pl._stages import draw_stage_bars
 from timeflow.pl._staging import StageChoice, Staging
 

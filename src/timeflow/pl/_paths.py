@@ -9,11 +9,11 @@ from scipy.cluster.vq import kmeans, vq
 from scipy.ndimage import gaussian_filter1d
 
 from timeflow import keys
-from timeflow.access.cells import Cells, select_cells
+from timeflow.access.selection import Cells, select_cells
 from timeflow.core.arrays import Floats, Ints
-from timeflow.pl._cells import Coloring, draw_cells, holds_labels
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, panels
 from timeflow.pl._plane import Plane
+from timeflow.pl._scatter import Coloring, draw_cells, holds_labels
 from timeflow.pl._staging import labels_in_time_order
 
 MAX_PATHS = 500

@@ -12,8 +12,8 @@ from timeflow.access.inputs import entry, marker_values
 from timeflow.access.markers import find_markers
 from timeflow.core.gp.support import supported
 from timeflow.pl._capture_times import capture_coloring
-from timeflow.pl._cells import Coloring, draw_cells
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, label, panels
+from timeflow.pl._scatter import Coloring, draw_cells
 
 _DEFAULT_GENES = 8
 

@@ -18,8 +18,8 @@ from timeflow.access.lineages import Lineage, LineageChoice, read_lineages
 from timeflow.access.markers import suggest
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.scores import stage_cutoffs
-from timeflow.pl._cells import Coloring, require_one_color
 from timeflow.pl._figure import GUIDE, AxesLike
+from timeflow.pl._scatter import Coloring, require_one_color
 from timeflow.tl._trends_fit import Settings
 
 StageChoice: TypeAlias = Sequence[str] | Mapping[str, Sequence[str]] | None

@@ -14,7 +14,6 @@ from timeflow.access.columns import read_pseudotime
 from timeflow.access.lineages import LineageChoice
 from timeflow.core.arrays import Floats
 from timeflow.core.splines.fit import BAND_Z
-from timeflow.pl._cells import Coloring, draw_cells, holds_labels
 from timeflow.pl._colors import palette
 from timeflow.pl._curves import curve_settings, curves_to_draw
 from timeflow.pl._figure import (
@@ -29,6 +28,7 @@ from timeflow.pl._figure import (
     same_limits,
     time_label,
 )
+from timeflow.pl._scatter import Coloring, draw_cells, holds_labels
 from timeflow.pl._staging import StageChoice, Staging
 from timeflow.tl._trends_fit import Trend
 

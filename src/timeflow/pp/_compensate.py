@@ -9,11 +9,11 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.provenance import FileRecord, read_files, read_panel, var_channels
+from timeflow.access.files import FileRecord, read_files, read_panel, var_channels
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.channels import Channel, spelling_key, split_header, without_compensation_mark
-from timeflow.core.spillover import Spillover
-from timeflow.core.value_scale import LINEAR
+from timeflow.cytometry.channels import Channel, spelling_key, split_header, without_compensation_mark
+from timeflow.cytometry.spillover import Spillover
+from timeflow.cytometry.value_scale import LINEAR
 from timeflow.io import read_spillover
 from timeflow.pp._steps import commit, own_values, require_record, shared_scale, skip, steps_done
 from timeflow.progress import logged, logger

@@ -8,11 +8,11 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.files import Steps, read_files, read_steps, same_record, steps_to_uns, var_channels
 from timeflow.access.markers import find_markers, match_panel
 from timeflow.access.outputs import writable
-from timeflow.access.provenance import Steps, read_files, read_steps, same_record, steps_to_uns, var_channels
-from timeflow.core.channels import SIGNALS
-from timeflow.core.value_scale import LINEAR, TRANSFORMED
+from timeflow.cytometry.channels import SIGNALS
+from timeflow.cytometry.value_scale import LINEAR, TRANSFORMED
 from timeflow.pp._compensate import compensate
 from timeflow.pp._scale import apply_scale
 from timeflow.pp._steps import own_values, shared_scale, steps_done

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from timeflow.access.provenance import var_channels
+from timeflow.access.files import var_channels
 from timeflow.access.scale import require_transformed
-from timeflow.core import channels
 from timeflow.core.arrays import Floats
-from timeflow.core.transforms import robust_range
+from timeflow.core.ranges import robust_range
+from timeflow.cytometry import channels
 from timeflow.pp._steps import commit, own_values, skip, steps_done
 from timeflow.progress import logged
 

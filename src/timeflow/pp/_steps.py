@@ -7,11 +7,11 @@ import numpy as np
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.files import MASS, FileRecord, Steps, read_steps, record_lost, steps_to_uns
 from timeflow.access.inputs import dense, expression, require_cells
 from timeflow.access.outputs import store, writable
-from timeflow.access.provenance import MASS, FileRecord, Steps, read_steps, record_lost, steps_to_uns
 from timeflow.core.arrays import Floats
-from timeflow.core.value_scale import AMBIGUOUS, LINEAR, TRANSFORMED
+from timeflow.cytometry.value_scale import AMBIGUOUS, LINEAR, TRANSFORMED
 from timeflow.progress import logger
 
 

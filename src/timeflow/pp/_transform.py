@@ -6,11 +6,11 @@ from typing import Any, Literal
 import numpy as np
 from anndata import AnnData
 
+from timeflow.access.files import FLOW, MASS, FileRecord, read_files, stated, var_channels
 from timeflow.access.markers import find_markers
-from timeflow.access.provenance import FLOW, MASS, FileRecord, read_files, stated, var_channels
-from timeflow.core import channels, transforms
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.value_scale import TRANSFORMED
+from timeflow.cytometry import channels, transforms
+from timeflow.cytometry.value_scale import TRANSFORMED
 from timeflow.pp._compensate import own_spillover
 from timeflow.pp._steps import commit, own_values, require_record, shared_scale, skip, steps_done
 from timeflow.progress import logged, logger

@@ -6,9 +6,9 @@ from anndata import AnnData
 
 import timeflow as tf
 from timeflow import keys
+from timeflow.cohort import Reference
 from timeflow.core.cohort.inference import MIN_SAMPLES
 from timeflow.core.cohort.staining import NOTABLE_SHIFT
-from timeflow.reference import Reference
 from timeflow.report._page import Section
 
 _MOST_DRAWN, _MOST_IN_FULL = 12, 2

@@ -7,8 +7,8 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.provenance import read_panel
-from timeflow.core import channels
+from timeflow.access.files import read_panel
+from timeflow.cytometry import channels
 from timeflow.report._page import Section
 
 _MOST_FILES_UNFOLDED = 12

@@ -14,13 +14,14 @@ from timeflow.access.inputs import dense, expression
 from timeflow.access.markers import matching_markers
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.graph.bridges import bridge
-from timeflow.core.graph.cells import CellGraph
 from timeflow.core.graph.graph import Graph
+from timeflow.core.graph.neighbors import CellGraph
 from timeflow.core.graph.walk import Walk
 from timeflow.core.lineages import stemness
-from timeflow.core.lineages.naming import marker_names
 from timeflow.core.lineages.states import States, find_states
 from timeflow.core.signature import most_typical
+from timeflow.cytometry import stem_markers
+from timeflow.cytometry.naming import marker_names
 from timeflow.progress import logger
 
 _CAPTURE_COLUMN = re.compile(
@@ -68,7 +69,7 @@ def _evidence(adata: AnnData, states: States, matrix: Any, rows: Ints) -> Iterat
     """Yield what there is, from the most trusted kind to the least."""
     by_markers = None
     if matrix is not None:
-        by_markers = stemness.from_markers(states, _known_markers(list(adata.var_names), matrix))
+        by_markers = stem_markers.from_markers(states, _known_markers(list(adata.var_names), matrix))
     for key, capture in _captures(adata):
         # A column of days may be mere batches, so it yields to markers that it does not contradict.
         if not by_markers or by_markers.doubt or not stemness.agrees(by_markers, states, capture[rows]):
@@ -88,7 +89,7 @@ def _captures(adata: AnnData) -> Iterator[tuple[str, Ints]]:
 
 
 def _known_markers(panel: list[str], matrix: Any) -> dict[str, Floats]:
-    known = stemness.PLURIPOTENT | stemness.STEM | stemness.COMMITTED | stemness.ENDOTHELIAL
+    known = stem_markers.PLURIPOTENT | stem_markers.STEM | stem_markers.COMMITTED | stem_markers.ENDOTHELIAL
     found = {}
     for name, aliases in known.items():
         for spelling in (name, *aliases):

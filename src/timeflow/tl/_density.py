@@ -20,7 +20,7 @@ from timeflow.progress import logged
 if TYPE_CHECKING:
     import torch
 
-    from timeflow.reference import Reference
+    from timeflow.cohort import Reference
 
 FLOWS = ("realnvp", "maf", "nsf")
 
@@ -174,9 +174,9 @@ def _transferred(
     device: "str | torch.device",
 ) -> Results:
     """Evaluate another sample's flow on these cells."""
+    from timeflow.cohort._panel import Panel
+    from timeflow.cohort._reference import as_reference
     from timeflow.core.density.estimate import Density
-    from timeflow.reference._panel import Panel
-    from timeflow.reference._reference import as_reference
 
     if isinstance(reference, AnnData):
         stored = reference.uns.get(slots.density, reference.uns.get(keys.Keys().density, {}))

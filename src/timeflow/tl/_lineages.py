@@ -8,16 +8,16 @@ from anndata import AnnData
 from scipy import sparse
 
 from timeflow import keys
-from timeflow.access.cells import Cells, select_terminals
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.fitted import FORMAT_VERSION, is_current, recorded_source
 from timeflow.access.inputs import Features, Source, entry, expression, read_features
 from timeflow.access.markers import suggest
 from timeflow.access.outdated import drop_curves_along, drop_lineages
 from timeflow.access.outputs import Results, store, writable
+from timeflow.access.selection import Cells, select_terminals
 from timeflow.core.graph.graph import Graph
 from timeflow.core.lineages.fates import Fates, find_fates
-from timeflow.core.lineages.naming import marker_names
+from timeflow.cytometry.naming import marker_names
 from timeflow.progress import logged
 
 

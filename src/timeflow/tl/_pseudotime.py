@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.cells import FORMS, Cells, select_cells
 from timeflow.access.fitted import origin_record, read_cells, recorded_source
 from timeflow.access.graphs import stored_graph
 from timeflow.access.inputs import Features, Source, require_cells
 from timeflow.access.outdated import changes, drop_curves_along, drop_lineages
 from timeflow.access.outputs import Results, store, writable
+from timeflow.access.selection import FORMS, Cells, select_cells
 from timeflow.core.arrays import Floats, Ints, Seed
 from timeflow.progress import logged, logger
 from timeflow.tl._auto_root import automatic_root

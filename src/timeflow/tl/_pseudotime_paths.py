@@ -10,9 +10,9 @@ from timeflow import keys
 from timeflow.access.outputs import Results
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.graph.bridges import bridge
-from timeflow.core.graph.cells import CellGraph, given_neighbors, nearest_neighbors
 from timeflow.core.graph.graph import Graph
-from timeflow.core.outliers import tamed
+from timeflow.core.graph.neighbors import CellGraph, given_neighbors, nearest_neighbors
+from timeflow.core.outliers import clip_outliers
 from timeflow.core.paths.consensus import consensus_ordering
 from timeflow.core.paths.ordering import step_lengths
 from timeflow.core.paths.paper import paper_ordering
@@ -24,7 +24,7 @@ MAX_LINKS = 1_000_000_000  # Listed from both ends, they must fit 32-bit indices
 
 
 def cell_graph(values: Floats, links: sparse.csr_matrix | None, k: int | None, method: str) -> CellGraph:
-    values = tamed(values)
+    values = clip_outliers(values)
     distinct = distinct_rows(values)
     if links is not None:
         return given_neighbors(values, distinct, links)

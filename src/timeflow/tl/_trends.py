@@ -16,9 +16,8 @@ from timeflow.access.outdated import drop_trends
 from timeflow.access.outputs import store, writable
 from timeflow.access.scale import require_transformed
 from timeflow.access.signals import Signals, read_signals
-from timeflow.core.arrays import Floats
+from timeflow.core.arrays import Floats, inspected_rows
 from timeflow.core.splines.fit import N_SPLINES
-from timeflow.core.value_scale import inspected_rows
 from timeflow.progress import logged
 from timeflow.tl._trends_fit import Settings, Trend, fit_trends, rank, require_room
 

@@ -6,9 +6,9 @@ from scipy import sparse, stats
 
 import timeflow as tf
 from timeflow.core.gp import mcmc, variational
-from timeflow.core.gp.cells import Likelihood
 from timeflow.core.gp.grid import first_edges
 from timeflow.core.gp.kernel import Kernel
+from timeflow.core.gp.likelihood import Likelihood
 from timeflow.core.gp.model import Model, State
 from timeflow.core.gp.moments import CaptureMoments
 from timeflow.core.gp.priors import Priors, TimePrior, VariancePrior, rough_log_variances

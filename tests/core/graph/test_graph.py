@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 from timeflow.core.graph.bridges import bridge
-from timeflow.core.graph.cells import nearest_neighbors
 from timeflow.core.graph.graph import Graph
+from timeflow.core.graph.neighbors import nearest_neighbors
 from timeflow.core.graph.walk import Walk
 from timeflow.core.rows import distinct_rows
 

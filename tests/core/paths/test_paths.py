@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
-from timeflow.core.graph.pricing import Pricing
+from timeflow.core.graph.costs import EdgeCost
 from timeflow.core.paths.scaling import unit_scale
 from timeflow.core.paths.tree import shortest_paths
 
@@ -24,14 +24,14 @@ def test_paths_cost_what_scipys_do(n_points, n_roots, with_zeros, seed):
 @given(st.integers(1, 3), st.integers(0, 99))
 def test_priced_paths_are_the_cheapest_by_the_formula(power, seed):
     rng = np.random.default_rng(seed)
-    lengths, relief, toll = rng.random((40, 40)), *rng.random((2, 40))
-    costs = ((lengths + abs(relief - relief[:, None]) + 0.1) * np.outer(toll, toll)) ** power
-    graph, pricing = sparse.csr_array(lengths), Pricing(relief, toll, 0.1, power)
-    tree = shortest_paths(graph.indptr, graph.indices, graph.data, np.array([0]), pricing)
+    lengths, level, node_weight = rng.random((40, 40)), *rng.random((2, 40))
+    costs = ((lengths + abs(level - level[:, None]) + 0.1) * np.outer(node_weight, node_weight)) ** power
+    graph, edge_cost = sparse.csr_array(lengths), EdgeCost(level, node_weight, 0.1, power)
+    tree = shortest_paths(graph.indptr, graph.indices, graph.data, np.array([0]), edge_cost)
     found = tree.accumulate(costs[tree.parents, np.arange(40)])
     np.testing.assert_allclose(found, dijkstra(sparse.csr_array(costs), indices=0), rtol=1e-5)
     np.testing.assert_allclose(
-        pricing.costs(graph.indptr, graph.indices, graph.data), costs.ravel(), rtol=1e-5
+        edge_cost.costs(graph.indptr, graph.indices, graph.data), costs.ravel(), rtol=1e-5
     )
 
 

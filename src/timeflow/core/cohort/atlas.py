@@ -31,8 +31,8 @@ class Atlas:
         index = Index(points)
         spacing = other_neighbors(index, points).distances.mean(axis=1)
         sample = population[shuffled(population)[:_CALIBRATION_CELLS]]
-        strangeness = _strangeness(other_neighbors(index, sample), spacing)
-        return cls(points, spacing, float(np.quantile(strangeness, USUAL_SHARE)))
+        outlier_score = _outlier_score(other_neighbors(index, sample), spacing)
+        return cls(points, spacing, float(np.quantile(outlier_score, USUAL_SHARE)))
 
     @cached_property
     def _index(self) -> Index:
@@ -41,7 +41,7 @@ class Atlas:
     def locate(self, cells: Floats) -> tuple[Ints, Floats]:
         """Give each cell's nearest points, nearest first, and its novelty."""
         found = other_neighbors(self._index, cells)
-        return found.indices, _strangeness(found, self.spacing) / np.float32(self.unit)
+        return found.indices, _outlier_score(found, self.spacing) / np.float32(self.unit)
 
 
 def other_neighbors(index: Index, cells: Floats) -> Neighbors:
@@ -73,7 +73,7 @@ def choose_points(cells: Floats, strata: Ints, n_points: int) -> Ints:
     return distinct[np.sort(np.argsort(priority, kind="stable")[:n_points])]
 
 
-def _strangeness(found: Neighbors, spacing: Floats) -> Floats:
+def _outlier_score(found: Neighbors, spacing: Floats) -> Floats:
     """Measure the distance to the neighbours, half way between absolute and relative to their own spacing.
 
     By absolute distance all sparse populations look new. By relative distance, nothing near them does.

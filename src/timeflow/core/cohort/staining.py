@@ -28,7 +28,7 @@ class Staining:
     shift: Floats
 
 
-class Gauge:
+class StainingMatcher:
     """Compares samples with reference `points`, which must be in random order."""
 
     def __init__(self, points: Floats) -> None:

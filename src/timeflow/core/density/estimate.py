@@ -107,11 +107,11 @@ def _describe(column: Floats) -> tuple[float, float, Floats]:
     """
     ordered = np.sort(column).astype(float)
     trim = -(-len(ordered) // 200)
-    tame = ordered.clip(ordered[trim], ordered[-1 - trim])
-    spread = tame.std() if tame[0] < tame[-1] else ordered.std()
+    clipped = ordered.clip(ordered[trim], ordered[-1 - trim])
+    spread = clipped.std() if clipped[0] < clipped[-1] else ordered.std()
     counts, gap = ties(ordered)
     gap = np.minimum(gap / spread, 2)
     jitter = np.where(counts > 1, np.maximum(gap / 2, 0.3 * counts / len(column)), 0)
     spread_out = np.empty(len(column), np.float32)
     spread_out[np.argsort(column)] = np.repeat(jitter, counts)
-    return tame.mean(), spread, spread_out
+    return clipped.mean(), spread, spread_out

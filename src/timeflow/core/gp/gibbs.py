@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from timeflow.core.gp.cells import Likelihood, bin_levels, cumulate, quantiles, summarise, times_at
+from timeflow.core.gp.likelihood import Likelihood, bin_levels, cumulate, quantiles, summarise, times_at
 from timeflow.core.gp.model import Model, State
 from timeflow.core.gp.regression import Regression, Score
 from timeflow.core.gp.slides import Slides
@@ -59,12 +59,12 @@ class Sampler:
         """Leave the sweeps so far out of :meth:`summary`."""
         self._cdfs = [self._basis.new_zeros(()) for _ in self._blocks]
 
-    def sweep(self, heat: float = 1.0) -> Draw:
+    def sweep(self, inverse_temperature: float = 1.0) -> Draw:
         """Update the pseudotimes, then ψ and ω with the profiles integrated out, then the profiles.
 
-        A `heat` below 1 flattens the cells' likelihood, for warming up.
+        An `inverse_temperature` below 1 flattens the cells' likelihood, for warming up.
         """
-        self._move_cells(heat)
+        self._move_cells(inverse_temperature)
         times = times_at(self._model.cells.edges, self._bins, self._fractions)[:, :, 0]
         regression = self._regress(times)
         # Standardised, the weights are independent of all else, so they can be held while the rest moves.
@@ -75,7 +75,7 @@ class Sampler:
             standard = self._relax((regression.rotation.mT @ self._weights - mean) * variance.rsqrt())
         log_posterior = self._move_variances(regression) + self._log_prior(self._bins[:, :, 0])
         self._n_sweeps += 1
-        if heat == 1 and self._n_sweeps % _SWEEPS_PER_SLIDE == 0:
+        if inverse_temperature == 1 and self._n_sweeps % _SWEEPS_PER_SLIDE == 0:
             standard = regression.rotation @ standard
             times, log_posterior = self._slide(times, log_posterior)
             regression = self._regress(times)
@@ -94,9 +94,13 @@ class Sampler:
             parts.append(summarise(weights, cumulate(weights), edges))
         return torch.cat(parts)
 
-    def _move_cells(self, heat: float) -> None:
+    def _move_cells(self, inverse_temperature: float) -> None:
         """Overrelax each pseudotime on the scale on which its conditional is a standard normal."""
-        likelihood = Likelihood.of(self._profiles, self._log_variances.to(self._profiles.dtype), heat=heat)
+        likelihood = Likelihood.of(
+            self._profiles,
+            self._log_variances.to(self._profiles.dtype),
+            inverse_temperature=inverse_temperature,
+        )
         for index, (block, weights, _) in enumerate(self._model.cells.tables(likelihood, self._blocks)):
             cdf = cumulate(weights)
             self._cdfs[index] = self._cdfs[index] + cdf.sum(dim=0)

@@ -83,8 +83,8 @@ def sample(
     warm_up, state = _WARM_UP, start.take([chain % len(start.profiles) for chain in range(n_chains)])
     for n_restarts in range(_MOST_RESTARTS + 1):  # noqa: B007
         sampler = Sampler(model, state, generator)
-        for heat in warm_up:
-            sampler.sweep(heat)
+        for inverse_temperature in warm_up:
+            sampler.sweep(inverse_temperature)
             tick()
         for chains in _run(sampler, _CHECKS if n_sweeps is None else [n_sweeps], tick):
             level = chains.log_posterior.mean(axis=1)

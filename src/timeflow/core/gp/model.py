@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from timeflow.core.arrays import Floats
-from timeflow.core.gp.cells import Cells
 from timeflow.core.gp.grid import centres, finer_edges, first_edges
+from timeflow.core.gp.likelihood import Cells
 from timeflow.core.gp.priors import Priors
 from timeflow.core.gp.regression import Genes
 

@@ -10,11 +10,11 @@ from timeflow.core.gp.variational import improve, mean_times
 
 _ROUNDS = 6
 _CUTS = 8
-_HEATS = ((4, 8), (8, 3), (20, 3))  # The steps of each heat of the race, and how many rivals go on.
+_HALVING = ((4, 8), (8, 3), (20, 3))  # Successive halving: each round's steps, and the candidates that stay.
 _TOLERANCE = 1e-3
-_GOLDEN = 0.618
-_PRICE = 1.0
-_LEAST_GAIN = 2.0
+_GOLDEN = 0.618  # Shifting the cuts by this share spreads them evenly over the rounds.
+_PENALTY = 1.0  # In nats, for each σ_τ that a cell moves.
+_LEAST_GAIN = 2.0  # In nats: less is within what further steps would gain anyway.
 
 
 def untangle(model: Model, state: State) -> State:
@@ -30,10 +30,10 @@ def untangle(model: Model, state: State) -> State:
     for attempt in range(_ROUNDS):
         mirrors = _reversals(model, times[0].cpu().numpy(), attempt * _GOLDEN % 1)
         rivals = state.take([0] * len(mirrors)).at(model.times, mirrors)
-        for steps, n_kept in _HEATS:
+        for steps, n_kept in _HALVING:
             rivals, bounds = improve(model, rivals, steps, _TOLERANCE)
             rival_times = mean_times(model, rivals)
-            gains = bounds[-1] - bound - _PRICE * ((rival_times - times).abs() / sigma).sum(dim=1)
+            gains = bounds[-1] - bound - _PENALTY * ((rival_times - times).abs() / sigma).sum(dim=1)
             kept = gains.topk(n_kept).indices
             rivals = rivals.take(kept)
         best = int(kept[0])

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from timeflow.core.gp.cells import Block, Likelihood, cumulate, quantiles, summarise, times_at
 from timeflow.core.gp.grid import centres
+from timeflow.core.gp.likelihood import Block, Likelihood, cumulate, quantiles, summarise, times_at
 from timeflow.core.gp.model import Model, State
 from timeflow.core.gp.regression import Regression
 
@@ -23,8 +23,8 @@ def anneal(model: Model) -> State:
     n_genes = len(model.genes.squares)
     flat = model.basis.new_zeros(1, len(model.basis), n_genes)
     state = State(flat, flat, model.genes.prior_mean.expand(1, 2, n_genes))
-    for heat in np.geomspace(0.5 / n_genes, 1, _ANNEALING_STEPS):
-        state, _ = _step(model, state, model.cells.blocks(1), heat)
+    for inverse_temperature in np.geomspace(0.5 / n_genes, 1, _ANNEALING_STEPS):
+        state, _ = _step(model, state, model.cells.blocks(1), inverse_temperature)
     return state
 
 
@@ -55,9 +55,11 @@ def improve(
     return state, torch.stack(bounds)
 
 
-def _step(model: Model, state: State, blocks: list[Block], heat: float = 1.0) -> tuple[State, Tensor]:
+def _step(
+    model: Model, state: State, blocks: list[Block], inverse_temperature: float = 1.0
+) -> tuple[State, Tensor]:
     """Update the cells, then ψ and ω, then the profiles. Also give the bound after the first of these."""
-    likelihood = Likelihood.of(state.profiles, state.log_variances, state.uncertainty, heat)
+    likelihood = Likelihood.of(state.profiles, state.log_variances, state.uncertainty, inverse_temperature)
     counts, sums, divergence = model.cells.expect(likelihood, blocks)
     regression = Regression.of_bins(model.genes, model.basis, counts, sums)
     score = regression.score(state.log_variances)

@@ -4,9 +4,9 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from timeflow.core.arrays import Floats, Ints, Mask
-from timeflow.core.graph.cells import links_between
 from timeflow.core.graph.graph import Graph
 from timeflow.core.graph.index import Index
+from timeflow.core.graph.neighbors import links_between
 
 _EDGES_PER_BRIDGE = 5
 _POINTS_COMPARED = 30_000

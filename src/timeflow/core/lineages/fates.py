@@ -11,7 +11,7 @@ from timeflow.core.graph.walk import Walk
 from timeflow.core.lineages.attachment import attach
 from timeflow.core.lineages.branching import Branching, Segment, find_branching
 from timeflow.core.lineages.states import States, find_states
-from timeflow.core.outliers import tamed
+from timeflow.core.outliers import clip_outliers
 from timeflow.core.paths.roots import without_strays
 
 _SMOOTHING = 3
@@ -36,7 +36,7 @@ def find_fates(
 ) -> Fates:
     """Find lineages that end at the groups of cells in `terminals`, or else wherever the data end."""
     walk, roots = Walk(graph), without_strays(roots, graph)
-    states = find_states(graph, walk, tamed(values))
+    states = find_states(graph, walk, clip_outliers(values))
     state_time = states.means(time)
     state_origin = np.zeros(len(state_time), np.intp)
     state_origin[states.of_cell] = origin

@@ -1,7 +1,7 @@
 """The consensus of many path trees, through cells that are denoised to several degrees.
 
 Two estimates of log density take part. The choice between two routes is a jump, and a jump that hangs on
-the training seed would change the result from run to run. So routes mostly follow `crowding`, which
+the training seed would change the result from run to run. So routes mostly follow `knn_density`, which
 comes from the spacing of the neighbours, and the flow's `density` sets the pace along them.
 docs/timeflow.md shows what each part adds.
 """
@@ -13,8 +13,8 @@ from typing import Literal
 import numpy as np
 
 from timeflow.core.arrays import Floats, Ints
+from timeflow.core.graph.costs import EdgeCost
 from timeflow.core.graph.graph import Graph, edge_lengths
-from timeflow.core.graph.pricing import Pricing
 from timeflow.core.graph.walk import Walk
 from timeflow.core.paths.ordering import Ordering, step_lengths
 from timeflow.core.paths.roots import without_strays
@@ -26,22 +26,22 @@ from timeflow.progress import progress_bar
 
 _LEAST_STEP = 0.03  # Of the mean length: without it, paths meander through tight clumps for free.
 _NOISE_PER_SPACING = 0.4
-_FLOW_IN_RELIEF = 0.25  # Against 1 for crowding. With more, the seed can decide where a gap is crossed.
-_LONELY = 4  # Times the spacing that 95% of cells stay within.
+_FLOW_IN_LEVEL = 0.25  # Against 1 for knn_density. With more, the seed can decide where a gap is crossed.
+_OUTLIER_SPACING = 4  # Times the spacing that 95% of cells stay within.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Route:
-    """How one tree prices an edge, and how long it takes to cross.
+    """What an edge costs in one tree, and how long it takes to cross.
 
-    The price is ((length + contour·|Δ density|) · exp(−ridge·crowding)) ** power. The time is
-    length · exp(dwell·density): cells pile up where they change slowly.
+    The cost is ((length + contour·|Δ density|) · exp(−ridge·knn_density)) ** power. The time is
+    length · exp(slowdown·density): cells pile up where they change slowly.
     """
 
     power: Literal[1, 2, 3]
     ridge: float
     contour: float
-    dwell: float
+    slowdown: float
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,17 @@ class Recipe:
     scales: tuple[int, ...] = (2, 6, 12, 24)
     """After how many steps of denoising trees are grown."""
     routes: tuple[Route, ...] = (
-        Route(2, 0.5, 0.7, 0.65),
-        Route(2, 0, 0, 0.1),
-        Route(3, 0.2, 0.7, 0.35),
-        Route(3, 0.7, 0, 0.9),
+        Route(power=2, ridge=0.5, contour=0.7, slowdown=0.65),
+        Route(power=2, ridge=0, contour=0, slowdown=0.1),
+        Route(power=3, ridge=0.2, contour=0.7, slowdown=0.35),
+        Route(power=3, ridge=0.7, contour=0, slowdown=0.9),
     )
-    """The trees at each scale. The first at the last scale is the one that is stored."""
-    chance: float = 0.3
-    """The spread of each cell's random log toll in each tree, so that no one lucky cell carries all paths."""
+    """The trees at each scale, from nearly geometric to strongly density-driven, since no one suits all data.
+
+    The first at the last scale is the one that is stored.
+    """
+    jitter: float = 0.3
+    """The spread of each cell's random log weight in each tree, so that no one cell carries all paths."""
     spread: float = 1.0
     """How much denoising favours sparse neighbours, which keeps rare states from sinking into dense ones."""
     smoothing: int = 2
@@ -77,28 +80,32 @@ def consensus_ordering(
     recipe: Recipe = RECIPE,
 ) -> Ordering:
     """Average the path lengths of the trees. Their disagreement and the local noise give the uncertainty."""
-    density = crowding = np.zeros(len(points), np.float32)
+    density = knn_density = np.zeros(len(points), np.float32)
     if log_density is not None:
-        density, crowding = _standardised(log_density), _standardised(-np.log(spacing))
+        density, knn_density = _standardised(log_density), _standardised(-np.log(spacing))
     sources = without_strays(roots, graph)
     # A cell far from all others must not drag its neighbours along.
-    company = np.clip(_LONELY * np.quantile(spacing, 0.95) / spacing.astype(float), 1e-3, 1) ** 2
-    walk = Walk(graph, company * np.exp(-recipe.spread * Walk(graph).average(crowding, 2)) / graph.degrees)
-    # Luck goes with a cell's values, so it is the same in any subset, order of cells or order of markers.
+    inlier_weight = (
+        np.clip(_OUTLIER_SPACING * np.quantile(spacing, 0.95) / spacing.astype(float), 1e-3, 1) ** 2
+    )
+    walk = Walk(
+        graph, inlier_weight * np.exp(-recipe.spread * Walk(graph).average(knn_density, 2)) / graph.degrees
+    )
+    # Jitter goes with a cell's values, so it is the same in any subset, order of cells or order of markers.
     identities = row_hashes(np.sort(points, axis=1))
 
     lengths: list[Floats] = []
-    state, done = np.column_stack([points, density, crowding]), 0
+    state, done = np.column_stack([points, density, knn_density]), 0
     edges = np.empty(len(graph.targets), np.float32)
     with progress_bar("Growing path trees", len(recipe.scales)) as bar:
         for scale in recipe.scales:
             state, done = walk.smooth(state, scale - done), scale
             denoised = _Denoised(graph, state, edges)
-            luck = [recipe.chance * _noise(identities, len(lengths) + i) for i in range(len(recipe.routes))]
-            grown = in_threads(partial(denoised.grow, sources), zip(recipe.routes, luck, strict=True))
+            jitter = [recipe.jitter * _noise(identities, len(lengths) + i) for i in range(len(recipe.routes))]
+            grown = in_threads(partial(denoised.grow, sources), zip(recipe.routes, jitter, strict=True))
             lengths += [length for _, length in grown]
             bar.update()
-    costs = denoised.pricing(recipe.routes[0], luck[0]).costs(graph.starts, graph.targets, edges)
+    costs = denoised.edge_cost(recipe.routes[0], jitter[0]).costs(graph.starts, graph.targets, edges)
     del state, denoised
 
     # Denoising shortens paths, so the trees are brought to one scale before they vote.
@@ -110,8 +117,8 @@ def consensus_ordering(
     length = votes.mean(axis=1, dtype=np.float64)
     # All trees share a cell's measurement noise, which costs more time where the pace is slow.
     local_spacing, local_density = walk.average(np.column_stack([spacing, density]), 4).T
-    dwell = np.mean([route.dwell for route in recipe.routes])
-    noise = _NOISE_PER_SPACING * local_spacing * np.exp(dwell * local_density)
+    slowdown = np.mean([route.slowdown for route in recipe.routes])
+    noise = _NOISE_PER_SPACING * local_spacing * np.exp(slowdown * local_density)
     votes -= length[:, None]
     sd = np.sqrt(np.einsum("ij,ij->i", votes, votes) / votes.shape[1] + noise**2, dtype=np.float64)
     length[roots] = sd[roots] = 0
@@ -121,10 +128,10 @@ def consensus_ordering(
 
 def _standardised(values: Floats) -> Floats:
     """Give z-scores within ±3, which a few wild values do not move."""
-    tame = values.clip(*np.quantile(values, [0.002, 0.998]))
-    if tame.std() <= 1e-6 * np.abs(tame).max():
+    clipped = values.clip(*np.quantile(values, [0.002, 0.998]))
+    if clipped.std() <= 1e-6 * np.abs(clipped).max():
         return np.zeros(len(values), np.float32)
-    return ((values - tame.mean()) / tame.std()).clip(-3, 3).astype(np.float32)
+    return ((values - clipped.mean()) / clipped.std()).clip(-3, 3).astype(np.float32)
 
 
 def _noise(identities: Ints, tree: int) -> Floats:
@@ -134,26 +141,26 @@ def _noise(identities: Ints, tree: int) -> Floats:
 
 
 class _Denoised:
-    """The cells at one scale. `state` has their markers, and in its last two columns density and crowding.
+    """The cells at one scale. `state` has their markers, and in its last two columns density and knn_density.
 
     The edges' lengths are written to `lengths`, which all scales share since it is so large.
     """
 
     def __init__(self, graph: Graph, state: Floats, lengths: Floats) -> None:
         self.edges, self.state, self.n_markers = (graph.starts, graph.targets), state, state.shape[1] - 2
-        self.density, self.crowding = state[:, -2].copy(), _standardised(state[:, -1].copy())
+        self.density, self.knn_density = state[:, -2].copy(), _standardised(state[:, -1].copy())
         # Edges' lengths and changes in density count relative to their means.
-        self.relief = _FLOW_IN_RELIEF * state[:, -2] + state[:, -1]
-        self.relief /= max(edge_lengths(*self.edges, self.relief, out=lengths).mean(), 1e-30)
+        self.level = _FLOW_IN_LEVEL * state[:, -2] + state[:, -1]
+        self.level /= max(edge_lengths(*self.edges, self.level, out=lengths).mean(), 1e-30)
         self.lengths = edge_lengths(*self.edges, state, self.n_markers, out=lengths)
         self.lengths /= max(self.lengths.mean(), 1e-30)
 
-    def pricing(self, route: Route, luck: Floats) -> Pricing:
-        tolls = np.exp((luck - route.ridge * self.crowding) / 2)
-        return Pricing(route.contour * self.relief, tolls, _LEAST_STEP, route.power)
+    def edge_cost(self, route: Route, jitter: Floats) -> EdgeCost:
+        node_weights = np.exp((jitter - route.ridge * self.knn_density) / 2)
+        return EdgeCost(route.contour * self.level, node_weights, _LEAST_STEP, route.power)
 
     def grow(self, sources: Ints, job: tuple[Route, Floats]) -> tuple[Tree, Floats]:
-        tree = shortest_paths(*self.edges, self.lengths, sources, self.pricing(*job))
-        slowness = np.exp(job[0].dwell / 2 * (self.density + self.density[tree.parents]))
+        tree = shortest_paths(*self.edges, self.lengths, sources, self.edge_cost(*job))
+        slowness = np.exp(job[0].slowdown / 2 * (self.density + self.density[tree.parents]))
         steps = step_lengths(tree, self.state, self.n_markers) * slowness
         return tree, tree.accumulate(steps).astype(np.float32)

@@ -19,5 +19,5 @@ def without_strays(roots: Ints, graph: Graph) -> Ints:
     main = n_roots.argmax()
     if n_roots[main] >= _NEARLY_ALL * max(len(roots), np.sum(graph.components == parts[main])):
         return roots[part == main]
-    company = Walk(graph).average(np.bincount(roots, minlength=graph.n_points).astype(float), 8)[roots]
-    return roots[company >= 0.75 * (np.bincount(part, company) / n_roots)[part]]
+    roots_nearby = Walk(graph).average(np.bincount(roots, minlength=graph.n_points).astype(float), 8)[roots]
+    return roots[roots_nearby >= 0.75 * (np.bincount(part, roots_nearby) / n_roots)[part]]

@@ -7,12 +7,12 @@ import numpy as np
 from numba import njit
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.graph.pricing import Pricing, cost
+from timeflow.core.graph.costs import EdgeCost, cost
 from timeflow.core.simd import prefetch
 
 _ARITY = 4  # A wide heap is shallow, and a node's children share a cache line.
 _UNSEEN = -1
-_BY_LENGTH = Pricing()
+_BY_LENGTH = EdgeCost()
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Tree:
 
 
 def shortest_paths(
-    starts: Ints, targets: Ints, lengths: Floats, roots: Ints, pricing: Pricing = _BY_LENGTH
+    starts: Ints, targets: Ints, lengths: Floats, roots: Ints, edge_cost: EdgeCost = _BY_LENGTH
 ) -> Tree:
     """Run Dijkstra's algorithm from all `roots` at once, on a CSR graph in which they reach every point."""
     n_points = len(starts) - 1
@@ -36,7 +36,9 @@ def shortest_paths(
     parents, order = np.arange(n_points, dtype=np.int32), np.empty(n_points, np.int32)
     heap = np.zeros(n_points), np.empty(n_points, np.int32), np.full(n_points, _UNSEEN, np.int32)
     sources = np.unique(roots).astype(np.int32)
-    n_reached = _dijkstra(starts, targets, lengths, *pricing.packed(n_points), sources, *heap, parents, order)
+    n_reached = _dijkstra(
+        starts, targets, lengths, *edge_cost.packed(n_points), sources, *heap, parents, order
+    )
     return Tree(parents, order[:n_reached])
 
 

@@ -14,11 +14,11 @@ from timeflow.access.inputs import require_cells
 from timeflow.access.lineages import LineageChoice
 from timeflow.access.outputs import store, writable
 from timeflow.access.summaries import read_samples, stored_summaries, summarise_cells
+from timeflow.cohort._compare_tables import compare_summaries
+from timeflow.cohort._reference import Reference, as_reference
 from timeflow.core.arrays import Seed
 from timeflow.core.cohort.summary import Summary
 from timeflow.progress import logged, logger
-from timeflow.reference._reference import Reference, as_reference
-from timeflow.tl._compare_tables import compare_summaries
 
 
 def compare(

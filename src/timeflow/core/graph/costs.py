@@ -9,39 +9,42 @@ from timeflow.core.arrays import Floats, Ints
 from timeflow.core.threads import over_rows
 
 # What an edge needs to know of its target lies together, to be fetched at once.
-_POINT = np.dtype([("reached", np.float64), ("relief", np.float32), ("toll", np.float32)])
+_POINT = np.dtype([("reached", np.float64), ("level", np.float32), ("node_weight", np.float32)])
 
 
-class Pricing(NamedTuple):
-    """An edge costs ((length + |Δ relief| + base) · the tolls at both ends) ** power."""
+class EdgeCost(NamedTuple):
+    """An edge costs ((length + |Δ level| + base) · the node weights at both ends) ** power.
 
-    relief: Floats | float = 0.0
-    toll: Floats | float = 1.0
+    With a log density as the `level`, edges along its gradient cost more than those along a contour.
+    """
+
+    level: Floats | float = 0.0
+    node_weight: Floats | float = 1.0
     base: float = 0.0
     power: int = 1
 
     def costs(self, starts: Ints, targets: Ints, lengths: Floats) -> Floats:
         """Turn the `lengths` of a CSR graph into costs, in place."""
-        over_rows(_price, len(starts) - 1, starts, targets, lengths, *self.packed(len(starts) - 1))
+        over_rows(_costs, len(starts) - 1, starts, targets, lengths, *self.packed(len(starts) - 1))
         return lengths
 
     def packed(self, n_points: int) -> tuple[np.ndarray, Any, int]:
         """Give the points' records, none of them reached, and the other two terms."""
         points = np.empty(n_points, _POINT)
-        points["reached"], points["relief"], points["toll"] = np.inf, self.relief, self.toll
+        points["reached"], points["level"], points["node_weight"] = np.inf, self.level, self.node_weight
         return points, np.float32(self.base), self.power
 
 
 @njit(cache=True, nogil=True, forceinline=True)
 def cost(length: float, one: Any, other: Any, base: float, power: int) -> float:
-    """Price an edge between two points' records."""
-    step = (length + abs(one.relief - other.relief) + base) * (one.toll * other.toll)
+    """Give the cost of an edge between two points' records."""
+    step = (length + abs(one.level - other.level) + base) * (one.node_weight * other.node_weight)
     unit = np.float32(1)
     return step * (step if power > 1 else unit) * (step if power > 2 else unit)
 
 
 @njit(cache=True, nogil=True)
-def _price(
+def _costs(
     start: int, stop: int, starts: Ints, targets: Ints, lengths: Floats, points: Any, base: float, power: int
 ) -> None:
     for point in range(start, stop):

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Literal
 import pandas as pd
 
 from timeflow import io, keys
-from timeflow.io._sources import AnyPath
+from timeflow.cohort._project import check_max_novelty, warn_about
+from timeflow.cohort._project_job import DONE_BEFORE, Job, project_file, status_rows
+from timeflow.cohort._reference import Reference, as_reference
 from timeflow.io._summaries import FileSummary, list_summaries
 from timeflow.io.results import require_results
+from timeflow.io.sources import AnyPath
 from timeflow.progress import logger, progress_bar
-from timeflow.reference._reference import Reference, as_reference
-from timeflow.tl._project import check_max_novelty, warn_about
-from timeflow.tl._project_job import DONE_BEFORE, Job, project_file, status_rows
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from timeflow.io._atomic import replacing
+from timeflow.io.atomic import replacing
 
 _MANIFEST, _ARRAY = "manifest.json", "$array"
 _MOST_BYTES = 4 * 2**30

@@ -10,8 +10,8 @@ from anndata import AnnData
 from scipy import sparse
 
 from timeflow import keys
-from timeflow.core import channels, value_scale
-from timeflow.core.arrays import Floats
+from timeflow.core.arrays import Floats, inspected_rows
+from timeflow.cytometry import channels, value_scale
 
 VERSION = 1
 FLOW, MASS = "flow", "mass"
@@ -147,7 +147,7 @@ def _current(stored: Mapping[str, Any]) -> Mapping[str, Any]:
 def _marker_sample(adata: AnnData) -> Floats:
     if adata.X is None:
         return np.empty((0, 0))
-    sample = adata.X[value_scale.inspected_rows(adata.n_obs)]
+    sample = adata.X[inspected_rows(adata.n_obs)]
     sample = sample.toarray() if sparse.issparse(sample) else np.asarray(sample)
     return sample[:, [channel.kind in channels.SIGNALS for channel in var_channels(adata)]]
 

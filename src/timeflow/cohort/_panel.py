@@ -13,7 +13,7 @@ from timeflow.access.fitted import recorded_source
 from timeflow.access.inputs import Features, Source, read_features
 from timeflow.access.markers import match_panel
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.channels import spelling_key
+from timeflow.cytometry.channels import spelling_key
 
 _MOST_CARRIED = 200
 

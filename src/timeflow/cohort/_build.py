@@ -12,10 +12,12 @@ from anndata import AnnData
 
 from timeflow import keys, tl
 from timeflow.access.columns import read_pseudotime
+from timeflow.access.files import same_record
 from timeflow.access.fitted import is_current, read_cells, recorded_source
 from timeflow.access.lineages import projected_weights
-from timeflow.access.provenance import same_record
 from timeflow.access.summaries import read_samples
+from timeflow.cohort._landmarks import Landmarks
+from timeflow.cohort._panel import Panel
 from timeflow.core.arrays import Floats
 from timeflow.core.cohort.atlas import Atlas, choose_points
 from timeflow.core.cohort.summary import ALL_CELLS, summarise
@@ -23,8 +25,6 @@ from timeflow.core.rows import fingerprint
 from timeflow.core.splines.bins import bin_cells
 from timeflow.core.splines.curves import GRID_POINTS, fit_curves
 from timeflow.progress import logger
-from timeflow.reference._landmarks import Landmarks
-from timeflow.reference._panel import Panel
 
 MOST_SAMPLES = 200
 _TIME_STRATA = 20

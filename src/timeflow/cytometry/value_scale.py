@@ -14,7 +14,6 @@ AMBIGUOUS = "ambiguous"
 LARGEST_TRANSFORMED = 40.0
 # Software exports positions on a plot's axis as whole numbers up to this.
 _LARGEST_CHANNEL_NUMBER = 4096
-_CELLS_INSPECTED = 5_000
 
 
 @dataclass(frozen=True)
@@ -23,11 +22,6 @@ class Verdict:
 
     scale: str
     evidence: str
-
-
-def inspected_rows(n_cells: int) -> slice:
-    """Choose a few thousand cells from all over a file."""
-    return slice(None, None, max(1, n_cells // _CELLS_INSPECTED))
 
 
 def reach(sample: Floats) -> float:

@@ -11,12 +11,12 @@ from anndata import AnnData
 
 from timeflow import io, keys
 from timeflow.access.summaries import read_samples, summarise_cells
+from timeflow.cohort._project import place, replace_ordering
+from timeflow.cohort._reference import Reference
 from timeflow.core.cohort.summary import Summary
-from timeflow.io._atomic import replacing
-from timeflow.io._sources import FCS_SUFFIXES, TABLE_SUFFIXES
 from timeflow.io._summaries import FOLDER, SUFFIX, FileSummary
-from timeflow.reference._reference import Reference
-from timeflow.tl._project import place, replace_ordering
+from timeflow.io.atomic import replacing
+from timeflow.io.sources import FCS_SUFFIXES, TABLE_SUFFIXES
 
 NO_TIME_IN_FCS = 1.2  # FCS readers stumble over NaN, so novel cells sit past the end of the scale.
 DONE_BEFORE = "done before"

@@ -6,9 +6,9 @@ import numpy as np
 from scipy import sparse
 
 from timeflow.core.arrays import Floats, Ints
+from timeflow.core.graph.costs import EdgeCost
 from timeflow.core.graph.graph import Graph, edge_lengths
 from timeflow.core.graph.index import Index
-from timeflow.core.graph.pricing import Pricing
 from timeflow.core.rows import Distinct
 
 _TINY = np.finfo(np.float32).tiny
@@ -30,7 +30,7 @@ class CellGraph:
 
     def connectivities(self, graph: Graph) -> sparse.csr_matrix:
         """Weigh the edges between cells with a Gaussian kernel whose width follows their spacing."""
-        in_spacings = Pricing(toll=self.spacing() ** -0.5, power=2)
+        in_spacings = EdgeCost(node_weight=self.spacing() ** -0.5, power=2)
         similarity = in_spacings.costs(graph.starts, graph.targets, graph.lengths(self.points))
         np.minimum(similarity, 16, out=similarity)  # No edge fades so far that a diffusion map falls apart.
         similarity *= -1

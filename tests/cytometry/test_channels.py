@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from timeflow.core.channels import describe_channels
+from timeflow.cytometry.channels import describe_channels
 
 KINDS = {
     "marker": "CD3|B220|HLA-A|IL-17A|Granzyme A|DNAM-1|TIM-3|Ki67|GFP-A|BV421 CD117|Cd14|Apc|148-CD34|CD366",

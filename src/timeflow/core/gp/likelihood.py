@@ -29,10 +29,14 @@ class Likelihood(NamedTuple):
 
     @classmethod
     def of(
-        cls, profiles: Tensor, log_variances: Tensor, uncertainty: Tensor | None = None, heat: float = 1.0
+        cls,
+        profiles: Tensor,
+        log_variances: Tensor,
+        uncertainty: Tensor | None = None,
+        inverse_temperature: float = 1.0,
     ) -> Self:
-        """Take known profiles, or their mean and, as `uncertainty`, their variance. `heat` is a power."""
-        precision = heat * torch.exp(-log_variances[:, 1:])
+        """Take known profiles, or their mean and, as `uncertainty`, their variance."""
+        precision = inverse_temperature * torch.exp(-log_variances[:, 1:])
         squares = profiles.square() if uncertainty is None else profiles.square() + uncertainty
         return cls(profiles * precision, (squares @ precision.mT)[:, :, 0] / -2)
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from matplotlib.colors import to_hex
 
-from timeflow.pl._cells import Coloring, draw_cells
+from timeflow.pl._scatter import Coloring, draw_cells
 
 
 def color_at(image, x, y):

@@ -14,9 +14,6 @@ _FEWEST_NEGATIVES = 10
 _TABLE_POINTS = 4096
 _TABLE_TOPS = 10
 
-_EXTREME_SHARE = 0.002
-_FENCE = 0.25
-
 
 class Logicle:
     """The logicle transform of Gating-ML 2.0, with one `t`, `w`, `m` and `a` for each channel.
@@ -72,17 +69,3 @@ def logicle_width(values: Floats, top: float, decades: float) -> float:
         return min(_USUAL_WIDTH, decades / 2)
     width = (decades - np.log10(top / -np.quantile(negative, 0.05))) / 2
     return float(np.clip(width, _USUAL_WIDTH, decades / 2))
-
-
-def robust_range(values: Floats) -> tuple[float, float]:
-    """Find the least and greatest value, leaving out events that lie far outside all the others.
-
-    Quantiles alone would flatten a rare population, such as stem cells, that merely ends the range.
-    """
-    n_extreme = min(max(5, int(_EXTREME_SHARE * len(values))), len(values) // 20)
-    ranks = [n_extreme, len(values) - 1 - n_extreme]
-    low, high = np.partition(values, ranks)[ranks]
-    if low < high:
-        margin = _FENCE * (high - low)
-        values = values[(values >= low - margin) & (values <= high + margin)]
-    return float(values.min()), float(values.max())

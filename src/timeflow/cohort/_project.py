@@ -13,10 +13,10 @@ from timeflow.access.inputs import require_cells
 from timeflow.access.outdated import changes, drop_curves_along, drop_graph, drop_lineages
 from timeflow.access.outputs import store, writable
 from timeflow.access.summaries import read_samples
+from timeflow.cohort._reference import Reference, as_reference
 from timeflow.core.cohort.atlas import USUAL_SHARE
 from timeflow.core.cohort.staining import NOTABLE_SHIFT
 from timeflow.progress import logged, logger
-from timeflow.reference._reference import Reference, as_reference
 
 _NOTABLY_NOVEL = 5 * (1 - USUAL_SHARE)
 
@@ -117,7 +117,7 @@ def place(
     found, stainings, coordinates = [], [], query.coordinates
     for name, rows in zip(samples.categories, np.split(order, np.cumsum(sizes)[:-1]), strict=True):
         cells = coordinates[rows]
-        staining = reference.gauge.measure(cells)
+        staining = reference.staining_matcher.measure(cells)
         if align:
             cells = (cells * staining.gain + staining.offset).astype(np.float32)
             query.values[rows, : query.n_features] = cells

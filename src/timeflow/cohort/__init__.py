@@ -1,4 +1,4 @@
-"""A saved trajectory, on which new samples are placed."""
+"""Many samples on one scale: references, projection, and comparison."""
 
 import lazy_loader
 

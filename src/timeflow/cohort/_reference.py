@@ -11,12 +11,12 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.cohort._landmarks import Landmarks
+from timeflow.cohort._panel import Panel
 from timeflow.core.cohort.atlas import Atlas
-from timeflow.core.cohort.staining import Gauge
+from timeflow.core.cohort.staining import StainingMatcher
 from timeflow.core.cohort.summary import Summary
-from timeflow.io._archive import read_archive, write_archive
-from timeflow.reference._landmarks import Landmarks
-from timeflow.reference._panel import Panel
+from timeflow.io.archive import read_archive, write_archive
 
 KIND, VERSION = "timeflow reference", 1
 CELL_RANGE = range(1_000, 1_000_001)
@@ -75,7 +75,7 @@ class Reference:
             The most cells to keep, from 1,000 to 1,000,000. Rare stages keep a larger share of theirs.
         """
         # Imported here, so that loading a reference does not wait for the spline fitter.
-        from timeflow.reference._build import gather, ordered_together
+        from timeflow.cohort._build import gather, ordered_together
 
         if max_cells not in CELL_RANGE:
             raise ValueError(f"max_cells must be a whole number from 1,000 to 1,000,000, not {max_cells!r}.")
@@ -115,9 +115,9 @@ class Reference:
         return {c["lineage"]: pd.DataFrame(c["mean"], self.panel.markers, c["time"]) for c in self.curves}
 
     @cached_property
-    def gauge(self) -> Gauge:
+    def staining_matcher(self) -> StainingMatcher:
         """The measure of a new sample's staining."""
-        return Gauge(self.atlas.points)
+        return StainingMatcher(self.atlas.points)
 
     def __repr__(self) -> str:
         return (

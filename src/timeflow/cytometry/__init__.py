@@ -1,0 +1,1 @@
+"""What we know of instruments, channels, dyes and markers."""

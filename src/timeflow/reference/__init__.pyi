@@ -1,1 +1,0 @@
-from ._reference import Reference as Reference
