@@ -18,7 +18,7 @@ from timeflow.cli._main import COMMANDS
 ROOT = Path(__file__).parents[1]
 FUNCTIONS = {
     f"{module}.{name}": getattr(getattr(tf, module), name)
-    for module in ("io", "pp", "tl", "pl", "metrics", "datasets")
+    for module in ("io", "pp", "tl", "get", "pl", "metrics", "datasets")
     for name in getattr(tf, module).__all__
 }
 CONVENTIONS = {"copy": False, "rng": 0, "device": "cpu", "ax": None, "show": None, "overwrite": False}

@@ -79,9 +79,19 @@ class Keys:
         """Give the slots that share the prefix of a pseudotime, such as ``"palantir_pseudotime"``."""
         return cls(key.removesuffix("_pseudotime"))
 
-    def group_trends(self, group: str) -> str:
-        """Name the ``varm`` slot for the trends of one lineage or sample."""
-        return f"{self.trends}_{storable(group)}"
+    @property
+    def along_pseudotime(self) -> list[tuple[str, str]]:
+        """The slots of cells that mean nothing beside another pseudotime."""
+        columns = [self.lineage, self.weakly_attached, self.novelty, self.novel]
+        return [
+            *(("obs", key) for key in columns),
+            ("obsm", self.fate_probabilities),
+            ("obsm", self.branch_masks),
+        ]
+
+    def curves(self, lineage: str, group: str) -> str:
+        """Name the ``varm`` slot for the trends of a lineage and a group. Either may be ``""``."""
+        return "_".join(filter(None, (self.trends, storable(lineage), storable(group))))
 
 
 @dataclass(frozen=True)
@@ -123,3 +133,8 @@ def errors(key: str) -> str:
 def storable(name: str) -> str:
     """Make a user's name fit for a key or a column: h5ad and zarr read a slash as a path."""
     return name.replace("/", "_")
+
+
+def checksums(result: str) -> str:
+    """Name the ``obsm`` slot with a checksum of each cell's input to the result in ``uns[result]``."""
+    return f"{result}_checksums"

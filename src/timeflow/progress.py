@@ -19,8 +19,8 @@ def progress_bar(description: str, total: int) -> tqdm:
 
 @contextmanager
 def logged(tool: str) -> Iterator[list[str]]:
-    """Log a tool's time, and the slots that it adds to the yielded list."""
-    written: list[str] = []
+    """Log a tool's time, and any remarks that it adds to the yielded list."""
+    remarks: list[str] = []
     start = time.perf_counter()
-    yield written
-    logger.info("%s took %.1f s and wrote %s", tool, time.perf_counter() - start, ", ".join(written))
+    yield remarks
+    logger.info("%s took %.1f s. %s", tool, time.perf_counter() - start, ", ".join(remarks))

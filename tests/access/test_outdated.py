@@ -1,5 +1,5 @@
 import pytest
-from cohorts import healthy, projected, reference
+from cohorts import projected, reference
 
 import timeflow as tf
 
@@ -30,10 +30,3 @@ def test_curves_go_with_the_times_that_they_follow(adata, change, caplog):
 def test_a_comparison_of_other_cells_is_not_drawn(adata):
     with pytest.raises(ValueError, match="stale"):
         tf.pl.compare(adata[adata.obs["sample"] != "P0"])
-
-
-def test_later_preprocessing_names_the_results_that_it_outdates(caplog):
-    adata = healthy().copy()
-    del adata.uns["timeflow_pp"]
-    tf.pp.scale(adata)
-    assert "uns['timeflow', 'timeflow_density'] come from the values before" in caplog.text

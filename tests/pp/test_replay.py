@@ -38,9 +38,15 @@ def test_replayed_files_can_be_read_together(tmp_path, source):
     assert np.array_equal(tf.read(paths).X, source.X)
 
 
-def test_a_step_that_depends_on_the_cells_is_refused(source):
-    with pytest.raises(ValueError, match="cannot be replayed"):
-        tf.pp.replay(source, {"version": 1, "order": ["cell_sizes"], "cell_sizes": {}})
+def test_cell_sizes_are_estimated_anew_for_new_cells():
+    source, new = (tf.datasets.simulated_time_course(cell_size=1.0, rng=seed) for seed in range(2))
+    tf.pp.cell_sizes(source, "hour")
+    np.testing.assert_array_equal(tf.pp.replay(new, source).X, tf.pp.cell_sizes(new, "hour", copy=True).X)
+
+
+def test_a_step_of_a_later_release_is_refused(source):
+    with pytest.raises(ValueError, match="Upgrade timeflow"):
+        tf.pp.replay(source, {"version": 1, "order": ["unmix"], "unmix": {}})
 
 
 def test_a_given_matrix_is_replayed(tmp_path):

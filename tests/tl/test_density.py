@@ -16,7 +16,7 @@ def adata():
 def test_stored_weights_give_the_same_densities_after_a_round_trip(adata, tmp_path):
     tf.tl.density(adata)
     adata.write_h5ad(tmp_path / "cells.h5ad")
-    flow = Density.from_arrays(anndata.read_h5ad(tmp_path / "cells.h5ad").uns["timeflow_density"]["flow"])
+    flow = Density(**anndata.read_h5ad(tmp_path / "cells.h5ad").uns["timeflow_density"]["flow"])
     np.testing.assert_array_equal(flow.log_density(adata.X), adata.obs["timeflow_log_density"])
 
 

@@ -9,7 +9,7 @@ from pygam import LinearGAM, s
 from scipy import sparse
 
 import timeflow as tf
-from timeflow.tl import _trends_fit
+from timeflow.tl import trend_fit
 
 TIME = "timeflow_pseudotime"
 
@@ -158,7 +158,7 @@ def test_bad_input_is_named_and_changes_nothing(fault, arguments, message):
 
 
 def test_too_many_curves_are_refused(monkeypatch):
-    monkeypatch.setattr(_trends_fit, "MAX_CURVES", 7)
+    monkeypatch.setattr(trend_fit, "MAX_CURVES", 7)
     for markers in (None, "CD14"):
         with pytest.raises(ValueError, match="limit of 7 curves"):
             tf.tl.trends(fork(300), markers)

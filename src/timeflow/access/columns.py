@@ -9,6 +9,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.inputs import entry
 from timeflow.access.markers import suggest
+from timeflow.access.records import require_fresh
 from timeflow.core.arrays import Floats
 
 
@@ -35,6 +36,7 @@ def read_pseudotime(adata: AnnData, key: str) -> Floats:
             + (f", such as {others[0]!r}." if others else ".")
         )
     time = read_numbers(adata, key)
+    require_fresh(adata, ("obs", key))
     if not np.isfinite(time).any():
         raise ValueError(f"obs[{key!r}] has no finite values. Compute the pseudotime again.")
     return time

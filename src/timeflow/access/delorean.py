@@ -9,20 +9,12 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.columns import read_numbers
-
-VERSION = 1
+from timeflow.access.records import read_record
 
 
 def read_fit(adata: AnnData, key: str) -> Mapping[str, Any]:
     """Get ``uns[key]``."""
-    if key not in adata.uns:
-        raise KeyError(f"adata.uns has no {key!r}. Run tf.tl.delorean, or name its key_added with key=.")
-    if (version := adata.uns[key].get("version")) != VERSION:
-        raise ValueError(
-            f"uns[{key!r}] is not a DeLorean fit of version {VERSION} (its version is {version}). "
-            "Run tf.tl.delorean again."
-        )
-    return adata.uns[key]
+    return read_record(adata, key, "delorean").entry
 
 
 def fitted_captures(adata: AnnData, key: str) -> tuple[pd.DataFrame, pd.Categorical]:

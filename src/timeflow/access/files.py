@@ -1,7 +1,8 @@
-"""What is known about the files behind an AnnData, and the preprocessing steps applied to it."""
+"""What is known about the files behind an AnnData."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from pathlib import PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,17 @@ from anndata import AnnData
 from scipy import sparse
 
 from timeflow import keys
+from timeflow.access.steps import steps_done
 from timeflow.core.arrays import Floats, inspected_rows
 from timeflow.cytometry import channels, value_scale
+from timeflow.formats.migrations import upgraded
+from timeflow.formats.schema import conformed
+from timeflow.formats.schemas import FILES
 
-VERSION = 1
 FLOW, MASS = "flow", "mass"
 SPILLOVER_KEYWORDS = ("$SPILLOVER", "SPILL", "SPILLOVER", "$SPILL")
 _SHRINKAGE = 2
 _MASS_CYTOMETERS_OWN = {"eventlength", "celllength"}
-
-Steps = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,15 @@ def stated(record: FileRecord, scale: str | None) -> FileRecord:
 
 def files_to_uns(files: list[FileRecord], panel: list[channels.Channel]) -> dict[str, Any]:
     """Build ``uns["timeflow_files"]``."""
-    tables = {"files": pd.DataFrame(map(asdict, files)), "channels": pd.DataFrame(map(asdict, panel))}
-    return {"version": VERSION} | {name: table.rename(index=str) for name, table in tables.items()}
+    # People share these cells, and a folder's name may be a patient's.
+    parts = {
+        "files": [replace(file, path=PureWindowsPath(file.path).name) for file in files],
+        "channels": panel,
+    }
+    rows = {name: conformed(parts[name], [row], name) for name, row in FILES.schema.items()}
+    return {"version": FILES.version} | {
+        name: pd.DataFrame(own).rename(index=str) for name, own in rows.items()
+    }
 
 
 def record_lost(adata: AnnData) -> bool:
@@ -72,21 +81,30 @@ def record_lost(adata: AnnData) -> bool:
     if keys.FILES not in adata.uns:
         return keys.FILE in adata.obs and keys.UNRECORDED not in adata.uns
     # With uns_merge=, the tables that differ are dropped, or those of one part are kept.
-    if "files" not in _current(adata.uns[keys.FILES]):
+    if "files" not in _current(adata):
         return True
     present = set(adata.obs[keys.FILE].unique()) if keys.FILE in adata.obs else set()
     return set() < present & set(adata.uns[keys.FILES]["files"]["name"]) < present
+
+
+def require_record(adata: AnnData, files: list[FileRecord], needed: str, cure: str) -> None:
+    """Stop a step that would have to guess what the files' keywords said."""
+    if record_lost(adata) and any(f.instrument != MASS and f.scale != value_scale.TRANSFORMED for f in files):
+        raise ValueError(
+            f"These cells have lost uns[{keys.FILES!r}], which says {needed}. anndata.concat drops it. "
+            f"Read the files together, as in tf.read([first, second]), or {cure}."
+        )
 
 
 def read_files(adata: AnnData) -> list[FileRecord]:
     """List the files that still have cells. An AnnData that ``tf.read`` did not make counts as one file."""
     if keys.FILES not in adata.uns or record_lost(adata):
         return [_describe_foreign(adata)]
-    files = [FileRecord(**row) for row in _current(adata.uns[keys.FILES])["files"].to_dict("records")]
+    files = [FileRecord(**row) for row in _current(adata)["files"].to_dict("records")]
     if keys.FILE in adata.obs:
         present = set(adata.obs[keys.FILE].unique())
         files = [file for file in files if file.name in present] or files
-    if "transform" in read_steps(adata.uns.get(keys.PREPROCESSING)):
+    if "transform" in steps_done(adata):
         return files
     # Another tool may have transformed the values since.
     bright = max(file.reach for file in files) > _SHRINKAGE * value_scale.LARGEST_TRANSFORMED
@@ -100,7 +118,7 @@ def read_panel(adata: AnnData) -> list[channels.Channel]:
     """List the channels that ``tf.read`` found, whether they went to ``X`` or to ``obs``."""
     if "channels" not in adata.uns.get(keys.FILES, {}):
         return []
-    return [channels.Channel(**row) for row in _current(adata.uns[keys.FILES])["channels"].to_dict("records")]
+    return [channels.Channel(**row) for row in _current(adata)["channels"].to_dict("records")]
 
 
 def var_channels(adata: AnnData) -> list[channels.Channel]:
@@ -115,33 +133,9 @@ def var_channels(adata: AnnData) -> list[channels.Channel]:
     return [replace(channel, name=name) for channel, name in zip(described, names, strict=True)]
 
 
-def read_steps(stored: Mapping[str, Any] | None) -> Steps:
-    """Read ``uns["timeflow_pp"]`` as ``{step: parameters}``, in the order of application."""
-    return {} if stored is None else {str(step): dict(stored[step]) for step in _current(stored)["order"]}
-
-
-def steps_to_uns(steps: Steps) -> dict[str, Any]:
-    """Build ``uns["timeflow_pp"]``."""
-    return {"version": VERSION, "order": list(steps), **steps}
-
-
-def same_record(one: Any, other: Any) -> bool:
-    """Compare nested parameters, whether or not a round trip through h5ad has made arrays of lists.
-
-    Which files a step was applied to does not count.
-    """
-    if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return all(same_record(one.get(key), other.get(key)) for key in {*one, *other} - {"files"})
-    return np.asarray(one).tolist() == np.asarray(other).tolist()
-
-
-def _current(stored: Mapping[str, Any]) -> Mapping[str, Any]:
-    if stored.get("version") != VERSION:
-        raise ValueError(
-            f"The record of files and preprocessing has version {stored.get('version')}, "
-            f"and this timeflow reads version {VERSION}. Upgrade timeflow, or read the files again."
-        )
-    return stored
+def _current(adata: AnnData) -> Mapping[str, Any]:
+    stored = adata.uns[keys.FILES]
+    return upgraded(stored, FILES, stored["version"], keys.FILES)
 
 
 def _marker_sample(adata: AnnData) -> Floats:

@@ -1,17 +1,24 @@
-"""Read neighbour graphs that are stored in scanpy's layout."""
+"""Neighbour graphs in scanpy's layout."""
+
+from typing import Any
 
 from anndata import AnnData
 from scipy import sparse
 
+from timeflow import keys
 from timeflow.access.inputs import Source, entry
+from timeflow.access.records import require_fresh
 
 
-def stored_graph(adata: AnnData, neighbors_key: str) -> tuple[sparse.csr_matrix, Source]:
+def stored_graph(adata: AnnData, neighbors_key: str | None) -> tuple[sparse.csr_matrix | None, Source]:
     """Read a graph's distances, and the input that it was built on as far as that is recorded."""
+    if neighbors_key is None:
+        return None, Source()
     if neighbors_key not in adata.uns:
         raise KeyError(
             f"adata.uns has no graph {neighbors_key!r}. Run sc.pp.neighbors, or leave out neighbors_key=."
         )
+    require_fresh(adata, ("uns", neighbors_key))
     record = adata.uns[neighbors_key]
     distances = sparse.csr_matrix(entry(adata.obsp, record.get("distances_key", "distances"), "obsp"))
     params = record.get("params", {})
@@ -21,4 +28,10 @@ def stored_graph(adata: AnnData, neighbors_key: str) -> tuple[sparse.csr_matrix,
             f"The graph {neighbors_key!r} is stale: many neighbours are missing, as after subsetting. "
             "Run sc.pp.neighbors again, or leave out neighbors_key=."
         )
-    return distances, Source.of(None, params.get("use_rep"), None)
+    return distances, Source.from_uns(params)
+
+
+def graph_entry(slots: keys.Keys, n_neighbors: int, source: Source) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Give the entries and the ``params`` by which scanpy knows a graph."""
+    params = {"n_neighbors": n_neighbors, "method": "gauss", "metric": "euclidean"} | source.to_uns()
+    return {"connectivities_key": slots.connectivities, "distances_key": slots.distances}, params

@@ -1,6 +1,6 @@
 """Resolve ``layer=``, ``use_rep=`` and ``markers=`` to dense arrays, for all tools."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,10 +12,11 @@ from scipy import sparse
 
 from timeflow.access.markers import find_markers, suggest
 from timeflow.access.scale import require_one_scale, require_transformed
-from timeflow.core.arrays import Floats, Ints
+from timeflow.core.arrays import Floats
 
 MAX_FEATURES = 2_000
-_BLOCK_VALUES = 8_000_000
+MIN_CELLS = 10
+MAX_CELLS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -90,18 +91,7 @@ def marker_values(adata: AnnData, markers: str | Iterable[str], layer: str | Non
     """Read some markers, by the names that users type."""
     columns = find_markers(markers, adata.var_names)
     values = dense(expression(adata, layer)[:, columns])
-    return _finite(values, list(adata.var_names[columns]))
-
-
-def column_blocks(adata: AnnData, columns: Ints, layer: str | None = None) -> Iterator[tuple[Ints, Floats]]:
-    """Yield `columns` a few at a time with their values, so that a sparse matrix is never dense whole."""
-    matrix = expression(adata, layer)
-    width = max(1, _BLOCK_VALUES // max(1, adata.n_obs))
-    if sparse.issparse(matrix) and len(columns) > width:
-        matrix = matrix.tocsc()
-    for start in range(0, len(columns), width):
-        block = columns[start : start + width]
-        yield block, _finite(dense(matrix[:, block]), list(adata.var_names[block])).values
+    return finite(values, list(adata.var_names[columns]))
 
 
 def read_features(adata: AnnData, source: Source) -> Features:
@@ -110,14 +100,36 @@ def read_features(adata: AnnData, source: Source) -> Features:
     if source.use_rep is not None:
         matrix = entry(adata.obsm, source.use_rep, "obsm")
         _require_width(matrix.shape[1])
-        return _finite(dense(matrix), [f"{source.use_rep}[{i}]" for i in range(matrix.shape[1])])
+        return finite(dense(matrix), [f"{source.use_rep}[{i}]" for i in range(matrix.shape[1])])
     _require_width(adata.n_vars if source.markers is None else len(source.markers))
     if source.markers is None:
-        features = _finite(dense(expression(adata, source.layer)), list(adata.var_names))
+        features = finite(dense(expression(adata, source.layer)), list(adata.var_names))
     else:
         features = marker_values(adata, source.markers, source.layer)
     require_transformed(adata, features.values, source.layer)
     require_one_scale(adata, features.values)
+    return features
+
+
+def read_cells(adata: AnnData, source: Source) -> Features:
+    """Read coordinates that a density or a graph can be built on."""
+    require_cells(adata)
+    if adata.n_obs > MAX_CELLS:
+        raise ValueError(
+            f"{adata.n_obs:,} cells are more than the limit of {MAX_CELLS:,}. "
+            "Order a sample of them, make it a tf.Reference, and project the rest onto it."
+        )
+    if adata.n_obs < MIN_CELLS:
+        raise ValueError(f"{adata.n_obs} cells are too few. Give at least {MIN_CELLS}.")
+    features = read_features(adata, source)
+    # The first rows nearly always settle this.
+    if all(
+        len(pd.DataFrame(rows).drop_duplicates()) < MIN_CELLS
+        for rows in (features.values[:100], features.values)
+    ):
+        raise ValueError(
+            f"The values hardly vary: fewer than {MIN_CELLS} cells differ. Choose markers that vary."
+        )
     return features
 
 
@@ -131,12 +143,13 @@ def _require_width(n_features: int) -> None:
         )
 
 
-def _finite(values: Floats, names: list[str]) -> Features:
-    finite = np.isfinite(values)
-    if not finite.all():
-        bad = [names[i] for i in np.flatnonzero(~finite.all(axis=0))]
+def finite(values: Floats, names: list[str]) -> Features:
+    """Refuse NaN and infinite values."""
+    known = np.isfinite(values)
+    if not known.all():
+        bad = [names[i] for i in np.flatnonzero(~known.all(axis=0))]
         raise ValueError(
-            f"{np.sum(~finite.all(axis=1)):,} cells have NaN or infinite values, in {bad[:10]}. "
+            f"{np.sum(~known.all(axis=1)):,} cells have NaN or infinite values, in {bad[:10]}. "
             "Drop those cells or markers, or fill the values in."
         )
     return Features(values, names)

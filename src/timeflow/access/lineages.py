@@ -12,6 +12,7 @@ from timeflow import keys
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.inputs import entry
 from timeflow.access.markers import suggest
+from timeflow.access.records import require_fresh
 from timeflow.core.arrays import Floats, Mask
 from timeflow.core.branch_cells import branch_cells
 
@@ -33,25 +34,19 @@ def read_lineages(
     """Read the `chosen` lineages: by default, all that have cells.
 
     If there are no fates, or `chosen` is False, all cells form one lineage.
-    Without `fate_key`, the fates are those of the tool that wrote the pseudotime, or else TimeFlow's.
     Only cells with a finite pseudotime are on a lineage.
     """
     time = read_pseudotime(adata, pseudotime_key)
     timed = np.isfinite(time)
-    if fate_key is None:
-        tools = (keys.Keys.of_pseudotime(pseudotime_key), keys.Keys())
-        fate_key = next(
-            (tool.fate_probabilities for tool in tools if tool.fate_probabilities in adata.obsm), None
-        )
-    if chosen is False or (chosen is None and fate_key is None):
-        return [Lineage("", timed, np.ones(adata.n_obs))]
-    if fate_key is None:
+    if not (tables := lineage_tables(adata, pseudotime_key, chosen, fate_key)):
+        if chosen is None or chosen is False:
+            return [Lineage("", timed, np.ones(adata.n_obs))]
         raise KeyError("adata has no lineages. Run tf.tl.lineages, or name an obsm entry with fate_key=.")
 
-    fates = _read_table(adata, fate_key)
-    masks_key = keys.Keys(fate_key.removesuffix("_fate_probabilities")).branch_masks
-    masks = _read_table(adata, masks_key) if masks_key in adata.obsm else pd.DataFrame()
-    names = fates.columns if chosen is None else [chosen] if isinstance(chosen, str) else chosen
+    fate_key = tables[0]
+    require_fresh(adata, ("obsm", fate_key))
+    fates, masks, *_ = *(_read_table(adata, key) for key in tables), pd.DataFrame()
+    names = fates.columns if chosen is None else np.atleast_1d(chosen)
     lineages = []
     for name in dict.fromkeys(map(str, names)):
         column = name if name in fates else keys.storable(name)
@@ -73,6 +68,21 @@ def read_lineages(
             "There are no lineages with cells to use. Name at least one, or pass lineages=False."
         )
     return lineages
+
+
+def lineage_tables(
+    adata: AnnData, pseudotime_key: str, chosen: LineageChoice, fate_key: str | None
+) -> list[str]:
+    """Name the ``obsm`` entries with the fates and, if there are any, their masks.
+
+    Without `fate_key`, the fates are those of the tool that wrote the pseudotime, or else TimeFlow's.
+    """
+    usual = [tool.fate_probabilities for tool in (keys.Keys.of_pseudotime(pseudotime_key), keys.Keys())]
+    fate_key = fate_key or next((key for key in usual if key in adata.obsm), None)
+    if chosen is False or fate_key is None:
+        return []
+    masks = keys.Keys(fate_key.removesuffix("_fate_probabilities")).branch_masks
+    return [fate_key, masks] if masks in adata.obsm else [fate_key]
 
 
 def projected_weights(obsm: Mapping[str, Any], slots: keys.Keys) -> dict[str, Floats]:

@@ -5,14 +5,15 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.files import read_files, read_steps, record_lost
+from timeflow.access.files import FileRecord, read_files, record_lost
+from timeflow.access.steps import steps_done
 from timeflow.core.arrays import Floats, inspected_rows
 from timeflow.cytometry import value_scale
 
 
 def require_transformed(adata: AnnData, values: Floats, layer: str | None) -> None:
     """Raise if `values`, some columns of ``X`` or a layer, are recorded as linear or unmistakably raw."""
-    if layer is None and "transform" in read_steps(adata.uns.get(keys.PREPROCESSING)):
+    if layer is None and "transform" in steps_done(adata):
         return
     if layer is None and keys.FILES in adata.uns:
         files = read_files(adata)
@@ -34,6 +35,32 @@ def require_transformed(adata: AnnData, values: Floats, layer: str | None) -> No
         raise ValueError(
             "The values are raw, linear intensities or counts. Run tf.pp.transform first on cytometry data, "
             "or sc.pp.normalize_total and sc.pp.log1p on RNA counts."
+        )
+
+
+def shared_scale(files: list[FileRecord]) -> str:
+    """Get the scale that all files are on, or ask for it."""
+    by_scale = {file.scale: file for file in reversed(files)}
+    if doubtful := by_scale.get(value_scale.AMBIGUOUS):
+        raise ValueError(
+            f"It is not clear whether {doubtful.name} was transformed already: {doubtful.evidence}. "
+            'Say which it is with scale="linear" or scale="transformed".'
+        )
+    if len(by_scale) > 1:
+        linear, transformed = by_scale[value_scale.LINEAR], by_scale[value_scale.TRANSFORMED]
+        raise ValueError(
+            f"{linear.name} is linear ({linear.evidence}), but {transformed.name} is transformed "
+            f"({transformed.evidence}). Export all files alike, or pass scale= if they are."
+        )
+    return files[0].scale
+
+
+def require_scale(adata: AnnData, needed: str) -> None:
+    """Refuse new files that are not on the scale of those whose preprocessing they are to get."""
+    if shared_scale(files := read_files(adata)) != needed:
+        raise ValueError(
+            f"The source's files were {needed}, but {files[0].name} is {files[0].scale}: "
+            f"{files[0].evidence}. Export it as they were, or read it with scale= if it is."
         )
 
 

@@ -1,6 +1,6 @@
 """Read what is followed along a pseudotime: markers, and numeric columns of ``obs``."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +8,11 @@ import numpy as np
 from anndata import AnnData
 from scipy import sparse
 
+from timeflow import keys
 from timeflow.access.columns import read_numbers
 from timeflow.access.inputs import expression
 from timeflow.access.markers import find_markers
-from timeflow.access.projections import read_projection
+from timeflow.access.records import require_fresh, writer_of
 from timeflow.core.arrays import Floats, Ints
 
 
@@ -57,6 +58,7 @@ def read_signals(
         wanted = [markers] if isinstance(markers, str) else list(dict.fromkeys(map(str, markers)))
         scores = [name for name in wanted if name in adata.obs and name not in adata.var_names]
         columns = find_markers([name for name in wanted if name not in scores], adata.var_names)
+    require_fresh(adata, *(("obs", name) for name in scores))
     if not len(columns) and not scores:
         raise ValueError("There are no markers to fit. Name at least one.")
     matrix = expression(adata, layer) if len(columns) else None
@@ -71,3 +73,17 @@ def read_signals(
         layer=layer,
         asked=np.argsort(np.argsort(is_score, kind="stable")).tolist(),
     )
+
+
+def read_projection(adata: AnnData, pseudotime_key: str, layer: str | None) -> Mapping[str, Any]:
+    """Get the record of the projection that gave a pseudotime, or an empty one.
+
+    Without the record it is unknown which values were placed, unless the user names their `layer`.
+    """
+    record, slots = writer_of(adata, ("obs", pseudotime_key)), keys.Keys.of_pseudotime(pseudotime_key)
+    if record is None and pseudotime_key == slots.pseudotime and slots.markers in adata.layers and not layer:
+        raise ValueError(
+            "These cells were projected, but the record of which values were placed is gone, as after "
+            f'anndata.concat. Pass layer="{slots.markers}", or concatenate with uns_merge="same".'
+        )
+    return record.entry if record and record.tool == "project" else {}

@@ -1,17 +1,20 @@
 """Summarise the samples of an AnnData, and keep summaries in an AnnData with a row for each sample."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.checksums import Inputs
 from timeflow.access.columns import read_pseudotime, read_stages
 from timeflow.access.inputs import MAX_FEATURES, Source, read_features
-from timeflow.access.lineages import LineageChoice, projected_weights, read_lineages
+from timeflow.access.lineages import LineageChoice, lineage_tables, projected_weights, read_lineages
 from timeflow.access.markers import find_markers, suggest
-from timeflow.access.projections import read_projection
+from timeflow.access.records import require_fresh
+from timeflow.access.signals import read_projection
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.cohort.summary import ALL_CELLS, N_BINS, SUMS, Summary, summarise
 
@@ -44,11 +47,12 @@ def summarise_cells(
     lineages: LineageChoice = None,
     fate_key: str | None = None,
     layer: str | None = None,
-) -> tuple[Summary, str | None]:
-    """Summarise each sample. For projected cells, also give the identity of their reference."""
+) -> tuple[Summary, str | None, Inputs]:
+    """Summarise each sample. Also give the identity of the reference, if any, and what was read."""
     slots = keys.Keys.of_pseudotime(pseudotime_key)
     projection = read_projection(adata, pseudotime_key, layer)
     if projection and fate_key is None:
+        require_fresh(adata, ("obs", pseudotime_key))
         # A patient may lack a lineage, or have no cell that fits the reference at all.
         time, weights = adata.obs[pseudotime_key].to_numpy(np.float64), projected_weights(adata.obsm, slots)
         weights = {name: weights[name] for name in _chosen(lineages, list(weights))}
@@ -68,11 +72,15 @@ def summarise_cells(
     assert source.markers is not None
     if (int(samples.max()) + 1) * (1 + len(weights)) * N_BINS * len(source.markers) > _MOST_SUMS:
         raise ValueError("There are too many samples, lineages and markers. Choose some with markers=.")
-    values, names = np.empty((adata.n_obs, 0)), []
+    values, names, inputs = np.empty((adata.n_obs, 0)), [], Inputs()
     if source.markers:
         features = read_features(adata, source)
+        inputs = Inputs.of(source, features)
         values, names = features.values, [str(their_names.get(name, name)) for name in features.names]
-    return summarise(time, samples, weights, values, names, span), projection.get("reference")
+    inputs = replace(
+        inputs, obs=[pseudotime_key], obsm=lineage_tables(adata, pseudotime_key, lineages, fate_key)
+    )
+    return summarise(time, samples, weights, values, names, span), projection.get("reference"), inputs
 
 
 def summaries_to_adata(summary: Summary, obs: pd.DataFrame, reference: str) -> AnnData:
@@ -84,7 +92,7 @@ def summaries_to_adata(summary: Summary, obs: pd.DataFrame, reference: str) -> A
 
 def stored_summaries(
     adata: AnnData, samples: Ints, markers: str | Iterable[str] | None, lineages: LineageChoice
-) -> tuple[Summary, str]:
+) -> tuple[Summary, str, Inputs]:
     """Read what :func:`summaries_to_adata` wrote, and pool the rows of each sample."""
     layout = adata.uns[keys.SUMMARY]
     branches, panel = list(map(str, layout["lineages"])), list(map(str, layout["markers"]))
@@ -96,7 +104,8 @@ def stored_summaries(
     summary = Summary(branches, panel, [0.0, 1.0], **sums).pooled(samples)
     complete = [name for i, name in enumerate(panel) if np.isfinite(summary.scatter[..., i]).all()]
     chosen = complete if markers is None else [complete[i] for i in find_markers(markers, complete)]
-    return summary.narrowed([ALL_CELLS, *_chosen(lineages, branches[1:])], chosen), str(layout["reference"])
+    summary = summary.narrowed([ALL_CELLS, *_chosen(lineages, branches[1:])], chosen)
+    return summary, str(layout["reference"]), Inputs(obsm=[f"{keys.SUMMARY}_counts"])
 
 
 def _chosen(lineages: LineageChoice, available: list[str]) -> list[str]:

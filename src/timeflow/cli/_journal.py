@@ -1,12 +1,16 @@
 """Tell the user what is going on, and remember it for the report."""
 
 import logging
+import os
+import shlex
 import sys
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
+from functools import reduce
 from io import StringIO
+from pathlib import Path
 from typing import Self
 
 _LOGGER = logging.getLogger("timeflow")
@@ -15,9 +19,13 @@ _LOGGER = logging.getLogger("timeflow")
 class Journal(logging.Handler):
     """The command, the time that each step took, and the warnings. Use it in a ``with`` block."""
 
-    def __init__(self, command: str, quiet: bool) -> None:
+    def __init__(self, arguments: list[str], quiet: bool) -> None:
         super().__init__(logging.WARNING)
-        self.command = command
+        typed = [Path(argument.rpartition("=")[2]) for argument in arguments]
+        folders = {f for path in typed if path.parent.is_dir() for f in (path.parent, path.absolute().parent)}
+        # The longest first, since one may lie in another.
+        self._folders = sorted((f"{f}{os.sep}" for f in folders if f.name), key=len, reverse=True)
+        self.command = shlex.join(map(self.without_folders, arguments))
         self.seconds: dict[str, float] = {}
         self.warnings: list[str] = []
         self._quiet = quiet
@@ -36,6 +44,10 @@ class Journal(logging.Handler):
 
     def __exit__(self, *error: object) -> None:
         self._cleanup.close()
+
+    def without_folders(self, text: str) -> str:
+        """Shorten the paths that were typed to their names, for pages that people share."""
+        return reduce(lambda rest, folder: rest.replace(folder, ""), self._folders, text)
 
     def emit(self, record: logging.LogRecord) -> None:
         """Take the package's warnings."""

@@ -1,8 +1,8 @@
 """Choose the command, and turn errors into messages."""
 
 import argparse
+import io
 import re
-import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -29,12 +29,14 @@ _FLAGS = {"matrix": "spillover", "rng": "seed"}
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A Windows pipe has no γ for IFNγ.
     parser = _parser()
     options = parser.parse_args(arguments or ["--help"])
     # Being told to stop unwinds like Ctrl-C, so that drafts are cleared away.
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with Journal(shlex.join([parser.prog, *arguments]), options.quiet) as journal:
+        with Journal([parser.prog, *arguments], options.quiet) as journal:
             COMMANDS[options.command].execute(options, journal)
     except KeyboardInterrupt:
         print("timeflow: interrupted.", file=sys.stderr)

@@ -3,10 +3,11 @@
 import argparse
 import os
 import signal
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from timeflow.atomic import hidden_folder
 
 
 def add_output(parser: argparse.ArgumentParser, default: str | None = None) -> None:
@@ -33,8 +34,8 @@ class OutputFolder:
     @contextmanager
     def draft(self) -> Iterator[Path]:
         """Yield a hidden folder to write the files in, and move them into place if the block finishes."""
-        with tempfile.TemporaryDirectory(prefix=".timeflow-", dir=_nearest_existing(self.path)) as hidden:
-            draft = Path(hidden, "draft")
+        with hidden_folder(_nearest_existing(self.path)) as hidden:
+            draft = hidden / "draft"
             draft.mkdir()
             for name in self._names:
                 (draft / name).parent.mkdir(exist_ok=True)

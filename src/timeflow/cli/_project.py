@@ -69,6 +69,7 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
         )
     n_failed = int((table["status"] == "failed").sum())
     table = cohort.with_earlier_files(table, folder.path)
+    table["error"] = table["error"].map(journal.without_folders)
     n_files = table["file"].nunique()
     summary = f"{table['cells'].sum():,} cells, from {n_files - n_failed:,} of {n_files:,} file(s)."
     page = report.Page(

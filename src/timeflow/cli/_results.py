@@ -85,10 +85,13 @@ def finished_page(
     if journal.warnings:
         page.sections.insert(0, report.Section("Warnings"))
         for warning in journal.warnings:
-            page.sections[0].warning(warning)
-    chosen = {f"--{name.replace('_', '-')}": value for name, value in vars(options).items()}
-    chosen = {
-        flag: value for flag, value in chosen.items() if flag not in ("--command", "--inputs") and value
+            page.sections[0].warning(journal.without_folders(warning))
+    chosen: dict[str, object] = {
+        f"--{name.replace('_', '-')}": journal.without_folders(str(value))
+        if isinstance(value, str | Path)
+        else value
+        for name, value in vars(options).items()
+        if name not in ("command", "inputs") and value
     }
     page.sections.append(report.record_section(journal.command, journal.seconds, chosen | dict(settings)))
     return page

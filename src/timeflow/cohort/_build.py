@@ -12,18 +12,19 @@ from anndata import AnnData
 
 from timeflow import keys, tl
 from timeflow.access.columns import read_pseudotime
-from timeflow.access.files import same_record
-from timeflow.access.fitted import is_current, read_cells, recorded_source
+from timeflow.access.inputs import read_cells
 from timeflow.access.lineages import projected_weights
+from timeflow.access.records import find_record, follows, read_record, require_fresh, stale
+from timeflow.access.steps import same_record
 from timeflow.access.summaries import read_samples
 from timeflow.cohort._landmarks import Landmarks
-from timeflow.cohort._panel import Panel
 from timeflow.core.arrays import Floats
 from timeflow.core.cohort.atlas import Atlas, choose_points
 from timeflow.core.cohort.summary import ALL_CELLS, summarise
 from timeflow.core.rows import fingerprint
 from timeflow.core.splines.bins import bin_cells
 from timeflow.core.splines.curves import GRID_POINTS, fit_curves
+from timeflow.pp.query import Panel
 from timeflow.progress import logger
 
 MOST_SAMPLES = 200
@@ -33,19 +34,15 @@ _FEWEST_FOR_A_CURVE = 10
 
 def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: int) -> dict[str, Any]:
     """Give the fields of a :class:`Reference`."""
-    record = _pseudotime_record(adata, slots)
-    source, time = recorded_source(record), read_pseudotime(adata, slots.pseudotime)
+    record = read_record(adata, slots.prefix, "pseudotime")
+    require_fresh(adata, ("uns", slots.lineages))
+    source, time = record.source, read_pseudotime(adata, slots.pseudotime)
     features = read_cells(adata, source)
-    if features.names != list(record["features"]) or not (
-        adata.n_obs < record["n_cells"] or is_current(record, features)
-    ):
-        raise ValueError(
-            "The cells or markers have changed since they were ordered. Run tf.tl.pseudotime again."
-        )
+    if features.names != list(record["features"]) or not follows(adata, record):
+        raise stale(record)
     if not ((time >= 0) & (time <= 1)).all():
         raise ValueError(f"obs[{slots.pseudotime!r}] has left [0, 1]. Run tf.tl.pseudotime again.")
     panel = Panel.of(adata, record)
-    # This also shows now, and not at the first projection, whether the preprocessing can be replayed.
     values = panel.prepare(adata, source.layer, source.use_rep).values[:, : len(panel.markers)]
 
     lineage = adata.obs[slots.lineage].cat.codes.to_numpy(np.intp) + 1 if slots.lineage in adata.obs else 0
@@ -59,11 +56,10 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
         logger.warning("The healthy range is that of the %d samples with the most cells.", MOST_SAMPLES)
         samples = samples.set_categories(samples.value_counts().nlargest(MOST_SAMPLES).index)
     neighbors, novelty = atlas.locate(features.values)
-    placed = landmarks.inherit(neighbors, novelty > 1, slots, adata.obs_names)
-    weights = projected_weights(placed.get("obsm", {}), slots)
-    healthy = summarise(
-        placed["obs"][slots.pseudotime], samples.codes, weights, values, panel.markers, [0, 1]
-    )
+    placed, lineages = landmarks.inherit(neighbors, novelty > 1, slots, adata.obs_names)
+    weights = projected_weights(lineages[0].slots["obsm"], slots) if lineages else {}
+    healthy = summarise(placed[slots.pseudotime], samples.codes, weights, values, panel.markers, [0, 1])
+
     cells = fingerprint(np.column_stack([values[rows], atlas.points, landmarks.time, landmarks.fates]))
     named = [cells, panel.markers, landmarks.lineages, list(samples.categories), healthy.cells.tolist()]
     return {
@@ -81,16 +77,17 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
 
 def stored_flow(adata: AnnData, slots: keys.Keys, panel: Panel) -> dict[str, Any] | None:
     """Find the weights of the density that was fitted on the panel's features, if it is a flow."""
-    density = adata.uns.get(slots.density, adata.uns.get(keys.Keys().density, {}))
-    return density.get("flow") if list(density.get("features", [])) == panel.features else None
+    density = find_record(adata, slots.density) or find_record(adata, keys.Keys().density)
+    usable = density and list(density["features"]) == panel.features and follows(adata, density)
+    return density.entry.get("flow") if density and usable else None
 
 
 def ordered_together(parts: Sequence[AnnData], sample_key: str | None, slots: keys.Keys) -> AnnData:
     """Order samples that were fitted apart again, from all their roots, since each had a scale of its own."""
     if not parts:
         raise ValueError("There are no samples to make a reference of. Give at least one.")
-    records = [_pseudotime_record(part, slots) for part in parts]
-    first, source = records[0], recorded_source(records[0])
+    records = [read_record(part, slots.prefix, "pseudotime") for part in parts]
+    first, source = records[0], records[0].source
     for part, record in zip(parts, records, strict=True):
         if set(record["features"]) != set(first["features"]) or source.use_rep is not None:
             raise ValueError("The samples were not ordered by the same markers. Order them in one AnnData.")
@@ -111,12 +108,6 @@ def ordered_together(parts: Sequence[AnnData], sample_key: str | None, slots: ke
     if any(slots.fate_probabilities in part.obsm for part in parts):
         tl.lineages(joint, key_added=slots.prefix)
     return joint
-
-
-def _pseudotime_record(adata: AnnData, slots: keys.Keys) -> dict[str, Any]:
-    if "fingerprint" not in adata.uns.get(slots.prefix, {}):
-        raise KeyError(f"adata.uns has no {slots.prefix!r}. Run tf.tl.pseudotime before making a reference.")
-    return adata.uns[slots.prefix]
 
 
 def _curves(time: Floats, values: Floats, weights: dict[str, Floats]) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from timeflow.access.columns import own_pseudotime
 from timeflow.access.contrasts import MAX_CONDITIONS, control_condition, group_contrasts, label_samples
 from timeflow.access.inputs import require_cells
 from timeflow.access.lineages import LineageChoice
-from timeflow.access.outputs import store, writable
+from timeflow.access.results import Result, store
 from timeflow.access.summaries import read_samples, stored_summaries, summarise_cells
 from timeflow.cohort._compare_tables import compare_summaries
 from timeflow.cohort._reference import Reference, as_reference
@@ -114,7 +115,7 @@ def compare(
     """
     _check_settings(condition_key, control, pair_key, reference is not None, each_sample, alpha)
     each_sample = each_sample or condition_key is None
-    with logged("compare") as written:
+    with logged("compare"):
         require_cells(adata)
         pseudotime_key = pseudotime_key or own_pseudotime(adata, key_added)
         samples = read_samples(adata, sample_key)
@@ -125,9 +126,9 @@ def compare(
         }
         identity: str | None
         if keys.SUMMARY in adata.uns:
-            summary, identity = stored_summaries(adata, samples.codes, markers, lineages)
+            summary, identity, inputs = stored_summaries(adata, samples.codes, markers, lineages)
         else:
-            summary, identity = summarise_cells(
+            summary, identity, inputs = summarise_cells(
                 adata, samples.codes, pseudotime_key, markers, lineages, fate_key, layer
             )
         table = pd.DataFrame({"sample": samples.categories, **labels, "cells": summary.cells.astype(int)})
@@ -150,12 +151,17 @@ def compare(
         paired, n_joint = pair_key is not None, 1 if each_sample else len(contrasts)
         tables = compare_summaries(summary, contrasts, paired, n_joint, alpha, np.random.default_rng(rng))
         params = {"control": control, "alpha": alpha, "paired": paired, "pseudotime_key": pseudotime_key}
-        params |= {"span": summary.span, "n_obs": adata.n_obs} | (
-            {"condition_key": condition_key} if condition_key else {}
+        params |= {
+            "span": summary.span,
+            "sample_key": sample_key,
+            "condition_key": condition_key,
+            "pair_key": pair_key,
+        }
+        inputs = replace(inputs, obs=[*inputs.obs, *filter(None, (sample_key, condition_key, pair_key))])
+        tables["samples"] = table.rename(index=str)
+        adata = store(
+            adata, Result("compare", keys.Keys(key_added).compare, inputs, {}, tables, params), copy=copy
         )
-        adata = writable(adata, copy)
-        result = tables | {"samples": table.rename(index=str), "params": params}
-        written += store(adata, {"uns": {keys.Keys(key_added).compare: result}})
     return adata if copy else None
 
 

@@ -9,8 +9,10 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.checksums import Inputs
 from timeflow.access.columns import read_numbers, read_stages
-from timeflow.access.outputs import Slot
+from timeflow.access.records import find_record
+from timeflow.access.results import Result
 from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.cohort.atlas import average
 
@@ -30,7 +32,7 @@ class Landmarks:
     lineages: list[str]
     fates: Floats  # cells × lineages
     masks: Mask
-    tree: dict[str, Any] | None  # the lineages' record in `uns`, with its tables as columns
+    tree: dict[str, Any] | None  # as in the lineages' `uns`, with its tables as columns
 
     @classmethod
     def of(cls, adata: AnnData, slots: keys.Keys, rows: Ints) -> Self:
@@ -40,7 +42,7 @@ class Landmarks:
         none = pd.DataFrame(index=adata.obs_names)
         fates = adata.obsm.get(slots.fate_probabilities, none)
         masks = adata.obsm.get(slots.branch_masks, none)
-        tree = adata.uns.get(slots.lineages)
+        tree = find_record(adata, slots.lineages)
         return cls(
             time=read_numbers(adata, slots.pseudotime)[rows],
             sd=read_numbers(adata, slots.pseudotime_sd)[rows],
@@ -50,13 +52,18 @@ class Landmarks:
             lineages=list(map(str, fates.columns)),
             fates=fates.to_numpy(np.float32)[rows],
             masks=masks[fates.columns].to_numpy(bool)[rows],
-            tree=tree and dict(tree) | {name: tree[name].to_dict("list") for name in _TREE_TABLES},
+            tree={"leads_to": tree["leads_to"]} | {name: tree[name].to_dict("list") for name in _TREE_TABLES}
+            if tree
+            else None,
         )
 
     def inherit(
         self, neighbors: Ints, novel: Mask, slots: keys.Keys, names: pd.Index
-    ) -> dict[Slot, dict[str, Any]]:
-        """Average the neighbours' numbers, and let them vote on the rest. `novel` cells get nothing."""
+    ) -> tuple[dict[str, Any], list[Result]]:
+        """Give the ordering's columns, and any lineages.
+
+        The neighbours' numbers are averaged, and they vote on the rest. `novel` cells get nothing.
+        """
         # The paper's single tree has no uncertainty of its own.
         square = self.time**2 + np.nan_to_num(self.sd) ** 2
         numbers = average(neighbors, np.column_stack([self.time, square, self.length]))
@@ -73,13 +80,15 @@ class Landmarks:
             codes = np.where(novel, -1, _commonest(label["codes"][neighbors.T]))
             obs[getattr(slots, name)] = pd.Categorical.from_codes(codes, label["names"])
         if not self.lineages:
-            return {"obs": obs}
+            return obs, []
         fates, masks = np.hsplit(average(neighbors, np.hstack([self.fates, self.masks])), 2)
         fates[novel], masks[novel] = np.nan, 0
         tables = {slots.fate_probabilities: fates, slots.branch_masks: masks >= 0.5}
         obsm = {key: pd.DataFrame(table, names, self.lineages) for key, table in tables.items()}
-        uns = {slots.lineages: self._tree_record(obs[slots.lineage])} if self.tree else {}
-        return {"obs": obs, "obsm": obsm, "uns": uns}
+        own = {key: obs.pop(key) for key in (slots.lineage, slots.weakly_attached) if key in obs}
+        tree = self._tree_record(own[slots.lineage]) if self.tree else {}
+        inputs = Inputs(obs=[slots.pseudotime])
+        return obs, [Result("lineages", slots.lineages, inputs, {"obs": own, "obsm": obsm}, tree)]
 
     def _tree_record(self, lineage: pd.Categorical) -> dict[str, Any]:
         """Give the reference's tree, with the new cells' numbers."""

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,8 +9,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.inputs import require_cells
-from timeflow.access.outdated import changes, drop_curves_along, drop_graph, drop_lineages
-from timeflow.access.outputs import store, writable
+from timeflow.access.results import Result, store
 from timeflow.access.summaries import read_samples
 from timeflow.cohort._reference import Reference, as_reference
 from timeflow.core.cohort.atlas import USUAL_SHARE
@@ -88,11 +86,10 @@ def project(
     True
     """
     slots = keys.Keys(key_added)
-    with logged("project") as written:
+    with logged("project"):
         results = place(adata, as_reference(reference), sample_key, align, max_novelty, layer, use_rep, slots)
-        warn_about(results["uns"][slots.projection]["samples"], align)
-        adata = writable(adata, copy)
-        written += replace_ordering(adata, results, slots)
+        warn_about(results[0].content["samples"], align)
+        adata = store(adata, *results, copy=copy)
     return adata if copy else None
 
 
@@ -105,8 +102,8 @@ def place(
     layer: str | None,
     use_rep: str | None,
     slots: keys.Keys,
-) -> dict[Any, dict[str, Any]]:
-    """Compute the slots. Each sample is placed by itself, so its result does not depend on the others."""
+) -> list[Result]:
+    """Give the projection, and any lineages. Each sample is placed by itself, whatever the others are."""
     check_max_novelty(max_novelty)
     require_cells(adata)
     query = reference.panel.prepare(adata, layer, use_rep)
@@ -128,11 +125,11 @@ def place(
 
     del found, cells, coordinates
     novel = novelty > max_novelty
-    results: dict[Any, dict[str, Any]] = reference.landmarks.inherit(neighbors, novel, slots, adata.obs_names)
-    results["obs"] |= {slots.novelty: novelty, slots.novel: novel}
+    obs, lineages = reference.landmarks.inherit(neighbors, novel, slots, adata.obs_names)
+    placed = {"obs": obs | {slots.novelty: novelty, slots.novel: novel}}
     if query.changed and len(query.columns):
         layer = slots.markers
-        results["layers"] = {layer: query.as_layer(adata.n_vars)}
+        placed["layers"] = {layer: query.as_layer(adata.n_vars)}
     shifts = [table.set_index("marker")["shift"].abs() for table in stainings]
     checks = {
         "sample": np.asarray(samples.categories),
@@ -141,7 +138,7 @@ def place(
         "shift": [shift.max() for shift in shifts],
         "shifted_markers": [", ".join(shift.index[shift > NOTABLE_SHIFT]) for shift in shifts],
     }
-    record = {
+    content = {
         "reference": reference.identity,
         "aligned": align,
         "max_novelty": float(max_novelty),
@@ -150,23 +147,15 @@ def place(
         "samples": pd.DataFrame(checks).rename(index=str),
         "staining": pd.concat(stainings, ignore_index=True).rename(index=str),
     }
-    results.setdefault("uns", {})[slots.projection] = record | ({"layer": layer} if layer else {})
-    return results
+    params = {"align": align, "max_novelty": float(max_novelty), "sample_key": sample_key}
+    content |= {"layer": layer} if layer else {}
+    return [Result("project", slots.projection, query.inputs, placed, content, params), *lineages]
 
 
 def check_max_novelty(max_novelty: float) -> None:
     """Refuse a limit that no cell could meet."""
     if not max_novelty > 0:
         raise ValueError(f"max_novelty must be above 0, not {max_novelty}.")
-
-
-def replace_ordering(adata: AnnData, results: dict[Any, dict[str, Any]], slots: keys.Keys) -> list[str]:
-    """Store a projection, and drop what described an earlier ordering and would now contradict it."""
-    drop_graph(adata, slots)
-    drop_lineages(adata, slots)
-    if changes(adata, results, slots.pseudotime):
-        drop_curves_along(adata, slots.pseudotime)
-    return store(adata, results)
 
 
 def warn_about(samples: pd.DataFrame, aligned: bool) -> None:

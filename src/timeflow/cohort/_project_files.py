@@ -10,9 +10,9 @@ from timeflow import io, keys
 from timeflow.cohort._project import check_max_novelty, warn_about
 from timeflow.cohort._project_job import DONE_BEFORE, Job, project_file, status_rows
 from timeflow.cohort._reference import Reference, as_reference
-from timeflow.io._summaries import FileSummary, list_summaries
 from timeflow.io.results import require_results
 from timeflow.io.sources import AnyPath
+from timeflow.io.summaries import FileSummary, list_summaries
 from timeflow.progress import logger, progress_bar
 
 if TYPE_CHECKING:
@@ -116,18 +116,25 @@ def _table(rows: list[pd.DataFrame]) -> pd.DataFrame:
 
 def _on_cluster(jobs: list[Job], client: "Client") -> Iterator[pd.DataFrame]:
     """Submit a task for each file. No data lives on the workers, so Dask can rerun a lost one's tasks."""
-    from distributed import as_completed
+    from distributed import KilledWorker, as_completed
 
     futures = {client.submit(project_file, job, pure=False): job for job in jobs}
+    suspects = []
     try:
         for future in as_completed(futures, loop=client.loop):
             try:
                 yield future.result()
-            except Exception as error:  # Such as a file that kills worker after worker.
-                yield futures[future].failure(error)
+            except Exception as error:
+                if isinstance(error, KilledWorker) and len(jobs) > 1:
+                    suspects.append(futures[future])
+                else:
+                    yield futures[future].failure(error)
             future.release()
     finally:
         client.cancel(list(futures))
+    # Dask blames all tasks of a worker that keeps dying, so each of those gets a turn alone.
+    for job in suspects:
+        yield from _on_cluster([job], client)
 
 
 def _claim(folder: Path, reference: Reference, jobs: list[Job], overwrite: bool) -> None:

@@ -10,13 +10,14 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import io, keys
+from timeflow.access.results import store
 from timeflow.access.summaries import read_samples, summarise_cells
-from timeflow.cohort._project import place, replace_ordering
+from timeflow.atomic import replacing
+from timeflow.cohort._project import place
 from timeflow.cohort._reference import Reference
 from timeflow.core.cohort.summary import Summary
-from timeflow.io._summaries import FOLDER, SUFFIX, FileSummary
-from timeflow.io.atomic import replacing
 from timeflow.io.sources import FCS_SUFFIXES, TABLE_SUFFIXES
+from timeflow.io.summaries import FOLDER, OUTDATED, SUFFIX, FileSummary
 
 NO_TIME_IN_FCS = 1.2  # FCS readers stumble over NaN, so novel cells sit past the end of the scale.
 DONE_BEFORE = "done before"
@@ -41,6 +42,11 @@ class Job:
                 names[kind] = f"{kind}/{self.name}.{kind}"
         return {kind: self.out / name for kind, name in names.items()}
 
+    @property
+    def note(self) -> Path:
+        """The file that says that the summary is of an earlier input."""
+        return self.out / OUTDATED / f"{self.name}.txt"
+
     def failure(self, error: BaseException) -> pd.DataFrame:
         """Make the row that reports an error."""
         message = error.args[0] if isinstance(error, KeyError) and error.args else str(error)
@@ -61,6 +67,7 @@ def project_file(job: Job, reference: Reference | None = None) -> pd.DataFrame:
         summary, status = _earlier(job, checksum, reference), DONE_BEFORE
         if summary is None:
             summary, status = _project_and_write(job, checksum, reference), "projected"
+        job.note.unlink(missing_ok=True)
     except Exception as error:  # Whatever is wrong with one file, the others must go on.
         return job.failure(error)
     return status_rows(job.name, status, summary)
@@ -75,6 +82,9 @@ def _earlier(job: Job, checksum: str, reference: Reference) -> FileSummary | Non
     if job.overwrite or not job.targets["summary"].exists():
         return None
     earlier = FileSummary.load(job.targets["summary"])
+    if earlier.checksum != checksum:
+        job.note.parent.mkdir(exist_ok=True)
+        job.note.write_text("The input changed after it was projected. Project it again with --overwrite.\n")
     if (earlier.checksum, earlier.reference, earlier.settings) != (
         checksum,
         reference.identity,
@@ -93,11 +103,11 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
     results = place(
         adata, reference, None, projection["align"], float(projection["max_novelty"]), None, None, slots
     )
-    replace_ordering(adata, results, slots)
-    sums, _ = summarise_cells(adata, read_samples(adata, None).codes, slots.pseudotime)
+    store(adata, *results, copy=False)
+    sums, *_ = summarise_cells(adata, read_samples(adata, None).codes, slots.pseudotime)
     checks = {name: c.to_numpy() for name, c in adata.uns[slots.projection]["samples"].items()}
     sums = _with_markers(sums, reference.panel.markers)
-    summary = FileSummary(str(job.source), checksum, reference.identity, job.settings, checks, sums)
+    summary = FileSummary(job.source.name, checksum, reference.identity, job.settings, checks, sums)
 
     targets["summary"].unlink(missing_ok=True)
     with replacing(targets["h5ad"], overwrite=True) as draft:
@@ -109,7 +119,11 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
             job.source, targets["fcs"], channels, missing=NO_TIME_IN_FCS, data_set=data_set, overwrite=True
         )
     if "csv" in targets:
-        io.write_table(adata.obs[list(results["obs"])].rename_axis("cell"), targets["csv"], overwrite=True)
+        io.write_table(
+            adata.obs[[key for result in results for key in result.slots["obs"]]].rename_axis("cell"),
+            targets["csv"],
+            overwrite=True,
+        )
     summary.save(targets["summary"])
     return summary
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,13 +12,13 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.cohort._landmarks import Landmarks
-from timeflow.cohort._panel import Panel
 from timeflow.core.cohort.atlas import Atlas
 from timeflow.core.cohort.staining import StainingMatcher
 from timeflow.core.cohort.summary import Summary
-from timeflow.io.archive import read_archive, write_archive
+from timeflow.formats.archive import read_archive, write_archive
+from timeflow.formats.schemas import REFERENCE
+from timeflow.pp.query import Panel
 
-KIND, VERSION = "timeflow reference", 1
 CELL_RANGE = range(1_000, 1_000_001)
 
 
@@ -89,15 +89,12 @@ class Reference:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a file that :meth:`save` wrote. It holds data only, and no code."""
         parts = {"panel": Panel, "atlas": Atlas, "landmarks": Landmarks, "healthy": Summary}
-
-        def build(content: dict[str, Any]) -> Any:
-            return cls(**content | {name: part(**content[name]) for name, part in parts.items()})
-
-        return read_archive(Path(path).expanduser(), KIND, VERSION, build)
+        content = read_archive(Path(path).expanduser(), REFERENCE)
+        return cls(**content | {name: part(**content[name]) for name, part in parts.items()})
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write one file, by custom named ``*.tfref``. It appears whole or not at all."""
-        write_archive(Path(path).expanduser(), KIND, VERSION, asdict(self), overwrite)
+        write_archive(Path(path).expanduser(), REFERENCE, self, overwrite)
 
     @property
     def markers(self) -> list[str]:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from timeflow.core.arrays import Floats, Ints
+from timeflow.core.threads import kernel
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _hash_bits(bits: NDArray[np.uint32]) -> NDArray[np.uint64]:
     hashes = np.empty(len(bits), np.uint64)
     for row in range(len(bits)):

@@ -1,8 +1,10 @@
-"""Spread compiled work over the cores."""
+"""Compile kernels, and spread their work over the cores."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import numba
 
@@ -10,18 +12,34 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
+    """Compile a function that releases the GIL, and cache it if there is a place to write to."""
+    try:
+        return numba.njit(function, cache=True, nogil=True, **options)
+    except RuntimeError:
+        return numba.njit(function, nogil=True, **options)
+
+
+inlined = partial(kernel, forceinline=True)
+
+
 def in_threads(work: Callable[[Job], Result], jobs: Iterable[Job]) -> list[Result]:
-    """Map `work`, which must release the GIL, over `jobs` on ``NUMBA_NUM_THREADS`` threads.
+    """Map `work`, which must release the GIL, over `jobs` on ``numba.get_num_threads()`` threads.
 
     Unlike numba's own thread pool, this is safe after a fork and when callers are threads themselves.
     """
-    jobs = list(jobs)
-    if len(jobs) == 1:
-        return [work(jobs[0])]
-    with ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS) as pool:  # type: ignore[attr-defined]
+    jobs, n_threads, inherit = list(jobs), numba.config.NUMBA_NUM_THREADS, None  # type: ignore[attr-defined]
+    # Asking for the number would start numba's pool. If that has not started, none was set.
+    with suppress(ValueError):
+        numba.threading_layer()
+        n_threads = numba.get_num_threads()
+        inherit = partial(numba.set_num_threads, n_threads)
+    if len(jobs) == 1 or n_threads == 1:
+        return list(map(work, jobs))
+    with ThreadPoolExecutor(n_threads, initializer=inherit) as pool:
         return list(pool.map(work, jobs))
 
 
-def over_rows(kernel: Callable[..., None], n_rows: int, *arguments: object, chunk: int = 8_192) -> None:
-    """Call ``kernel(start, stop, *arguments)`` for each chunk of rows."""
-    in_threads(lambda start: kernel(start, min(start + chunk, n_rows), *arguments), range(0, n_rows, chunk))
+def over_rows(work: Callable[..., None], n_rows: int, *arguments: object, chunk: int = 8_192) -> None:
+    """Call ``work(start, stop, *arguments)`` for each chunk of rows."""
+    in_threads(lambda start: work(start, min(start + chunk, n_rows), *arguments), range(0, n_rows, chunk))

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from timeflow.atomic import replacing
 from timeflow.io._fcs import HEADER_BYTES, DataSet, open_data_set
-from timeflow.io.atomic import replacing
 from timeflow.io.sources import blaming
 
 _LARGEST_HEADER_OFFSET = 99_999_999

@@ -15,11 +15,11 @@ from timeflow.access.files import (
     read_files,
     read_panel,
     record_lost,
-    same_record,
     stated,
     var_channels,
 )
 from timeflow.access.inputs import dense, expression
+from timeflow.access.steps import same_record
 from timeflow.io._events import choose_markers, with_labels
 from timeflow.io.sources import blaming
 

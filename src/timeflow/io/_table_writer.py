@@ -1,15 +1,18 @@
-"""Write tables for spreadsheets. Polars does it about ten times as fast as pandas."""
+"""Write tables for spreadsheets. orjson spells numbers about ten times as fast as pandas."""
 
+import re
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+import orjson
 import pandas as pd
-import polars as pl
 
-from timeflow.io.atomic import replacing
+from timeflow.atomic import replacing
 from timeflow.io.sources import AnyPath
 
-_FORMULA = r"^(\s*[=+\-@]|[\t\r])"
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_CHUNK_ROWS = 20_000
 
 
 def write_table(table: pd.DataFrame, path: AnyPath, *, overwrite: bool = False) -> None:
@@ -37,23 +40,39 @@ def write_table(table: pd.DataFrame, path: AnyPath, *, overwrite: bool = False) 
     0,"'=1+1"
     """
     flat = table.reset_index(allow_duplicates=True)
-    # The header is a row of its own, since names may repeat.
-    header = pl.DataFrame([_defused(pd.Series(flat.columns))]).transpose()
-    rows = pl.DataFrame({str(i): _cells(column) for i, (_, column) in enumerate(flat.items())})
-    with replacing(Path(path), overwrite) as draft, draft.open("wb") as file:
-        for part in (header, rows):
-            # Quotes keep a semicolon in a name from starting a new cell where that is the delimiter.
-            part.write_csv(file, include_header=False, include_bom=part is header, quote_style="non_numeric")
+    columns = [column for _, column in flat.items()]
+    with replacing(Path(path), overwrite) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+        file.write(",".join(_quoted(flat.columns)) + "\n")
+        for start in range(0, len(flat), _CHUNK_ROWS):
+            chunk = (column.iloc[start : start + _CHUNK_ROWS] for column in columns)
+            blocks = [
+                block for kind, run in groupby(chunk, _number_type) for block in _blocks(list(run), kind)
+            ]
+            file.write("\n".join(map(",".join, zip(*blocks, strict=True))) + "\n")
 
 
-def _cells(column: pd.Series) -> pl.Series:
-    if not pd.api.types.is_numeric_dtype(column):
-        return _defused(column)
-    if isinstance(column.dtype, np.dtype):
-        return pl.Series(column.to_numpy(), nan_to_null=True)
-    return pl.Series(column.to_numpy(object, na_value=None).tolist())
+def _number_type(column: pd.Series) -> str | None:
+    """Name the type of a column that JSON can hold. It has no infinity."""
+    plain = isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf"
+    return column.dtype.name if plain and not np.isinf(column.to_numpy()).any() else None
 
 
-def _defused(column: pd.Series) -> pl.Series:
-    text = column.astype("string").to_numpy(object, na_value=None).tolist()
-    return pl.Series(text, dtype=pl.String).str.replace(_FORMULA, "'$1")
+def _blocks(columns: list[pd.Series], kind: str | None) -> list[list[str]]:
+    """Give the text of each row: for neighbouring columns of one type together, or else for each column."""
+    if kind is not None:
+        text = orjson.dumps(np.column_stack(columns).copy(), option=orjson.OPT_SERIALIZE_NUMPY).decode()
+        return [text[2:-2].replace("null", "").split("],[")]
+    blocks = []
+    for column in columns:
+        codes, distinct = column.factorize()
+        cells = (
+            map(str.lower, map(str, distinct)) if pd.api.types.is_numeric_dtype(column) else _quoted(distinct)
+        )
+        blocks.append(np.array([*cells, ""], dtype=object)[codes].tolist())
+    return blocks
+
+
+def _quoted(texts: pd.Index) -> list[str]:
+    # Quotes keep a semicolon in a name from starting a new cell where that is the delimiter.
+    defused = (f"'{text}" if _FORMULA.match(text) else text for text in map(str, texts.tolist()))
+    return ['"' + text.replace('"', '""') + '"' for text in defused]

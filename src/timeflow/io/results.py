@@ -9,6 +9,7 @@ from pathlib import Path
 import h5py
 
 from timeflow import keys
+from timeflow.formats.archive import MANIFEST
 from timeflow.io._fcs_writer import added_channels
 
 _OPENING_BYTES = 65_536  # Enough for the header of any table that we write.
@@ -48,5 +49,5 @@ def _is_result(path: Path, projected: bool) -> bool:
             case ".html":
                 return _PAGE_MARK in file.read(_OPENING_BYTES)
             case _:
-                return "manifest.json" in zipfile.ZipFile(file).namelist()
+                return MANIFEST in zipfile.ZipFile(file).namelist()
     return False

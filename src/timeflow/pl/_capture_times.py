@@ -5,8 +5,7 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.colors import to_rgba_array
 
-from timeflow import keys
-from timeflow.access.columns import read_numbers
+from timeflow import get, keys
 from timeflow.access.delorean import axis_name, fitted_captures, read_fit
 from timeflow.pl._colors import PALETTE, UNLABELLED
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, label, literal, panels
@@ -50,10 +49,10 @@ def capture_times(
     >>> tf.pl.capture_times(course, show=False).get_xlabel()
     'pseudotime (hour)'
     """
-    fit, slots = read_fit(adata, key), keys.DeLoreanKeys(key)
-    table, captures = fitted_captures(adata, key)
-    columns = (slots.pseudotime, slots.pseudotime_lower, slots.pseudotime_upper)
-    time, lower, upper = (read_numbers(adata, column) for column in columns)
+    fit, (table, captures) = read_fit(adata, key), fitted_captures(adata, key)
+    time, lower, upper = (
+        get.delorean(adata, key=key)[["pseudotime", "pseudotime_lower", "pseudotime_upper"]].to_numpy().T
+    )
     coloring = capture_coloring(adata, key) if color is None else Coloring.of(adata, color)
     drawn, heights = [], []
     for row, cells in pd.Series(captures.codes).groupby(captures.codes).indices.items():

@@ -13,6 +13,7 @@ from scipy import stats
 
 from timeflow import keys
 from timeflow.access.markers import find_markers, suggest
+from timeflow.access.records import read_current
 from timeflow.core.arrays import Floats
 from timeflow.core.cohort.profiles import GRID
 from timeflow.core.cohort.summary import ALL_CELLS
@@ -106,14 +107,7 @@ class _View:
     """One contrast of a stored comparison. Abundance goes by the marker name ``""``."""
 
     def __init__(self, adata: AnnData, key: str, contrast: str | None) -> None:
-        slot = keys.Keys(key).compare
-        if slot not in adata.uns:
-            raise KeyError(f"adata.uns has no {slot!r}. Run tf.tl.compare first.")
-        stored = adata.uns[slot]
-        if stored["params"]["n_obs"] != adata.n_obs:
-            raise ValueError(
-                "The comparison is stale: cells or samples were removed. Run tf.tl.compare again."
-            )
+        stored = read_current(adata, keys.Keys(key).compare, "compare")
         sizes = stored["contrasts"].set_index("contrast")
         self.name = str(sizes.index[0] if contrast is None and len(sizes) == 1 else contrast)
         if self.name not in sizes.index:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from anndata import AnnData
 
-from timeflow import keys
-from timeflow.access.columns import read_numbers
+from timeflow import get, keys
 from timeflow.core.scores import histogram
 from timeflow.pl._colors import PALETTE
 from timeflow.pl._figure import SMALL_TEXT_SIZE, AxesLike, Drawn, finish, label, panels
@@ -53,17 +52,13 @@ def density(
     >>> len(tf.pl.density(adata, markers=["CD34", "CD38"], show=False))
     3
     """
-    slots = keys.Keys(key)
-    if slots.log_density not in adata.obs:
-        raise KeyError(f"adata.obs has no {slots.log_density!r}. Run tf.tl.density first.")
-    log_density = read_numbers(adata, slots.log_density)
+    log_density, curve = get.density(adata, key=key)["log_density"].to_numpy(), get.training(adata, key=key)
     plane = Plane.of(adata, basis, markers, layer)
-    curve = adata.uns.get(slots.density, {}).get("curve")
     # The far tail would leave all other cells one colour.
     coloring = Coloring.of_numbers(np.maximum(log_density, np.nanquantile(log_density, 0.01)), "log density")
 
-    axes = panels(2 if curve is None else 3, ax, size=(2.9, 2.5))
-    if curve is not None:
+    axes = panels(2 if curve.empty else 3, ax, size=(2.9, 2.5))
+    if len(curve):
         axes[0].plot(
             curve["step"], curve["train"], ".-", color=PALETTE[0], linewidth=1, label="training batch"
         )

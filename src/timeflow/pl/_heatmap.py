@@ -11,11 +11,11 @@ from timeflow import keys
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.lineages import LineageChoice
 from timeflow.core.arrays import Floats, Mask
+from timeflow.get.curves import curve_settings, curves_to_draw
 from timeflow.pl._colors import COLORMAP, UNLABELLED
-from timeflow.pl._curves import curve_settings, curves_to_draw
 from timeflow.pl._figure import AxesLike, Drawn, colorbar, finish, label, literal, panels, time_label
 from timeflow.pl._staging import StageChoice, Staging, count_in_bins, draw_strip
-from timeflow.tl._trends_fit import Trend
+from timeflow.tl.trend_fit import Trend
 
 _MARKERS = 40
 _FLAT = 0.1  # of the colour scale
@@ -77,7 +77,8 @@ def heatmap(
     )
     time = read_pseudotime(adata, settings.pseudotime_key)
     staging = Staging.of_curves(adata, color, stages, settings)
-    signals, fitted, positions = curves_to_draw(adata, markers, staging.lineages, settings, _MARKERS)
+    stored = key if stages is None else None  # Stages choose cells of their own.
+    signals, fitted, positions = curves_to_draw(adata, markers, staging.lineages, settings, stored, _MARKERS)
     curves = _scaled(fitted, positions)
 
     named = len(positions) <= _MAX_NAMED

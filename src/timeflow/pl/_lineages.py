@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from scipy.ndimage import gaussian_filter1d
 
-from timeflow import keys
+from timeflow import get, keys
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.inputs import entry
 from timeflow.core.arrays import Floats, Ints, Mask
@@ -77,10 +77,8 @@ def lineages(
     >>> ax = tf.pl.lineages(adata, color="stage", show=False)
     """
     slots = keys.Keys(key)
-    if slots.lineages not in adata.uns:
-        raise KeyError(f"adata.uns has no {slots.lineages!r}. Run tf.tl.lineages first.")
-    record = adata.uns[slots.lineages]
-    segments, leads_to, terminals = record["segments"], record["leads_to"], record["terminals"]
+    segments, terminals = get.tree(adata, key=key), get.lineages(adata, key=key).set_index("lineage")
+    leads_to = np.array([terminals.index.isin(names) for names in segments["lineages"]])
     time = read_pseudotime(adata, slots.pseudotime)
     coloring = Coloring.of(adata, color or slots.lineage, layer)
     if color is None:

@@ -9,6 +9,7 @@ from scipy.cluster.vq import kmeans, vq
 from scipy.ndimage import gaussian_filter1d
 
 from timeflow import keys
+from timeflow.access.records import read_record
 from timeflow.access.selection import Cells, select_cells
 from timeflow.core.arrays import Floats, Ints
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, panels
@@ -113,8 +114,8 @@ def _read_parents(adata: AnnData, slots: keys.Keys) -> Ints:
     tree = adata.obsp[slots.tree].tocoo()
     parents = np.full(adata.n_obs, -1)
     parents[tree.col] = tree.row
-    record = adata.uns[slots.prefix]
-    if record["n_cells"] != adata.n_obs and not adata.obs_names[parents < 0].isin(record["roots"]).all():
+    record = read_record(adata, slots.prefix, "pseudotime")
+    if record.n_cells != adata.n_obs and not adata.obs_names[parents < 0].isin(record["roots"]).all():
         raise ValueError(
             "The stored paths lead through cells that were removed. Run tf.tl.pseudotime again, "
             "or plot all cells and choose the ends with to=."

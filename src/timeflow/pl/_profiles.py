@@ -5,11 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from anndata import AnnData
 
-from timeflow import keys
+from timeflow import get, keys
 from timeflow.access.columns import read_numbers
 from timeflow.access.delorean import axis_name, read_fit
 from timeflow.access.inputs import entry, marker_values
-from timeflow.access.markers import find_markers
 from timeflow.core.gp.support import supported
 from timeflow.pl._capture_times import capture_coloring
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, label, panels
@@ -59,23 +58,23 @@ def profiles(
     """
     fit, slots = read_fit(adata, key), keys.DeLoreanKeys(key)
     grid, layer, period = fit["grid"], fit["params"].get("layer"), fit["params"].get("period")
-    means, sds = (entry(adata.varm, slot, "varm") for slot in (slots.profile, slots.profile_sd))
     time = read_numbers(adata, slots.pseudotime)
     if genes is None:
+        means = entry(adata.varm, slots.profile, "varm")
         signal = means[:, supported(grid, time, period)].var(axis=1) / adata.var[slots.omega].replace(
             0, np.nan
         )
         genes = signal.dropna().nlargest(_DEFAULT_GENES).index
-    columns = find_markers(genes, adata.var_names)
-    shown = marker_values(adata, adata.var_names[columns], layer)
+    shown = marker_values(adata, genes, layer)
+    means, sds = (
+        get.profiles(adata, shown.names, key=key)[["mean", "sd"]].to_numpy().T.reshape(2, -1, len(grid))
+    )
     if period is not None:
         time = grid[0] + (time - grid[0]) % period
     coloring = capture_coloring(adata, key) if color is None else Coloring.of(adata, color, layer)
 
-    axes = panels(len(columns), ax, ncols=ncols)
-    for panel, name, values, mean, sd in zip(
-        axes, shown.names, shown.values.T, means[columns], sds[columns], strict=True
-    ):
+    axes = panels(len(means), ax, ncols=ncols)
+    for panel, name, values, mean, sd in zip(axes, shown.names, shown.values.T, means, sds, strict=True):
         draw_cells(panel, time, values, coloring)
         panel.fill_between(grid, mean - 2 * sd, mean + 2 * sd, color=INK, alpha=0.2, linewidth=0, zorder=2)
         panel.plot(grid, mean, color=INK, linewidth=1.3, zorder=3)

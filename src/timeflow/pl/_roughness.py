@@ -5,7 +5,7 @@ from anndata import AnnData
 
 from timeflow import keys, metrics
 from timeflow.access.genes import GeneChoice
-from timeflow.metrics._roughness import Roughness
+from timeflow.metrics.smoothness import Roughness
 from timeflow.pl._colors import PALETTE, UNLABELLED
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, label, legend, panels
 

@@ -20,7 +20,7 @@ from timeflow.core.arrays import Floats, Ints
 from timeflow.core.scores import stage_cutoffs
 from timeflow.pl._figure import GUIDE, AxesLike
 from timeflow.pl._scatter import Coloring, require_one_color
-from timeflow.tl._trends_fit import Settings
+from timeflow.tl.trend_fit import Settings
 
 StageChoice: TypeAlias = Sequence[str] | Mapping[str, Sequence[str]] | None
 

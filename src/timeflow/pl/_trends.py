@@ -14,8 +14,8 @@ from timeflow.access.columns import read_pseudotime
 from timeflow.access.lineages import LineageChoice
 from timeflow.core.arrays import Floats
 from timeflow.core.splines.fit import BAND_Z
+from timeflow.get.curves import curve_settings, curves_to_draw
 from timeflow.pl._colors import palette
-from timeflow.pl._curves import curve_settings, curves_to_draw
 from timeflow.pl._figure import (
     INK,
     MAX_PANELS,
@@ -30,7 +30,7 @@ from timeflow.pl._figure import (
 )
 from timeflow.pl._scatter import Coloring, draw_cells, holds_labels
 from timeflow.pl._staging import StageChoice, Staging
-from timeflow.tl._trends_fit import Trend
+from timeflow.tl.trend_fit import Trend
 
 _MARKERS_IN_GRID, _MARKERS_IN_ROWS = 8, 4
 _MOST_OVERLAID_LINEAGES = 6
@@ -58,8 +58,7 @@ def trends(
     A single curve is drawn over its cells. The curves of several lineages or groups are overlaid,
     or with `color` each gets a row of panels that shows its cells. So does each of more than six
     lineages. A dotted line crosses any long gap without cells.
-    The curves are those of :func:`timeflow.tl.trends`, which need not have run:
-    if it has, its settings are the defaults here.
+    The curves are those of :func:`timeflow.get.trends`: the stored ones if they are current.
 
     Parameters
     ----------
@@ -108,7 +107,10 @@ def trends(
         staging = replace(
             Staging.of_curves(adata, None, None, settings), coloring=Coloring.of(adata, color, settings.layer)
         )
-    signals, fitted, positions = curves_to_draw(adata, markers, staging.lineages, settings, _MARKERS_IN_GRID)
+    stored = key if stages is None else None  # Stages choose cells of their own.
+    signals, fitted, positions = curves_to_draw(
+        adata, markers, staging.lineages, settings, stored, _MARKERS_IN_GRID
+    )
 
     in_rows = positions[: _MARKERS_IN_ROWS if markers is None else None]
     crowded = settings.groupby is None and len(fitted) > _MOST_OVERLAID_LINEAGES

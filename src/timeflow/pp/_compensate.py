@@ -2,20 +2,22 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.files import FileRecord, read_files, read_panel, var_channels
-from timeflow.core.arrays import Floats, Ints
+from timeflow.access.files import FileRecord, read_files, read_panel, require_record, var_channels
+from timeflow.access.scale import shared_scale
+from timeflow.access.steps import steps_done
+from timeflow.core.arrays import Ints
 from timeflow.cytometry.channels import Channel, spelling_key, split_header, without_compensation_mark
 from timeflow.cytometry.spillover import Spillover
 from timeflow.cytometry.value_scale import LINEAR
 from timeflow.io import read_spillover
-from timeflow.pp._steps import commit, own_values, require_record, shared_scale, skip, steps_done
+from timeflow.pp._steps import Draft, Step, skip
 from timeflow.progress import logged, logger
 
 _BLOCK_CELLS = 100_000
@@ -52,25 +54,47 @@ def compensate(
     >>> adata.X.round().tolist()
     [[9000.0, 0.0]]
     """
-    done = steps_done(adata)
-    if len(done.get("compensate", {}).get("files", [])) and matrix is None:
+    if len(steps_done(adata).get("compensate", {}).get("files", [])) and matrix is None:
         return skip(adata, "The values are compensated already.", copy)
-    given = None if matrix is None else _given_spillover(matrix)
-    with logged("compensate") as written:
-        files = read_files(adata)
-        if given is None:
-            cure = "give a matrix=, or leave out this step if they need none"
-            require_record(adata, files, "what spillover each file has", cure)
-        plan = _own_matrices(files, done) if given is None else _one_matrix(files, done, given)
-        parameters: dict[str, Any] = {"files": np.array(list(plan), dtype=object)}
+    with logged("compensate"):
+        draft = Draft(adata)
+        return draft.apply(
+            Compensate.fit(draft, None if matrix is None else _given_spillover(matrix))
+        ).commit(copy)
+
+
+class Compensate(Step):
+    """Compensate some ``files``: with one ``matrix`` over ``detectors``, or else each with its own."""
+
+    name = "compensate"
+
+    @classmethod
+    def fit(cls, draft: Draft, given: Spillover | None) -> Self:
+        """Find the files that need it."""
+        files = read_files(draft.adata)
         if given is not None:
-            parameters |= {"detectors": list(given.detectors), "matrix": given.matrix}
-        if not plan:
+            _require_uncompensated(files, draft.steps)
+            names = np.array([file.name for file in files], dtype=object)
+            return cls({"files": names, "detectors": list(given.detectors), "matrix": given.matrix})
+        cure = "give a matrix=, or leave out this step if they need none"
+        require_record(draft.adata, files, "what spillover each file has", cure)
+        return cls({"files": np.array(_spilled(files, draft.steps), dtype=object)})
+
+    @property
+    def _given(self) -> Spillover | None:
+        own = self.parameters
+        return Spillover.of(list(own["detectors"]), own["matrix"]) if "matrix" in own else None
+
+    def adapted(self, draft: Draft) -> Self:
+        return self.fit(draft, self._given)
+
+    def apply(self, draft: Draft) -> None:
+        files = read_files(draft.adata)
+        chosen = [file for file in files if file.name in self.parameters["files"]]
+        if plan := {file.name: own for file in chosen if (own := self._given or own_spillover(file))}:
+            _compensate(draft, plan, len(files))
+        else:
             logger.info("There is no spillover to remove.")
-        values, obs = _compensated(adata, plan, len(files)) if plan else (None, {})
-        adata, slots = commit(adata, "compensate", parameters, values, copy, obs)
-        written += slots
-    return adata if copy else None
 
 
 def own_spillover(file: FileRecord) -> Spillover | None:
@@ -100,23 +124,22 @@ def _given_spillover(matrix: pd.DataFrame | str | os.PathLike[str]) -> Spillover
         raise ValueError(f"The spillover matrix is unusable: {error}.") from None
 
 
-def _own_matrices(files: list[FileRecord], done: dict[str, Any]) -> dict[str, Spillover]:
+def _spilled(files: list[FileRecord], done: dict[str, Any]) -> list[str]:
     if not any(file.spillover and not file.compensated for file in files):
-        return {}
+        return []
     if shared_scale(files) != LINEAR and done.get("transform", {}).get("method", "none") == "none":
-        return {}
-    plan = {file.name: own for file in files if (own := own_spillover(file))}
-    if plan:
+        return []
+    if spilled := [file.name for file in files if own_spillover(file)]:
         _require_untransformed(done)
         if without := [file.name for file in files if not (file.spillover or file.compensated)]:
             raise ValueError(
-                f"{without[:5]} have no spillover matrix, while {next(iter(plan))} has one. "
+                f"{without[:5]} have no spillover matrix, while {spilled[0]} has one. "
                 "Give one for all files with matrix=, or export them all compensated."
             )
-    return plan
+    return spilled
 
 
-def _one_matrix(files: list[FileRecord], done: dict[str, Any], given: Spillover) -> dict[str, Spillover]:
+def _require_uncompensated(files: list[FileRecord], done: dict[str, Any]) -> None:
     _require_untransformed(done)
     if names := [*done.get("compensate", {}).get("files", []), *(f.name for f in files if f.compensated)]:
         raise ValueError(f"{names[0]} is compensated already. Read uncompensated files to use matrix=.")
@@ -125,23 +148,19 @@ def _one_matrix(files: list[FileRecord], done: dict[str, Any], given: Spillover)
             f"{files[0].name} is transformed already ({files[0].evidence}), and only linear values can be "
             'compensated. If they are linear, read them with scale="linear".'
         )
-    return {file.name: given for file in files}
 
 
 def _require_untransformed(done: dict[str, Any]) -> None:
-    if done.keys() - {"compensate"}:
+    if done.keys() & {"transform", "scale", "cell_sizes"}:
         raise ValueError(
             "Compensation comes before the other steps. Read the files again, and start with it."
         )
 
 
-def _compensated(
-    adata: AnnData, plan: dict[str, Spillover], n_files: int
-) -> tuple[Floats, dict[str, Floats]]:
-    values = own_values(adata)
+def _compensate(draft: Draft, plan: dict[str, Spillover], n_files: int) -> None:
+    adata, values, obs = draft.adata, draft.values, draft.obs
     in_x = var_channels(adata)
     in_obs = [c for c in read_panel(adata) if c.name in adata.obs and c.name not in adata.var_names]
-    obs: dict[str, Floats] = {}
     for file, cells in _cells_by_file(adata, list(plan), n_files).items():
         found = np.array([_find_detector(name, in_x + in_obs, file) for name in plan[file].detectors])
         if len(set(found)) < len(found):
@@ -164,7 +183,6 @@ def _compensated(
             values[rows] = block
             for position, name in names.items():
                 obs[name][rows] = true[:, position]
-    return values, obs
 
 
 def _cells_by_file(adata: AnnData, names: list[str], n_files: int) -> dict[str, Ints]:

@@ -1,88 +1,116 @@
-"""What the preprocessing steps share: working on a copy of the values, and keeping the record."""
+"""What a preprocessing step is: parameters that were fitted to some cells, and apply to any."""
 
-from collections.abc import Mapping
-from typing import Any
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.files import MASS, FileRecord, Steps, read_steps, record_lost, steps_to_uns
+from timeflow.access.checksums import X
 from timeflow.access.inputs import dense, expression, require_cells
-from timeflow.access.outputs import store, writable
-from timeflow.core.arrays import Floats
-from timeflow.cytometry.value_scale import AMBIGUOUS, LINEAR, TRANSFORMED
+from timeflow.access.records import all_records
+from timeflow.access.results import outdate, writable, write
+from timeflow.access.steps import steps_done, steps_to_uns
+from timeflow.core.arrays import Floats, Ints
 from timeflow.progress import logger
 
 
-def steps_done(adata: AnnData) -> Steps:
-    """Read the steps that were applied so far."""
-    return read_steps(adata.uns.get(keys.PREPROCESSING))
+class Draft:
+    """Cells on their way through some steps. Nothing reaches `adata` before :meth:`commit`."""
 
+    def __init__(self, adata: AnnData) -> None:
+        require_cells(adata)
+        self.adata = adata
+        self.names = list(map(str, adata.var_names))
+        """The markers under the names that the steps know."""
+        self.steps = steps_done(adata)
+        self.obs: dict[str, Any] = {}
+        """The columns that steps have replaced or added."""
 
-def own_values(adata: AnnData) -> Floats:
-    """Copy ``X``, so that a step that fails has changed nothing."""
-    require_cells(adata)
-    matrix = expression(adata)
-    values = dense(matrix)
-    return values.copy() if isinstance(matrix, np.ndarray) and np.shares_memory(values, matrix) else values
-
-
-def shared_scale(files: list[FileRecord]) -> str:
-    """Get the scale that all files are on, or ask for it."""
-    by_scale = {file.scale: file for file in reversed(files)}
-    if doubtful := by_scale.get(AMBIGUOUS):
-        raise ValueError(
-            f"It is not clear whether {doubtful.name} was transformed already: {doubtful.evidence}. "
-            'Say which it is with scale="linear" or scale="transformed".'
+    @cached_property
+    def values(self) -> Floats:
+        """A copy of ``X`` that steps change in place. Asking for it counts as a change."""
+        matrix = expression(self.adata)
+        values = dense(matrix)
+        return (
+            values.copy() if isinstance(matrix, np.ndarray) and np.shares_memory(values, matrix) else values
         )
-    if len(by_scale) > 1:
-        linear, transformed = by_scale[LINEAR], by_scale[TRANSFORMED]
-        raise ValueError(
-            f"{linear.name} is linear ({linear.evidence}), but {transformed.name} is transformed "
-            f"({transformed.evidence}). Export all files alike, or pass scale= if they are."
-        )
-    return files[0].scale
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether a step has asked for the values."""
+        return "values" in vars(self)
+
+    def columns(self, markers: Any) -> Ints:
+        """Find markers among the values."""
+        same = list(markers) == self.names
+        return np.arange(len(self.names)) if same else pd.Index(self.names).get_indexer_for(markers)
+
+    def apply(self, step: "Step") -> Self:
+        """Apply a step, and note it."""
+        step.apply(self)
+        self.steps[step.name] = step.parameters
+        return self
+
+    def commit(self, copy: bool) -> AnnData | None:
+        """Write all to the cells or to a copy of them, and remove the results that this outdates."""
+        if self.adata.isbacked and not copy:
+            raise ValueError(
+                "The values of a backed file cannot be replaced. Pass copy=True, or use to_memory()."
+            )
+        records, changed = all_records(self.adata), {("obs", key) for key in self.obs}
+        adata = writable(self.adata, copy)
+        if self.is_changed:
+            adata.X = self.values
+            changed.add(X)
+        outdate(adata, records, changed)
+        write(adata, {"obs": self.obs, "uns": {keys.PREPROCESSING: steps_to_uns(self.steps)}})
+        return adata if copy else None
 
 
-def require_record(adata: AnnData, files: list[FileRecord], needed: str, cure: str) -> None:
-    """Stop a step that would have to guess what the files' keywords said."""
-    if record_lost(adata) and any(file.instrument != MASS and file.scale != TRANSFORMED for file in files):
-        raise ValueError(
-            f"These cells have lost uns[{keys.FILES!r}], which says {needed}. anndata.concat drops it. "
-            f"Read the files together, as in tf.read([first, second]), or {cure}."
-        )
+@dataclass(frozen=True)
+class Step(ABC):
+    """A fitted step. Its `parameters` are what ``uns["timeflow_pp"][name]`` holds.
+
+    Each kind is listed in ``_replay.STEPS``, and learns its parameters in a class method ``fit``. Of these,
+    ``"markers"`` names the rows of those that are `per_marker`, and ``"files"`` is about the cells at hand.
+    """
+
+    name: ClassVar[str]
+    per_marker: ClassVar[tuple[str, ...]] = ()
+    parameters: dict[str, Any]
+
+    @abstractmethod
+    def apply(self, draft: Draft) -> None:
+        """Change the draft's values or columns."""
+
+    def adapted(self, draft: Draft) -> Self | None:
+        """Give the step as it applies to new cells, or None if they need none. Raise if it cannot."""
+        return self
+
+    @property
+    def effect(self) -> dict[str, Any]:
+        """The parameters that shape the values. Two steps with the same effect are interchangeable."""
+        return {key: value for key, value in self.parameters.items() if key not in ("markers", "files")}
+
+    def for_markers(self, names: list[str]) -> Self:
+        """Keep the parameters of these markers, in this order."""
+        if "markers" not in self.parameters:
+            return self
+        markers = pd.Index(self.parameters["markers"])
+        rows = markers.get_indexer(names)
+        rows = rows[rows >= 0]
+        kept = {
+            key: np.asarray(self.parameters[key])[rows] for key in self.per_marker if key in self.parameters
+        }
+        return type(self)(self.parameters | kept | {"markers": list(map(str, markers[rows]))})
 
 
 def skip(adata: AnnData, reason: str, copy: bool) -> AnnData | None:
     """End a step that has nothing to do."""
     logger.warning("%s Nothing was changed.", reason)
     return writable(adata, copy) if copy else None
-
-
-def commit(
-    adata: AnnData,
-    step: str,
-    parameters: Mapping[str, Any],
-    values: Floats | None,
-    copy: bool,
-    obs: Mapping[str, Floats] | None = None,
-) -> tuple[AnnData, list[str]]:
-    """Store a step's values, if it changed any, and its parameters. Also name the slots written."""
-    if adata.isbacked and not copy:
-        raise ValueError(
-            "The values of a backed file cannot be replaced. Pass copy=True, or use to_memory()."
-        )
-    record = steps_to_uns(steps_done(adata) | {step: dict(parameters)})
-    adata = writable(adata, copy)
-    written = store(adata, {"obs": obs or {}, "uns": {keys.PREPROCESSING: record}})
-    if values is None:
-        return adata, written
-    adata.X = values
-    tools = keys.Keys()
-    fitted = (tools.prefix, tools.density, tools.trends, tools.compare, keys.DELOREAN)
-    if stale := [key for key in fitted if key in adata.uns]:
-        logger.warning(
-            "The results in uns%s come from the values before this step. Compute them again.", stale
-        )
-    return adata, ["X", *written]

@@ -1,18 +1,20 @@
 """Bring intensities to a scale on which distances between cells mean something."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from anndata import AnnData
 
-from timeflow.access.files import FLOW, MASS, FileRecord, read_files, stated, var_channels
+from timeflow.access.files import FLOW, MASS, FileRecord, read_files, require_record, stated, var_channels
 from timeflow.access.markers import find_markers
+from timeflow.access.scale import require_scale, shared_scale
+from timeflow.access.steps import steps_done
 from timeflow.core.arrays import Floats, Ints
 from timeflow.cytometry import channels, transforms
-from timeflow.cytometry.value_scale import TRANSFORMED
+from timeflow.cytometry.value_scale import LINEAR, TRANSFORMED
 from timeflow.pp._compensate import own_spillover
-from timeflow.pp._steps import commit, own_values, require_record, shared_scale, skip, steps_done
+from timeflow.pp._steps import Draft, Step, skip
 from timeflow.progress import logged, logger
 
 PerMarker = float | Mapping[str, float] | None
@@ -87,45 +89,63 @@ def transform(
             raise ValueError("The values are transformed already. Read the files again to do it differently.")
         return skip(adata, "The values are transformed already.", copy)
 
-    with logged("transform") as written:
+    with logged("transform"):
+        draft = Draft(adata)
+        return draft.apply(Transform.fit(draft, method, given, scale)).commit(copy)
+
+
+class Transform(Step):
+    """The ``method`` is ``"logicle"``, ``"arcsinh"``, or ``"none"`` for values that are transformed."""
+
+    name, per_marker = "transform", ("cofactor", "t", "w", "m", "a")
+
+    @classmethod
+    def fit(cls, draft: Draft, method: str | None, given: Mapping[str, PerMarker], scale: str | None) -> Self:
+        """Choose the method, and the parameters that were not `given`."""
+        adata = draft.adata
         files = [stated(file, scale) for file in read_files(adata)]
-        parameters: dict[str, Any] = {"method": "none"}
-        values = None
-        if shared_scale(files) != TRANSFORMED:
-            if "compensate" not in done and any(map(own_spillover, files)):
-                logger.warning("The files have a spillover matrix, but tf.pp.compensate was not run.")
-            values = own_values(adata)
-            columns = _signal_columns(adata)
-            if method is None:
-                cure = 'pass method="logicle" for flow cytometry or cofactor=5 for mass cytometry'
-                require_record(adata, files, "what instrument measured them", cure)
-            parameters = _choose_parameters(adata, values, columns, files, method, given)
-            apply_transform(values, columns, parameters)
-        elif method is not None:
-            raise ValueError(
-                f"{files[0].name} is transformed already: {files[0].evidence}. "
-                'If it is not, pass scale="linear".'
-            )
-        else:
+        if shared_scale(files) == TRANSFORMED:
+            if method is not None:
+                raise ValueError(
+                    f"{files[0].name} is transformed already: {files[0].evidence}. "
+                    'If it is not, pass scale="linear".'
+                )
             logger.info("The values are transformed already: %s.", files[0].evidence)
-        adata, slots = commit(adata, "transform", parameters, values, copy)
-        written += slots
-    return adata if copy else None
+            return cls({"method": "none"})
+        if "compensate" not in draft.steps and any(map(own_spillover, files)):
+            logger.warning("The files have a spillover matrix, but tf.pp.compensate was not run.")
+        columns = _signal_columns(adata)
+        if method is None:
+            cure = 'pass method="logicle" for flow cytometry or cofactor=5 for mass cytometry'
+            require_record(adata, files, "what instrument measured them", cure)
+        return cls(_choose_parameters(adata, draft.values, columns, files, method, given))
 
+    @property
+    def effect(self) -> dict[str, Any]:
+        return {} if self.parameters["method"] == "none" else super().effect
 
-def apply_transform(values: Floats, columns: Ints, parameters: Mapping[str, Any]) -> None:
-    """Transform these columns in place, each with its entry of the recorded parameters."""
-    if parameters["method"] == "arcsinh":
-        chosen = np.isin(np.arange(values.shape[1]), columns)
-        cofactors = np.ones(values.shape[1], values.dtype)
-        cofactors[columns] = parameters["cofactor"]
-        values /= cofactors
-        np.arcsinh(values, out=values, where=True if chosen.all() else chosen)
-        return
-    logicle = transforms.Logicle(*(np.asarray(parameters[name]) for name in "twma"))
-    for start in range(0, len(values), _BLOCK_CELLS):
-        block = values[start : start + _BLOCK_CELLS]
-        block[:, columns] = logicle(block[:, columns])
+    def adapted(self, draft: Draft) -> Self:
+        if "scale" not in draft.steps:
+            require_scale(draft.adata, LINEAR if self.effect else TRANSFORMED)
+        elif self.effect:
+            raise ValueError("The new cells were scaled without the source's transform. Read them again.")
+        return self
+
+    def apply(self, draft: Draft) -> None:
+        if not self.effect:
+            return
+        values, columns = draft.values, draft.columns(self.parameters["markers"])
+        if self.parameters["method"] == "arcsinh":
+            chosen = np.isin(np.arange(values.shape[1]), columns)
+            cofactors = np.ones(values.shape[1], values.dtype)
+            cofactors[columns] = self.parameters["cofactor"]
+            values /= cofactors
+            np.arcsinh(values, out=values, where=True if chosen.all() else chosen)
+            return
+        logicle = transforms.Logicle(*(np.asarray(self.parameters[name]) for name in "twma"))
+        for start in range(0, len(values), _BLOCK_CELLS):
+            block = values[start : start + _BLOCK_CELLS]
+            block[:, columns] = logicle(block[:, columns])
 
 
 def _implied_method(method: str | None, given: set[str]) -> Any:

@@ -54,8 +54,8 @@ def projection_sections(files: pd.DataFrame) -> list[Section]:
 
 def comparison_sections(adata: AnnData) -> list[Section]:
     """Show the design, and the findings of the contrasts that have the most."""
-    stored = adata.uns[keys.Keys().compare]
-    contrasts, findings, alpha = stored["contrasts"], stored["findings"], stored["params"]["alpha"]
+    contrasts, findings = tf.get.compare(adata, "contrasts"), tf.get.compare(adata, "findings")
+    alpha = adata.uns[keys.Keys().compare]["params"]["alpha"]
     counts = findings["contrast"].astype(str).value_counts().reindex(contrasts["contrast"], fill_value=0)
     design = Section("Design").text(
         f"Each sample counts once, however many cells it has. A finding is a stretch of pseudotime with an "
@@ -63,7 +63,7 @@ def comparison_sections(adata: AnnData) -> list[Section]:
         "ratios for abundance and shares, and differences of the preprocessed values for markers."
     )
     design.table(contrasts.assign(findings=counts.to_numpy()), "Comparisons")
-    design.table(stored["samples"], "Samples", folded=True)
+    design.table(tf.get.compare(adata, "samples"), "Samples", folded=True)
     if len(contrasts) > _MOST_DRAWN:
         design.text(f"The {_MOST_DRAWN} with the most findings are drawn below. The CSV files hold them all.")
     drawn = contrasts.iloc[np.argsort(-counts.to_numpy(), kind="stable")[:_MOST_DRAWN]]
@@ -72,9 +72,8 @@ def comparison_sections(adata: AnnData) -> list[Section]:
 
 def _contrast(adata: AnnData, name: str, tested: bool) -> Section:
     stored = adata.uns[keys.Keys().compare]
-    findings, tests = (
-        stored[t][stored[t]["contrast"] == name].drop(columns="contrast") for t in ("findings", "tests")
-    )
+    tables = tf.get.compare(adata, "findings"), tf.get.compare(adata, "tests")
+    findings, tests = (table[table["contrast"] == name].drop(columns="contrast") for table in tables)
     section = Section(f"{name} against {stored['params']['control']}")
     if len(findings):
         section.table(findings, f"Findings: {len(findings):,}", folded=len(findings) > 15)

@@ -48,7 +48,7 @@ def _pseudotime(adata: AnnData, stage_key: str | None) -> Section:
 
 
 def _lineages(adata: AnnData, stage_key: str | None) -> Section:
-    terminals = adata.uns[keys.Keys().lineages]["terminals"]
+    terminals = tf.get.lineages(adata)
     section = Section("Lineages").text("Each lineage is named after the markers of its terminal state.")
     if terminals["weakly_attached"].any():
         section.text(
@@ -57,14 +57,14 @@ def _lineages(adata: AnnData, stage_key: str | None) -> Section:
     section.plot(
         "The tree along pseudotime. Widths show cell numbers.", tf.pl.lineages, adata, color=stage_key
     )
-    table = terminals[["n_cells", "pseudotime", "weakly_attached"]].reset_index()
+    table = terminals[["lineage", "n_cells", "pseudotime", "weakly_attached"]]
     return section.table(
         table.set_axis(["lineage", "cells", "ends at", "weakly attached"], axis=1), "Lineages"
     )
 
 
 def _markers(adata: AnnData, stage_key: str | None) -> Section:
-    ranking = adata.uns[keys.Keys().trends]["ranking"].drop(columns="smoothness")
+    ranking = tf.get.ranking(adata).drop(columns="smoothness")
     section = Section("Markers")
     section.plot(
         "Each marker's curve, in the order of the peaks.", tf.pl.heatmap, adata, color=stage_key, ncols=3

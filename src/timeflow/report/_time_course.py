@@ -16,22 +16,18 @@ def time_course_sections(adata: AnnData) -> list[Section]:
     spread = spread_table(adata, slots.capture, slots.pseudotime).rename(columns={slots.capture: "capture"})
     times.table(spread, "Pseudotime by capture")
 
-    columns = {
-        slots.peak: "peak time",
-        slots.psi: "temporal variance",
-        slots.omega: "noise",
-        slots.fitted: "fitted",
-    }
-    ranked = adata.var.iloc[(-adata.var[slots.psi] / adata.var[slots.omega]).fillna(0).to_numpy().argsort()]
-    table = ranked[list(columns)].rename(columns=columns).reset_index(names="gene")
+    table = tf.get.genes(adata)
+    names = {"psi": "temporal variance", "omega": "noise", "peak": "peak time"}
     genes = Section("Genes").plot(
         "Profiles of genes along pseudotime, over their cells.", tf.pl.profiles, adata
     )
-    genes.table(table, "Genes by their ratio of temporal variance to noise", folded=True)
+    genes.table(
+        table.rename(columns=names), "Genes by their ratio of temporal variance to noise", folded=True
+    )
 
     checks = Section("Checks").plot("Whether the inference settled.", tf.pl.convergence, adata)
     # Genes that were fitted would be smooth whatever the truth.
-    if adata.var.loc[~adata.var[slots.fitted], slots.psi].gt(0).any():
+    if table.loc[~table["fitted"], "psi"].gt(0).any():
         caption = (
             "Genes that were not fitted should be smoother along pseudotime than along shuffled captures."
         )

@@ -11,10 +11,10 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.captures import Captures, read_captures
+from timeflow.access.checksums import Inputs
 from timeflow.access.genes import GeneChoice, choose_genes, find_genes, read_genes, summarised
 from timeflow.access.inputs import MAX_FEATURES, Source, expression, read_features
-from timeflow.access.outdated import changes, drop, drop_curves_along
-from timeflow.access.outputs import store, writable
+from timeflow.access.results import store
 from timeflow.core.arrays import Seed
 from timeflow.core.gp.fit import fit
 from timeflow.core.gp.inference import MAX_SAMPLED_CELLS, Inference, Method
@@ -23,7 +23,7 @@ from timeflow.core.gp.moments import Expression
 from timeflow.core.gp.priors import WIDEST_TRUNCATION, TimePrior, default_sigma
 from timeflow.core.torch_threads import one_thread
 from timeflow.progress import logged
-from timeflow.tl._delorean_results import results, warn_if_unreliable
+from timeflow.tl._delorean_results import result, warn_if_unreliable
 
 _FEWEST_CELLS = 3
 _FEWEST_SWEEPS = 20
@@ -129,7 +129,7 @@ def delorean(
     >>> bool(course.obs["delorean_pseudotime"].corr(course.obs["true_time"]) > 0.98)
     True
     """
-    with logged("delorean") as written:
+    with logged("delorean"):
         method = _method(inference, n_chains, n_sweeps, adata.n_obs)
         captures = read_captures(adata, capture_key)
         if len(captures.times) < 2:
@@ -157,12 +157,11 @@ def delorean(
             if use_rep is None
             else [f"{use_rep}[{i}]" for i in evidence.chosen]
         )
-        laid_out = results(fitted, captures, profiled.chosen, list(names), source, slots)
-        adata = writable(adata, copy)
-        drop(adata, "obs", slots.pseudotime_best, slots.rhat, slots.ess)  # Only MCMC writes these.
-        if changes(adata, laid_out, slots.pseudotime):
-            drop_curves_along(adata, slots.pseudotime)
-        written += store(adata, laid_out)
+        embedding = [use_rep] if use_rep not in (None, "X") else []
+        inputs = Inputs(layer or "", list(adata.var_names), [capture_key], embedding)
+        adata = store(
+            adata, result(fitted, captures, profiled.chosen, list(names), source, inputs, slots), copy=copy
+        )
     return adata if copy else None
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from timeflow.access.captures import Captures
-from timeflow.access.delorean import VERSION
-from timeflow.access.outputs import Slot
+from timeflow.access.checksums import Inputs
+from timeflow.access.results import Result
 from timeflow.core.arrays import Ints
 from timeflow.core.convergence import GOOD_RHAT
 from timeflow.core.gp.fit import Fit
@@ -17,10 +17,16 @@ from timeflow.keys import DeLoreanKeys
 from timeflow.progress import logger
 
 
-def results(
-    fit: Fit, captures: Captures, genes: Ints, names: list[str], source: dict[str, Any], slots: DeLoreanKeys
-) -> dict[Slot, dict[str, Any]]:
-    """Give ``{slot: {key: value}}``. `genes` are the fitted columns, and `names` name what was fitted."""
+def result(
+    fit: Fit,
+    captures: Captures,
+    genes: Ints,
+    names: list[str],
+    source: dict[str, Any],
+    inputs: Inputs,
+    slots: DeLoreanKeys,
+) -> Result:
+    """`genes` are the fitted columns, and `names` name what was fitted."""
     cells, priors, chains = fit.pseudotimes, fit.priors, fit.pseudotimes.chains
     columns = [slots.pseudotime, slots.pseudotime_sd, slots.pseudotime_lower, slots.pseudotime_upper]
     obs = dict(zip(columns, cells.summary.T, strict=True)) | {slots.capture: captures.times[captures.codes]}
@@ -37,10 +43,8 @@ def results(
     }
     table = {"time": captures.times, "sigma_tau": priors.times.sigma, "n_cells": np.bincount(captures.codes)}
     uns: dict[str, Any] = {
-        "version": VERSION,
         "grid": fit.grid,
         "captures": pd.DataFrame(table, index=captures.labels),
-        "params": {name: value for name, value in params.items() if value is not None},
         "diagnostics": {"bounds": cells.bounds, "shortfall": cells.shortfall},
     }
     if chains is not None:
@@ -52,7 +56,7 @@ def results(
         uns["diagnostics"] |= _chain_diagnostics(chains, names)
         psi, omega = np.exp(chains.log_variances)
         uns["chains"] = {"psi": psi, "omega": omega, "log_posterior": chains.log_posterior}
-    return {
+    laid_out = {
         "obs": obs,
         "obsm": {slots.draws: cells.draws},
         "var": {
@@ -65,8 +69,8 @@ def results(
             slots.profile: fit.profiles.mean.astype(np.float32),
             slots.profile_sd: fit.profiles.sd.astype(np.float32),
         },
-        "uns": {slots.prefix: uns},
     }
+    return Result("delorean", slots.prefix, inputs, laid_out, uns, params)
 
 
 def _chain_diagnostics(chains: Chains, names: list[str]) -> dict[str, Any]:

@@ -3,26 +3,31 @@
 import copy as copying
 import os
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, runtime_checkable
 
 import numpy as np
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.checksums import Inputs
 from timeflow.access.columns import read_numbers
-from timeflow.access.fitted import origin_record, read_cells
-from timeflow.access.inputs import Features, Source
-from timeflow.access.outputs import Results, store, writable
+from timeflow.access.inputs import Features, Source, read_cells
+from timeflow.access.records import Record, find_record, is_current, require_fresh
+from timeflow.access.results import Result, store
 from timeflow.core.arrays import Floats, Seed
+from timeflow.formats.archive import read_archive
+from timeflow.formats.schema import conformed
+from timeflow.formats.schemas import CURVE, FLOW, REFERENCE
+from timeflow.pp.query import Panel
 from timeflow.progress import logged
 
 if TYPE_CHECKING:
     import torch
 
-    from timeflow.cohort import Reference
-
 FLOWS = ("realnvp", "maf", "nsf")
+_CACHED = "cached_for_seed"
 
 
 @runtime_checkable
@@ -36,12 +41,21 @@ class Estimator(Protocol):
         """Give each cell's log density."""
 
 
+class Reference(Protocol):
+    """What a density takes from a :class:`timeflow.Reference`."""
+
+    @property
+    def panel(self) -> Panel: ...
+    @property
+    def flow(self) -> dict[str, Any] | None: ...
+
+
 def density(
     adata: AnnData,
     *,
     model: Literal["realnvp", "maf", "nsf"] | Estimator = "realnvp",
     density_key: str | None = None,
-    reference: "Reference | AnnData | str | os.PathLike[str] | None" = None,
+    reference: Reference | AnnData | str | os.PathLike[str] | None = None,
     steps: int | None = None,
     layer: str | None = None,
     use_rep: str | None = None,
@@ -101,33 +115,72 @@ def density(
     >>> adata.uns["timeflow_density"]["model"]
     'realnvp'
     """
-    with logged("density") as written:
-        source = Source.of(layer, use_rep, markers)
-        slots = keys.Keys(key_added)
-        if reference is not None:
-            if (model, density_key, steps, markers) != (FLOWS[0], None, None, None):
-                raise ValueError(
-                    "The reference's density is used, so leave out model=, density_key=, steps= and markers=."
-                )
-            results = _transferred(adata, reference, source, slots, device)
-        else:
+    with logged("density"):
+        source, slots = Source.of(layer, use_rep, markers), keys.Keys(key_added)
+        if reference is None:
             features = read_cells(adata, source)
             if density_key is None:
-                log_density, record = fit(features, model, steps, np.random.default_rng(rng), device)
+                log_density, content = _fit(features, model, steps, rng, device)
             else:
-                log_density, record = given_density(adata, density_key), {"model": "given"}
-            results = density_results(slots, log_density, record, source, features)
-        adata = writable(adata, copy)
-        written += store(adata, results)
+                log_density, content = given_density(adata, density_key), {"model": "given"}
+            inputs = Inputs.of(source, features, [density_key])
+            result = _result(slots, log_density, content, source, features, inputs)
+        elif (model, density_key, steps, markers) == (FLOWS[0], None, None, None):
+            result = _transferred(adata, reference, source, slots, device)
+        else:
+            raise ValueError(
+                "The reference's density is used, so leave out model=, density_key=, steps= and markers=."
+            )
+        adata = store(adata, result, copy=copy)
     return adata if copy else None
 
 
-def fit(
+def chosen_density(adata: AnnData, slots: keys.Keys) -> Record | None:
+    """Find the density that the user fitted for this prefix, or else for the default one."""
+    found = (find_record(adata, own.density) for own in (slots, keys.Keys()))
+    return next((record for record in found if record and _CACHED not in record.entry), None)
+
+
+def density_for_ordering(
+    adata: AnnData,
+    source: Source,
     features: Features,
-    model: str | Estimator,
-    steps: int | None,
-    rng: np.random.Generator,
+    slots: keys.Keys,
+    rng: Seed,
     device: "str | torch.device",
+) -> tuple[Floats, list[Result]]:
+    """Take a stored density of these features, or else fit one, and give it as a result too."""
+    # A density that the user did not ask for is only a cache. One that they chose is never swapped unasked.
+    model, cached = FLOWS[0], {_CACHED: rng if isinstance(rng, int) else -1}
+    for own in (slots, keys.Keys()):
+        if (record := find_record(adata, own.density)) is None or own.log_density not in adata.obs:
+            continue
+        chosen = _CACHED not in record.entry
+        alike = record.source.layer == source.layer and set(record["features"]) == set(features.names)
+        if alike and (chosen or record[_CACHED] == rng) and is_current(adata, record):
+            return given_density(adata, own.log_density), []
+        if chosen and (alike or own == slots):
+            if record.n_cells == adata.n_obs or record["model"] not in FLOWS:
+                raise ValueError(
+                    f"The density in obs[{own.log_density!r}] is stale: it belongs to other cells, "
+                    "markers or values. Run tf.tl.density again on this input, or pass another key_added=."
+                )
+            model, cached = record["model"], {}
+            break
+    log_density, content = _fit(features, model, None, rng, device)
+    return log_density, [
+        _result(slots, log_density, content | cached, source, features, Inputs.of(source, features))
+    ]
+
+
+def given_density(adata: AnnData, key: str) -> Floats:
+    """Read log densities from ``obs``."""
+    require_fresh(adata, ("obs", key))
+    return _finite(read_numbers(adata, key), f"obs[{key!r}]")
+
+
+def _fit(
+    features: Features, model: str | Estimator, steps: int | None, rng: Seed, device: "str | torch.device"
 ) -> tuple[Floats, dict[str, Any]]:
     """Give the cells' log densities, and what there is to store about the model."""
     if isinstance(model, Estimator):
@@ -142,60 +195,60 @@ def fit(
         raise ValueError(f"model must be one of {FLOWS} or have fit and score_samples, but it is {model!r}.")
     if steps is not None and steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}.")
+
     # Imported here, so that densities from other sources do not wait for torch.
     from timeflow.core.density.estimate import default_steps, fit_density
 
     steps = steps or default_steps(len(features.values))
-    flow, curve = fit_density(features.values, model, steps, rng, device)
-    record = {"model": model, "steps": steps, "curve": asdict(curve), "flow": flow.to_arrays()}
-    return flow.log_density(features.values, device), record
+    flow, curve = fit_density(features.values, model, steps, np.random.default_rng(rng), device)
+    content = {"curve": conformed(curve, CURVE, "curve"), "flow": conformed(flow, FLOW, "flow")}
+    return flow.log_density(features.values, device), content | {"model": model, "steps": steps}
 
 
-def given_density(adata: AnnData, key: str) -> Floats:
-    """Read log densities from ``obs``."""
-    return _finite(read_numbers(adata, key), f"obs[{key!r}]")
-
-
-def density_results(
-    slots: keys.Keys, log_density: Floats, record: dict[str, Any], source: Source, features: Features
-) -> Results:
-    """Lay a density out in its slots."""
-    return {
-        "obs": {slots.log_density: log_density},
-        "uns": {slots.density: record | origin_record(source, features)},
-    }
+def _result(
+    slots: keys.Keys,
+    log_density: Floats,
+    content: dict[str, Any],
+    source: Source,
+    features: Features,
+    inputs: Inputs,
+) -> Result:
+    content = content | {"features": features.names}
+    return Result(
+        "density", slots.density, inputs, {"obs": {slots.log_density: log_density}}, content, source.to_uns()
+    )
 
 
 def _transferred(
     adata: AnnData,
-    reference: "Reference | AnnData | str | os.PathLike[str]",
+    reference: Reference | AnnData | str | os.PathLike[str],
     source: Source,
     slots: keys.Keys,
     device: "str | torch.device",
-) -> Results:
+) -> Result:
     """Evaluate another sample's flow on these cells."""
-    from timeflow.cohort._panel import Panel
-    from timeflow.cohort._reference import as_reference
     from timeflow.core.density.estimate import Density
 
     if isinstance(reference, AnnData):
-        stored = reference.uns.get(slots.density, reference.uns.get(keys.Keys().density, {}))
-        flow = stored.get("flow")
+        record = find_record(reference, slots.density) or find_record(reference, keys.Keys().density)
+        panel, flow = (Panel.of(reference, record), record.entry.get("flow")) if record else (None, None)
+    elif isinstance(reference, str | os.PathLike):
+        stored = read_archive(Path(reference).expanduser(), REFERENCE)
+        panel, flow = Panel(**stored["panel"]), stored["flow"]
     else:
-        reference = as_reference(reference)
-        flow = reference.flow
-    if flow is None:
+        panel, flow = reference.panel, reference.flow
+    if panel is None or flow is None:
         raise ValueError("The reference has no flow. Run tf.tl.density on its cells with one of the flows.")
-    panel = Panel.of(reference, stored) if isinstance(reference, AnnData) else reference.panel
+
     query = panel.prepare(adata, source.layer, source.use_rep)
-    names = list(adata.var_names[query.columns[: query.n_features]])
-    if names:
+    if names := list(adata.var_names[query.columns[: query.n_features]]):
         source = Source(slots.markers if query.changed else source.layer, None, tuple(names))
     features = Features(query.coordinates, names or query.names)
-    log_density = Density.from_arrays(flow).log_density(features.values, device)
-    record = {"model": flow["model"], "flow": copying.deepcopy(flow), "transferred": True}
+    log_density = Density(**flow).log_density(features.values, device)
+    content = {"model": flow["model"], "flow": copying.deepcopy(flow), "transferred": True}
+    result = _result(slots, log_density, content, source, features, query.inputs)
     layers = {slots.markers: query.as_layer(adata.n_vars)} if query.changed else {}
-    return {**density_results(slots, log_density, record, source, features), "layers": layers}
+    return replace(result, slots={**result.slots, "layers": layers})
 
 
 def _finite(log_density: Floats, origin: str) -> Floats:

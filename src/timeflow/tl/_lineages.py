@@ -8,12 +8,12 @@ from anndata import AnnData
 from scipy import sparse
 
 from timeflow import keys
+from timeflow.access.checksums import Inputs
 from timeflow.access.columns import read_pseudotime
-from timeflow.access.fitted import FORMAT_VERSION, is_current, recorded_source
 from timeflow.access.inputs import Features, Source, entry, expression, read_features
 from timeflow.access.markers import suggest
-from timeflow.access.outdated import drop_curves_along, drop_lineages
-from timeflow.access.outputs import Results, store, writable
+from timeflow.access.records import read_current, read_record
+from timeflow.access.results import Result, store
 from timeflow.access.selection import Cells, select_terminals
 from timeflow.core.graph.graph import Graph
 from timeflow.core.lineages.fates import Fates, find_fates
@@ -72,8 +72,9 @@ def lineages(
     (5000, 2)
     """
     slots = keys.Keys(key_added)
-    with logged("lineages") as written:
-        source, features = _ordered_input(adata, slots)
+    with logged("lineages"):
+        source = read_current(adata, slots.prefix, "pseudotime").source
+        features = read_features(adata, source)
         time = read_pseudotime(adata, slots.pseudotime)
         names, groups = select_terminals(adata, terminals, features.values, source.layer)
         links = sparse.csr_array(entry(adata.obsp, slots.connectivities, "obsp"))
@@ -89,14 +90,8 @@ def lineages(
             np.flatnonzero(time == 0),
             groups,
         )
-        results = _results(
-            adata, slots, fates, _checked(names or _default_names(adata, source, features, fates, time))
-        )
-        adata = writable(adata, copy)
-        if slots.lineages in adata.uns:
-            drop_lineages(adata, slots)
-            drop_curves_along(adata, slots.pseudotime)
-        written += store(adata, results)
+        names = _checked(names or _default_names(adata, source, features, fates, time))
+        adata = store(adata, _result(adata, slots, fates, names), copy=copy)
     return adata if copy else None
 
 
@@ -123,36 +118,24 @@ def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys
     ['Neutrophil']
     """
     slots = keys.Keys(key)
-    record = dict(entry(adata.uns, slots.lineages, "uns"))
+    record = read_record(adata, slots.lineages, "lineages")
     old = list(record["terminals"].index)
     for name in names:
         if name not in old:
             raise KeyError(f"There is no lineage {name!r}. {suggest(name, old)}")
     new = dict(zip(old, _checked([names.get(name, name) for name in old]), strict=True))
-    record["terminals"] = record["terminals"].rename(index=new)
-    results: Results = {
-        "obs": {slots.lineage: adata.obs[slots.lineage].cat.rename_categories(new)},
+    renamed = {
+        "obs": {key: adata.obs[key] for place, key in record.outputs if place == "obs"}
+        | {slots.lineage: adata.obs[slots.lineage].cat.rename_categories(new)},
         "obsm": {
             k: adata.obsm[k].rename(columns=new) for k in (slots.fate_probabilities, slots.branch_masks)
         },
-        "uns": {slots.lineages: record},
+        "uns": {k: adata.uns[k] for k in [keys.colors(slots.lineage)] if k in adata.uns},
     }
-    store(writable(adata, copy=False), results)
-    drop_curves_along(adata, slots.pseudotime)
-
-
-def _ordered_input(adata: AnnData, slots: keys.Keys) -> tuple[Source, Features]:
-    if slots.prefix not in adata.uns:
-        raise KeyError(
-            f"adata.uns has no {slots.prefix!r}. Run tf.tl.pseudotime first, with the same key_added."
-        )
-    source = recorded_source(adata.uns[slots.prefix])
-    features = read_features(adata, source)
-    if not is_current(adata.uns[slots.prefix], features):
-        raise ValueError(
-            "The graph is stale: the cells or their values have changed. Run tf.tl.pseudotime again."
-        )
-    return source, features
+    content = {**record.entry, "terminals": record["terminals"].rename(index=new)}
+    store(
+        adata, Result("lineages", slots.lineages, record.inputs, renamed, content, record.params), copy=False
+    )
 
 
 def _default_names(
@@ -174,7 +157,7 @@ def _checked(names: list[str]) -> list[str]:
     return stored
 
 
-def _results(adata: AnnData, slots: keys.Keys, fates: Fates, names: list[str]) -> Results:
+def _result(adata: AnnData, slots: keys.Keys, fates: Fates, names: list[str]) -> Result:
     n_lineages = fates.masks.sum(axis=1)
     codes = np.select([n_lineages == 1, n_lineages > 1], [fates.masks.argmax(axis=1), len(names)], default=-1)
     labels = pd.Categorical.from_codes(codes, [*names, keys.SHARED] if (n_lineages > 1).any() else names)
@@ -195,17 +178,10 @@ def _results(adata: AnnData, slots: keys.Keys, fates: Fates, names: list[str]) -
         columns=["parent", "start", "end"],
     )
     leads_to = np.array([np.isin(np.arange(len(names)), s.lineages) for s in fates.segments])
-    record = {
-        "format_version": FORMAT_VERSION,
-        "terminals": terminals,
-        "segments": segments,
-        "leads_to": leads_to,
-    }
-    return {
+    tables = {slots.fate_probabilities: fates.probabilities, slots.branch_masks: fates.masks}
+    cells = {
         "obs": {slots.lineage: labels, slots.weakly_attached: fates.weak},
-        "obsm": {
-            slots.fate_probabilities: pd.DataFrame(fates.probabilities, adata.obs_names, names),
-            slots.branch_masks: pd.DataFrame(fates.masks, adata.obs_names, names),
-        },
-        "uns": {slots.lineages: record},
+        "obsm": {key: pd.DataFrame(table, adata.obs_names, names) for key, table in tables.items()},
     }
+    content = {"terminals": terminals, "segments": segments, "leads_to": leads_to}
+    return Result("lineages", slots.lineages, Inputs(obs=[slots.pseudotime]), cells, content)

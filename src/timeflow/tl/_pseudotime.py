@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING, Any, Literal
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.fitted import origin_record, read_cells, recorded_source
-from timeflow.access.graphs import stored_graph
-from timeflow.access.inputs import Features, Source, require_cells
-from timeflow.access.outdated import changes, drop_curves_along, drop_lineages
-from timeflow.access.outputs import Results, store, writable
+from timeflow.access.checksums import Inputs
+from timeflow.access.graphs import graph_entry, stored_graph
+from timeflow.access.inputs import Features, Source, read_cells, require_cells
+from timeflow.access.results import Result, store
 from timeflow.access.selection import FORMS, Cells, select_cells
-from timeflow.core.arrays import Floats, Ints, Seed
-from timeflow.progress import logged, logger
+from timeflow.core.arrays import Ints, Seed
+from timeflow.core.paths.methods import METHODS
+from timeflow.progress import logged
 from timeflow.tl._auto_root import automatic_root
-from timeflow.tl._density import given_density
-from timeflow.tl._pseudotime_density import current_density, slots_for_density
+from timeflow.tl._density import chosen_density, density_for_ordering, given_density
 from timeflow.tl._pseudotime_paths import cell_graph, order_cells
 
 if TYPE_CHECKING:
@@ -67,7 +66,7 @@ def pseudotime(
         An ``obs`` column of log densities. By default the result of :func:`density` is used, and
         refused if the values have changed since. Without one, a flow is fitted.
     layer, use_rep, markers
-        The input, as in :func:`density`. By default the input that it used, or else ``X``.
+        The input, as in :func:`density`. By default that of a density which you fitted, or else ``X``.
     key_added
         The prefix of the slots written.
     rng
@@ -109,69 +108,41 @@ def pseudotime(
     require_cells(adata)
     _check_settings(method, weights, n_neighbors, neighbors_key, density_key)
     slots = keys.Keys(key_added)
-    with logged("pseudotime") as written:
-        links, graph_source = (
-            (None, Source()) if neighbors_key is None else stored_graph(adata, neighbors_key)
-        )
-        source = Source.of(layer, use_rep, markers)
-        density_slots = slots_for_density(adata, slots, source)
-        if source == Source():
-            fitted = density_slots.density in adata.uns
-            source = recorded_source(adata.uns[density_slots.density]) if fitted else graph_source
+    with logged("pseudotime"):
+        links, source = stored_graph(adata, neighbors_key)
+        if layer or use_rep or markers is not None:
+            source = Source.of(layer, use_rep, markers)
+        elif chosen := chosen_density(adata, slots):
+            source = chosen.source
         features = read_cells(adata, source)
-        automatic = isinstance(root, str) and root == "auto" and root not in adata.obs_names
-        roots = None if automatic else _roots(adata, root, features, source)
+        roots = _roots(adata, root, features, source)
+        log_density = None if density_key is None else given_density(adata, density_key)
 
-        log_density: Floats | None = None
-        new_density: Results = {}
-        if density_key is not None:
-            log_density = given_density(adata, density_key)
-        elif weights == "density":
-            log_density, new_density = current_density(
-                adata, density_slots, slots, source, features, rng, device
-            )
-
-        cells = cell_graph(features.values, links, n_neighbors, method)
-        evidence: dict[str, Any] = {}
+        fitted: list[Result] = []
+        if weights == "density" and log_density is None:
+            log_density, fitted = density_for_ordering(adata, source, features, slots, rng, device)
+        cells = cell_graph(features.values, links, n_neighbors, METHODS[method])
+        content: dict[str, Any] = {"method": method, "weights": weights, "features": features.names}
         if roots is None:
-            roots, evidence["auto_root"] = automatic_root(adata, cells, source.layer)
-        results = order_cells(cells, log_density, roots, method, adata.obs_names, slots)
-        n_bridged = int(results["obs"][slots.bridged].sum())
-        if n_bridged:
-            logger.warning(
-                "%s cells were not connected to the root. They were bridged, and are flagged in obs[%r].",
-                f"{n_bridged:,}",
-                slots.bridged,
-            )
-        listed = round(cells.distances.nnz / len(cells.points))
-        record = (
-            origin_record(source, features)
-            | evidence
-            | {
-                "method": method,
-                "weights": weights,
-                "roots": adata.obs_names[roots].to_numpy(dtype=object),
-                "n_bridged": n_bridged,
-                "connectivities_key": slots.connectivities,
-                "distances_key": slots.distances,
-                "params": {"n_neighbors": listed, "method": "gauss", "metric": "euclidean"}
-                | ({"use_rep": source.use_rep} if source.use_rep else {}),
-            }
+            roots, content["auto_root"] = automatic_root(adata, cells, source.layer)
+        ordered = order_cells(cells, log_density, roots, METHODS[method], adata.obs_names, slots)
+
+        graph, params = graph_entry(slots, round(cells.distances.nnz / len(cells.points)), source)
+        content |= graph | {
+            "roots": adata.obs_names[roots].to_numpy(dtype=object),
+            "n_bridged": int(ordered["obs"][slots.bridged].sum()),
+        }
+        inputs = Inputs.of(source, features, [density_key])
+        adata = store(
+            adata, *fitted, Result("pseudotime", key_added, inputs, ordered, content, params), copy=copy
         )
-        adata = writable(adata, copy)
-        if changes(adata, results, slots.pseudotime):
-            if slots.lineages in adata.uns:
-                logger.warning("The lineages belonged to the former pseudotime. Run tf.tl.lineages again.")
-            drop_lineages(adata, slots)
-            drop_curves_along(adata, slots.pseudotime)
-        written += store(adata, new_density) + store(adata, {**results, "uns": {key_added: record}})
     return adata if copy else None
 
 
 def _check_settings(
     method: str, weights: str, n_neighbors: int | None, neighbors_key: str | None, density_key: str | None
 ) -> None:
-    if method not in ("consensus", "paper"):
+    if method not in METHODS:
         raise ValueError(f'method must be "consensus" or "paper", not {method!r}.')
     if weights not in ("density", "euclidean"):
         raise ValueError(f'weights must be "density" or "euclidean", not {weights!r}.')
@@ -187,7 +158,10 @@ def _check_settings(
         )
 
 
-def _roots(adata: AnnData, root: Cells | None, features: Features, source: Source) -> Ints:
+def _roots(adata: AnnData, root: Cells | None, features: Features, source: Source) -> Ints | None:
+    """Find the roots, unless they are to be chosen on the graph."""
+    if isinstance(root, str) and root == "auto" and root not in adata.obs_names:
+        return None
     root = adata.uns.get(keys.SCANPY_ROOT) if root is None else root
     if root is None:
         raise ValueError(f'Pseudotime needs a root. Pass root= as "auto", or one of:\n{FORMS}')

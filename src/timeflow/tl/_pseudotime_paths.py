@@ -7,30 +7,28 @@ import pandas as pd
 from scipy import sparse
 
 from timeflow import keys
-from timeflow.access.outputs import Results
+from timeflow.access.results import Slots
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.graph.bridges import bridge
 from timeflow.core.graph.graph import Graph
 from timeflow.core.graph.neighbors import CellGraph, given_neighbors, nearest_neighbors
 from timeflow.core.outliers import clip_outliers
-from timeflow.core.paths.consensus import consensus_ordering
+from timeflow.core.paths.methods import Method
 from timeflow.core.paths.ordering import step_lengths
-from timeflow.core.paths.paper import paper_ordering
-from timeflow.core.paths.roots import without_strays
 from timeflow.core.paths.tree import Tree
 from timeflow.core.rows import distinct_rows
+from timeflow.progress import logger
 
 MAX_LINKS = 1_000_000_000  # Listed from both ends, they must fit 32-bit indices.
 
 
-def cell_graph(values: Floats, links: sparse.csr_matrix | None, k: int | None, method: str) -> CellGraph:
+def cell_graph(values: Floats, links: sparse.csr_matrix | None, k: int | None, method: Method) -> CellGraph:
     values = clip_outliers(values)
     distinct = distinct_rows(values)
     if links is not None:
         return given_neighbors(values, distinct, links)
     n_points = len(distinct.cells)
-    if k is None:
-        k = 5 if method == "paper" else int(np.clip(n_points // 20, 4, 15))
+    k = k or method.n_neighbors(n_points)
     if k >= n_points:
         raise ValueError(
             f"{n_points} distinct cells are too few for n_neighbors={k}. Choose a smaller number."
@@ -41,8 +39,13 @@ def cell_graph(values: Floats, links: sparse.csr_matrix | None, k: int | None, m
 
 
 def order_cells(
-    cells: CellGraph, log_density: Floats | None, roots: Ints, method: str, names: pd.Index, slots: keys.Keys
-) -> Results:
+    cells: CellGraph,
+    log_density: Floats | None,
+    roots: Ints,
+    method: Method,
+    names: pd.Index,
+    slots: keys.Keys,
+) -> Slots:
     point_of = cells.distinct.points
     root_points = np.unique(point_of[roots])
     if len(root_points) == len(cells.points):
@@ -50,12 +53,14 @@ def order_cells(
     if log_density is not None:
         log_density = np.bincount(point_of, log_density) / np.bincount(point_of)
     neighbors = Graph.undirected(cells.distances)
-    sources = root_points if method == "paper" else without_strays(root_points, neighbors)
-    graph, bridged = bridge(neighbors, cells.points, sources)
-    if method == "paper":
-        ordering = paper_ordering(graph, cells.points, log_density, root_points)
-    else:
-        ordering = consensus_ordering(graph, cells.points, cells.spacing(), log_density, root_points)
+    graph, bridged = bridge(neighbors, cells.points, method.sources(root_points, neighbors))
+    ordering = method.order(graph, cells, log_density, root_points)
+    if bridged.any():
+        logger.warning(
+            "%s cells were not connected to the root. They were bridged, and are flagged in obs[%r].",
+            f"{bridged[point_of].sum():,}",
+            slots.bridged,
+        )
 
     component = graph.components[point_of]
     first_roots = roots[np.unique(component[roots], return_index=True)[1]]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,17 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.checksums import Inputs
 from timeflow.access.columns import own_pseudotime
 from timeflow.access.inputs import MAX_FEATURES, dense
-from timeflow.access.lineages import LineageChoice, read_lineages
-from timeflow.access.outdated import drop_trends
-from timeflow.access.outputs import store, writable
+from timeflow.access.lineages import LineageChoice, lineage_tables, read_lineages
+from timeflow.access.results import Result, store
 from timeflow.access.scale import require_transformed
 from timeflow.access.signals import Signals, read_signals
 from timeflow.core.arrays import Floats, inspected_rows
 from timeflow.core.splines.fit import N_SPLINES
 from timeflow.progress import logged
-from timeflow.tl._trends_fit import Settings, Trend, fit_trends, rank, require_room
+from timeflow.tl.trend_fit import Settings, Trend, fit_trends, rank, require_room
 
 
 def trends(
@@ -96,7 +97,7 @@ def trends(
     'down'
     """
     slots = keys.Keys(key_added)
-    with logged("trends") as written:
+    with logged("trends"):
         pseudotime_key = pseudotime_key or own_pseudotime(adata, key_added)
         settings = Settings(pseudotime_key, groupby, lineages, fate_key, layer, smoothness, n_splines)
         branches = read_lineages(adata, pseudotime_key, settings.lineages, fate_key)
@@ -106,15 +107,22 @@ def trends(
             require_transformed(adata, dense(sample), signals.layer)
         fitted = fit_trends(adata, signals, branches, settings)
         of_markers, of_scores = _tables(adata, signals, fitted, slots)
-        result = {
+        content = {
             "ranking": rank(signals, fitted),
             "obs": of_scores,
-            "varm_keys": list(of_markers),
-            "params": settings.to_uns(),
+            "lineages": [trend.lineage for trend in fitted],
+            "groups": [trend.group for trend in fitted],
+            "supported": np.array([trend.curves.supported.any(axis=0) for trend in fitted]),
         }
-        adata = writable(adata, copy)
-        drop_trends(adata, slots.trends)
-        written += store(adata, {"varm": of_markers, "uns": {slots.trends: result}})
+        markers, scores = signals.names[: len(signals.columns)], signals.names[len(signals.columns) :]
+        tables = lineage_tables(adata, pseudotime_key, settings.lineages, fate_key)
+        columns = [pseudotime_key, *filter(None, [groupby]), *scores]
+        inputs = Inputs((signals.layer or "") if markers else None, markers, columns, tables)
+        # Curves of all cells stay what they are if lineages are found later.
+        params = asdict(settings if tables else replace(settings, lineages=False))
+        adata = store(
+            adata, Result("trends", slots.trends, inputs, {"varm": of_markers}, content, params), copy=copy
+        )
     return adata if copy else None
 
 
@@ -134,8 +142,7 @@ def _tables(
     of_scores: dict[str, Any] = {}
     used: Counter[str] = Counter()
     for trend in fitted:
-        suffix = "_".join(filter(None, (trend.lineage, trend.group)))
-        key = slots.group_trends(suffix) if suffix else slots.trends
+        key = slots.curves(trend.lineage, trend.group)
         error_key = keys.errors(key)
         used.update([key, error_key])
         if max(used[key], used[error_key]) > 1:

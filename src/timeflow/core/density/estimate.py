@@ -1,8 +1,7 @@
 """Fit a flow to cells, and evaluate it on any cells."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -36,7 +35,8 @@ class Density:
     def log_density(self, values: Floats, device: Device = "cpu") -> Floats:
         """Give the finite log density of each row."""
         flow = Flow(self.model, len(self.centre), seed=0)
-        flow.load_state_dict({name: torch.tensor(array) for name, array in self.weights.items()})
+        for name, tensor in flow.weights().items():
+            tensor.copy_(torch.tensor(self.weights[name]))
         flow.to(device)
         chunk = max(1_024, _CHUNK_VALUES // len(self.centre))
         exact = np.empty(len(values))
@@ -51,15 +51,6 @@ class Density:
         exact -= np.log(self.spread).sum()
         shortfall = np.nan_to_num(self.floor - exact, nan=np.finfo(float).max)
         return np.where(shortfall > 0, self.floor - np.log1p(np.maximum(shortfall, 0)), exact)
-
-    def to_arrays(self) -> dict[str, Any]:
-        """Write the density as plain values and arrays."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    @classmethod
-    def from_arrays(cls, stored: Mapping[str, Any]) -> Self:
-        """Read what :meth:`to_arrays` wrote."""
-        return cls(**{field.name: stored[field.name] for field in fields(cls)})
 
 
 def default_steps(n_cells: int) -> int:
@@ -90,7 +81,7 @@ def fit_density(
     with torch.no_grad():
         low, middle = flow(cells[:5_000]).nanquantile(torch.tensor([0.05, 0.5]).to(cells)).tolist()
     floor = middle - 5 * (middle - low) - log_volume
-    weights = {name: tensor.cpu().numpy().copy() for name, tensor in flow.state_dict().items()}
+    weights = {name: tensor.cpu().numpy().copy() for name, tensor in flow.weights().items()}
     density = Density(model, varying, centre, spread, floor, weights)
     return density, Curve(curve.step, curve.train - log_volume, curve.held_out - log_volume)
 

@@ -104,6 +104,18 @@ class Flow(nn.Module):
             self.joint = RealNVP(n_features) if coupled else Autoregressive(n_features, model)
         self.float()
 
+    def weights(self) -> dict[str, Tensor]:
+        """Give all that was learned, under the names of the stored format, which are not zuko's."""
+        own = {
+            name: tensor for name, tensor in self.state_dict().items() if not name.startswith("joint.flow.")
+        }
+        layers = (module for module in self.joint.modules() if isinstance(module, nn.Linear))
+        return own | {
+            f"linear_{i}.{part}": getattr(layer, part).detach()
+            for i, layer in enumerate(layers)
+            for part in ("weight", "bias", "mask")
+        }
+
     def forward(self, cells: Tensor) -> Tensor:
         """Give each cell's log density."""
         scaled = cells / self._TAIL

@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.threads import over_rows
+from timeflow.core.threads import inlined, kernel, over_rows
 
 # What an edge needs to know of its target lies together, to be fetched at once.
 _POINT = np.dtype([("reached", np.float64), ("level", np.float32), ("node_weight", np.float32)])
@@ -35,7 +34,7 @@ class EdgeCost(NamedTuple):
         return points, np.float32(self.base), self.power
 
 
-@njit(cache=True, nogil=True, forceinline=True)
+@inlined
 def cost(length: float, one: Any, other: Any, base: float, power: int) -> float:
     """Give the cost of an edge between two points' records."""
     step = (length + abs(one.level - other.level) + base) * (one.node_weight * other.node_weight)
@@ -43,7 +42,7 @@ def cost(length: float, one: Any, other: Any, base: float, power: int) -> float:
     return step * (step if power > 1 else unit) * (step if power > 2 else unit)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _costs(
     start: int, stop: int, starts: Ints, targets: Ints, lengths: Floats, points: Any, base: float, power: int
 ) -> None:

@@ -5,13 +5,12 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.simd import LANES, load, sum_lanes, zeros
-from timeflow.core.threads import over_rows
+from timeflow.core.threads import kernel, over_rows
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def edge_lengths(
     return lengths
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _measure(
     start: int, stop: int, starts: Ints, targets: Ints, points: Floats, n_columns: int, lengths: Floats
 ) -> None:

@@ -8,10 +8,10 @@ point, so the nearest are the same in whatever order they are found.
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.simd import LANES, at_most, first_lane, lane, load, prefetch, zeros
+from timeflow.core.threads import inlined, kernel
 
 FAR = np.float32(1e30)
 _ANY_POINT = 2**31 - 1
@@ -41,7 +41,7 @@ def squares_of(matches: Ints) -> Floats:
     return matches.view(np.float32)[:, 1::2]
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def scan(
     queries: Floats,
     home: Ints,
@@ -92,7 +92,7 @@ def scan(
     return offers[:n_offers]
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def merge(matches: Ints, bounds: Floats, first_query: int, found: Ints, offers: Ints) -> None:
     """Take in what a scan `found` for the points from `first_query` on, and what it offers to others."""
     for query in range(len(found)):
@@ -106,7 +106,7 @@ def merge(matches: Ints, bounds: Floats, first_query: int, found: Ints, offers: 
         _admit(matches, bounds, offers[i, 0], offers[i, 1] + first_query)
 
 
-@njit(cache=True, nogil=True, forceinline=True)
+@inlined
 def _find_askers(
     by_feature: Floats, home: Ints, reach: Floats, centres: Floats, other: int, asking: Ints
 ) -> int:
@@ -126,7 +126,7 @@ def _find_askers(
     return n_asking
 
 
-@njit(cache=True, nogil=True, forceinline=True)
+@inlined
 def _collect(
     squares: Any, first: int, query: int, matches: Ints, bounds: Floats | None, offers: Ints, n_offers: int
 ) -> int:
@@ -149,14 +149,14 @@ def _collect(
     return n_offers
 
 
-@njit(cache=True, nogil=True, forceinline=True)
+@inlined
 def _admit(matches: Ints, bounds: Floats, row: int, match: int) -> None:
     if _square_of(match) <= bounds[row]:
         _insert(matches, row, match)
         bounds[row] = _square_of(matches[row, -1])
 
 
-@njit(cache=True, nogil=True, forceinline=True)
+@inlined
 def _insert(matches: Ints, row: int, match: int) -> None:
     """Keep a row sorted and free of repeats, without a branch that the processor would have to guess."""
     is_new = True
@@ -169,16 +169,16 @@ def _insert(matches: Ints, row: int, match: int) -> None:
             matches[row, slot], carried = min(former, max(carried, match)), former
 
 
-@njit(cache=True, nogil=True, forceinline=True)
+@inlined
 def _match(square: float, point: int) -> Any:
     return np.int64(np.float32(square).view(np.int32)) << 32 | np.int64(point)
 
 
-@njit(cache=True, nogil=True, forceinline=True)
+@inlined
 def _square_of(match: int) -> Any:
     return np.int32(match >> 32).view(np.float32)
 
 
-@njit(cache=True, nogil=True, forceinline=True)
+@inlined
 def _square(values: Any) -> Any:
     return values * values

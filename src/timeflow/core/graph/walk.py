@@ -1,12 +1,11 @@
 """Average values over a random walk on a graph."""
 
 import numpy as np
-from numba import njit
 
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.graph.graph import Graph
 from timeflow.core.simd import LANES, load, store, zeros
-from timeflow.core.threads import over_rows
+from timeflow.core.threads import kernel, over_rows
 
 
 class Walk:
@@ -41,7 +40,7 @@ class Walk:
         over_rows(_sum_neighbors, len(values), self._graph.starts, self._graph.targets, factors, *rows)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _sum_neighbors(
     start: int, stop: int, starts: Ints, targets: Ints, factors: Floats, values: Floats, sums: Floats
 ) -> None:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.graph.costs import EdgeCost, cost
 from timeflow.core.simd import prefetch
+from timeflow.core.threads import inlined, kernel
 
 _ARITY = 4  # A wide heap is shallow, and a node's children share a cache line.
 _UNSEEN = -1
@@ -42,7 +42,7 @@ def shortest_paths(
     return Tree(parents, order[:n_reached])
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _accumulate(parents: Ints, order: Ints, steps: Floats) -> Floats:
     total = np.zeros(len(parents))
     for point in order:
@@ -51,7 +51,7 @@ def _accumulate(parents: Ints, order: Ints, steps: Floats) -> Floats:
     return total
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _dijkstra(
     starts: Ints,
     targets: Ints,
@@ -105,7 +105,7 @@ def _dijkstra(
     return n_settled
 
 
-@njit(cache=True, nogil=True, forceinline=True)
+@inlined
 def _sink(keys: Floats, queued: Ints, place: Ints, size: int) -> None:
     """Refill the top of the heap with the entry just past its end."""
     key, point, slot = keys[size], queued[size], 0

@@ -1,19 +1,21 @@
 """The markers of a reference, and how to bring new cells' values into line with them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 
-from timeflow import keys, pp
-from timeflow.access.fitted import recorded_source
-from timeflow.access.inputs import Features, Source, read_features
+from timeflow import keys
+from timeflow.access.checksums import Inputs
+from timeflow.access.inputs import Features, Source, finite, read_features
 from timeflow.access.markers import match_panel
+from timeflow.access.records import Record
+from timeflow.access.scale import require_transformed
+from timeflow.access.steps import steps_done
 from timeflow.core.arrays import Floats, Ints
 from timeflow.cytometry.channels import spelling_key
+from timeflow.pp._replay import read_source, replayed
 
 _MOST_CARRIED = 200
 
@@ -27,6 +29,7 @@ class Query:
     n_features: int
     columns: Ints  # in the new cells' `var`; none for an embedding
     changed: bool  # whether the values differ from those in the AnnData
+    inputs: Inputs
 
     @property
     def coordinates(self) -> Floats:
@@ -52,24 +55,28 @@ class Panel:
     preprocessing: dict[str, Any] | None
 
     @classmethod
-    def of(cls, adata: AnnData, record: Mapping[str, Any]) -> Self:
+    def of(cls, adata: AnnData, record: Record) -> Self:
         """Describe the input of a stored density or pseudotime."""
-        source, features = recorded_source(record), list(map(str, record["features"]))
+        source, features = record.source, list(map(str, record["features"]))
         if source.use_rep is not None:
             return cls(features, [], source.use_rep, None)
         carried = map(str, adata.var_names) if adata.n_vars <= _MOST_CARRIED else []
         markers = list(dict.fromkeys([*features, *carried]))
         # The record of preprocessing is about X.
-        return cls(
-            features, markers, None, adata.uns.get(keys.PREPROCESSING) if source.layer is None else None
-        )
+        if source.layer is not None or keys.PREPROCESSING not in adata.uns:
+            return cls(features, markers, None, None)
+        read_source(adata)  # It refuses markers that were renamed since.
+        return cls(features, markers, None, adata.uns[keys.PREPROCESSING])
 
     def prepare(self, adata: AnnData, layer: str | None = None, use_rep: str | None = None) -> Query:
         """Match the markers, and give them the preprocessing that they lack. A layer is used as it is."""
         source = Source.of(layer, use_rep, None)
         if self.use_rep is not None or source.use_rep is not None:
             embedding = self._embedding(adata, source)
-            return Query(embedding.values, self.features, len(self.features), np.empty(0, np.intp), False)
+            inputs = Inputs.of(source, embedding)
+            return Query(
+                embedding.values, self.features, len(self.features), np.empty(0, np.intp), False, inputs
+            )
         own = list(map(str, adata.var_names))
         columns = dict(zip(self.features, match_panel(self.features, own), strict=True))
         spare = {spelling_key(name): i for i, name in enumerate(own) if i not in columns.values()}
@@ -77,13 +84,20 @@ class Panel:
             if spelling_key(name) in spare:
                 columns[name] = spare.pop(spelling_key(name))
         names, positions = list(columns), np.array(list(columns.values()))
-        replayed = self.preprocessing is not None and layer is None
-        if replayed:
-            treated = AnnData(var=pd.DataFrame(index=names), uns={keys.PREPROCESSING: self.preprocessing})
-            values = read_features(pp.replay(_bare(adata), treated), Source()).values
+        source = Source(layer, None, tuple(own[i] for i in positions))
+        if self.preprocessing is None or layer is not None:
+            features, changed = read_features(adata, source), False
         else:
-            values = read_features(adata, Source(layer, None, tuple(own[i] for i in positions))).values
-        return Query(values, names, len(self.features), positions, replayed)
+            draft = replayed(adata, steps_done(self.preprocessing), names, positions)
+            features, changed = (
+                finite(draft.values.take(positions, axis=1), [own[i] for i in positions]),
+                True,
+            )
+            if "transform" not in draft.steps:
+                require_transformed(adata, features.values, None)
+        return Query(
+            features.values, names, len(self.features), positions, changed, Inputs.of(source, features)
+        )
 
     def _embedding(self, adata: AnnData, source: Source) -> Features:
         if self.use_rep is None:
@@ -101,10 +115,3 @@ class Panel:
                 f"{len(self.features)}. Put the new cells in the reference's space."
             )
         return embedding
-
-
-def _bare(adata: AnnData) -> AnnData:
-    """Share what preprocessing reads, so that the replay's copy leaves out graphs and embeddings."""
-    if adata.isbacked or adata.is_view or not (adata.obsp or adata.obsm):
-        return adata
-    return AnnData(adata.X, obs=adata.obs, var=adata.var, uns=adata.uns, layers=dict(adata.layers))

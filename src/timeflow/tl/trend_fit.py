@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -22,6 +21,7 @@ MIN_CELLS = 10
 MAX_GROUPS = 1_000
 MAX_SPLINES = 100
 MAX_CURVES = 2_000_000
+DIRECTIONS = ("down", "flat", "up")
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,6 @@ class Settings:
             object.__setattr__(self, "lineages", None if self.lineages else False)
         elif not isinstance(self.lineages, str | None):
             object.__setattr__(self, "lineages", [str(name) for name in self.lineages])
-
-    def to_uns(self) -> dict[str, Any]:
-        """Write the fields that are set, in types that h5ad can hold."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -135,7 +131,7 @@ def rank(signals: Signals, trends: list[Trend]) -> pd.DataFrame:
                 "explained": curves.explained,
                 "peak_time": curves.peak_time,
                 "switch_time": curves.switch_time,
-                "direction": np.array(["down", "flat", "up"])[curves.direction.astype(int) + 1],
+                "direction": np.array(DIRECTIONS)[curves.direction.astype(int) + 1],
                 "smoothness": curves.smoothness,
             }
         )

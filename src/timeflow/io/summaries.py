@@ -1,6 +1,6 @@
 """The small file that sums up one projected file, and a folder of these as an AnnData."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,12 +11,13 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.summaries import summaries_to_adata
 from timeflow.core.cohort.summary import Summary
+from timeflow.formats.archive import read_archive, write_archive
+from timeflow.formats.schemas import SUMMARY
 from timeflow.io._sample_sheet import describe_samples
-from timeflow.io.archive import read_archive, write_archive
 from timeflow.io.sources import AnyPath
 
-KIND, VERSION = "timeflow summary", 1
 FOLDER, SUFFIX = "summaries", ".tfsum"
+OUTDATED = "outdated"  # A folder with a note for each summary whose input has changed since.
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,13 @@ class FileSummary:
 
     def save(self, path: Path) -> None:
         """Write the file whole or not at all."""
-        write_archive(path, KIND, VERSION, asdict(self), overwrite=True)
+        write_archive(path, SUMMARY, self, overwrite=True)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         """Read what :meth:`save` wrote."""
-
-        def build(content: dict[str, Any]) -> Any:
-            return cls(summary=Summary(**content.pop("summary")), **content)
-
-        return read_archive(path, KIND, VERSION, build)
+        content = read_archive(path, SUMMARY)
+        return cls(summary=Summary(**content.pop("summary")), **content)
 
 
 def list_summaries(folder: AnyPath) -> dict[str, Path]:
@@ -75,6 +73,11 @@ def read_summaries(folder: AnyPath, *, sample_sheet: AnyPath | pd.DataFrame | No
     files = {name: FileSummary.load(path) for name, path in list_summaries(folder).items()}
     if not files:
         raise FileNotFoundError(f"{folder} has no summaries. Name the folder that a projection wrote.")
+    if outdated := [name for name in files if Path(folder, OUTDATED, f"{name}.txt").expanduser().exists()]:
+        raise ValueError(
+            f"{outdated[:20]} changed after they were projected, so their summaries are outdated. "
+            "Project them again with overwrite=True."
+        )
     (first_name, first), *_ = files.items()
     name_of: dict[str, str] = {}
     for name, file in files.items():
@@ -90,7 +93,10 @@ def read_summaries(folder: AnyPath, *, sample_sheet: AnyPath | pd.DataFrame | No
             )
     obs = pd.concat([pd.DataFrame(file.checks).assign(**{keys.FILE: name}) for name, file in files.items()])
     if sample_sheet is not None:
-        sources = {name: Path(file.source) for name, file in files.items()}
+        # Where files shared a name, theirs begins with the folder that told them apart.
+        sources = {
+            n: Path(n.removesuffix(Path(f.source).stem).rstrip("_"), f.source) for n, f in files.items()
+        }
         sheet = describe_samples(sample_sheet, sources, None, expect_all=True)
         file_of_row = pd.Index(list(files)).get_indexer(obs[keys.FILE])
         obs = obs.assign(**{name: column.array[file_of_row] for name, column in sheet.items()})

@@ -1,0 +1,129 @@
+"""Bring what an earlier release stored up to the present version. Nothing else knows of old layouts."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from timeflow import keys
+from timeflow.formats.schemas import RECORD, REFERENCE, SUMMARY, Format
+
+Stored = Mapping[str, Any]
+ROW_HASHES = "rows:"
+"""Marks a fingerprint of version 1: the sum of the features' row hashes."""
+
+
+def upgraded(stored: Stored, kind: Format, version: int, name: str) -> Stored:
+    """Migrate the content of the file or ``uns`` entry with this `name`. `stored` is not changed."""
+    if version > kind.version:
+        raise ValueError(
+            f"{name} has format version {version}, and this timeflow reads up to {kind.version}. "
+            "Upgrade timeflow."
+        )
+    for step in range(version, kind.version):
+        stored = _STEPS[kind.name, step](stored, name)
+    return stored
+
+
+def record_version(name: str, entry: Any) -> int | None:
+    """Give the version of an ``uns`` entry, if it is a result of ours."""
+    if not isinstance(entry, Mapping):
+        return None
+    if {"tool", "version", "outputs"} <= entry.keys():
+        return int(entry["version"])
+    return 1 if _tool_of_version_1(name, entry) else None
+
+
+def _reference_1(stored: Stored, _: str) -> Stored:
+    return {**stored, "flow": _flow_1(stored.get("flow"))}
+
+
+def _summary_1(stored: Stored, _: str) -> Stored:
+    # Windows' paths split at either kind of slash.
+    return {**stored, "source": PureWindowsPath(stored["source"]).name}
+
+
+def _flow_1(flow: Stored | None) -> Stored | None:
+    """Give numbers to the linear layers, which had zuko's names. Its other buffers follow from the model."""
+    if flow is None:
+        return None
+    weights = {name: array for name, array in flow["weights"].items() if not name.startswith("joint.flow.")}
+    for name, array in flow["weights"].items():
+        if found := re.fullmatch(r"joint\.flow\.transform\.transforms\.(\d)\.hyper\.(\d)\.(\w+)", name):
+            weights[f"linear_{3 * int(found[1]) + int(found[2]) // 2}.{found[3]}"] = array
+    return {**flow, "weights": weights}
+
+
+def _tool_of_version_1(name: str, entry: Stored) -> str | None:
+    """Results did not name their tool, so go by what only that tool stored."""
+    signs = {
+        "pseudotime": ("", "format_version", "distances_key", "weights"),
+        "density": ("_density", "format_version", "model"),
+        "lineages": ("_lineages", "format_version", "leads_to"),
+        "trends": ("_trends", "varm_keys", "params"),
+        "project": ("_projection", "reference", "max_novelty"),
+        "compare": ("_compare", "findings", "params"),
+        "delorean": ("", "version", "captures", "diagnostics"),
+    }
+    return next(
+        (t for t, (end, *own) in signs.items() if name.endswith(end) and entry.keys() >= set(own)), None
+    )
+
+
+def _record_1(entry: Stored, name: str) -> Stored:
+    """Spell out what each tool read and wrote."""
+    tool = _tool_of_version_1(name, entry)
+    prefix = name if tool in ("pseudotime", "delorean") else name.rpartition("_")[0]
+    params = {**entry.get("params", {}), **entry.get("input", {})}
+    record = {"tool": tool, "params": params} | ({"flow": _flow_1(entry["flow"])} if "flow" in entry else {})
+    inputs: dict[str, Any] = {"layer": params.get("layer", "")}
+
+    def named(*parts: str) -> list[str]:
+        return [f"{prefix}_{part}" for part in parts]
+
+    times = named("pseudotime", "pseudotime_sd", "path_length", "bridged", "origin")
+    match tool:
+        case "density":
+            layers = named("markers") if entry.get("transferred") else []
+            outputs = {"obs": named("log_density"), "layers": layers}
+        case "pseudotime":
+            outputs = {"obs": times, "obsp": named("distances", "connectivities", "weights", "tree")}
+        case "project":
+            outputs = {"obs": times + named("novelty", "novel"), "layers": named("markers")}
+        case "lineages":
+            inputs = {"obs": named("pseudotime")}
+            outputs = {
+                "obs": named("lineage", "weakly_attached"),
+                "obsm": named("fate_probabilities", "branch_masks"),
+            }
+        case "delorean":
+            ends = ("", "_sd", "_lower", "_upper", "_best")
+            outputs = {
+                "obs": named(*(f"pseudotime{end}" for end in ends), "capture", "rhat", "ess"),
+                "obsm": named("draws"),
+                "var": named("fitted", "psi", "omega", "peak"),
+                "varm": named("profile", "profile_sd"),
+            }
+        case _:
+            time = params["pseudotime_key"]
+            fates = [slots.fate_probabilities for slots in (keys.Keys.of_pseudotime(time), keys.Keys())]
+            inputs |= {
+                "obs": [time],
+                "obsm": fates if np.ndim(chosen := params.get("lineages", 1)) or chosen else [],
+            }
+            outputs = {"varm": list(entry.get("varm_keys", []))}
+            # Trends did not count their cells, so they never pass for current.
+            record["n_cells"] = params.get("n_obs")
+    if tool in ("density", "pseudotime"):
+        inputs = {"obsm": [params["use_rep"]]} if "use_rep" in params else inputs | {"var": entry["features"]}
+        record["fingerprint"] = ROW_HASHES + entry.get("fingerprint", "")
+    return {**entry, **record, "inputs": inputs, "outputs": outputs}
+
+
+_STEPS: dict[tuple[str, int], Callable[[Stored, str], Stored]] = {
+    (REFERENCE.name, 1): _reference_1,
+    (SUMMARY.name, 1): _summary_1,
+    (RECORD.name, 1): _record_1,
+}

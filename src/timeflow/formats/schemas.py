@@ -1,0 +1,138 @@
+"""What each stored format holds. To change one, raise its version and add a step to `migrations`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from timeflow.formats.schema import Array, Each, Names, Optional
+
+
+@dataclass(frozen=True)
+class Format:
+    """A format's `name`, its present `version`, and the `schema` of that version."""
+
+    name: str
+    version: int
+    schema: dict[str, Any]
+
+
+FLOW = {
+    "model": str,
+    "varying": Array("features", kinds="b"),
+    "centre": Array("varying"),
+    "spread": Array("varying"),
+    "floor": float,
+    "weights": Each(Array(kinds="fb")),
+}
+CURVE = {"step": Array("checks"), "train": Array("checks"), "held_out": Array("checks")}
+_SUMS = {
+    "lineages": Names("branches"),  # All cells, and then each lineage.
+    "markers": Names("markers"),
+    "span": [float],
+    "cells": Array("samples"),
+    "counts": Array("samples branches bins"),
+    "totals": Array("samples branches bins markers"),
+    "scatter": Array("samples branches markers"),
+}
+
+REFERENCE = Format(
+    "timeflow reference",
+    version=2,
+    schema={
+        "identity": str,
+        "n_cells": int,
+        "samples": Names("samples"),
+        "panel": {
+            "features": Names("features"),
+            "markers": Names("markers"),
+            "use_rep": Optional(str),
+            "preprocessing": Optional(dict),  # As PREPROCESSING, with its own version.
+        },
+        "atlas": {"points": Array("cells features"), "spacing": Array("cells"), "unit": float},
+        "landmarks": {
+            "time": Array("cells"),
+            "sd": Array("cells"),
+            "length": Array("cells"),
+            "flags": Each(Array("cells", kinds="b")),
+            "labels": Each({"names": [str], "codes": Array("cells", kinds="i")}),
+            "lineages": Names("lineages"),
+            "fates": Array("cells lineages"),
+            "masks": Array("cells lineages", kinds="b"),
+            "tree": Optional(
+                {
+                    "terminals": Each(list),
+                    "segments": Each(list),
+                    "leads_to": Array("segments lineages", kinds="b"),
+                }
+            ),
+        },
+        "healthy": _SUMS,
+        "curves": [{"lineage": str, "time": Array("times"), "mean": Array("markers times")}],
+        "flow": Optional(FLOW),
+    },
+)
+
+SUMMARY = Format(
+    "timeflow summary",
+    version=2,
+    schema={
+        "source": str,  # The file's name, without its folder.
+        "checksum": str,
+        "reference": str,
+        "settings": {"projection": dict, "reading": dict},
+        "checks": {
+            "sample": Names("samples"),
+            "cells": Array("samples", kinds="i"),
+            "novel_share": Array("samples"),
+            "shift": Array("samples"),
+            "shifted_markers": Names("samples"),
+        },
+        "summary": _SUMS,
+    },
+)
+
+# The rest lie in `uns`, each with its "version". anndata.concat drops the entries in which its parts differ.
+
+RECORD = Format(
+    "result",
+    version=2,
+    # Beside these stand the result's own tables, which its tool's docstring lists.
+    schema={
+        "tool": str,
+        "params": Optional(dict),
+        "inputs": {
+            "layer": Optional(str),
+            "var": Optional([str]),
+            "obs": Optional([str]),
+            "obsm": Optional([str]),
+        },
+        "outputs": Each([str]),  # From "obs", "obsm" and so on to their keys.
+        "n_cells": Optional(int),
+        "fingerprint": Optional(str),
+        "flow": Optional(FLOW),
+    },
+)
+
+# Beside "order" stand the parameters of each step, under its name.
+PREPROCESSING = Format("record of preprocessing", version=1, schema={"order": [str]})
+
+# Two tables, and a row of each.
+FILES = Format(
+    "record of files",
+    version=1,
+    schema={
+        "files": {
+            "name": str,
+            "path": str,  # The file's name, without its folder.
+            "format": str,
+            "events": int,
+            "instrument": str,
+            "scale": str,
+            "evidence": str,
+            "reach": float,
+            "top": float,
+            "compensated": bool,
+            "spillover": str,
+        },
+        "channels": {"detector": str, "name": str, "kind": str, "compensated": bool},
+    },
+)

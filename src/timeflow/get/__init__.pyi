@@ -1,0 +1,13 @@
+from ._cohort import compare as compare
+from ._cohort import projection as projection
+from ._delorean import delorean as delorean
+from ._delorean import genes as genes
+from ._delorean import profiles as profiles
+from ._ordering import density as density
+from ._ordering import fates as fates
+from ._ordering import lineages as lineages
+from ._ordering import pseudotime as pseudotime
+from ._ordering import training as training
+from ._ordering import tree as tree
+from ._trends import ranking as ranking
+from ._trends import trends as trends

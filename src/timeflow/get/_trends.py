@@ -1,0 +1,139 @@
+"""Tables of the markers' curves along pseudotime."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.lineages import LineageChoice, read_lineages
+from timeflow.access.signals import Signals
+from timeflow.core.splines.fit import BAND_Z
+from timeflow.get.curves import curve_settings, read_curves, stored_markers
+from timeflow.tl.trend_fit import Trend, rank
+
+
+def trends(
+    adata: AnnData,
+    markers: str | Iterable[str] | None = None,
+    *,
+    pseudotime_key: str | None = None,
+    groupby: str | Literal[False] | None = None,
+    lineages: LineageChoice = None,
+    fate_key: str | None = None,
+    layer: str | None = None,
+    key: str = keys.TIMEFLOW,
+) -> pd.DataFrame:
+    """Get the markers' curves along pseudotime.
+
+    These are the curves that :func:`timeflow.tl.trends` stored, if they are of just these cells and values.
+    Otherwise they are fitted, and nothing is stored.
+
+    Parameters
+    ----------
+    adata
+        Cells with a pseudotime.
+    markers
+        Markers, genes or numeric ``obs`` columns. By default those of the stored curves, or else all markers.
+    pseudotime_key, groupby, lineages, fate_key, layer
+        As in :func:`timeflow.tl.trends`, whose settings are the defaults if it has run.
+        ``groupby=False`` sets aside the groups that it used.
+    key
+        The ``key_added`` of :func:`timeflow.tl.trends`, or else of :func:`timeflow.tl.pseudotime`.
+
+    Returns
+    -------
+    A row for each ``lineage``, ``group``, ``marker`` and ``pseudotime`` of a grid, with the curve's ``mean``,
+    its standard error ``se``, and the 95% band from ``lower`` to ``upper``. In a gap without cells there
+    is no band. Without lineages or groups, their names are empty.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(1_000, n_lineages=1)
+    >>> tf.get.trends(adata, ["CD34", "CD38"], pseudotime_key="true_time").shape
+    (400, 8)
+    """
+    signals, curves = _curves(
+        adata,
+        markers,
+        key,
+        pseudotime_key,
+        groupby=groupby,
+        lineages=lineages,
+        fate_key=fate_key,
+        layer=layer,
+    )
+    n_times, names = len(curves[0].grid), pd.Categorical(signals.names, list(dict.fromkeys(signals.names)))
+    table = pd.DataFrame(
+        {
+            "lineage": pd.Categorical([curve.lineage for curve in curves]).repeat(len(names) * n_times),
+            "group": pd.Categorical([curve.group for curve in curves]).repeat(len(names) * n_times),
+            "marker": names[np.tile(np.arange(len(names)).repeat(n_times), len(curves))],
+            "pseudotime": np.concatenate([np.tile(curve.grid, len(names)) for curve in curves]),
+            "mean": np.concatenate([curve.curves.mean.ravel() for curve in curves]),
+            "se": np.concatenate([curve.curves.error.ravel() for curve in curves]),
+        }
+    )
+    return table.assign(
+        lower=table["mean"] - BAND_Z * table["se"], upper=table["mean"] + BAND_Z * table["se"]
+    )
+
+
+def ranking(
+    adata: AnnData,
+    markers: str | Iterable[str] | None = None,
+    *,
+    pseudotime_key: str | None = None,
+    groupby: str | Literal[False] | None = None,
+    lineages: LineageChoice = None,
+    fate_key: str | None = None,
+    layer: str | None = None,
+    key: str = keys.TIMEFLOW,
+) -> pd.DataFrame:
+    """Rank the markers by how much the curves of :func:`trends` change.
+
+    Parameters
+    ----------
+    adata
+        Cells with a pseudotime.
+    markers
+        Markers, genes or numeric ``obs`` columns. By default those of the stored curves, or else all markers.
+    pseudotime_key, groupby, lineages, fate_key, layer
+        As in :func:`timeflow.tl.trends`, whose settings are the defaults if it has run.
+        ``groupby=False`` sets aside the groups that it used.
+    key
+        The ``key_added`` of :func:`timeflow.tl.trends`, or else of :func:`timeflow.tl.pseudotime`.
+
+    Returns
+    -------
+    A row for each curve, with the columns that :func:`timeflow.tl.trends` describes.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(1_000, n_lineages=1)
+    >>> tf.get.ranking(adata, "CD34", pseudotime_key="true_time")["direction"].tolist()
+    ['down']
+    """
+    signals, curves = _curves(
+        adata,
+        markers,
+        key,
+        pseudotime_key,
+        groupby=groupby,
+        lineages=lineages,
+        fate_key=fate_key,
+        layer=layer,
+    )
+    return rank(signals, curves)
+
+
+def _curves(
+    adata: AnnData, markers: str | Iterable[str] | None, key: str, pseudotime_key: str | None, **given: Any
+) -> tuple[Signals, list[Trend]]:
+    settings = curve_settings(adata, key, pseudotime_key, **given)
+    branches = read_lineages(adata, settings.pseudotime_key, settings.lineages, settings.fate_key)
+    if markers is None:
+        markers = stored_markers(adata, key, settings)
+    return read_curves(adata, markers, branches, settings, key)

@@ -1,0 +1,120 @@
+"""Get the curves behind tables and plots: the stored ones if they are current, and else new ones."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.columns import read_stages
+from timeflow.access.lineages import Lineage, read_lineages
+from timeflow.access.records import Record, find_record, is_current
+from timeflow.access.signals import Signals, read_signals
+from timeflow.core.splines.curves import Curves
+from timeflow.tl.trend_fit import DIRECTIONS, MIN_CELLS, Settings, Trend, fit_trends
+
+
+def curve_settings(adata: AnnData, key: str, pseudotime_key: str | None, **given: Any) -> Settings:
+    """Take the settings of ``tl.trends``, if it ran on this pseudotime, and change those that are `given`."""
+    slots = keys.Keys(key)
+    record = find_record(adata, slots.trends)
+    stored = Settings(**record.params) if record else Settings(slots.pseudotime)
+    if pseudotime_key not in (None, stored.pseudotime_key):
+        stored = Settings(str(pseudotime_key))
+    changes = {name: value for name, value in given.items() if value is not None}
+    if changes.get("groupby") is False:
+        changes["groupby"] = None
+    if "fate_key" in changes:
+        changes.setdefault("lineages", stored.lineages or None)
+    settings = replace(stored, **changes)
+    if settings.lineages and "lineages" not in changes:
+        # The cells may have been subset since, or their lineages renamed, found again or dropped.
+        present = read_lineages(adata, settings.pseudotime_key, None, settings.fate_key)
+        usable = {lineage.name for lineage in present if lineage.cells.sum() >= MIN_CELLS}
+        names = [name for name in np.atleast_1d(settings.lineages) if {name, keys.storable(name)} & usable]
+        settings = replace(settings, lineages=names or None)
+    return settings
+
+
+def stored_markers(adata: AnnData, key: str, settings: Settings) -> list[str] | None:
+    """List those of the markers and ``obs`` columns of the stored curves that are still there."""
+    record = find_record(adata, keys.Keys(key).trends)
+    if record is None or record.params["pseudotime_key"] != settings.pseudotime_key:
+        return None
+    fitted = set(record["ranking"]["marker"])
+    return [name for name in dict.fromkeys([*adata.var_names, *adata.obs]) if name in fitted] or None
+
+
+def read_curves(
+    adata: AnnData,
+    markers: str | Iterable[str] | None,
+    lineages: list[Lineage],
+    settings: Settings,
+    key: str | None,
+) -> tuple[Signals, list[Trend]]:
+    """Give the curves of the `markers`, or of all. Without a `key`, they are always fitted."""
+    signals = read_signals(adata, markers, settings.layer, settings.pseudotime_key)
+    record = None if key is None else find_record(adata, keys.Keys(key).trends)
+    if (
+        record is not None
+        and Settings(**record.params) == settings
+        and set(signals.names) <= set(record["ranking"]["marker"])
+        and adata.var_names.is_unique
+        and is_current(adata, record)
+    ):
+        return signals, list(_stored(adata, record, signals, lineages, settings, keys.Keys(str(key))))
+    return signals, fit_trends(adata, signals, lineages, settings)
+
+
+def curves_to_draw(
+    adata: AnnData,
+    markers: str | Iterable[str] | None,
+    lineages: list[Lineage],
+    settings: Settings,
+    key: str | None,
+    n_top: int,
+) -> tuple[Signals, list[Trend], list[int]]:
+    """Do as :func:`read_curves`, and list the positions of those to draw: by default, the `n_top` best."""
+    signals, trends = read_curves(adata, markers, lineages, settings, key)
+    if markers is not None:
+        return signals, trends, signals.asked
+    change = np.max([trend.curves.change for trend in trends], axis=0)
+    return signals, trends, np.argsort(-change, kind="stable")[:n_top].tolist()
+
+
+def _stored(
+    adata: AnnData,
+    record: Record,
+    signals: Signals,
+    lineages: list[Lineage],
+    settings: Settings,
+    slots: keys.Keys,
+) -> Iterator[Trend]:
+    """Gather what ``tl.trends`` laid out."""
+    cells = {lineage.name: lineage.cells for lineage in lineages}
+    groups = None if settings.groupby is None else read_stages(adata, settings.groupby)
+    scores, ranking = signals.names[len(signals.columns) :], record["ranking"]
+    for lineage, group, supported in zip(
+        record["lineages"], record["groups"], record["supported"], strict=True
+    ):
+        slot, parts = slots.curves(lineage, group), []
+        if len(signals.columns):
+            parts.append((adata.varm, signals.columns))
+        if scores:
+            parts.append((record["obs"], record["obs"][slot].index.get_indexer(scores)))
+        mean, error = (
+            np.concatenate([np.asarray(tables[name])[rows] for tables, rows in parts], dtype=np.float64)
+            for name in (slot, keys.errors(slot))
+        )
+        own = (ranking.get("lineage", "") == lineage) & (ranking.get("group", "") == group)
+        rows = ranking[np.broadcast_to(own, len(ranking))].set_index("marker").loc[signals.names]
+        numbers = {name: rows[name].to_numpy() for name in rows.select_dtypes("number")}
+        direction = pd.Index(DIRECTIONS).get_indexer(rows["direction"].astype(str)) - 1.0
+        curves = Curves(mean, error, np.broadcast_to(supported, mean.shape), direction=direction, **numbers)
+        members = cells[lineage] if groups is None else cells[lineage] & (groups == group)
+        yield Trend(
+            lineage, group, np.flatnonzero(members), parts[0][0][slot].columns.to_numpy(float), curves
+        )
