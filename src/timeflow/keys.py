@@ -6,10 +6,8 @@ from typing import Any, overload
 TIMEFLOW = "timeflow"
 DELOREAN = "delorean"
 
-# Names that scanpy, Palantir and readfcs gave.
+# Names that scanpy and readfcs gave.
 SCANPY_ROOT = "iroot"
-DPT_PSEUDOTIME = "dpt_pseudotime"
-PALANTIR_PSEUDOTIME = "palantir_pseudotime"
 READFCS_META = "meta"
 
 # Written when files are read and preprocessed.

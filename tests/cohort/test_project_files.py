@@ -1,4 +1,5 @@
 import os
+from unittest.mock import Mock, patch
 
 import anndata
 import numpy as np
@@ -133,3 +134,29 @@ def test_outdated_and_repeated_summaries_do_not_enter_a_comparison(files, tmp_pa
     tf.tl.project_files(paths[2], reference(), tmp_path / "out")
     with pytest.raises(ValueError, match="identical files"):
         tf.io.read_summaries(tmp_path / "out")
+
+
+def test_a_file_that_keeps_killing_its_worker_fails_alone(files, tmp_path):
+    distributed = pytest.importorskip("distributed")
+
+    class Cluster:
+        """Dask blames every task that was on a worker when it died: here, all that wait with P1."""
+
+        loop, waiting = None, ()
+
+        def submit(self, function, job, pure):
+            self.waiting = (*self.waiting, job.name)
+
+            def result():
+                if "P1" in self.waiting:
+                    raise distributed.KilledWorker(job.name, Mock(), 3)
+                return function(job)
+
+            return Mock(result=result)
+
+        def cancel(self, futures):
+            self.waiting = ()
+
+    with patch("distributed.as_completed", lambda futures, loop: list(futures)):
+        table = tf.tl.project_files(sorted(files.iterdir())[:3], reference(), tmp_path, client=Cluster())
+    assert table["status"].tolist() == ["projected", "failed", "projected"]

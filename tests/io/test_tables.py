@@ -124,3 +124,19 @@ def test_spillover_tables(tmp_path, text):
     (tmp_path / "spill.csv").write_text(text)
     expected = {"A": {"A": 1, "B": 0}, "B": {"A": 0.25, "B": 1}}
     assert tf.io.read_spillover(tmp_path / "spill.csv").to_dict() == expected
+
+
+@given(
+    st.lists(st.tuples(st.floats(), st.floats(width=32), st.integers(-9, 9), st.text('a,;"\n é')), min_size=1)
+)
+def test_written_tables_read_back_as_they_were(tmp_path_factory, rows):
+    path = tmp_path_factory.mktemp("tables") / "table.csv"
+    table = pd.DataFrame(rows, columns=["double", "single", "whole", "text"]).astype({"single": np.float32})
+    table = table.assign(
+        text="x" + table["text"],
+        flag=table["whole"] > 0,
+        gaps=table["whole"].astype("Int64").where(table["whole"] > 0),
+    )
+    tf.io.write_table(table.rename_axis("row"), path)
+    read = pd.read_csv(path, index_col=0, dtype=table.dtypes.to_dict(), float_precision="round_trip")
+    pd.testing.assert_frame_equal(read, table.rename_axis("row"), check_exact=True, check_index_type=False)

@@ -7,12 +7,10 @@ import numpy as np
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.checksums import X
 from timeflow.access.files import var_channels
+from timeflow.access.inputs import dense
 from timeflow.access.markers import find_markers, match_panel
-from timeflow.access.records import all_records
-from timeflow.access.results import outdate, writable, write
-from timeflow.access.steps import Steps, same_record, steps_done, steps_to_uns
+from timeflow.access.steps import Steps, same_record, steps_done
 from timeflow.core.arrays import Ints
 from timeflow.cytometry.channels import SIGNALS
 from timeflow.pp._cell_sizes import CellSizes
@@ -32,7 +30,7 @@ def replay(
 
     Each step is applied exactly once. One that `adata` has had with the same parameters is not repeated,
     and one that it has had with other parameters is an error. If the source's files were compensated
-    with their own matrices, so are the new ones.
+    with their own matrices, so are the new ones. Cell sizes are estimated anew.
 
     Parameters
     ----------
@@ -60,15 +58,10 @@ def replay(
     names = panel if markers is None else [panel[i] for i in find_markers(markers, panel)]
     with logged("replay"):
         columns = np.array(match_panel(names, list(adata.var_names)))
-        draft = replayed(adata, steps, names, columns)
-        result = writable(adata[:, columns], copy=True)
-        outdate(
-            result,
-            all_records(result),
-            {("obs", key) for key in draft.obs} | ({X} if draft.is_changed else set()),
-        )
-        result.X, result.var_names = draft.values.take(columns, axis=1), names
-        write(result, {"obs": draft.obs, "uns": {keys.PREPROCESSING: steps_to_uns(draft.steps)}})
+        result = replayed(adata, steps, names, columns).commit(copy=True)
+        assert result is not None
+        result._inplace_subset_var(columns)
+        result.X, result.var_names = dense(result.X), names
         return result
 
 

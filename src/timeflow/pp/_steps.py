@@ -15,7 +15,7 @@ from timeflow.access.inputs import dense, expression, require_cells
 from timeflow.access.records import all_records
 from timeflow.access.results import outdate, writable, write
 from timeflow.access.steps import steps_done, steps_to_uns
-from timeflow.core.arrays import Floats, Ints
+from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.progress import logger
 
 
@@ -30,6 +30,10 @@ class Draft:
         self.steps = steps_done(adata)
         self.obs: dict[str, Any] = {}
         """The columns that steps have replaced or added."""
+        self.obsm: dict[str, Any] = {}
+        """The same for tables."""
+        self.kept: Mask = np.ones(adata.n_obs, bool)
+        """The cells that no step has removed. All else here still has a row for every cell."""
 
     @cached_property
     def values(self) -> Floats:
@@ -62,13 +66,16 @@ class Draft:
             raise ValueError(
                 "The values of a backed file cannot be replaced. Pass copy=True, or use to_memory()."
             )
-        records, changed = all_records(self.adata), {("obs", key) for key in self.obs}
-        adata = writable(self.adata, copy)
+        records, adata = all_records(self.adata), writable(self.adata, copy)
+        slots = {"obs": self.obs, "obsm": self.obsm, "uns": {keys.PREPROCESSING: steps_to_uns(self.steps)}}
+        changed = {(place, key) for place, values in slots.items() for key in values}
         if self.is_changed:
             adata.X = self.values
             changed.add(X)
         outdate(adata, records, changed)
-        write(adata, {"obs": self.obs, "uns": {keys.PREPROCESSING: steps_to_uns(self.steps)}})
+        write(adata, slots)
+        if not self.kept.all():
+            adata._inplace_subset_obs(self.kept)  # As scanpy's filters do.
         return adata if copy else None
 
 

@@ -1,5 +1,6 @@
 """The markers of a reference, and how to bring new cells' values into line with them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,9 +14,10 @@ from timeflow.access.markers import match_panel
 from timeflow.access.records import Record
 from timeflow.access.scale import require_transformed
 from timeflow.access.steps import steps_done
-from timeflow.core.arrays import Floats, Ints
+from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.cytometry.channels import spelling_key
 from timeflow.pp._replay import read_source, replayed
+from timeflow.pp._steps import Draft
 
 _MOST_CARRIED = 200
 
@@ -30,6 +32,8 @@ class Query:
     columns: Ints  # in the new cells' `var`; none for an embedding
     changed: bool  # whether the values differ from those in the AnnData
     inputs: Inputs
+    kept: Mask  # the cells that no step would remove
+    obs: Mapping[str, Any]  # the columns that the steps would write
 
     @property
     def coordinates(self) -> Floats:
@@ -70,34 +74,39 @@ class Panel:
 
     def prepare(self, adata: AnnData, layer: str | None = None, use_rep: str | None = None) -> Query:
         """Match the markers, and give them the preprocessing that they lack. A layer is used as it is."""
-        source = Source.of(layer, use_rep, None)
+        source, draft = Source.of(layer, use_rep, None), Draft(adata)
         if self.use_rep is not None or source.use_rep is not None:
-            embedding = self._embedding(adata, source)
-            inputs = Inputs.of(source, embedding)
-            return Query(
-                embedding.values, self.features, len(self.features), np.empty(0, np.intp), False, inputs
-            )
-        own = list(map(str, adata.var_names))
+            features, names, positions = self._embedding(adata, source), self.features, np.empty(0, np.intp)
+        else:
+            names, positions = self._match(draft.names)
+            source = Source(layer, None, tuple(own := [draft.names[i] for i in positions]))
+            if self.preprocessing is None or layer is not None:
+                features = read_features(adata, source)
+            else:
+                draft = replayed(adata, steps_done(self.preprocessing), names, positions)
+                features = finite(draft.values.take(positions, axis=1), own)
+                if "transform" not in draft.steps:
+                    require_transformed(adata, features.values, None)
+        inputs = Inputs.of(source, features)
+        return Query(
+            features.values,
+            names,
+            len(self.features),
+            positions,
+            draft.is_changed,
+            inputs,
+            draft.kept,
+            draft.obs,
+        )
+
+    def _match(self, own: list[str]) -> tuple[list[str], Ints]:
+        """Find the features, and those of the other markers that are there, among the cells' `own`."""
         columns = dict(zip(self.features, match_panel(self.features, own), strict=True))
         spare = {spelling_key(name): i for i, name in enumerate(own) if i not in columns.values()}
         for name in self.markers[len(self.features) :]:
             if spelling_key(name) in spare:
                 columns[name] = spare.pop(spelling_key(name))
-        names, positions = list(columns), np.array(list(columns.values()))
-        source = Source(layer, None, tuple(own[i] for i in positions))
-        if self.preprocessing is None or layer is not None:
-            features, changed = read_features(adata, source), False
-        else:
-            draft = replayed(adata, steps_done(self.preprocessing), names, positions)
-            features, changed = (
-                finite(draft.values.take(positions, axis=1), [own[i] for i in positions]),
-                True,
-            )
-            if "transform" not in draft.steps:
-                require_transformed(adata, features.values, None)
-        return Query(
-            features.values, names, len(self.features), positions, changed, Inputs.of(source, features)
-        )
+        return list(columns), np.array(list(columns.values()))
 
     def _embedding(self, adata: AnnData, source: Source) -> Features:
         if self.use_rep is None:
