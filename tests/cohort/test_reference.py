@@ -70,7 +70,7 @@ def test_damage_is_an_error_or_harmless(saved, where, flipped, cut):
 @pytest.mark.parametrize(
     ("manifest", "message"),
     [
-        ({"format": "timeflow reference", "version": 2}, "Upgrade timeflow"),
+        ({"format": "timeflow reference", "version": 99}, "Upgrade timeflow"),
         ({"format": "timeflow summary", "version": 1}, "it is a timeflow summary"),
         ({"format": "timeflow reference", "version": 1, "content": {"$array": "0.npy"}}, "Object arrays"),
     ],
