@@ -13,6 +13,7 @@ from pygam import LinearGAM, s
 from scipy import sparse
 
 import timeflow as tf
+from timeflow.core.splines.strays import stray_cells
 
 TRUTHS = {
     "line": lambda t: t,
@@ -45,11 +46,12 @@ def accuracy():
         for key in ("dpt_pseudotime", "palantir_pseudotime"):
             cells = adata[np.isfinite(adata.obs[key])].copy()
             tf.tl.trends(cells, pseudotime_key=key)
+            fitted = cells[~stray_cells(cells.obs[key].to_numpy(float))]
             for row in cells.uns["timeflow_trends"]["ranking"].itertuples():
                 position = cells.var_names.get_loc(row.marker)
                 near_cells = np.isfinite(cells.varm["timeflow_trends_se"][position])
                 curve = cells.varm["timeflow_trends"].iloc[position][near_cells]
-                gam = LinearGAM(s(0, lam=row.smoothness)).fit(cells.obs[key], cells.X[:, position])
+                gam = LinearGAM(s(0, lam=row.smoothness)).fit(fitted.obs[key], fitted.X[:, position])
                 expected = gam.predict(curve.index.astype(float))
                 errors[path.stem, key, row.marker] = np.abs(curve - expected).max() / np.ptp(expected)
     table = 100 * pd.Series(errors)

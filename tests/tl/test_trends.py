@@ -202,3 +202,18 @@ def test_a_prefix_finds_its_own_pseudotime_and_raw_counts_are_refused():
     adata.X = np.random.default_rng(0).poisson(1, adata.shape).astype(np.float32)
     with pytest.raises(ValueError, match="raw counts"):
         tf.tl.trends(adata)
+
+
+def test_stray_cells_do_not_steer_a_curve_and_a_rare_first_stage_does():
+    rng = np.random.default_rng(0)
+    progenitors, crowd, strays = (
+        rng.uniform(0, 0.05, 70),
+        rng.uniform(0.1, 0.5, 16_000),
+        rng.uniform(0.5, 1, 70),
+    )
+    time = np.r_[progenitors, crowd, strays]
+    values = np.where(time < 0.5, 0.3 + time, -0.5) + rng.normal(0, 0.05, len(time))
+    adata = ad.AnnData(values[:, None], obs={"timeflow_pseudotime": time})
+    curve = tf.get.trends(adata)
+    assert tf.get.ranking(adata)["direction"].tolist() == ["up"]
+    assert curve["pseudotime"].iloc[[0, -1]].tolist() == pytest.approx([0, 0.5], abs=0.04)

@@ -114,8 +114,14 @@ def _record_1(entry: Stored, name: str) -> Stored:
                 "obsm": fates if np.ndim(chosen := params.get("lineages", 1)) or chosen else [],
             }
             outputs = {"varm": list(entry.get("varm_keys", []))}
-            # Trends did not count their cells, so they never pass for current.
             record["n_cells"] = params.get("n_obs")
+    if tool == "project" and "samples" in entry:
+        record["n_cells"] = entry["samples"]["cells"].sum()
+    if tool == "trends" and "ranking" in entry:
+        curves = entry["ranking"].reindex(columns=["lineage", "group"], fill_value="").drop_duplicates()
+        record |= {"lineages": list(curves["lineage"]), "groups": list(curves["group"])}
+        record["supported"] = np.ones((len(curves), 1), bool)
+        params |= {} if "lineage" in entry["ranking"] else {"lineages": False}
     if tool in ("density", "pseudotime"):
         inputs = {"obsm": [params["use_rep"]]} if "use_rep" in params else inputs | {"var": entry["features"]}
         record["fingerprint"] = ROW_HASHES + entry.get("fingerprint", "")

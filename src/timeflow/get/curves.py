@@ -11,7 +11,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.columns import read_stages
 from timeflow.access.lineages import Lineage, read_lineages
-from timeflow.access.records import Record, find_record, is_current
+from timeflow.access.records import Record, find_record, is_current, writer_of
 from timeflow.access.signals import Signals, read_signals
 from timeflow.core.splines.curves import Curves
 from timeflow.tl.trend_fit import DIRECTIONS, MIN_CELLS, Settings, Trend, fit_trends
@@ -63,7 +63,7 @@ def read_curves(
         and Settings(**record.params) == settings
         and set(signals.names) <= set(record["ranking"]["marker"])
         and adata.var_names.is_unique
-        and is_current(adata, record)
+        and _is_current(adata, record)
     ):
         return signals, list(_stored(adata, record, signals, lineages, settings, keys.Keys(str(key))))
     return signals, fit_trends(adata, signals, lineages, settings)
@@ -83,6 +83,12 @@ def curves_to_draw(
         return signals, trends, signals.asked
     change = np.max([trend.curves.change for trend in trends], axis=0)
     return signals, trends, np.argsort(-change, kind="stable")[:n_top].tolist()
+
+
+def _is_current(adata: AnnData, record: Record) -> bool:
+    """Curves that did not count their cells are as current as their pseudotime."""
+    dated = record if record.n_cells else writer_of(adata, ("obs", record.params["pseudotime_key"]))
+    return dated is not None and is_current(adata, dated)
 
 
 def _stored(

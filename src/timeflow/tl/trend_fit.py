@@ -16,6 +16,7 @@ from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.splines.bins import bin_cells
 from timeflow.core.splines.curves import GRID_POINTS, Curves, fit_curves
 from timeflow.core.splines.fit import N_SPLINES
+from timeflow.core.splines.strays import stray_cells
 
 MIN_CELLS = 10
 MAX_GROUPS = 1_000
@@ -87,10 +88,12 @@ def fit_trends(adata: AnnData, signals: Signals, lineages: list[Lineage], settin
                 f"A curve needs {MIN_CELLS} cells whose pseudotimes differ, but {lineage.name or 'adata'} "
                 f"has {len(times):,}, from {times.min():g} to {times.max():g}. {cure}"
             )
-        grid = np.linspace(times.min(), times.max(), GRID_POINTS)
+        steering = lineage.cells.copy()
+        steering[lineage.cells] = ~stray_cells(times)
+        grid = np.linspace(time[steering].min(), time[steering].max(), GRID_POINTS)
         for group, rows in _split(lineage.cells, groups):
-            if _enough(time[rows]):
-                curves = _fit(signals, time, lineage.probability, rows, grid, settings)
+            if _enough(time[fitted := rows[steering[rows]]]):
+                curves = _fit(signals, time, lineage.probability, fitted, grid, settings)
                 trends.append(Trend(lineage.name, group, rows, grid, curves))
             else:
                 skipped.append(f"{lineage.name}, {group}" if lineage.name else group)

@@ -129,3 +129,22 @@ def test_cells_squeezed_into_slivers_still_give_pygams_curve():
     splines = fit_splines(bin_cells(time, values[:, None]), smoothness=0.1)
     expected = LinearGAM(s(0, lam=0.1)).fit(time, values).predict(time)
     assert np.abs(splines.predict(time)[0][0] - expected).max() < 1e-3 * np.ptp(expected)
+
+
+def test_slight_offsets_of_clusters_make_no_ripples_but_stay_in_the_band():
+    rng = np.random.default_rng(0)
+    time = rng.random(50_000)
+    truth = lambda t: 0.5 * t + 0.08 * np.sin(8 * np.pi * t)  # noqa: E731
+    values = truth(time) + rng.normal(0, 0.3, len(time))
+    (mean,), (error,) = fit_splines(bin_cells(time, values[:, None])).predict(GRID)
+    assert (np.maximum.accumulate(mean) - mean).max() < 0.02
+    assert np.mean(np.abs(mean - truth(GRID)) < BAND_Z * error) > 0.9
+
+
+@pytest.mark.parametrize("noise", [0.1, 3])
+def test_a_real_oscillation_is_kept_however_noisy(noise):
+    rng = np.random.default_rng(0)
+    time = rng.random(50_000)
+    values = np.sin(6 * np.pi * time) + rng.normal(0, noise, len(time))
+    (mean,), _ = fit_splines(bin_cells(time, values[:, None])).predict(GRID)
+    assert np.abs(mean - np.sin(6 * np.pi * GRID)).mean() < 0.1

@@ -12,17 +12,12 @@ from pygam.penalties import derivative
 from pygam.utils import b_spline_basis
 from scipy import linalg
 
-from timeflow.core.arrays import Floats, Ints
+from timeflow.core.arrays import Floats
 from timeflow.core.splines.bins import Bins
+from timeflow.core.splines.smoothness import UNPENALISED, choose_smoothness
 
 N_SPLINES = 20
 BAND_Z = 1.96  # standard errors on each side of a 95% band
-
-# The values of λ that are tried, as multiples of the one at which penalty and data weigh the same.
-_RELATIVE_SMOOTHNESS = np.logspace(-6, 6, 73)
-_UNPENALISED = 2  # a straight line
-_SCATTER_FREEDOM = 50
-_OVERSHOOT = 0.05  # of the range of the bins' means
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,7 @@ def fit_splines(bins: Bins, n_splines: int = N_SPLINES, smoothness: float | None
     unit = np.trace(gram) / np.trace(penalty)
     data_share, rotation = linalg.eigh(gram, gram + unit * penalty)
     data_share = np.clip(data_share, 0, 1)
-    data_share[-_UNPENALISED:] = 1
+    data_share[-UNPENALISED:] = 1
     basis = basis @ rotation
 
     total_weight = bins.weight.sum()
@@ -59,10 +54,9 @@ def fit_splines(bins: Bins, n_splines: int = N_SPLINES, smoothness: float | None
     total = bins.weight @ (bins.variance + centred**2)
     scores = centred.T @ (bins.weight[:, None] * basis)
     if smoothness is None:
-        choice = _most_likely(bins, centred, scores, data_share)
         times = np.linspace(*bins.span, 4 * n_splines)
         checked = _basis(times[~bins.in_gap(times)], bins.span, n_splines) @ rotation
-        relative = _RELATIVE_SMOOTHNESS[_without_overshoot(choice, centred, scores, data_share, checked)]
+        relative, closest = choose_smoothness(bins, centred, scores, data_share, checked)
     else:
         relative = np.full(len(scores), smoothness / unit)
     prior = relative[:, None] * (1 - data_share)
@@ -79,6 +73,9 @@ def fit_splines(bins: Bins, n_splines: int = N_SPLINES, smoothness: float | None
     covariance = ((misfit + leverage * noise) * bins.squared_weight) @ _outer_rows(basis)
     # The penalty's term allows for the bias of smoothing (Nychka 1988).
     covariance[:, :: n_splines + 1] += prior * noise * (total_weight / bins.effective_cells)
+    if smoothness is None:
+        # The band still holds the curve with its ripples, in case they are real: (a + b)² ≤ 2a² + 2b².
+        covariance += 2 * _outer_rows((closest - coefficients) / gain / BAND_Z)
     scaled = rotation * gain[:, None, :]
     return Splines(
         span=bins.span,
@@ -89,47 +86,6 @@ def fit_splines(bins: Bins, n_splines: int = N_SPLINES, smoothness: float | None
             (total - residual) / np.where(total > 1e-12 * level**2 * total_weight, total, np.inf), 0, 1
         ),
     )
-
-
-def _most_likely(bins: Bins, centred: Floats, scores: Floats, data_share: Floats) -> Ints:
-    """Choose λ by restricted maximum likelihood (REML), with the bins as the observations.
-
-    A crowd of cells often holds detail too fine for the splines. With cells as the observations,
-    a curve would chase it and ring elsewhere. So the scatter within bins counts as a few
-    observations only, which is enough when there are few distinct times.
-    """
-    within = max(np.sum(bins.weight**2 / bins.squared_weight - 1), 1e-9)
-    counted = min(within, _SCATTER_FREEDOM)
-    total = bins.weight @ (centred**2 + bins.variance * (counted / within))
-    precision = data_share + _RELATIVE_SMOOTHNESS[:, None] * (1 - data_share)
-    unexplained = total[:, None] - scores**2 @ (1 / precision).T
-    floor = 1e-12 * total[:, None] + np.finfo(float).tiny
-    cost = (
-        (len(bins.time) + counted - _UNPENALISED) * np.log(np.maximum(unexplained, floor))
-        + np.log(precision).sum(axis=1)
-        - (len(data_share) - _UNPENALISED) * np.log(_RELATIVE_SMOOTHNESS)
-    )
-    return cost.argmin(axis=1)
-
-
-def _without_overshoot(
-    choice: Ints, centred: Floats, scores: Floats, data_share: Floats, basis: Floats
-) -> Ints:
-    """Raise λ until a curve keeps to the range of its data, which it can leave beside a crowd of cells.
-
-    If no λ achieves that, the one that comes closest is taken.
-    """
-    low, high = centred.min(axis=0), centred.max(axis=0)
-    best, least = choice.copy(), np.full(len(choice), np.inf)
-    trial, left = choice, np.arange(len(choice))
-    while len(left):
-        curves = scores[left] / (data_share + _RELATIVE_SMOOTHNESS[trial, None] * (1 - data_share)) @ basis.T
-        excess = np.maximum(curves.max(axis=1) - high[left], low[left] - curves.min(axis=1))
-        better = excess < least[left]
-        best[left[better]], least[left[better]] = trial[better], excess[better]
-        again = (excess > _OVERSHOOT * (high - low)[left]) & (trial + 1 < len(_RELATIVE_SMOOTHNESS))
-        trial, left = trial[again] + 1, left[again]
-    return best
 
 
 def _basis(time: Floats, span: tuple[float, float], n_splines: int) -> Floats:
