@@ -65,6 +65,7 @@ class Keys:
     branch_masks = _Slot()  # obsm
     lineages = _Slot()  # uns
 
+    map = _Slot()  # obsm and uns
     trends = _Slot()  # varm and uns
     novelty = _Slot()  # obs
     novel = _Slot()  # obs

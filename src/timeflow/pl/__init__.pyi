@@ -7,6 +7,7 @@ from ._heatmap import heatmap as heatmap
 from ._lineages import lineages as lineages
 from ._methods import methods as methods
 from ._paths import paths as paths
+from ._populations import populations as populations
 from ._profiles import profiles as profiles
 from ._roughness import roughness as roughness
 from ._stages import stages as stages

@@ -44,8 +44,8 @@ def paths(
     adata
         Cells on which :func:`timeflow.tl.pseudotime` has run.
     basis
-        An ``obsm`` entry, with or without its ``X_``. By default UMAP, t-SNE or PCA, whichever is
-        stored, or else the first two principal components of the markers.
+        An ``obsm`` entry, with or without its ``X_``. By default UMAP, t-SNE, our map or PCA,
+        whichever is stored, or else the first two principal components of the markers.
     markers
         Two markers to draw on, instead of `basis`.
     to

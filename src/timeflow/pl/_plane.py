@@ -8,11 +8,12 @@ import numpy as np
 from anndata import AnnData
 from matplotlib.axes import Axes
 
+from timeflow import keys
 from timeflow.access.inputs import MAX_FEATURES, dense, entry, expression, marker_values
 from timeflow.core.arrays import Floats
 from timeflow.pl._figure import label
 
-_EMBEDDINGS = ("umap", "tsne", "pca")
+_EMBEDDINGS = ("X_umap", "X_tsne", keys.Keys().map, "X_pca")
 _CELLS_FOR_AXES = 10_000
 
 
@@ -32,7 +33,7 @@ class Plane:
                 raise ValueError("Pass either basis= or markers=, with two markers.")
             features = marker_values(adata, markers, layer)
             return cls(features.values, features.names, has_units=True)
-        basis = basis or next((name for name in _EMBEDDINGS if f"X_{name}" in adata.obsm), None)
+        basis = basis or next((name for name in _EMBEDDINGS if name in adata.obsm), None)
         if basis is None:
             if not 2 <= adata.n_vars <= MAX_FEATURES:
                 raise ValueError(
@@ -46,7 +47,7 @@ class Plane:
         if points.ndim != 2 or points.shape[1] < 2:
             raise ValueError(f"The embedding {basis!r} has fewer than two columns. Name another with basis=.")
         # scanpy's first diffusion component is the steady state, which it does not draw either.
-        name = basis.removeprefix("X_")
+        name = basis.removeprefix("X_").removeprefix(f"{keys.TIMEFLOW}_")
         first = int(name == "diffmap" and points.shape[1] > 2)
         return cls(points[:, first : first + 2], [f"{name.upper()} {i}" for i in (1, 2)], has_units=False)
 

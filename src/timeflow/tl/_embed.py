@@ -1,0 +1,56 @@
+"""Draw a map on which the lineages can be told apart."""
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.checksums import Inputs
+from timeflow.access.columns import read_pseudotime
+from timeflow.access.inputs import read_cells
+from timeflow.access.records import read_record
+from timeflow.access.results import Result, store
+from timeflow.core.layout import cell_map
+from timeflow.progress import logged
+
+_STAGES = 10  # The stretches of pseudotime that each get their own share of the map.
+
+
+def embed(adata: AnnData, *, key_added: str = keys.TIMEFLOW, copy: bool = False) -> AnnData | None:
+    """Place ordered cells on a two-dimensional map, in seconds even for a million.
+
+    The map is a t-SNE of the markers that the ordering used, in which rare stages and lineages get more room
+    than their share of the cells. As in any t-SNE, the distance between two islands means little.
+
+    Parameters
+    ----------
+    adata
+        Cells that :func:`pseudotime` has ordered, best with their :func:`lineages`.
+    key_added
+        The prefix of the slots written, and of the ordering.
+    copy
+        Return a changed copy, instead of changing `adata`.
+
+    Returns
+    -------
+    ``None``, or the copy, with ``obsm["timeflow_map"]``, on which plots draw if there is no UMAP or t-SNE.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(300)
+    >>> tf.tl.pseudotime(adata, root=adata.uns["root"])
+    >>> tf.tl.embed(adata)
+    >>> adata.obsm["timeflow_map"].shape
+    (300, 2)
+    """
+    slots = keys.Keys(key_added)
+    with logged("embed"):
+        source = read_record(adata, slots.prefix, "pseudotime").source
+        features, time = read_cells(adata, source), read_pseudotime(adata, slots.pseudotime)
+        lineage = (
+            pd.Categorical(adata.obs.get(slots.lineage, np.zeros(adata.n_obs))).codes.astype(np.intp) + 1
+        )
+        places = cell_map(features.values, lineage * (_STAGES + 1) + (time * _STAGES).astype(np.intp))
+        result = Result("embed", slots.map, Inputs.of(source, features), {"obsm": {slots.map: places}})
+        adata = store(adata, result, copy=copy)
+    return adata if copy else None
