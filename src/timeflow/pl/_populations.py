@@ -76,6 +76,7 @@ def populations(
     values = pd.DataFrame(dense(signals.matrix[rows]))
     low, high = values.quantile([0.01, 0.99]).to_numpy()
     means = values.groupby(labels.codes[rows]).mean().to_numpy()
+    low, high = np.minimum(low, means.min(axis=0)), np.maximum(high, means.max(axis=0))
     levels = np.nan_to_num((means - low) / np.where(high > low, high - low, np.inf)).clip(0, 1)
     shown = np.array(signals.asked)
     if markers is None:
