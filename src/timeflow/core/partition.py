@@ -1,0 +1,59 @@
+"""Cut the space of the markers into small regions, by k-means."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from timeflow.core.arrays import Floats, Ints
+from timeflow.core.graph.index import group_means
+
+N_KNOTS = 16
+_KMEANS_CELLS, _KMEANS_ROUNDS = 8_000, 8
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Cuts the space of the markers by the nearest of some `centres`, in units of each marker's range."""
+
+    low: Floats
+    span: Floats
+    centres: Floats
+
+    @classmethod
+    def of(cls, cells: Floats, n_centres: int) -> Self:
+        """Run k-means on `cells`, which must be in random order."""
+        low, high = np.quantile(cells, [0.001, 0.999], axis=0).astype(np.float32)
+        span = np.where(high > low, high - low, np.float32(1))
+        points = ((cells[:_KMEANS_CELLS] - low) / span).clip(0, 1)
+        centres = _spread_seeds(points, n_centres)
+        for _ in range(_KMEANS_ROUNDS):
+            nearest = (points @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1)
+            centres = group_means(np.unique(nearest, return_inverse=True)[1], points)
+        return cls(low, span, centres)
+
+    @property
+    def knots(self) -> Floats:
+        """Even steps through each marker's range, markers × knots."""
+        return self.low[:, None] + self.span[:, None] * np.linspace(0, 1, N_KNOTS)
+
+    def closeness(self, cells: Floats) -> Floats:
+        """Give minus half the squared distance to each centre, up to a constant for each cell."""
+        closeness = (cells - self.low) @ (self.centres / self.span).T
+        closeness -= (self.centres**2).sum(axis=1) / 2
+        return closeness
+
+    def assign(self, cells: Floats) -> Ints:
+        """Find each cell's nearest centre."""
+        return self.closeness(cells).argmax(axis=1)
+
+
+def _spread_seeds(points: Floats, n_seeds: int) -> Floats:
+    """Choose seeds by k-means++ (Arthur and Vassilvitskii 2007), which finds rare populations too."""
+    chosen, squares = [0], np.full(len(points), np.inf)
+    for draw in np.random.default_rng(0).random(max(n_seeds - 1, 0)):
+        offsets = points - points[chosen[-1]]
+        squares = np.minimum(squares, np.einsum("ij,ij->i", offsets, offsets))
+        reach = np.cumsum(squares)
+        chosen.append(int(np.searchsorted(reach, draw * reach[-1])))
+    return points[chosen]
