@@ -1,0 +1,1 @@
+"""Find and remove differences in staining between batches."""

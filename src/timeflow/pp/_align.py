@@ -1,0 +1,189 @@
+"""Remove differences in staining between batches."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.batches import AlignedBatches, read_alignment, rows_of
+from timeflow.access.columns import read_stages
+from timeflow.access.inputs import Source, read_features
+from timeflow.access.markers import suggest
+from timeflow.access.selection import Cells, select_cells
+from timeflow.core.arrays import Floats, Ints
+from timeflow.core.batches.alignment import Alignment
+from timeflow.core.batches.matching import LEAST_SUPPORT, Batch, linked_groups
+from timeflow.core.cohort.staining import MIN_CELLS
+from timeflow.pp._steps import commit, own_values, skip
+from timeflow.progress import logged, logger
+
+MAX_BATCHES = 500
+MAX_CONDITIONS = 100
+MAX_MARKERS = 200
+
+
+def align(
+    adata: AnnData,
+    batch_key: str = keys.BATCH,
+    *,
+    anchors: Cells | None = None,
+    protect: str | Iterable[str] | None = None,
+    target: str | int | None = None,
+    markers: str | Iterable[str] | None = None,
+    copy: bool = False,
+) -> AnnData | None:
+    """Remove differences in staining between batches.
+
+    Cells are compared with their like in the other batches, and each marker of each batch gets the rising
+    curve that makes them agree. A batch that has another mix of populations, or lacks some, is not moved for
+    that. Run it after :func:`transform` and before :func:`scale`. A second call changes nothing.
+
+    Parameters
+    ----------
+    adata
+        Transformed values.
+    batch_key
+        The ``obs`` column that says which cells were stained and measured together.
+    anchors
+        The cells of a control that was run in every batch, such as ``{"kind": "control"}``, or a boolean
+        mask. Only these are then compared, and each population gets its own correction, as in CytoNorm.
+    protect
+        One or more ``obs`` columns, such as the diagnosis. Cells are compared only with those of the same
+        condition, so that differences between conditions stay. Anchors protect all conditions by themselves.
+    target
+        A batch to leave as it is, and to bring the others to. By default, all go to their average.
+    markers
+        The markers to compare and to correct. By default all.
+    copy
+        Return a changed copy, and leave `adata` as it is.
+
+    Returns
+    -------
+    Replaces ``X``, keeps the values from before in ``layers["timeflow_unaligned"]``, and writes the
+    corrections to ``uns["timeflow_pp"]["align"]``.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(2_000)
+    >>> adata.obs["batch"] = ["Monday", "Friday"] * 1_000
+    >>> adata.X[::2] += 0.1
+    >>> tf.pp.align(adata, batch_key="batch")
+    >>> bool(abs(adata.X[::2].mean() - adata.X[1::2].mean()) < 0.01)
+    True
+    """
+    protected = [protect] if isinstance(protect, str) else list(protect or [])
+    with logged("align") as written:
+        features = read_features(adata, Source.of(None, None, markers))
+        labels = _read_batches(adata, batch_key)
+        conditions = _read_conditions(adata, protected)
+        names, rows = list(labels.categories), rows_of(labels)
+        if (done := read_alignment(adata)) is not None:
+            wanted = (batch_key, anchors is not None, protected)
+            if (done.batch_key, done.anchored, done.protected) != wanted:
+                raise ValueError(
+                    f"The cells are aligned already, by obs[{done.batch_key!r}] and with other settings. "
+                    "Read the files again to align them in another way."
+                )
+            return skip(adata, "The batches are aligned already.", copy)
+        if len(names) == 1:
+            return skip(adata, f"obs[{batch_key!r}] names only one batch.", copy)
+        if len(features.names) > MAX_MARKERS:
+            raise ValueError(
+                f"{len(features.names):,} markers are more than the limit of {MAX_MARKERS}. Choose some with "
+                "markers=. For RNA, integrate the principal components instead, for example with Harmony."
+            )
+        if target is not None and str(target) not in names:
+            raise KeyError(f"obs[{batch_key!r}] has no batch {target!r}. {suggest(str(target), names)}")
+        goal = None if target is None else names.index(str(target))
+
+        if anchors is None:
+            alignment, linked = _by_like_cells(features.values, names, rows, conditions, protected, goal)
+        else:
+            chosen = np.zeros(adata.n_obs, bool)
+            chosen[select_cells(adata, anchors, features.values, None, "set of anchors")] = True
+            alignment, linked = (
+                _by_anchors(features.values, names, [own[chosen[own]] for own in rows], goal),
+                True,
+            )
+        step = AlignedBatches(batch_key, names, features.names, alignment, protected, linked)
+
+        measured = own_values(adata)
+        values = measured.copy()
+        step.apply(values, list(adata.var_names), rows)
+        adata, slots = commit(adata, "align", step.to_uns(), values, copy)
+        adata.layers[keys.UNALIGNED] = measured
+        written += [*slots, f"layers[{keys.UNALIGNED!r}]"]
+    return adata if copy else None
+
+
+def _read_batches(adata: AnnData, key: str) -> pd.Categorical:
+    labels = read_stages(adata, key)
+    if n_missing := int(labels.isna().sum()):
+        raise ValueError(f"{n_missing:,} cells have no batch in obs[{key!r}]. Label or drop them.")
+    if len(labels.categories) > MAX_BATCHES:
+        raise ValueError(
+            f"obs[{key!r}] has {len(labels.categories):,} values, and the limit is {MAX_BATCHES}. "
+            "Name a column of batches."
+        )
+    return labels
+
+
+def _read_conditions(adata: AnnData, protected: list[str]) -> Ints:
+    """Give each combination of labels a number. Having no label is a condition too."""
+    conditions = np.zeros(adata.n_obs, np.intp)
+    for key in protected:
+        labels = read_stages(adata, key)
+        conditions = pd.factorize(conditions * (len(labels.categories) + 1) + labels.codes + 1, sort=True)[0]
+        if conditions.max() >= MAX_CONDITIONS:
+            raise ValueError(
+                f"protect={protected} makes more than {MAX_CONDITIONS} conditions. Name columns of a few "
+                "labels each, such as the diagnosis, or cut a column of numbers into classes."
+            )
+    return conditions
+
+
+def _by_anchors(values: Floats, names: list[str], rows: list[Ints], goal: int | None) -> Alignment:
+    _require_cells(names, rows, "anchor cells", "Leave out anchors= to match like cells, or drop that batch.")
+    return Alignment.by_anchors(Batch.draw(values, rows, np.zeros(len(values), np.intp)), goal)
+
+
+def _by_like_cells(
+    values: Floats,
+    names: list[str],
+    rows: list[Ints],
+    conditions: Ints,
+    protected: list[str],
+    goal: int | None,
+) -> tuple[Alignment, bool]:
+    """Fit the alignment, and tell whether shared conditions link all the batches."""
+    _require_cells(names, rows, "cells", "Join it to a batch that was stained with it, or drop it.")
+    batches = Batch.draw(values, rows, conditions)
+    groups = linked_groups(batches)
+    if len(groups) == len(batches):
+        raise ValueError(
+            f"No two batches share a condition of {protected}, so their staining cannot be told from the "
+            "condition. Pass anchors= if a control was run in each. To order the cells together at the cost "
+            "of that difference, leave out protect=."
+        )
+    alignment, support = Alignment.by_like_cells(batches, groups, goal)
+    if unlike := [name for name, own in zip(names, support, strict=True) if own < LEAST_SUPPORT]:
+        raise ValueError(
+            f"The cells of {unlike[:5]} have too few like cells in the other batches to compare their "
+            "staining. If batches hold different populations or times, name that column in protect=, "
+            "or pass anchors=."
+        )
+    if len(groups) > 1:
+        logger.warning(
+            "The batches fall into %d sets that share no condition of %s, such as %s and %s. Each set was "
+            "aligned within itself, and any difference in staining between the sets stays.",
+            *(len(groups), protected, names[groups[0][0]], names[groups[1][0]]),
+        )
+    return alignment, len(groups) == 1
+
+
+def _require_cells(names: list[str], rows: list[Ints], what: str, cure: str) -> None:
+    for name, own in zip(names, rows, strict=True):
+        if len(own) < MIN_CELLS:
+            raise ValueError(f"Batch {name!r} has {len(own)} {what}, and aligning takes {MIN_CELLS}. {cure}")
