@@ -8,6 +8,7 @@ from scipy.sparse.csgraph import connected_components
 
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.cohort.staining import N_POPULATIONS, Populations, sampled
+from timeflow.core.outliers import clip_outliers
 from timeflow.core.partition import Partition
 from timeflow.core.quantile_maps import Curves
 
@@ -30,7 +31,7 @@ class Batch:
         """Sample the `rows` of each batch. Many batches give fewer cells each."""
         most = int(np.clip(_CELLS_IN_ALL // len(rows), _LEAST_CELLS_PER_BATCH, _CELLS_PER_BATCH))
         chosen = [own[sampled(values[own], most)] for own in rows]
-        return [Batch(values[own], strata[own]) for own in chosen]
+        return [Batch(clip_outliers(values[own]), strata[own]) for own in chosen]
 
 
 def linked_groups(batches: list[Batch]) -> list[list[int]]:

@@ -1,8 +1,9 @@
 """Find samples whose cells lie apart only because their staining differs.
 
 Such samples are parallel copies: they share few neighbours, and a curve for each marker makes them coincide.
-Curves can carry any plain cloud of cells on to any other, as with sorted populations, so this counts only if
-the shared shape has structure. Nor does it count if the move runs along that shape, as in a course of time.
+Curves can carry any plain cloud of cells on to any other, as with sorted populations, so more is asked: either
+the shared shape has structure, which shuffling each marker destroys, or it is long, many markers have moved,
+and the match is all but perfect. A move along the shape never counts, since a course of time makes one.
 """
 
 from dataclasses import dataclass
@@ -12,13 +13,18 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import pdist, squareform
 
 from timeflow.core.arrays import Floats, Ints
+from timeflow.core.batches.matching import LEAST_SUPPORT
 from timeflow.core.cohort.staining import MIN_CELLS, Populations, sampled
 from timeflow.core.graph.index import Index
+from timeflow.core.outliers import clip_outliers
 
 # These are levels of `mixing`.
 SPLIT = 0.1
 """Below about half of this, paths keep to one sample, which becomes a lineage of its own."""
-_APART, _TOGETHER = 0.45, 0.6
+_APART, _TOGETHER, _ALIKE = 0.45, 0.6, 0.9
+
+_ELONGATED = 1.6  # The longest axis of a cloud of cells over its median one.
+_MARKERS_OF_A_GATE = 3  # Neighbouring gates differ in no more markers than this, by the participation ratio.
 
 _CELLS_IN_ALL, _CELLS_PER_GROUP = 6_000, 1_000
 _NEIGHBORS = 10
@@ -27,7 +33,7 @@ _FEWEST_IN_SAMPLE, _MOST_SAMPLES, _MOST_PAIRS = 50, 200, 6
 
 @dataclass(frozen=True)
 class ParallelCopies:
-    """Two groups of samples, their :func:`mixing`, and by how much the second is brighter in each feature."""
+    """A group of samples and a smaller one, their :func:`mixing`, and the second's shift in each feature."""
 
     first: Ints
     second: Ints
@@ -47,29 +53,44 @@ def find_parallel_copies(values: Floats, rows: list[Ints]) -> ParallelCopies | N
     groups = [group for group in _mixed_groups(draws) if sizes[samples[group]].sum() >= MIN_CELLS]
     if len(groups) < 2:
         return None
+    groups.sort(key=lambda group: -sizes[samples[group]].sum())
     pools = [_draw(np.concatenate([draws[i] for i in group])) for group in groups]
     nearest = np.argsort(pdist([pool.mean(axis=0) for pool in pools]))[:_MOST_PAIRS]
     found = []
     for one, other in np.transpose(np.triu_indices(len(groups), 1))[nearest]:
         before = mixing(pools[one], pools[other])
-        if before < _APART and (shift := _staining_between(pools[one], pools[other])) is not None:
+        if before < _APART and (shift := _staining(pools[one], pools[other], before)) is not None:
             found.append(ParallelCopies(samples[groups[one]], samples[groups[other]], before, shift))
     return min(found, key=lambda copies: copies.mixing, default=None)
 
 
-def _staining_between(one: Floats, other: Floats) -> Floats | None:
+def _staining(one: Floats, other: Floats, before: float) -> Floats | None:
     """Give the mean shift of `other`, if staining explains how it differs from `one`."""
-    unstructured = np.random.default_rng(0).permuted(one, axis=0)
-    if mixing(one, unstructured) > _APART:
-        return None
-    moved = Populations.of(one).match(other).apply(other)
-    shift = (other - moved).mean(axis=0)
     _, lengths, axes = np.linalg.svd((one - one.mean(axis=0)) / np.sqrt(len(one)), full_matrices=False)
-    return shift if abs(shift @ axes[0]) < lengths[0] and mixing(one, moved) > _TOGETHER else None
+    structured = mixing(one, np.random.default_rng(0).permuted(one, axis=0)) < _APART
+    if not structured and (before >= SPLIT or lengths[0] < _ELONGATED * np.median(lengths)):
+        return None
+    reference = Populations.of(one)
+    curves = reference.fit(other)
+    moved = curves.apply(other)
+    shift = (other - moved).mean(axis=0, dtype=float)
+    lengthwise = abs(shift @ axes[0]) > max(lengths[0], np.linalg.norm(shift) / np.sqrt(2))
+    if lengthwise or reference.support(other, curves) < LEAST_SUPPORT:
+        return None
+    if not structured and _could_be_gates(shift, np.concatenate([one, other])):
+        return None
+    return shift if mixing(one, moved) > (_TOGETHER if structured else _ALIKE) else None
+
+
+def _could_be_gates(shift: Floats, cells: Floats) -> bool:
+    """Tell whether only a few markers differ, or one is negative in one set and positive in the other."""
+    n_shifted = np.sum(shift**2) ** 2 / max(np.sum(shift**4), 1e-300)
+    widest = np.ptp(np.quantile(cells, [0.01, 0.99], axis=0), axis=0).max()
+    return bool(n_shifted <= _MARKERS_OF_A_GATE or np.abs(shift).max() > widest / 2)
 
 
 def _draw(cells: Floats) -> Floats:
-    return cells[sampled(cells, _CELLS_PER_GROUP)]
+    return clip_outliers(cells[sampled(cells, _CELLS_PER_GROUP)])
 
 
 def mixing(one: Floats, other: Floats) -> float:

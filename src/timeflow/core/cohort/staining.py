@@ -17,6 +17,7 @@ from typing import Self
 import numpy as np
 
 from timeflow.core.arrays import Floats, Ints
+from timeflow.core.outliers import clip_outliers
 from timeflow.core.partition import N_KNOTS, Partition
 from timeflow.core.quantile_maps import Curves, Quantiles, SortedCells
 from timeflow.core.rows import row_hashes
@@ -75,7 +76,7 @@ class Populations:
         """Describe the reference's `cells`, in at `most` so many populations."""
         rows = sampled(cells, _REFERENCE_CELLS)
         cells, strata = (
-            cells[rows].astype(np.float32),
+            clip_outliers(cells[rows].astype(np.float32)),
             np.zeros_like(rows) if strata is None else strata[rows],
         )
         affordable = len(cells) // (CELLS_PER_POPULATION * len(np.unique(strata)))
@@ -86,7 +87,7 @@ class Populations:
 
     def match(self, cells: Floats) -> Staining:
         """Estimate a sample's staining. With too few like cells, the shift is NaN and nothing moves."""
-        cells = cells[sampled(cells, _SAMPLE_CELLS)].astype(np.float32)
+        cells = clip_outliers(cells[sampled(cells, _SAMPLE_CELLS)].astype(np.float32))
         enough = min(len(cells), self.quantiles.counts.sum()) >= MIN_CELLS
         if not enough or self.support(cells, curves := self.fit(cells)) < _LEAST_SUPPORT:
             unmoved = np.outer([1, 0, np.nan], np.ones(cells.shape[1]))
