@@ -87,11 +87,12 @@ def test_real_gates_and_conditions_pass(data_dir, folder, caplog):
     assert "tf.pp.align" not in caplog.text
 
 
-def test_real_stages_pass_as_samples(data_dir):
-    for path in sorted((data_dir / "ordering").iterdir()):
-        adata = anndata.read_h5ad(path)
-        adata.obs["sample"] = adata.obs["stage"]
-        check(adata)
+@pytest.mark.parametrize("task", ["marrow_mono", "mouse_b", "hesc_flow", "myeloid_rna", "semrau_rna"])
+def test_real_stages_and_times_pass_as_samples(data_dir, task, caplog):
+    adata = anndata.read_h5ad(data_dir / "ordering" / f"{task}.h5ad")
+    adata.obs["sample"] = adata.obs["stage"]
+    check(adata)
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("wide", [["C"], ["C", "F"]])

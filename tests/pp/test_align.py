@@ -179,7 +179,8 @@ def test_a_shifted_line_becomes_one_lineage():
 
 @pytest.mark.parametrize("lacking", [None, "Monocyte"])
 def test_pseudotime_cannot_tell_the_halves_of_real_marrow(data_dir, lacking):
-    markers = ["CD45", "CD45RA", "CD19", "CD11b", "CD4", "CD8", "CD34", "CD20", "CD33", "CD123", "CD38", "CD90", "110_114-CD3"]
+    markers = ["CD45", "CD45RA", "CD19", "CD11b", "CD4", "CD8", "CD34", "CD20", "CD33", "CD123", "CD38"]
+    markers += ["CD90", "110_114-CD3"]
     files = [path for path in (data_dir / "marrow_fcs").iterdir() if not path.stem.endswith(" T")]
     adata = tf.read(sorted(files), markers=markers)[::3].copy()
     adata.obs["batch"] = second = np.arange(adata.n_obs) % 2 == 1
@@ -229,3 +230,17 @@ def test_a_real_infection_survives_batches_that_it_partly_coincides_with(data_di
     effects["found"] = adata.to_df().groupby(adata.obs["infected"]).mean().diff().iloc[1]
     table = pd.DataFrame(effects).loc[["PECy7.CD80", "BV711.SCA.1"]]
     np.testing.assert_allclose(table["found"], table["true"], rtol=0.1)
+
+
+def test_new_cells_may_have_had_their_own_alignment():
+    source = tf.pp.scale(tf.pp.align(two_batches(), copy=True), copy=True)
+    new = tf.pp.align(joined({"c": marrow(2), "d": stained(marrow(3), 1)}), copy=True)
+    only_scaled = tf.pp.replay(anndata.AnnData(new.X, var=new.var), source)
+    np.testing.assert_array_equal(tf.pp.replay(new, source).X, only_scaled.X)
+    assert tf.pp.replay(new, tf.pp.scale(marrow(0), copy=True)).uns["timeflow_pp"]["order"] == [
+        "align",
+        "scale",
+    ]
+    only_scaled.obs["batch"] = "a"
+    with pytest.raises(ValueError, match="scaled without the source's alignment"):
+        tf.pp.replay(only_scaled, source)

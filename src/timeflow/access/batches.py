@@ -1,6 +1,6 @@
 """Read batches, and the record of their alignment."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,8 +10,8 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.columns import read_stages
-from timeflow.access.files import read_steps
 from timeflow.access.inputs import dense, expression
+from timeflow.access.steps import steps_done
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.batches.alignment import Alignment
 
@@ -22,8 +22,8 @@ _CELLS_SHOWN = 20_000
 class AlignedBatches:
     """What ``pp.align`` fitted: an `alignment` of the `markers`, for the `batches` in ``obs[batch_key]``.
 
-    `anchored` says whether anchors were used. `protected` names the columns whose levels were kept apart, and
-    `linked` says whether all batches could still be matched with each other.
+    `protected` names the columns whose conditions were kept apart, and `linked` says whether all batches
+    could still be matched with each other.
     """
 
     batch_key: str
@@ -46,7 +46,7 @@ class AlignedBatches:
             "markers": self.markers,
             "protected": self.protected,
             "linked": self.linked,
-            "alignment": self.alignment.to_arrays(),
+            **self.alignment.to_arrays(),
         }
 
     @classmethod
@@ -55,7 +55,7 @@ class AlignedBatches:
         batches, markers, protected = (
             list(map(str, stored[key])) for key in ("batches", "markers", "protected")
         )
-        alignment = Alignment.from_arrays(stored["alignment"])
+        alignment = Alignment.from_arrays(stored)
         return cls(str(stored["batch_key"]), batches, markers, alignment, protected, bool(stored["linked"]))
 
     def rows(self, adata: AnnData) -> list[Ints]:
@@ -63,18 +63,6 @@ class AlignedBatches:
         if self.batch_key not in adata.obs:
             return [np.empty(0, np.intp) for _ in self.batches]
         return rows_of(read_stages(adata, self.batch_key).set_categories(self.batches))
-
-    def apply(self, values: Floats, names: Sequence[str], rows: list[Ints]) -> None:
-        """Align the `rows` of each batch in place, in those of the columns `names` that were fitted."""
-        fitted = pd.Index(self.markers).get_indexer(names)
-        # In the order of the fit, so that the order of the columns cannot change a result.
-        columns = np.flatnonzero(fitted >= 0)[np.argsort(fitted[fitted >= 0])]
-        alignment = self.alignment.of_markers(fitted[columns])
-        whole = np.array_equal(columns, np.arange(values.shape[1]))
-        for batch, own in enumerate(rows):
-            if len(own) and len(columns):
-                place = own if whole else np.ix_(own, columns)
-                values[place] = alignment.apply(values[place], batch)
 
 
 @dataclass(frozen=True)
@@ -104,7 +92,7 @@ def rows_of(labels: pd.Categorical) -> list[Ints]:
 
 def read_alignment(adata: AnnData) -> AlignedBatches | None:
     """Read what ``pp.align`` did to these cells, if anything."""
-    steps = read_steps(adata.uns.get(keys.PREPROCESSING))
+    steps = steps_done(adata)
     return AlignedBatches.from_uns(steps["align"]) if "align" in steps else None
 
 
@@ -115,7 +103,8 @@ def before_and_after(adata: AnnData) -> BeforeAndAfter | None:
         return None
     markers = [name for name in aligned.markers if name in adata.var_names]
     measured, columns = expression(adata, keys.UNALIGNED), adata.var_names.get_indexer(markers)
-    alignment = aligned.alignment.of_markers(pd.Index(aligned.markers).get_indexer(markers))
+    present = pd.Index(aligned.markers).get_indexer(markers)
+    alignment = Alignment.from_arrays(aligned.alignment.to_arrays(), present)
     before, after = {}, {}
     for batch, (name, rows) in enumerate(zip(aligned.batches, aligned.rows(adata), strict=True)):
         if len(rows) and markers:

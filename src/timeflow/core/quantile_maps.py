@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numba import njit
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.threads import over_rows
+from timeflow.core.threads import kernel, over_rows
 
 LEVELS = np.linspace(0.1, 0.9, 5)
 """The quantiles that describe a group. Those further out would need more cells than rare groups have."""
@@ -39,7 +38,7 @@ class Curves:
         return moved
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _move(
     start: int,
     stop: int,
@@ -99,7 +98,7 @@ class SortedCells:
         return Quantiles(grouped[:, below] + within % 1 * (grouped[:, above] - grouped[:, below]), counts)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _by_group(values: Floats, order: Ints, groups: Ints, starts: Ints) -> Floats:
     grouped = np.empty_like(values)
     for feature in range(len(values)):

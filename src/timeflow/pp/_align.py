@@ -1,6 +1,7 @@
 """Remove differences in staining between batches."""
 
 from collections.abc import Iterable
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -9,14 +10,16 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.batches import AlignedBatches, read_alignment, rows_of
 from timeflow.access.columns import read_stages
-from timeflow.access.inputs import Source, read_features
+from timeflow.access.inputs import Features, Source, read_features
 from timeflow.access.markers import suggest
+from timeflow.access.scale import require_scale
 from timeflow.access.selection import Cells, select_cells
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.batches.alignment import Alignment
+from timeflow.core.batches.alignment import PER_MARKER, Alignment
 from timeflow.core.batches.matching import LEAST_SUPPORT, Batch, linked_groups
 from timeflow.core.cohort.staining import MIN_CELLS
-from timeflow.pp._steps import commit, own_values, skip
+from timeflow.cytometry.value_scale import TRANSFORMED
+from timeflow.pp._steps import Draft, Step, skip
 from timeflow.progress import logged, logger
 
 MAX_BATCHES = 500
@@ -74,48 +77,85 @@ def align(
     True
     """
     protected = [protect] if isinstance(protect, str) else list(protect or [])
-    with logged("align") as written:
-        features = read_features(adata, Source.of(None, None, markers))
-        labels = _read_batches(adata, batch_key)
-        conditions = _read_conditions(adata, protected)
-        names, rows = list(labels.categories), rows_of(labels)
-        if (done := read_alignment(adata)) is not None:
-            wanted = (batch_key, anchors is not None, protected)
-            if (done.batch_key, done.anchored, done.protected) != wanted:
-                raise ValueError(
-                    f"The cells are aligned already, by obs[{done.batch_key!r}] and with other settings. "
-                    "Read the files again to align them in another way."
-                )
-            return skip(adata, "The batches are aligned already.", copy)
-        if len(names) == 1:
-            return skip(adata, f"obs[{batch_key!r}] names only one batch.", copy)
+    features = read_features(adata, Source.of(None, None, markers))
+    batches = _read_batches(adata, batch_key)
+    if (done := read_alignment(adata)) is not None:
+        if (done.batch_key, done.anchored, done.protected) != (batch_key, anchors is not None, protected):
+            raise ValueError(
+                f"The cells are aligned already, by obs[{done.batch_key!r}] and with other settings. "
+                "Read the files again to align them in another way."
+            )
+        return skip(adata, "The batches are aligned already.", copy)
+    if len(batches.categories) == 1:
+        return skip(adata, f"obs[{batch_key!r}] names only one batch.", copy)
+    with logged("align"):
+        draft = Draft(adata)
+        step = Align.fit(draft, features, batches, batch_key, anchors, protected, target)
+        measured = draft.values.copy()
+        result = draft.apply(step).commit(copy)
+        (adata if result is None else result).layers[keys.UNALIGNED] = measured
+        return result
+
+
+class Align(Step):
+    """Correct the cells of each known batch. Those of other batches stay as they were measured."""
+
+    name, per_marker = "align", PER_MARKER
+
+    @classmethod
+    def fit(
+        cls,
+        draft: Draft,
+        features: Features,
+        batches: pd.Categorical,
+        batch_key: str,
+        anchors: Cells | None,
+        protected: list[str],
+        target: str | int | None,
+    ) -> Self:
+        """Find the corrections, from the `anchors` or else from like cells."""
         if len(features.names) > MAX_MARKERS:
             raise ValueError(
                 f"{len(features.names):,} markers are more than the limit of {MAX_MARKERS}. Choose some with "
                 "markers=. For RNA, integrate the principal components instead, for example with Harmony."
             )
+        names, rows = list(batches.categories), rows_of(batches)
         if target is not None and str(target) not in names:
             raise KeyError(f"obs[{batch_key!r}] has no batch {target!r}. {suggest(str(target), names)}")
         goal = None if target is None else names.index(str(target))
-
+        conditions = _read_conditions(draft.adata, protected)
         if anchors is None:
             alignment, linked = _by_like_cells(features.values, names, rows, conditions, protected, goal)
         else:
-            chosen = np.zeros(adata.n_obs, bool)
-            chosen[select_cells(adata, anchors, features.values, None, "set of anchors")] = True
-            alignment, linked = (
-                _by_anchors(features.values, names, [own[chosen[own]] for own in rows], goal),
-                True,
-            )
-        step = AlignedBatches(batch_key, names, features.names, alignment, protected, linked)
+            chosen = np.zeros(len(batches), bool)
+            chosen[select_cells(draft.adata, anchors, features.values, None, "set of anchors")] = True
+            anchor_rows = [own[chosen[own]] for own in rows]
+            alignment, linked = _by_anchors(features.values, names, anchor_rows, goal), True
+        fitted = AlignedBatches(batch_key, names, features.names, alignment, protected, linked)
+        return cls(fitted.to_uns() | {"after_scale": "scale" in draft.steps})
 
-        measured = own_values(adata)
-        values = measured.copy()
-        step.apply(values, list(adata.var_names), rows)
-        adata, slots = commit(adata, "align", step.to_uns(), values, copy)
-        adata.layers[keys.UNALIGNED] = measured
-        written += [*slots, f"layers[{keys.UNALIGNED!r}]"]
-    return adata if copy else None
+    @property
+    def effect(self) -> dict[str, Any]:
+        """An alignment belongs to its batches, so new cells may have had their own."""
+        return {}
+
+    def adapted(self, draft: Draft) -> Self | None:
+        fitted = AlignedBatches.from_uns(self.parameters) if self.parameters["markers"] else None
+        if fitted is None or not any(map(len, fitted.rows(draft.adata))):
+            return None
+        if "scale" in draft.steps and not self.parameters["after_scale"]:
+            raise ValueError("The new cells were scaled without the source's alignment. Read them again.")
+        if "transform" not in draft.steps and "scale" not in draft.steps:
+            require_scale(draft.adata, TRANSFORMED)
+        return self
+
+    def apply(self, draft: Draft) -> None:
+        fitted, values = AlignedBatches.from_uns(self.parameters), draft.values
+        columns = draft.columns(fitted.markers)
+        whole = np.array_equal(columns, np.arange(values.shape[1]))
+        for batch, rows in enumerate(fitted.rows(draft.adata)):
+            place = rows if whole else np.ix_(rows, columns)
+            values[place] = fitted.alignment.apply(values[place], batch)
 
 
 def _read_batches(adata: AnnData, key: str) -> pd.Categorical:

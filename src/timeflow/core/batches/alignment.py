@@ -12,6 +12,8 @@ from timeflow.core.batches.matching import Batch, match_batches
 from timeflow.core.partition import Partition
 from timeflow.core.quantile_maps import Curves
 
+PER_MARKER = ("source", "target", "low", "span", "centres", "moves")
+
 
 @dataclass(frozen=True)
 class Alignment:
@@ -52,39 +54,30 @@ class Alignment:
             self.by_population.apply(moved, batch)
         return moved
 
-    def of_markers(self, columns: Ints) -> Self:
-        """Keep some markers. Cells then find their populations by these alone."""
-        local = self.by_population
-        if local is not None:
-            whole = local.partition
-            partition = Partition(whole.low[columns], whole.span[columns], whole.centres[:, columns])
-            local = replace(local, partition=partition, moves=local.moves[:, :, columns])
-        return type(self)(self.source[:, columns], self.target[:, columns], local)
-
     def to_arrays(self) -> dict[str, Any]:
-        """Name the arrays that :meth:`from_arrays` reads."""
-        arrays = {"source": self.source, "target": self.target}
+        """Name the arrays. Those of :data:`PER_MARKER` have the markers first, so that some can be chosen."""
+        arrays = {"source": self.source.swapaxes(0, 1), "target": self.target.swapaxes(0, 1)}
         if (local := self.by_population) is None:
             return arrays
         return arrays | {
             "low": local.partition.low,
             "span": local.partition.span,
-            "centres": local.partition.centres,
+            "centres": local.partition.centres.T,
+            "moves": local.moves.swapaxes(0, 2),
             "populations": local.populations,
             "variance": local.variance,
-            "moves": local.moves,
         }
 
     @classmethod
-    def from_arrays(cls, stored: Mapping[str, Any]) -> Self:
-        """Read what :meth:`to_arrays` gave, also after its arrays have become lists."""
+    def from_arrays(cls, stored: Mapping[str, Any], markers: Ints | slice = slice(None)) -> Self:
+        """Read what :meth:`to_arrays` gave. With some `markers`, cells find their populations by those."""
+        own = {name: np.asarray(stored[name], np.float32)[markers] for name in PER_MARKER if name in stored}
         local = None
-        if "moves" in stored:
-            low, span, centres, moves = (
-                np.asarray(stored[name], np.float32) for name in ("low", "span", "centres", "moves")
-            )
-            populations = np.asarray(stored["populations"], np.intp)
+        if "moves" in own:
             local = PopulationMoves(
-                Partition(low, span, centres), populations, float(stored["variance"]), moves
+                Partition(own["low"], own["span"], own["centres"].T),
+                np.asarray(stored["populations"], np.intp),
+                float(stored["variance"]),
+                own["moves"].swapaxes(0, 2),
             )
-        return cls(np.asarray(stored["source"], float), np.asarray(stored["target"], float), local)
+        return cls(own["source"].swapaxes(0, 1), own["target"].swapaxes(0, 1), local)

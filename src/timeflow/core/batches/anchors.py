@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numba import njit
 from scipy.cluster.hierarchy import fcluster, linkage
 
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.cohort.staining import CELLS_PER_POPULATION, N_POPULATIONS, floors, garrote, sampled
 from timeflow.core.partition import N_KNOTS, Partition
 from timeflow.core.quantile_maps import Quantiles, SortedCells
-from timeflow.core.threads import in_threads
+from timeflow.core.threads import in_threads, kernel
 
 _MOST_POPULATIONS = 10  # The small ones of the matching are merged to CytoNorm's usual number.
 _POOL_CELLS = 40_000
@@ -92,7 +91,7 @@ def _moves(own: Quantiles, wanted: Quantiles, knots: Floats) -> Floats:
     return moves
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _blend(
     cells: Floats, closeness: Floats, populations: Ints, low: Floats, per_unit: Floats, moves: Floats
 ) -> None:

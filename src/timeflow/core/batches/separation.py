@@ -1,9 +1,9 @@
 """Find samples whose cells lie apart only because their staining differs.
 
 Such samples are parallel copies: they share few neighbours, and a curve for each marker makes them coincide.
-Curves can carry any plain cloud of cells on to any other, as with sorted populations, so more is asked: either
-the shared shape has structure, which shuffling each marker destroys, or it is long, many markers have moved,
-and the match is all but perfect. A move along the shape never counts, since a course of time makes one.
+Curves can carry any plain cloud of cells on to any other, as with sorted populations, so more is asked.
+Either the shared shape has structure, which shuffling each marker destroys, or it is long, many markers have
+moved, and the match is all but perfect. A move along the shape never counts: a course of time makes one.
 """
 
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ _MARKERS_OF_A_GATE = 3  # Neighbouring gates differ in no more markers than this
 
 _CELLS_IN_ALL, _CELLS_PER_GROUP = 6_000, 1_000
 _NEIGHBORS = 10
-_FEWEST_IN_SAMPLE, _MOST_SAMPLES, _MOST_PAIRS = 50, 200, 6
+_FEWEST_IN_SAMPLE, _MOST_SAMPLES, _MOST_PAIRS = 50, 200, 4
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _staining(one: Floats, other: Floats, before: float) -> Floats | None:
 
 def _could_be_gates(shift: Floats, cells: Floats) -> bool:
     """Tell whether only a few markers differ, or one is negative in one set and positive in the other."""
-    n_shifted = np.sum(shift**2) ** 2 / max(np.sum(shift**4), 1e-300)
+    n_shifted = np.sum(shift**2) ** 2 / max(float(np.sum(shift**4)), 1e-300)
     widest = np.ptp(np.quantile(cells, [0.01, 0.99], axis=0), axis=0).max()
     return bool(n_shifted <= _MARKERS_OF_A_GATE or np.abs(shift).max() > widest / 2)
 
