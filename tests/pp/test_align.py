@@ -133,8 +133,9 @@ def test_a_reference_of_aligned_cells_places_known_and_new_batches(tmp_path):
 def test_nothing_happens_twice_or_to_one_batch(caplog):
     adata = tf.pp.align(two_batches(), copy=True)
     np.testing.assert_array_equal(tf.pp.align(adata, copy=True).X, adata.X)
-    with pytest.raises(ValueError, match="aligned already"):
-        tf.pp.align(adata, protect="lineage")
+    for other in ({"protect": "lineage"}, {"target": "a"}, {"markers": "CD34"}):
+        with pytest.raises(ValueError, match="aligned already"):
+            tf.pp.align(adata, **other)
     single = marrow(0, batch=1)
     assert not tf.pp.align(single, copy=True).uns.get("timeflow_pp")
     assert "only one batch" in caplog.text
@@ -158,6 +159,15 @@ def test_bad_input_is_refused_and_changes_nothing(options, message):
         tf.pp.align(adata, **options)
     np.testing.assert_array_equal(adata.X, two_batches().X)
     assert UNALIGNED not in adata.layers
+
+
+def test_a_marker_that_one_batch_lacks_is_refused_and_one_that_all_lack_stays():
+    adata = two_batches()
+    adata.X[2_000:, 0] = 0
+    with pytest.raises(ValueError, match="'CD34' is the same in all cells of batch 'b'"):
+        tf.pp.align(adata)
+    adata.X[:, 0] = 0
+    assert not tf.pp.align(adata, copy=True).X[:, 0].any()
 
 
 def test_different_populations_are_not_moved_on_to_each_other():

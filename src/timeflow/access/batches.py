@@ -32,6 +32,7 @@ class AlignedBatches:
     alignment: Alignment
     protected: list[str]
     linked: bool
+    goal: str  # The batch that stayed as it was, or "" if all went to their average.
 
     @property
     def anchored(self) -> bool:
@@ -46,6 +47,7 @@ class AlignedBatches:
             "markers": self.markers,
             "protected": self.protected,
             "linked": self.linked,
+            "goal": self.goal,
             **self.alignment.to_arrays(),
         }
 
@@ -56,7 +58,8 @@ class AlignedBatches:
             list(map(str, stored[key])) for key in ("batches", "markers", "protected")
         )
         alignment = Alignment.from_arrays(stored)
-        return cls(str(stored["batch_key"]), batches, markers, alignment, protected, bool(stored["linked"]))
+        batch_key, linked, goal = str(stored["batch_key"]), bool(stored["linked"]), str(stored["goal"])
+        return cls(batch_key, batches, markers, alignment, protected, linked, goal)
 
     def rows(self, adata: AnnData) -> list[Ints]:
         """Find the cells of each of these batches. Cells of other batches, or of none, are left out."""

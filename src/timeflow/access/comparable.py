@@ -73,7 +73,10 @@ def _require_like_staining(markers: Features, key: str, samples: pd.Categorical)
         f"In obs[{key!r}], the cells of {second} are like those of {first}, but shifted, most of all in "
         f"{_listed(shifted)}, as if they were stained differently."
     )
-    cure = f"tf.pp.align(adata, batch_key={key!r}) removes such a shift (--batch-key on the command line)."
+    cure = (
+        f"tf.pp.align(adata, batch_key={key!r}) removes such a shift (--batch-key on the command line). "
+        "Name the column of batches if there is one, and the conditions to keep in protect=."
+    )
     if copies.mixing >= SPLIT:
         logger.warning("%s %s", finding, cure)
         return

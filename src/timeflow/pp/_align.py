@@ -14,7 +14,7 @@ from timeflow.access.inputs import Features, Source, read_features
 from timeflow.access.markers import suggest
 from timeflow.access.scale import require_scale
 from timeflow.access.selection import Cells, select_cells
-from timeflow.core.arrays import Floats, Ints
+from timeflow.core.arrays import Ints
 from timeflow.core.batches.alignment import PER_MARKER, Alignment
 from timeflow.core.batches.matching import LEAST_SUPPORT, Batch, linked_groups
 from timeflow.core.cohort.staining import MIN_CELLS
@@ -77,10 +77,13 @@ def align(
     True
     """
     protected = [protect] if isinstance(protect, str) else list(protect or [])
+    goal = "" if target is None else str(target)
     features = read_features(adata, Source.of(None, None, markers))
     batches = _read_batches(adata, batch_key)
     if (done := read_alignment(adata)) is not None:
-        if (done.batch_key, done.anchored, done.protected) != (batch_key, anchors is not None, protected):
+        same_markers = markers is None or set(features.names) == set(done.markers)
+        settings = (done.batch_key, done.anchored, done.protected, done.goal)
+        if not same_markers or settings != (batch_key, anchors is not None, protected, goal):
             raise ValueError(
                 f"The cells are aligned already, by obs[{done.batch_key!r}] and with other settings. "
                 "Read the files again to align them in another way."
@@ -90,7 +93,7 @@ def align(
         return skip(adata, f"obs[{batch_key!r}] names only one batch.", copy)
     with logged("align"):
         draft = Draft(adata)
-        step = Align.fit(draft, features, batches, batch_key, anchors, protected, target)
+        step = Align.fit(draft, features, batches, batch_key, anchors, protected, goal)
         measured = draft.values.copy()
         result = draft.apply(step).commit(copy)
         (adata if result is None else result).layers[keys.UNALIGNED] = measured
@@ -111,7 +114,7 @@ class Align(Step):
         batch_key: str,
         anchors: Cells | None,
         protected: list[str],
-        target: str | int | None,
+        target: str,
     ) -> Self:
         """Find the corrections, from the `anchors` or else from like cells."""
         if len(features.names) > MAX_MARKERS:
@@ -120,18 +123,18 @@ class Align(Step):
                 "markers=. For RNA, integrate the principal components instead, for example with Harmony."
             )
         names, rows = list(batches.categories), rows_of(batches)
-        if target is not None and str(target) not in names:
-            raise KeyError(f"obs[{batch_key!r}] has no batch {target!r}. {suggest(str(target), names)}")
-        goal = None if target is None else names.index(str(target))
+        if target and target not in names:
+            raise KeyError(f"obs[{batch_key!r}] has no batch {target!r}. {suggest(target, names)}")
+        goal = names.index(target) if target else None
         conditions = _read_conditions(draft.adata, protected)
         if anchors is None:
-            alignment, linked = _by_like_cells(features.values, names, rows, conditions, protected, goal)
+            alignment, linked = _by_like_cells(features, names, rows, conditions, protected, goal)
         else:
             chosen = np.zeros(len(batches), bool)
             chosen[select_cells(draft.adata, anchors, features.values, None, "set of anchors")] = True
             anchor_rows = [own[chosen[own]] for own in rows]
-            alignment, linked = _by_anchors(features.values, names, anchor_rows, goal), True
-        fitted = AlignedBatches(batch_key, names, features.names, alignment, protected, linked)
+            alignment, linked = _by_anchors(features, names, anchor_rows, goal), True
+        fitted = AlignedBatches(batch_key, names, features.names, alignment, protected, linked, target)
         return cls(fitted.to_uns() | {"after_scale": "scale" in draft.steps})
 
     @property
@@ -184,13 +187,13 @@ def _read_conditions(adata: AnnData, protected: list[str]) -> Ints:
     return conditions
 
 
-def _by_anchors(values: Floats, names: list[str], rows: list[Ints], goal: int | None) -> Alignment:
+def _by_anchors(features: Features, names: list[str], rows: list[Ints], goal: int | None) -> Alignment:
     _require_cells(names, rows, "anchor cells", "Leave out anchors= to match like cells, or drop that batch.")
-    return Alignment.by_anchors(Batch.draw(values, rows, np.zeros(len(values), np.intp)), goal)
+    return Alignment.by_anchors(_draw(features, names, rows, np.zeros(len(features.values), np.intp)), goal)
 
 
 def _by_like_cells(
-    values: Floats,
+    features: Features,
     names: list[str],
     rows: list[Ints],
     conditions: Ints,
@@ -199,7 +202,7 @@ def _by_like_cells(
 ) -> tuple[Alignment, bool]:
     """Fit the alignment, and tell whether shared conditions link all the batches."""
     _require_cells(names, rows, "cells", "Join it to a batch that was stained with it, or drop it.")
-    batches = Batch.draw(values, rows, conditions)
+    batches = _draw(features, names, rows, conditions)
     groups = linked_groups(batches)
     if len(groups) == len(batches):
         raise ValueError(
@@ -221,6 +224,22 @@ def _by_like_cells(
             *(len(groups), protected, names[groups[0][0]], names[groups[1][0]]),
         )
     return alignment, len(groups) == 1
+
+
+def _draw(features: Features, names: list[str], rows: list[Ints], conditions: Ints) -> list[Batch]:
+    """Sample the batches. A marker that one of them lacks would pull the others to its constant."""
+    batches = Batch.draw(features.values, rows, conditions)
+    constant = np.array([np.ptp(batch.cells, axis=0) == 0 for batch in batches])
+    common = np.array(
+        [np.ptp(np.quantile(b.cells[:MIN_CELLS], [0.1, 0.9], axis=0), axis=0) > 0 for b in batches]
+    )
+    if len(lacking := np.argwhere(constant & common.any(axis=0))):
+        batch, marker = lacking[0]
+        raise ValueError(
+            f"{features.names[marker]!r} is the same in all cells of batch {names[batch]!r}, as if it was not "
+            "measured there. Drop it, or name the other markers in markers=."
+        )
+    return batches
 
 
 def _require_cells(names: list[str], rows: list[Ints], what: str, cure: str) -> None:
