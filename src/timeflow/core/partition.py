@@ -6,10 +6,10 @@ from typing import Self
 import numpy as np
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.graph.index import group_means
+from timeflow.core.graph.index import kmeans
 
 N_KNOTS = 16
-_KMEANS_CELLS, _KMEANS_ROUNDS = 8_000, 8
+_KMEANS_CELLS = 8_000
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,7 @@ class Partition:
         low, high = np.quantile(cells, [0.001, 0.999], axis=0).astype(np.float32)
         span = np.where(high > low, high - low, np.float32(1))
         points = ((cells[:_KMEANS_CELLS] - low) / span).clip(0, 1)
-        centres = _spread_seeds(points, n_centres)
-        for _ in range(_KMEANS_ROUNDS):
-            nearest = (points @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1)
-            centres = group_means(np.unique(nearest, return_inverse=True)[1], points)
-        return cls(low, span, centres)
+        return cls(low, span, kmeans(points, _spread_seeds(points, n_centres)))
 
     @property
     def knots(self) -> Floats:

@@ -236,8 +236,8 @@ def _draw(features: Features, names: list[str], rows: list[Ints], conditions: In
     if len(lacking := np.argwhere(constant & common.any(axis=0))):
         batch, marker = lacking[0]
         raise ValueError(
-            f"{features.names[marker]!r} is the same in all cells of batch {names[batch]!r}, as if it was not "
-            "measured there. Drop it, or name the other markers in markers=."
+            f"{features.names[marker]!r} is the same in all cells of batch {names[batch]!r}, as if it was "
+            "not measured there. Drop it, or name the other markers in markers=."
         )
     return batches
 

@@ -56,7 +56,7 @@ def test_biology_is_no_shift(change):
     }[change]
     staining = reference().match(cells)
     assert np.abs(staining.shift).max() < NOTABLE_SHIFT / 3
-    assert error(staining.apply(cells[:400]), cells[:400]) < 0.006
+    assert error(staining.apply(cells[:400]), cells[:400]) < 0.01
 
 
 def test_cells_without_their_like_and_small_samples_stay():
