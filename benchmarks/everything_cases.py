@@ -42,6 +42,7 @@ CASES = {
     "io.write_table": lambda ordered, out: tf.io.write_table(ordered.obs, out / "cells.csv"),
     "pp.compensate": lambda raw: tf.pp.compensate(raw),
     "pp.transform": lambda raw: tf.pp.transform(raw),
+    "pp.align": lambda cells: tf.pp.align(cells, "condition"),
     "pp.scale": lambda cells: tf.pp.scale(cells),
     "pp.replay": lambda raw, preprocessed: tf.pp.replay(raw, preprocessed),
     "pp.cell_sizes": lambda course: tf.pp.cell_sizes(course, "hour"),
@@ -83,6 +84,7 @@ CASES = {
     "pl.paths": lambda ordered: drawn("paths", ordered),
     "pl.density": lambda ordered: drawn("density", ordered),
     "pl.stages": lambda ordered: drawn("stages", ordered, **stages(ordered)),
+    "pl.batches": lambda aligned: drawn("batches", aligned),
     "pl.distribution": lambda ordered: drawn("distribution", ordered, color="stage"),
     "pl.methods": lambda ordered: drawn(
         "methods", ordered, ["timeflow_pseudotime", "true_time"], **stages(ordered)

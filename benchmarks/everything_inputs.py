@@ -84,6 +84,9 @@ class Inputs:
         adata.uns["iroot"] = adata.obs["true_time"].argmin()
         return adata
 
+    def aligned(self, _):
+        return tf.pp.align(self["cells"], "condition", copy=True)
+
     def ordered(self, _):
         adata = tf.tl.pseudotime(self["cells"], copy=True)
         tf.tl.lineages(adata)

@@ -18,6 +18,8 @@ MARKER = "marker"  # var
 FILES = "timeflow_files"  # uns
 UNRECORDED = "timeflow_files_unrecorded"  # uns: the cells never had that record, and did not lose it
 PREPROCESSING = "timeflow_pp"  # uns
+UNALIGNED = "timeflow_unaligned"  # layers
+BATCH = "batch"  # obs, as anndata and scanpy name it
 CELL_SIZE = "cell_size"  # obs
 SUMMARY = "timeflow_summary"  # obsm and uns, where each row stands for a sample
 

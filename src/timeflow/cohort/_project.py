@@ -114,12 +114,13 @@ def place(
     found, stainings, coordinates = [], [], query.coordinates
     for name, rows in zip(samples.categories, np.split(order, np.cumsum(sizes)[:-1]), strict=True):
         cells = coordinates[rows]
-        staining = reference.staining_matcher.measure(cells)
+        staining = reference.staining_matcher.match(cells)
         if align:
-            cells = (cells * staining.gain + staining.offset).astype(np.float32)
+            cells = staining.apply(cells)
             query.values[rows, : query.n_features] = cells
         found.append(reference.atlas.locate(cells))
-        stainings.append(pd.DataFrame({"sample": name, "marker": reference.markers, **vars(staining)}))
+        line = {"gain": staining.gain, "offset": staining.offset, "shift": staining.shift}
+        stainings.append(pd.DataFrame({"sample": name, "marker": reference.markers, **line}))
     back = np.argsort(order, kind="stable")
     neighbors, novelty = (np.concatenate(parts)[back] for parts in zip(*found, strict=True))
 

@@ -13,7 +13,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.cohort._landmarks import Landmarks
 from timeflow.core.cohort.atlas import Atlas
-from timeflow.core.cohort.staining import StainingMatcher
+from timeflow.core.cohort.staining import Populations
 from timeflow.core.cohort.summary import Summary
 from timeflow.formats.archive import read_archive, write_archive
 from timeflow.formats.schemas import REFERENCE
@@ -112,9 +112,9 @@ class Reference:
         return {c["lineage"]: pd.DataFrame(c["mean"], self.panel.markers, c["time"]) for c in self.curves}
 
     @cached_property
-    def staining_matcher(self) -> StainingMatcher:
+    def staining_matcher(self) -> Populations:
         """The measure of a new sample's staining."""
-        return StainingMatcher(self.atlas.points)
+        return Populations.of(self.atlas.points)
 
     def __repr__(self) -> str:
         return (

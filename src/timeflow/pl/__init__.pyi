@@ -1,3 +1,4 @@
+from ._batches import batches as batches
 from ._capture_times import capture_times as capture_times
 from ._compare import compare as compare
 from ._convergence import convergence as convergence

@@ -1,3 +1,4 @@
+from ._align import align as align
 from ._cell_sizes import cell_sizes as cell_sizes
 from ._compensate import compensate as compensate
 from ._replay import replay as replay

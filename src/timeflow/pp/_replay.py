@@ -13,6 +13,7 @@ from timeflow.access.markers import find_markers, match_panel
 from timeflow.access.steps import Steps, same_record, steps_done
 from timeflow.core.arrays import Ints
 from timeflow.cytometry.channels import SIGNALS
+from timeflow.pp._align import Align
 from timeflow.pp._cell_sizes import CellSizes
 from timeflow.pp._compensate import Compensate
 from timeflow.pp._scale import Scale
@@ -20,7 +21,7 @@ from timeflow.pp._steps import Draft, Step
 from timeflow.pp._transform import Transform
 from timeflow.progress import logged
 
-STEPS: dict[str, type[Step]] = {kind.name: kind for kind in (Compensate, Transform, Scale, CellSizes)}
+STEPS: dict[str, type[Step]] = {kind.name: kind for kind in (Compensate, Transform, Align, Scale, CellSizes)}
 
 
 def replay(
@@ -69,7 +70,8 @@ def replayed(adata: AnnData, steps: Steps, names: list[str], columns: Ints) -> D
     """Apply those of the `steps` that the cells lack to their `columns`, which the steps know by `names`."""
     draft = Draft(adata)
     wanted = _for_markers(steps, names)
-    for name, done in _for_markers(draft.steps, [draft.names[column] for column in columns]).items():
+    renamed = {draft.names[column]: name for column, name in zip(columns, names, strict=True)}
+    for name, done in _for_markers(draft.steps, list(renamed)).items():
         if not same_record(done.effect, wanted[name].effect if name in wanted else {}):
             raise ValueError(
                 f"The new cells have had tf.pp.{name} with other parameters than the source. "
@@ -77,7 +79,9 @@ def replayed(adata: AnnData, steps: Steps, names: list[str], columns: Ints) -> D
             )
         # From here on, the markers go by the source's names.
         draft.steps[name] = done.parameters | (
-            {"markers": wanted[name].parameters["markers"]} if "markers" in done.parameters else {}
+            {"markers": [renamed[own] for own in done.parameters["markers"]]}
+            if "markers" in done.parameters
+            else {}
         )
     for column, name in zip(columns, names, strict=True):
         draft.names[column] = name

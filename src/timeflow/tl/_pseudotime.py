@@ -7,6 +7,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.checksums import Inputs
+from timeflow.access.comparable import require_comparable
 from timeflow.access.graphs import graph_entry, stored_graph
 from timeflow.access.inputs import Features, Source, read_cells, require_cells
 from timeflow.access.results import Result, store
@@ -36,6 +37,7 @@ def pseudotime(
     layer: str | None = None,
     use_rep: str | None = None,
     markers: str | Iterable[str] | None = None,
+    check_input: bool = True,
     key_added: str = keys.TIMEFLOW,
     rng: Seed = 0,
     device: "str | torch.device" = "cpu",
@@ -67,6 +69,9 @@ def pseudotime(
         refused if the values have changed since. Without one, a flow is fitted.
     layer, use_rep, markers
         The input, as in :func:`density`. By default that of a density which you fitted, or else ``X``.
+    check_input
+        Whether to stop if a few markers dwarf the others, or if staining alone parts the samples in
+        ``obs["batch"]``, ``obs["sample"]`` or the files.
     key_added
         The prefix of the slots written.
     rng
@@ -115,6 +120,8 @@ def pseudotime(
         elif chosen := chosen_density(adata, slots):
             source = chosen.source
         features = read_cells(adata, source)
+        if check_input and source.use_rep is None:
+            require_comparable(adata, features)
         roots = _roots(adata, root, features, source)
         log_density = None if density_key is None else given_density(adata, density_key)
 
