@@ -77,7 +77,9 @@ def _record_1(entry: Stored, name: str) -> Stored:
     tool = _tool_of_version_1(name, entry)
     prefix = name if tool in ("pseudotime", "delorean") else name.rpartition("_")[0]
     params = {**entry.get("params", {}), **entry.get("input", {})}
-    record = {"tool": tool, "params": params} | ({"flow": _flow_1(entry["flow"])} if "flow" in entry else {})
+    record: dict[str, Any] = {"tool": tool, "params": params} | (
+        {"flow": _flow_1(entry["flow"])} if "flow" in entry else {}
+    )
     inputs: dict[str, Any] = {"layer": params.get("layer", "")}
 
     def named(*parts: str) -> list[str]:

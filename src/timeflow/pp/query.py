@@ -74,6 +74,7 @@ class Panel:
 
     def prepare(self, adata: AnnData, layer: str | None = None, use_rep: str | None = None) -> Query:
         """Match the markers, and give them the preprocessing that they lack. A layer is used as it is."""
+        positions: Ints
         source, draft = Source.of(layer, use_rep, None), Draft(adata)
         if self.use_rep is not None or source.use_rep is not None:
             features, names, positions = self._embedding(adata, source), self.features, np.empty(0, np.intp)
