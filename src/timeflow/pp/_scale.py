@@ -8,7 +8,7 @@ from anndata import AnnData
 from timeflow.access.files import var_channels
 from timeflow.access.scale import require_scale, require_transformed
 from timeflow.access.steps import steps_done
-from timeflow.core.ranges import robust_range
+from timeflow.core.ranges import FENCE, robust_range
 from timeflow.cytometry import channels
 from timeflow.cytometry.value_scale import TRANSFORMED
 from timeflow.pp._steps import Draft, Step, skip
@@ -18,16 +18,17 @@ from timeflow.progress import logged
 def scale(adata: AnnData, *, clip: bool = True, copy: bool = False) -> AnnData | None:
     """Scale each marker to [0, 1], so that all weigh alike in distances.
 
-    The range runs from a marker's least to its greatest value over all files. Events that lie far
-    outside all the others, up to 0.2% at each end, do not count. A constant marker becomes 0.
-    A second call changes nothing.
+    The range runs from a marker's least to its greatest value over all files. Stray events that lie far
+    outside all the others, up to 0.2% at each end, do not count, but a bright population does, from ten
+    cells on. A constant marker becomes 0. A second call changes nothing.
 
     Parameters
     ----------
     adata
         Transformed values.
     clip
-        Whether to move the events outside the range to its ends.
+        Whether to move the stray events to the ends of the range. New cells that are replayed or projected
+        are never clipped.
     copy
         Return a changed copy, and leave `adata` as it is.
 
@@ -46,13 +47,20 @@ def scale(adata: AnnData, *, clip: bool = True, copy: bool = False) -> AnnData |
         return skip(adata, "The values are scaled already.", copy)
     with logged("scale"):
         draft = Draft(adata)
-        return draft.apply(Scale.fit(draft, clip)).commit(copy)
+        draft.apply(Scale.fit(draft, clip))
+        if clip:
+            np.clip(draft.values, 0, 1, out=draft.values)
+        return draft.commit(copy)
 
 
 class Scale(Step):
-    """Map each marker's range, from ``low`` to ``high``, to [0, 1]."""
+    """Map each marker's range, from ``low`` to ``high``, to [0, 1].
 
-    name, per_marker = "scale", ("low", "high")
+    Only the strays among the fitted cells are clipped, and the extremes say how far they reached. New cells
+    outside the range may be what the user is looking for, and must not be made to look normal.
+    """
+
+    name, per_marker = "scale", ("low", "high", "low_extreme", "high_extreme")
 
     @classmethod
     def fit(cls, draft: Draft, clip: bool) -> Self:
@@ -63,8 +71,9 @@ class Scale(Step):
         signals = np.array([channel.kind in channels.SIGNALS for channel in var_channels(adata)])
         if signals.any():
             require_transformed(adata, values if signals.all() else values[:, signals], None)
-        low, high = np.array([robust_range(np.ascontiguousarray(column)) for column in values.T]).T
-        return cls({"markers": draft.names, "low": low, "high": high, "clip": clip})
+        columns = map(np.ascontiguousarray, values.T)
+        ends = np.array([(*robust_range(column), column.min(), column.max()) for column in columns])
+        return cls({"markers": draft.names, "clip": clip} | dict(zip(cls.per_marker, ends.T, strict=True)))
 
     def adapted(self, draft: Draft) -> Self:
         if "transform" not in draft.steps:
@@ -77,5 +86,6 @@ class Scale(Step):
         low[columns], high[columns] = self.parameters["low"], self.parameters["high"]
         values -= low
         values /= np.where(high > low, high - low, 1)
-        if self.parameters["clip"]:
-            np.clip(values, 0, 1, out=values)
+        if self.parameters["clip"] and "high_extreme" not in self.parameters:
+            # Version 0.1 clipped new cells too. Its ranges still do, for those that lie just outside them.
+            np.clip(values, 0, 1, out=values, where=(values > -FENCE) & (values < 1 + FENCE))
