@@ -1,4 +1,4 @@
-"""Resolve the ways in which users point at cells: ``root=``, and terminal states."""
+"""Resolve the ways in which users point at cells: ``root=``, terminal states and ``keep=``."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -7,11 +7,14 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from timeflow import keys
 from timeflow.access.columns import read_stages
-from timeflow.access.inputs import marker_values
+from timeflow.access.conditions import GATE, Conditions, parse_conditions, read_level, read_limits
+from timeflow.access.gates import gate_names, in_gates
 from timeflow.access.markers import suggest
+from timeflow.access.signatures import level_threshold, typical_cell
+from timeflow.access.units import read_channel
 from timeflow.core.arrays import Floats, Ints, Mask
-from timeflow.core.signature import typical_match
 
 Cells: TypeAlias = str | int | Sequence[str | int] | np.ndarray | pd.Series | pd.Index | Mapping[str, Any]
 
@@ -20,15 +23,140 @@ FORMS = """\
   17                                 a position
   ["cell_17", "cell_40"]             a list of either, or a boolean mask
   {"stage": "HSC"}                   the cells with a value in obs
-  {"CD34": "high", "CD38": "low"}    a marker signature"""
-_LEVELS = {"high": "high", "hi": "high", "+": "high", "low": "low", "lo": "low", "-": "low"}
+  {"gate": "HSC"}                    the cells in a gate
+  {"CD34": "high", "CD38": "< 500"}  levels and thresholds of markers
+  "CD34 high, CD38 < 500"            any of these conditions as text"""
 
 
 def select_cells(adata: AnnData, cells: Cells, points: Floats, layer: str | None, role: str) -> Ints:
     """Find the sorted positions of `cells`. A signature gives its most typical match in `points`."""
+    if conditions := _conditions(adata, cells):
+        chosen, levels = _meeting(adata, conditions, layer, role)
+        if levels:
+            return np.array([typical_cell(adata, levels, chosen, points, layer, role)])
+        return np.flatnonzero(chosen)
+    return _listed(adata, cells, role)
+
+
+def select_subset(adata: AnnData, cells: Cells, role: str) -> tuple[Mask, list[str]]:
+    """Flag all of `cells`, and word the conditions. A level becomes the threshold that it stands for."""
+    if isinstance(cells, list | tuple) and cells and _are_gates(adata, cells):
+        cells = {GATE: cells}
+    conditions = _conditions(adata, cells)
+    if not conditions:
+        return np.isin(np.arange(adata.n_obs), _listed(adata, cells, role)), []
+    conditions = [
+        (key, level_threshold(adata, key, wanted) if _is_level(adata, key, wanted) else wanted)
+        for key, wanted in conditions
+    ]
+    return _meeting(adata, conditions, None, role)[0], [_worded(*condition) for condition in conditions]
+
+
+def select_terminals(
+    adata: AnnData, terminals: Any, points: Floats, layer: str | None
+) -> tuple[list[str] | None, list[Ints] | None]:
+    """Give the terminal states' names, if they have any, and their cells."""
+    if terminals is None:
+        return None, None
+    if isinstance(terminals, int):
+        raise TypeError(
+            f"For that many lineages, pass n_lineages={terminals}. "
+            f"For the cell at that position, pass [{terminals}]."
+        )
+    names = None
+    if isinstance(terminals, Mapping) and not any(_is_measured(adata, *pair) for pair in terminals.items()):
+        if len(terminals) == 1 and ((column := next(iter(terminals))) in adata.obs or column == GATE):
+            labels = np.atleast_1d(terminals[column]).tolist()
+            names, states = list(map(str, labels)), [{column: label} for label in labels]
+        else:
+            names, states = list(map(str, terminals)), list(terminals.values())
+    elif isinstance(terminals, list | tuple) and pd.api.types.infer_dtype(terminals) != "boolean":
+        states = list(terminals)
+    else:
+        states = [terminals]
+    if not states:
+        raise ValueError("terminals= is empty. Name at least one, or leave it out to have them found.")
+    if names is None and _are_gates(adata, states):
+        names = list(map(str, states))
+    return names, [select_cells(adata, state, points, layer, "terminal state") for state in states]
+
+
+def needs_values(adata: AnnData, cells: Cells) -> bool:
+    """Tell whether `cells` are chosen by a level or a threshold."""
+    return any(_is_measured(adata, *condition) for condition in _conditions(adata, cells))
+
+
+def read_conditions(adata: AnnData, text: str) -> Conditions:
+    """Read text such as ``B cells, CD45 > 1000, CD3 low``, or nothing if it is not understood."""
+    return parse_conditions(text, list(adata.var_names), adata.obs.columns, gate_names(adata))
+
+
+def _conditions(adata: AnnData, cells: Cells) -> Conditions:
     if isinstance(cells, Mapping):
-        positions = _matching(adata, cells, points, layer)
-    elif pd.api.types.is_list_like(cells) and pd.api.types.infer_dtype(cells) == "boolean":
+        return list(cells.items())
+    if isinstance(cells, str) and not adata.obs_names.isin([cells]).any():
+        return read_conditions(adata, cells)
+    return []
+
+
+def _meeting(adata: AnnData, conditions: Conditions, layer: str | None, role: str) -> tuple[Mask, Conditions]:
+    """Flag the cells that meet the gates, labels and thresholds, and give the levels that are left."""
+    chosen, levels, met = np.ones(adata.n_obs, bool), [], []
+    for key, wanted in conditions:
+        if _is_level(adata, key, wanted):
+            levels.append((key, wanted))
+            continue
+        if _is_measured(adata, key, wanted):
+            readings = read_channel(adata, key, layer)
+            meets = np.logical_and.reduce([readings.within(limit) for limit in read_limits(wanted)])
+        else:
+            meets = _labelled(adata, key, wanted)
+        chosen &= meets
+        met.append(f"{meets.sum():,} meet '{_worded(key, wanted)}'")
+    if not chosen.any():
+        raise ValueError(
+            f"The {role} holds no cells. Of the {adata.n_obs:,} cells, {' and '.join(met)}. "
+            "Each must meet all, and thresholds are in the instrument's units, as on the axes of tf.pl.cells."
+        )
+    return chosen, levels
+
+
+def _labelled(adata: AnnData, key: str, wanted: Any) -> Mask:
+    labels = list(wanted) if pd.api.types.is_list_like(wanted) else [wanted]
+    if key == GATE and (key not in adata.obs or _are_gates(adata, labels)):
+        return in_gates(adata, labels)
+    if key not in adata.obs:
+        raise KeyError(
+            f'{key!r} is not in obs, and {wanted!r} is not a marker level, "high" or "low", or a threshold '
+            f'such as "< 500". {suggest(key, adata.obs.columns)}'
+        )
+    equal = adata.obs[key].isin(labels).to_numpy()
+    # As text, "0" finds 0, and a label that is not there gets an error.
+    return equal if equal.any() and len(labels) == 1 else read_stages(adata, key, labels).codes >= 0
+
+
+def _are_gates(adata: AnnData, names: Sequence[Any]) -> bool:
+    return all(isinstance(name, str) and keys.storable(name) in gate_names(adata) for name in names)
+
+
+def _is_measured(adata: AnnData, key: str, wanted: Any) -> bool:
+    """Tell a level or a threshold from a label, which may look like either."""
+    holds_labels = key in adata.obs and adata.obs[key].dtype.kind not in "iuf"
+    return isinstance(wanted, str) and not holds_labels and bool(read_level(wanted) or read_limits(wanted))
+
+
+def _is_level(adata: AnnData, key: str, wanted: Any) -> bool:
+    return _is_measured(adata, key, wanted) and read_level(wanted) is not None
+
+
+def _worded(key: str, wanted: Any) -> str:
+    if limits := read_limits(wanted):
+        return ", ".join(f"{key} {limit}" for limit in limits)
+    return f"{key}={' or '.join(map(str, np.atleast_1d(wanted)))}"
+
+
+def _listed(adata: AnnData, cells: Cells, role: str) -> Ints:
+    if pd.api.types.is_list_like(cells) and pd.api.types.infer_dtype(cells) == "boolean":
         positions = np.flatnonzero(_mask(adata, cells, role))
     else:
         items = list(cells) if pd.api.types.is_list_like(cells) else [cells]  # type: ignore[arg-type]
@@ -43,40 +171,6 @@ def select_cells(adata: AnnData, cells: Cells, points: Floats, layer: str | None
     return np.unique(positions)
 
 
-def select_terminals(
-    adata: AnnData, terminals: Any, points: Floats, layer: str | None
-) -> tuple[list[str] | None, list[Ints] | None]:
-    """Give the terminal states' names, if they have any, and their cells."""
-    if terminals is None:
-        return None, None
-    if isinstance(terminals, int):
-        raise TypeError(
-            f"The number of lineages cannot be set. For the cell at that position, pass [{terminals}]."
-        )
-    names = None
-    if (
-        isinstance(terminals, Mapping)
-        and len(terminals) == 1
-        and (column := next(iter(terminals))) in adata.obs
-    ):
-        labels = np.atleast_1d(terminals[column]).tolist()
-        names, states = list(map(str, labels)), [{column: label} for label in labels]
-    elif isinstance(terminals, Mapping) and not _is_signature(terminals):
-        names, states = list(map(str, terminals)), list(terminals.values())
-    elif isinstance(terminals, list | tuple) and pd.api.types.infer_dtype(terminals) != "boolean":
-        states = list(terminals)
-    else:
-        states = [terminals]
-    if not states:
-        raise ValueError("terminals= is empty. Name at least one, or leave it out to have them found.")
-    return names, [select_cells(adata, state, points, layer, "terminal state") for state in states]
-
-
-def _is_signature(conditions: Mapping[str, Any]) -> bool:
-    """Tell whether a mapping gives a level for some marker."""
-    return any(isinstance(level, str) and level.lower() in _LEVELS for level in conditions.values())
-
-
 def _mask(adata: AnnData, flags: Any, role: str) -> Mask:
     if len(flags) != adata.n_obs:
         raise ValueError(f"The {role} mask has {len(flags):,} values, but there are {adata.n_obs:,} cells.")
@@ -89,14 +183,7 @@ def _mask(adata: AnnData, flags: Any, role: str) -> Mask:
 def _position(adata: AnnData, cell: object, by_name: pd.Series, role: str) -> int:
     if isinstance(cell, str):
         if cell not in by_name:
-            labels = adata.obs.select_dtypes(exclude="number")
-            columns = [key for key in labels if (labels[key] == cell).any()]
-            cure = (
-                f"For the cells with that label, pass {{{columns[0]!r}: {cell!r}}}."
-                if columns
-                else f"Names look like {adata.obs_names[0]!r}. For markers, pass {{'CD34': 'high'}}."
-            )
-            raise KeyError(f"The {role} {cell!r} is not the name of a cell. {cure}")
+            raise KeyError(f"The {role} {cell!r} is not the name of a cell. {_other_readings(adata, cell)}")
         position = by_name[cell]
         if not isinstance(position, int | np.integer):
             raise ValueError(f"Several cells are named {cell!r}. Run adata.obs_names_make_unique() first.")
@@ -108,32 +195,12 @@ def _position(adata: AnnData, cell: object, by_name: pd.Series, role: str) -> in
     return int(cell)
 
 
-def _matching(adata: AnnData, conditions: Mapping[str, Any], points: Floats, layer: str | None) -> Ints:
-    chosen = np.full(adata.n_obs, bool(conditions))
-    high: dict[str, bool] = {}
-    for key, wanted in conditions.items():
-        level = _LEVELS.get(wanted.lower()) if isinstance(wanted, str) else None
-        labelled = key in adata.obs and not pd.api.types.is_float_dtype(adata.obs[key])
-        if level and not labelled:
-            high[key] = level == "high"
-        elif key in adata.obs:
-            labels = list(wanted) if pd.api.types.is_list_like(wanted) else [wanted]
-            equal = adata.obs[key].isin(labels).to_numpy()
-            # As text, "0" finds 0, and a label that is not there gets an error.
-            chosen &= (
-                equal if equal.any() and len(labels) == 1 else read_stages(adata, key, labels).codes >= 0
-            )
-        else:
-            raise KeyError(
-                f'{key!r} is not in obs, and {wanted!r} is not a marker level, "high" or "low". '
-                f"{suggest(key, adata.obs.columns)}"
-            )
-    positions = np.flatnonzero(chosen)
-    if not high or len(positions) == 0:
-        return positions
-    markers = marker_values(adata, list(high), layer)
-    if flat := [
-        name for name, span in zip(markers.names, np.ptp(markers.values, axis=0), strict=True) if not span
-    ]:
-        raise ValueError(f"{flat} are the same in all cells, so none is high or low. Name other markers.")
-    return positions[[typical_match(markers.values[chosen], np.array(list(high.values())), points[chosen])]]
+def _other_readings(adata: AnnData, text: str) -> str:
+    labels = adata.obs.select_dtypes(exclude="number")
+    if columns := [key for key in labels if (labels[key] == text).any()]:
+        return f"For the cells with that label, pass {{{columns[0]!r}: {text!r}}}."
+    gates = f" It is no gate either. {suggest(text, gate_names(adata))}" if gate_names(adata) else ""
+    return (
+        f"Names look like {adata.obs_names[0]!r}. For markers, pass {{'CD34': 'high'}}, or text such as "
+        f"'CD45 > 1000, CD3 low'.{gates}"
+    )

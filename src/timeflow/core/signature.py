@@ -1,33 +1,108 @@
 """Find the cell that a marker signature, such as CD34 high and CD38 low, describes."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
 import numpy as np
 
 from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.graph.index import Index
+from timeflow.core.levels import (
+    CELLS_ASKED,
+    FEWEST_CELLS,
+    Levels,
+    highest,
+    measured_levels,
+    population_levels,
+    top,
+    without_marker,
+)
 from timeflow.core.rows import row_hashes
 
-_GATE_SHARE, _MIN_GATE = 0.01, 15
-_LOW_SHARE = 1 / 3
+# As shares of the way from a marker's negative to its positive level. "Low" is the more lenient, because
+# it often means dim, as CD38 is on stem cells.
+_HIGH, _LOW = 0.75, 0.5
+_TOLERANCE = 0.15  # What noise makes of such a share within one population.
+_MOST_NEIGHBORS = 20
+_CELLS_COMPARED = 2_000
 
 
-def typical_match(markers: Floats, high: Mask, points: Floats) -> int:
-    """Gate as an analyst would, on the high markers and then on the low ones, and take a typical cell.
+@dataclass(frozen=True)
+class Match:
+    """A typical `cell` of the population that comes closest to a signature, and the markers that it fails."""
 
-    The most extreme event would often be debris.
+    cell: int
+    absent: Mask
+    """Markers that should be high, for which no population is positive. They only break ties."""
+    missed: Mask
+    """Other markers, in which that population is not at the wanted level."""
+
+
+@dataclass(frozen=True)
+class _Signature:
+    levels: list[Levels]
+    high: Mask
+    deciding: Mask
+
+    def margins(self, columns: Iterable[Floats]) -> Floats:
+        """Give cells × markers: how far each value lies on the right side of its marker's limit."""
+        shares = np.column_stack(
+            [own.share(values) for own, values in zip(self.levels, columns, strict=True)]
+        )
+        return np.where(self.high, shares - _HIGH, _LOW - shares)
+
+    def merit(self, margins: Floats) -> Floats:
+        """Rank cells by their worst marker. As in gating, low markers that are low enough count no more."""
+        worst = margins[:, self.deciding].min(axis=1)
+        if not (leading := self.deciding & self.high).any():
+            return worst
+        return np.where(worst < 0, worst, margins[:, leading].min(axis=1))
+
+
+def match_signature(markers: Floats, high: Mask, zeros: Floats, points: Floats, among: Mask) -> Match:
+    """Find the population, `among` the cells, that is `high` in some `markers` and low in the rest.
+
+    A cell is credited only with what its neighbours in `points` bear out, since the most extreme events are
+    noise or debris. `zeros` are the markers' values in the absence of any signal.
     """
-    gate = np.argsort(row_hashes(points))  # So that row order does not break the ties.
-    scores = (markers - np.median(markers, axis=0)) / np.maximum(markers.std(axis=0), 1e-30)
-    size = max(_MIN_GATE, int(_GATE_SHARE * len(gate)))
-    for levels in (scores[:, high], -scores[:, ~high]):
-        if levels.shape[1]:
-            # A cell matches as well as its worst marker does.
-            gate = gate[np.argsort(-levels[gate].min(axis=1), kind="stable")[:size]]
-            size = int(np.ceil(_LOW_SHARE * len(gate)))
-    return most_typical(gate, points)
+    order = np.argsort(row_hashes(points))  # So that row order does not break the ties.
+    markers, points, cells = markers[order], points[order], np.flatnonzero(among[order])
+    index, k = Index(points), int(np.clip(np.sqrt(len(cells)) / 8, 1, _MOST_NEIGHBORS))
+
+    def around(some: Ints) -> Floats:
+        return markers[index.search(points[some], k).indices].mean(axis=1)
+
+    levels, absent = [], np.zeros_like(high)
+    for marker, values in enumerate(markers.T):
+        others = partial(without_marker, points, values)
+        found = population_levels(values, zeros[marker], others) if high[marker] else None
+        if found:
+            # Where a gene drops out, no neighbourhood is as bright as the positive cells are.
+            reached = top(around(highest(values, CELLS_ASKED // 5))[:, marker])
+            found = replace(found, positive=min(found.positive, reached))
+        levels.append(found or measured_levels(values))
+        absent[marker] = high[marker] and not found
+    signature = _Signature(levels, high, absent if absent.all() else ~absent)
+
+    cells = cells[highest(signature.merit(signature.margins(markers[cells].T)), CELLS_ASKED)]
+    # High markers need the neighbours. Low ones may part a rare population from its neighbours.
+    margins = np.minimum(
+        signature.margins(own.credited(cells) for own in levels) + _TOLERANCE * high,
+        signature.margins(around(cells).T) + _TOLERANCE * ~high,
+    )
+    merit = signature.merit(margins)
+    best = highest(merit, FEWEST_CELLS)
+    enough = max(float(np.median(merit[best])) - _TOLERANCE, 0)
+    alike = np.flatnonzero(merit >= min(float(merit[best].min()), enough))
+    core = alike[highest(margins[alike].sum(axis=1), max(FEWEST_CELLS, len(alike) // 2))]
+    missed = ~absent & (np.median(margins[best], axis=0) < 0)
+    return Match(int(order[most_typical(cells[core], points)]), absent, missed)
 
 
 def most_typical(cells: Ints, points: Floats) -> int:
     """Pick the one of `cells` around which the others crowd most."""
-    group = points[cells[np.argsort(row_hashes(points[cells]))][:2_000]]
+    cells = cells[np.argsort(row_hashes(points[cells]))]
+    group = points[cells[:_CELLS_COMPARED]]
     distances = Index(group).search(points[cells], min(len(group), 2 + len(group) // 10)).distances
     return int(cells[distances.mean(axis=1).argmin()])

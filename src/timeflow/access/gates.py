@@ -1,0 +1,29 @@
+"""Read the gates that ``pp.gate`` stored."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.markers import suggest
+from timeflow.core.arrays import Mask
+
+
+def gate_names(adata: AnnData) -> list[str]:
+    """List the gates, parents first."""
+    return list(adata.obsm[keys.GATES].columns) if keys.GATES in adata.obsm else []
+
+
+def in_gates(adata: AnnData, wanted: Iterable[str]) -> Mask:
+    """Flag the cells that are in any of these gates."""
+    known = gate_names(adata)
+    if not known:
+        raise KeyError("adata has no gates, and obs has no column 'gate'. Run tf.pp.gate first.")
+    inside = np.zeros(adata.n_obs, bool)
+    for name in map(str, wanted):
+        if (column := keys.storable(name)) not in known:
+            alike = [own for own in known if own.endswith(keys.storable(f"/{name}"))]
+            raise KeyError(f"There is no gate {name!r}. {suggest(name, alike or known)}")
+        inside |= adata.obsm[keys.GATES][column].to_numpy(bool, na_value=False)
+    return inside

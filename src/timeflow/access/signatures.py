@@ -1,0 +1,81 @@
+"""Give "high" and "low" a meaning for these cells, or say why they have none."""
+
+import numpy as np
+from anndata import AnnData
+
+from timeflow.access.conditions import HIGH, Conditions, Limit, read_level
+from timeflow.access.inputs import MAX_FEATURES, dense, expression, finite
+from timeflow.access.units import Readings, is_mass_cytometry, read_channel
+from timeflow.core.arrays import Floats, Mask
+from timeflow.core.levels import boundary, population_levels, without_marker
+from timeflow.core.signature import match_signature
+from timeflow.progress import logger
+
+_CURE = "Look at the cells with tf.pl.cells, and name other markers, or thresholds such as '> 500'."
+_MOST_CHANNELS_VIEWED = 100
+
+
+def typical_cell(
+    adata: AnnData, levels: Conditions, among: Mask, points: Floats, layer: str | None, role: str
+) -> int:
+    """Find a typical cell of the population, `among` the cells, that has these levels of markers."""
+    channels = [_on_even_scale(adata, read_channel(adata, name, layer)) for name, _ in levels]
+    markers = finite(np.column_stack([each.values for each in channels]), [each.name for each in channels])
+    names = np.array(markers.names)
+    if flat := names[np.ptp(markers.values, axis=0) == 0].tolist():
+        raise ValueError(f"{flat} are the same in all cells, so none is high or low. Name other markers.")
+    high = np.array([read_level(level) == HIGH for _, level in levels])
+    zeros = np.array([each.stored([0])[0] for each in channels])
+    match = match_signature(markers.values, high, zeros, points, among)
+
+    wanted = ", ".join(f"{name} {read_level(level)}" for name, level in levels)
+    absent = " or ".join(names[match.absent])
+    # Within a gate, a faint marker may well rank the cells.
+    if absent and np.array_equal(match.absent, high) and among.all():
+        raise ValueError(
+            f"No cells match the {role} '{wanted}': no population is positive for {absent}, and its "
+            f"brightest events are the tail of the noise. {_CURE}"
+        )
+    if match.missed.any():
+        faults = [f"not {'high' if high[i] else 'low'} in {names[i]}" for i in np.flatnonzero(match.missed)]
+        raise ValueError(
+            f"No cells match the {role} '{wanted}': those that come closest, such as "
+            f"{adata.obs_names[match.cell]!r}, are {' and '.join(faults)}. {_CURE}"
+        )
+    if absent:
+        logger.warning(
+            "No population is clearly positive for %s, which only ranks the %s's cells.", absent, role
+        )
+    return match.cell
+
+
+def level_threshold(adata: AnnData, name: str, level: str) -> str:
+    """Find the threshold between a marker's negative and positive cells, in the instrument's units."""
+    mass = is_mass_cytometry(adata)
+    channel = read_channel(adata, name).viewed(mass)
+    cells = np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(channel.values)))
+    values = channel.values[cells]
+
+    def others() -> Floats:
+        if adata.n_vars <= _MOST_CHANNELS_VIEWED:
+            points = np.column_stack(
+                [read_channel(adata, own).viewed(mass).values for own in adata.var_names]
+            )
+        else:
+            points = dense(expression(adata)[:, :MAX_FEATURES])
+        return without_marker(np.nan_to_num(points[cells]).astype(np.float32), values)
+
+    levels = population_levels(values, 0, others) if len(values) and np.ptp(values) else None
+    if levels is None:
+        raise ValueError(
+            f"'{name} {read_level(level)}' parts no cells: no population is positive for it. Leave it out, "
+            f"or give a threshold such as '{name} < 500'. tf.pl.cells shows where one belongs."
+        )
+    # Two digits are all that the data tell, and a user can type them.
+    number = float(f"{channel.measured(np.array([boundary(values, levels)]))[0]:.2g}")
+    return str(Limit(">=" if read_level(level) == HIGH else "<", number))
+
+
+def _on_even_scale(adata: AnnData, channel: Readings) -> Readings:
+    still_linear = channel.is_intensity and not channel.is_transformed
+    return channel.viewed(is_mass_cytometry(adata)) if still_linear else channel

@@ -1,0 +1,112 @@
+"""Tell a marker's positive cells from the upper tail of its noise.
+
+A tail thins out quickly, and its cells are otherwise like those that lack the marker. A population either
+forms a plateau or a peak in the marker's histogram, or else differs in the other markers too, so that the
+cells most like it in those are bright as well. The second sign holds however rare the population is.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+from scipy.signal import find_peaks
+
+from timeflow.core.arrays import Floats, Ints
+from timeflow.core.graph.index import Index
+
+FEWEST_CELLS = 5
+"""Fewer cells than this are strays, not a population."""
+POSITIVE = 2.5
+"""A population is positive this many standard deviations of the noise above the negative level."""
+CELLS_ASKED = 500
+"""So many cells have their neighbours looked up, which bounds the cost."""
+
+_NEIGHBORS = 10
+_BASE_QUANTILE = 0.1
+_BINS, _BANDWIDTH = 120, 4
+
+
+@dataclass(frozen=True)
+class Levels:
+    """A marker's `negative` and `positive` level, and the level that some cells can be credited with."""
+
+    negative: float
+    positive: float
+    credited: Callable[[Ints], Floats]
+
+    def share(self, level: Floats) -> Floats:
+        """Give 0 at the negative level, and 1 at the positive one."""
+        return (level - self.negative) / max(self.positive - self.negative, 1e-30)
+
+
+def top(values: Floats, count: int = FEWEST_CELLS) -> float:
+    """Give the value that `count` cells reach, or a twentieth of them if that is fewer."""
+    rank = len(values) - max(1, min(count, len(values) // 20))
+    return float(np.partition(values, rank)[rank])
+
+
+def measured_levels(values: Floats, zero: float = np.inf) -> Levels:
+    """Take the values as they are. The negative level is no higher than `zero`, which means no signal."""
+    negative = min(float(np.quantile(values, _BASE_QUANTILE)), zero)
+    return Levels(negative, top(values, 2 * FEWEST_CELLS), values.__getitem__)
+
+
+def population_levels(values: Floats, zero: float, others: Callable[[], Floats]) -> Levels | None:
+    """Find a marker's levels, or None if no population is positive.
+
+    `others` gives the cells' coordinates without this marker. The rows must be in a random order.
+    """
+    measured = measured_levels(values, zero)
+    shares = measured.share(values)
+    upper, middle = int(np.sum(shares > 2 / 3)), int(np.sum(np.abs(shares - 1 / 2) <= 1 / 6))
+    if 2 * upper >= max(middle, 1):
+        return replace(measured, positive=float(np.median(values[shares > 1 / 2])))
+    points = others()
+    return _levels_among_like_cells(values, points) if points.shape[1] else measured
+
+
+def boundary(values: Floats, levels: Levels) -> float:
+    """Split the cells at the deepest valley between the two levels, or else half way."""
+    counts, edges = np.histogram(levels.share(values), _BINS, (0, 1))
+    # The square root gives all counts the same sampling error, of a half.
+    height = np.sqrt(gaussian_filter1d(counts.astype(float), _BANDWIDTH))
+    valleys, found = find_peaks(-height, prominence=0.5)
+    depth = found["prominences"] / (height[valleys] + found["prominences"])
+    share = edges[valleys[depth.argmax()]] + 0.5 / _BINS if len(valleys) else 0.5
+    return float(levels.negative + share * (levels.positive - levels.negative))
+
+
+def without_marker(points: Floats, values: Floats) -> Floats:
+    """Leave out the coordinates that hold a marker's `values`, on whatever scale."""
+    cells = np.r_[np.arange(min(len(values), CELLS_ASKED)), highest(values, CELLS_ASKED)]
+    steps = np.diff(points[cells[np.argsort(values[cells])]], axis=0)
+    return points[:, (steps < 0).any(axis=0)]
+
+
+def _levels_among_like_cells(values: Floats, points: Floats) -> Levels | None:
+    index = Index(points)
+    k = int(np.clip(len(values) // 20, 1, _NEIGHBORS))
+
+    def expected(cells: Ints) -> Floats:
+        # The nearest is the cell itself.
+        return values[index.search(points[cells], k + 1).indices[:, 1:]].mean(axis=1)
+
+    usual = expected(np.arange(min(len(values), CELLS_ASKED)))
+    noise = np.std((values[: len(usual)] - usual)[usual <= np.median(usual)])
+    negative = float(np.quantile(usual, _BASE_QUANTILE))
+
+    def credited(own: Floats, alike: Floats) -> Floats:
+        # A geometric mean is high only if both are. A rare cell's neighbours are never all of its kind.
+        return negative + np.sqrt(np.maximum(own - negative, 0) * np.maximum(alike - negative, 0))
+
+    bright = highest(values, CELLS_ASKED)
+    own, alike = values[bright], expected(bright)
+    if top(np.minimum(own, alike)) - negative <= POSITIVE * noise:
+        return None
+    return Levels(negative, top(credited(own, alike)), lambda cells: credited(values[cells], expected(cells)))
+
+
+def highest(values: Floats, count: int) -> Ints:
+    """Find the positions of the `count` greatest values, in no order."""
+    return np.argpartition(values, max(0, len(values) - count))[-count:]
