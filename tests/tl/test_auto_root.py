@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from anndata import AnnData
 from scipy import sparse
+from scipy.sparse.linalg import svds
 
 import timeflow as tf
 
@@ -61,3 +62,21 @@ def test_a_stem_marker_that_no_population_has_is_not_trusted(adata):
     adata.X[:, 0] = np.random.default_rng(0).normal(0.2, 0.05, 3_000)
     with pytest.raises(ValueError, match="clearly positive for CD34"):
         choose(adata)
+
+
+@pytest.mark.parametrize(("share", "seed"), [(1, 0), (0.3, 4)])
+def test_the_worm_starts_at_a_cell_of_the_first_time(data_dir, share, seed):
+    adata = tf.read(data_dir / "counts" / "worm.h5ad")
+    adata.X = np.log1p(1_000 * adata.to_df().div(adata.obs["total_counts"], axis=0)).to_numpy(np.float32)
+    centred = adata.X - adata.X.mean(axis=0)
+    adata.obsm["X_pca"] = centred @ svds(centred, 30, v0=np.ones(adata.n_obs))[2].T
+    adata = adata[np.random.default_rng(seed).random(adata.n_obs) < share].copy()
+    tf.tl.pseudotime(adata, "auto", use_rep="X_pca", weights="euclidean")
+    assert "obs['time']" in adata.uns["timeflow"]["auto_root"]["evidence"]
+    assert adata.obs["time"][adata.uns["timeflow"]["roots"][0]] == 300
+
+
+def test_among_stem_cells_one_of_the_first_capture_is_taken(adata):
+    adata.obs["day"] = np.random.default_rng(0).choice([1, 2, 3], adata.n_obs)
+    assert choose(adata)[0] < 0.15
+    assert adata.obs["day"][adata.uns["timeflow"]["roots"][0]] == 1

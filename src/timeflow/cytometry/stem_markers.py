@@ -3,6 +3,7 @@
 import numpy as np
 
 from timeflow.core.arrays import Floats
+from timeflow.core.levels import POSITIVE
 from timeflow.core.lineages.states import States
 from timeflow.core.lineages.stemness import Evidence, rivalry
 
@@ -31,20 +32,18 @@ COMMITTED = {
 }
 ENDOTHELIAL = {"CD73": ("NT5E",), "CD144": ("CDH5", "VE-cadherin"), "CD309": ("FLK1", "KDR", "VEGFR2")}
 
-_POSITIVE = 2.5  # A population is positive this many of its own standard deviations above the usual level.
-
 
 def from_markers(states: States, markers: dict[str, Floats]) -> Evidence | None:
     """Score the states by stem markers. `markers` holds those of the known ones that the panel has."""
     level = {name: _level(states, values) for name, values in markers.items()}
-    leading = [name for name in PLURIPOTENT if name in level and level[name].max() >= _POSITIVE]
+    leading = [name for name in PLURIPOTENT if name in level and level[name].max() >= POSITIVE]
     leading = leading or [name for name in LEADING if name in level]
     if not leading:
         return None
 
     def shares(names: list[str]) -> Floats:
         # As a share of each marker's own range, so that a bright dye does not outvote a dim one.
-        rows = [(level[name] - level[name].min()) / max(np.ptp(level[name]), _POSITIVE) for name in names]
+        rows = [(level[name] - level[name].min()) / max(np.ptp(level[name]), POSITIVE) for name in names]
         return np.reshape(rows, (len(names), len(states.size)))
 
     score = shares(leading).mean(axis=0)
@@ -55,11 +54,12 @@ def from_markers(states: States, markers: dict[str, Floats]) -> Evidence | None:
     )
     best = int(score.argmax())
     basis = f"high {', '.join(leading + refining)}" + (f" and low {', '.join(against)}" if against else "")
-    if max(level[name][best] for name in leading) < _POSITIVE:
+    if max(level[name][best] for name in leading) < POSITIVE:
         return Evidence(basis, score, f"no population is clearly positive for {' or '.join(leading)}")
-    if vascular := [name for name in ENDOTHELIAL if name in level and level[name][best] >= _POSITIVE / 2]:
+    if vascular := [name for name in ENDOTHELIAL if name in level and level[name][best] >= POSITIVE / 2]:
         return Evidence(basis, score, f"the best match is also high in {vascular[0]}, as endothelium is")
-    return Evidence(basis, score, rivalry(states, score))
+    positive = tuple(name for name in leading + refining if level[name][best] >= POSITIVE)
+    return Evidence(basis, score, rivalry(states, score), high=positive, low=tuple(against))
 
 
 def _level(states: States, values: Floats) -> Floats:

@@ -17,9 +17,10 @@ from timeflow.core.graph.bridges import bridge
 from timeflow.core.graph.graph import Graph
 from timeflow.core.graph.neighbors import CellGraph
 from timeflow.core.graph.walk import Walk
+from timeflow.core.levels import FEWEST_CELLS
 from timeflow.core.lineages import stemness
 from timeflow.core.lineages.states import States, find_states
-from timeflow.core.signature import most_typical
+from timeflow.core.signature import match_signature, most_typical
 from timeflow.cytometry import stem_markers
 from timeflow.cytometry.naming import marker_names
 from timeflow.progress import logger
@@ -39,8 +40,11 @@ def automatic_root(adata: AnnData, cells: CellGraph, layer: str | None) -> tuple
     rows = cells.distinct.cells
     matrix = expression(adata, layer)[rows] if adata.n_vars and (layer or adata.X is not None) else None
 
+    markers = {} if matrix is None else _known_markers(list(adata.var_names), matrix)
+    captures = {key: capture[rows] for key, capture in _captures(adata)}
+
     doubted = []
-    for evidence in _evidence(adata, states, matrix, rows):
+    for evidence in _evidence(states, markers, captures, matrix):
         if evidence.doubt is None:
             break
         doubted.append(evidence)
@@ -49,6 +53,8 @@ def automatic_root(adata: AnnData, cells: CellGraph, layer: str | None) -> tuple
 
     ranked = stemness.runners_up(states, evidence.score, _CANDIDATES)
     chosen = rows[[most_typical(np.flatnonzero(states.of_cell == state), cells.points) for state in ranked]]
+    if evidence.doubt is None:
+        chosen[0] = rows[_earliest(evidence, states, markers, captures, cells.points)]
     candidates = pd.DataFrame(
         {"cell": adata.obs_names[chosen].to_numpy(dtype=object), "score": evidence.score[ranked]}
     )
@@ -65,18 +71,37 @@ def automatic_root(adata: AnnData, cells: CellGraph, layer: str | None) -> tuple
     return chosen[:1], {"evidence": evidence.basis, "candidates": candidates}
 
 
-def _evidence(adata: AnnData, states: States, matrix: Any, rows: Ints) -> Iterator[stemness.Evidence]:
+def _earliest(
+    evidence: stemness.Evidence,
+    states: States,
+    markers: dict[str, Floats],
+    captures: dict[str, Ints],
+    points: Floats,
+) -> int:
+    """Choose a cell. A state is too coarse for that: it mixes captures, and stem cells with progenitors."""
+    among = evidence.best[states.of_cell] if evidence.high else states.of_cell == evidence.score.argmax()
+    for capture in captures.values():
+        if np.sum(first := among & (capture == 0)) >= min(FEWEST_CELLS, among.sum() / 2):
+            among = first
+    if not evidence.high:
+        return most_typical(np.flatnonzero(among), points)
+    names = evidence.high + evidence.low
+    values = np.column_stack([markers[name] for name in names])
+    return match_signature(values, np.isin(names, evidence.high), np.zeros(len(names)), points, among).cell
+
+
+def _evidence(
+    states: States, markers: dict[str, Floats], captures: dict[str, Ints], matrix: Any
+) -> Iterator[stemness.Evidence]:
     """Yield what there is, from the most trusted kind to the least."""
-    by_markers = None
-    if matrix is not None:
-        by_markers = stem_markers.from_markers(states, _known_markers(list(adata.var_names), matrix))
-    for key, capture in _captures(adata):
+    by_markers = stem_markers.from_markers(states, markers)
+    for key, capture in captures.items():
         # A column of days may be mere batches, so it yields to markers that it does not contradict.
-        if not by_markers or by_markers.doubt or not stemness.agrees(by_markers, states, capture[rows]):
-            yield stemness.from_captures(states, capture[rows], key)
+        if not by_markers or by_markers.doubt or not stemness.agrees(by_markers, states, capture):
+            yield stemness.from_captures(states, capture, key)
     if by_markers:
         yield by_markers
-    if matrix is not None and adata.n_vars >= _MIN_GENES and matrix.min() == 0:
+    if matrix is not None and matrix.shape[1] >= _MIN_GENES and matrix.min() == 0:
         yield stemness.from_diversity(states, np.asarray((matrix > 0).sum(axis=1), float).ravel())
     yield stemness.from_shape(states, _CANDIDATES)
 

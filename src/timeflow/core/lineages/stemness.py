@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from timeflow.core.arrays import Floats, Ints
+from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.lineages.states import States
 
 _RIVAL, _ELSEWHERE = 0.9, 4.0
 _DIVERSE = 1.2
+_EXPLAINED = 0.1
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,14 @@ class Evidence:
     basis: str
     score: Floats
     doubt: str | None = None
+    high: tuple[str, ...] = ()
+    low: tuple[str, ...] = ()
+    """The markers that tell the earliest cells within the best states."""
+
+    @property
+    def best(self) -> Mask:
+        """Flag the states that score nearly as well as any."""
+        return self.score >= _RIVAL * self.score.max()
 
 
 def from_captures(states: States, capture: Ints, key: str) -> Evidence:
@@ -27,16 +36,16 @@ def from_captures(states: States, capture: Ints, key: str) -> Evidence:
     later = np.average(states.centre, axis=0, weights=states.size * (1 - first) + 1e-9)
     remoteness = np.linalg.norm(states.centre - later, axis=1)
     score = first + 0.05 * remoteness / max(remoteness.max(), 1e-30)
-    # Some small state is always pure by chance, so a good part of the first capture must stand apart.
-    pure = first >= (1 + np.mean(capture == 0)) / 2
-    mixed = (first * states.size)[pure].sum() < 0.2 * np.sum(capture == 0)
+    # The share of the variance that the states explain, less what as many random groups would.
+    share, spare = np.mean(capture == 0), max(len(capture) - len(first), 1)
+    mixed = 1 - (states.size @ (first * (1 - first))) / (share * (1 - share) * spare) < _EXPLAINED
     doubt = "cells of the first capture are mixed with later ones" if mixed else None
     return Evidence(f"the earliest capture time in obs[{key!r}]", score, doubt)
 
 
 def agrees(evidence: Evidence, states: States, capture: Ints) -> bool:
     """Tell whether the best states have their share of the first capture."""
-    best = (evidence.score >= _RIVAL * evidence.score.max())[states.of_cell]
+    best = evidence.best[states.of_cell]
     return bool(np.mean(capture[best] == 0) >= 0.5 * np.mean(capture == 0))
 
 
