@@ -1,0 +1,162 @@
+"""Give gates the values that they were drawn on, whatever steps the cells have had since."""
+
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+
+from timeflow.access.files import FileRecord, read_panel, require_record, var_channels
+from timeflow.access.steps import steps_done
+from timeflow.access.units import Readings, read_channel
+from timeflow.core.arrays import Floats, Ints
+from timeflow.cytometry import channels
+from timeflow.cytometry.gating import OWN_MATRIX
+from timeflow.cytometry.spillover import Spillover
+from timeflow.cytometry.value_scale import AMBIGUOUS
+from timeflow.pp._compensate import own_spillover
+
+GATE_FIRST = "Read the files again, and run tf.pp.gate first."
+
+_REVERSIBLE = {"clean", "compensate", "transform", "scale"}
+_NEGLIGIBLE = 1e-7  # A weight below the precision of the values.
+# What undoing the steps loses of a value, in proportion and outright.
+_RELATIVE_ERROR, _ABSOLUTE_ERROR = 1e-5, 1e-3
+
+Weights = dict[str, float]
+"""A weighted sum of channels, by their present names."""
+
+
+class Measurements:
+    """The channels in ``X`` and ``obs``, with the transform and the scaling undone."""
+
+    def __init__(self, adata: AnnData, files: list[FileRecord]) -> None:
+        self.adata, self.steps = adata, steps_done(adata)
+        if others := sorted(self.steps.keys() - _REVERSIBLE):
+            raise ValueError(
+                f"The gates were drawn before tf.pp.{others[0]}, which cannot be undone. {GATE_FIRST}"
+            )
+        if len(self.steps.get("compensate", {}).get("files", [])) or "transform" in self.steps:
+            require_record(adata, files, "how each file was compensated", "gate them before joining them")
+        elif doubtful := next((file for file in files if file.scale == AMBIGUOUS), None):
+            raise ValueError(
+                f"It is not clear whether {doubtful.name} still has the values that were gated: "
+                f'{doubtful.evidence}. If it has, read it with scale="linear" or scale="transformed".'
+            )
+        in_obs = [c for c in read_panel(adata) if c.name in adata.obs and c.name not in adata.var_names]
+        in_x = var_channels(adata)
+        # Cells from elsewhere may have their scatter in obs without any record of it.
+        unlisted = adata.obs.select_dtypes("number").columns.difference([c.name for c in in_x + in_obs])
+        self.panel = [*in_x, *in_obs, *(channels.Channel(n, n, channels.LABEL) for n in map(str, unlisted))]
+        self._read = cache(lambda name: read_channel(adata, name))
+
+    def readings(self, name: str) -> Readings:
+        """Read a channel once."""
+        return self._read(name)
+
+
+class Signals:
+    """One file's channels as its gates see them. Compensation is linear, so each is a weighted sum."""
+
+    def __init__(self, measurements: Measurements, file: FileRecord, rows: Ints, clock_rate: float) -> None:
+        self._measurements, self._file, self._rows, self._clock_rate = measurements, file, rows, clock_rate
+        self._by_name = {channel.name: channel for channel in measurements.panel}
+        self._known: dict[tuple[str, bool], Floats] = {}
+        self.is_exact = True
+        """Whether all that was asked for so far needed no step undone."""
+
+    def __call__(self, name: str, matrix: Any, *, error: int = 0) -> Floats:
+        """Give a channel after a compensation. An `error` of −1 or 1 errs as far as undoing the steps may."""
+        weights = self._weights(name, matrix)
+        terms = [weight * self._column(own, unclipped=error != 0) for own, weight in weights.items()]
+        values = np.asarray(sum(terms))
+        sources = [self._measurements.readings(own) for own in weights]
+        if any(own.maps for own in sources) or (self._removed and len(weights) > 1):
+            self.is_exact = False
+            if error:
+                floor = _ABSOLUTE_ERROR * any(own.is_intensity for own in sources) * (values != 0)
+                values += error * (_RELATIVE_ERROR * sum(map(np.abs, terms)) + floor)
+        is_time = any(self._by_name[own].kind == channels.TIME for own in weights)
+        return values * self._clock_rate if is_time else values
+
+    def _column(self, name: str, unclipped: bool) -> Floats:
+        readings = self._measurements.readings(name)
+        key = (name, unclipped and readings.extremes != (0, 1))
+        if key not in self._known:
+            stored = (readings.unclipped() if key[1] else readings.values)[self._rows]
+            self._known[key] = readings.measured(stored).astype(np.float64, copy=False)
+        return self._known[key]
+
+    def _weights(self, name: str, matrix: Any) -> Weights:
+        bare = channels.without_compensation_mark(name)
+        if isinstance(matrix, str) or (matrix is None and bare != name):
+            matrix = OWN_MATRIX
+        wanted = self._unmixing(name, bare, matrix)
+        weights: Weights = {}
+        for detector, weight in wanted.items():
+            for source, share in self._mixing(detector).items():
+                weights[source] = weights.get(source, 0) + weight * share
+        return {
+            self._present(source): weight for source, weight in weights.items() if abs(weight) > _NEGLIGIBLE
+        }
+
+    def _unmixing(self, name: str, bare: str, matrix: Any) -> Weights:
+        """Write what a gate looks at in terms of the file's detectors."""
+        channel = self._find(bare)
+        if matrix is None or (channel and channel.compensated):
+            return {bare: 1}
+        if isinstance(matrix, str):
+            if own := own_spillover(self._file):
+                dyes, detectors, spectra = list(own.detectors), own.detectors, own.matrix
+            elif bare == name or self._file.compensated:
+                return {bare: 1}
+            else:
+                raise ValueError(f"A gate needs {name!r}, but neither {self._file.name} nor it has a matrix.")
+        else:
+            dyes, detectors, spectra = list(matrix.fluorochromes), matrix.detectors, matrix.matrix
+        sources = [self._identity(detector) for detector in detectors]
+        if name not in dyes and self._identity(bare) not in sources:
+            return {bare: 1}
+        dye = dyes.index(name) if name in dyes else sources.index(self._identity(bare))
+        return dict(zip(detectors, np.linalg.pinv(spectra)[:, dye], strict=True))
+
+    def _mixing(self, detector: str) -> Weights:
+        """Write what a detector measured in terms of the channels as they are now."""
+        identity = self._identity(detector)
+        sources = [self._identity(own) for own in self._removed.detectors] if self._removed else []
+        if self._removed is None or identity not in sources:
+            return {identity: 1}
+        return dict(zip(sources, self._removed.matrix[:, sources.index(identity)], strict=True))
+
+    @cached_property
+    def _removed(self) -> Spillover | None:
+        """The spillover that ``pp.compensate`` took out of this file."""
+        step = self._measurements.steps.get("compensate", {})
+        if self._file.name not in list(step.get("files", [])):
+            return None
+        return (
+            Spillover.of(list(step["detectors"]), step["matrix"])
+            if "matrix" in step
+            else own_spillover(self._file)
+        )
+
+    def _find(self, wanted: str) -> channels.Channel | None:
+        """Match by detector first, and exactly first. FlowJo writes a slash as an underscore."""
+        panel = self._measurements.panel
+        for spell in (str, channels.spelling_key):
+            for names in ([c.detector for c in panel], [c.name for c in panel]):
+                if len(found := [i for i, own in enumerate(names) if spell(own) == spell(wanted)]) == 1:
+                    return panel[found[0]]
+        return None
+
+    def _identity(self, wanted: str) -> str:
+        return channel.name if (channel := self._find(wanted)) else wanted
+
+    def _present(self, name: str) -> str:
+        if name not in self._by_name or np.isnan(self._measurements.readings(name).values[self._rows]).all():
+            raise ValueError(
+                f"The gates need the channel {name!r} of {self._file.name}, which has only "
+                f"{[c.detector for c in self._measurements.panel]}. Gate before dropping channels, "
+                "and check that the gates are of this panel."
+            )
+        return name
