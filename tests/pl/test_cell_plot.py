@@ -1,0 +1,70 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from fcs_files import FLOW_PANEL, flow_events, write_fcs
+
+import timeflow as tf
+
+DECADES = {"0": 0, "10²": 1e2, "10³": 1e3, "10⁴": 1e4, "10⁵": 1e5, "−10²": -1e2, "−10³": -1e3}
+
+
+@pytest.fixture
+def raw(tmp_path):
+    return tf.read(write_fcs(tmp_path / "a.fcs", flow_events(), FLOW_PANEL))
+
+
+def test_ticks_are_in_the_instruments_units_after_every_step(raw):
+    for step in (lambda adata: None, tf.pp.transform, tf.pp.scale):
+        step(raw)
+        panel = tf.pl.cells(raw, "CD3", "LIVE/DEAD", show=False)
+        drawn = panel.collections[0].get_offsets().T
+        for axis, places, true in zip(
+            (panel.xaxis, panel.yaxis), drawn, flow_events().T[[2, 4]], strict=True
+        ):
+            ticks = {
+                tick.get_text(): at
+                for tick, at in zip(axis.get_ticklabels(), axis.get_ticklocs(), strict=True)
+            }
+            assert {"0", "10³", "10⁴"} <= ticks.keys()
+            for text, at in ticks.items():
+                assert np.sum(places > at) == np.sum(true > DECADES[text])
+
+
+def test_scatter_stays_linear_and_a_channels_colours_are_in_decades(raw):
+    panel = tf.pl.cells(raw, "FSC-A", "SSC-A", color="PE-A", show=False)
+    assert np.median(panel.collections[0].get_offsets().data[:, 0]) == pytest.approx(
+        raw.obs["FSC-A"].median()
+    )
+    assert "10³" in [tick.get_text() for tick in panel.figure.axes[1].get_yticklabels()]
+
+
+def test_the_root_and_terminals_are_marked_also_in_a_subset():
+    adata = tf.datasets.simulated_marrow(600, n_lineages=2)
+    tf.tl.pseudotime(adata, "CD34 high, CD38 low", weights="euclidean")
+    tf.tl.lineages(adata, {"Red $x": "CD235a high", "White": "CD16 high"})
+    adata.obsm["X_umap"] = adata.X[:, :2] * 3
+    root = adata.uns["timeflow"]["roots"][0]
+    panel = tf.pl.cells(adata, color="White", show=False)
+    assert np.array_equal(panel.collections[1].get_offsets(), adata[root].obsm["X_umap"])
+    assert {text.get_text() for text in panel.texts} == {r"Red \$x", "White"}
+    assert panel.figure.axes[1].get_ylabel() == "probability of White"
+    panel = tf.pl.cells(adata[adata.obs["stage"].str.startswith("Neutrophil")], "CD15", "CD16", show=False)
+    assert [text.get_text() for text in panel.texts] == ["White"]
+    assert len(tf.pl.cells(adata, key=None, show=False).collections) == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "error", "message"),
+    [
+        (["CD3"], {}, ValueError, "two channels"),
+        (["CD3", "CD4"], {"basis": "umap"}, ValueError, "or else a basis"),
+        (["CD3", "CD99"], {}, KeyError, "CD99.*FSC-A"),
+        (["CD3", "sample"], {}, ValueError, "column of numbers"),
+        (["CD3", "CD4"], {"color": "stage"}, KeyError, "stage"),
+        (["CD3", "CD4"], {"key": "other"}, KeyError, "key_added"),
+    ],
+)
+def test_mistakes_leave_no_figure(raw, names, options, error, message):
+    with pytest.raises(error, match=message):
+        tf.pl.cells(raw, *names, **options)
+    assert not plt.get_fignums()
