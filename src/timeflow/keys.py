@@ -20,6 +20,10 @@ UNRECORDED = "timeflow_files_unrecorded"  # uns: the cells never had that record
 PREPROCESSING = "timeflow_pp"  # uns
 UNALIGNED = "timeflow_unaligned"  # layers
 BATCH = "batch"  # obs, as anndata and scanpy name it
+GATE = "timeflow_gate"  # obs
+GATES = "timeflow_gates"  # obsm
+GATING = "timeflow_gating"  # uns
+KEPT = "timeflow_kept"  # uns
 CELL_SIZE = "cell_size"  # obs
 SUMMARY = "timeflow_summary"  # obsm and uns, where each row stands for a sample
 

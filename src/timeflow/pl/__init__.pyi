@@ -1,5 +1,6 @@
 from ._batches import batches as batches
 from ._capture_times import capture_times as capture_times
+from ._cells import cells as cells
 from ._compare import compare as compare
 from ._convergence import convergence as convergence
 from ._density import density as density
