@@ -1,0 +1,68 @@
+"""Cleaning on real files, and on real cells among simulated junk."""
+
+import anndata
+import junk
+import numpy as np
+import pytest
+
+import timeflow as tf
+
+
+def flagged(adata):
+    return tf.pp.clean(adata, remove=False, copy=True).obs["timeflow_qc"].to_numpy(str)
+
+
+@pytest.mark.parametrize(("name", "stretch"), junk.DISTURBED.items())
+def test_known_disturbances_go_and_the_rest_stays(data_dir, name, stretch):
+    unstable = flagged(tf.read(data_dir / "ungated" / f"{name}.fcs")) == "unstable flow"
+    inside = junk.within(stretch, len(unstable))
+    assert not inside.any() or unstable[inside].mean() > 0.9
+    assert unstable[~inside].mean() < (0.05 if inside.any() else 0.02)
+
+
+def test_autofluorescent_monocytes_are_not_dead(data_dir):
+    adata = tf.read(data_dir / "ungated" / "Donor2.fcs")
+    reason, size = flagged(adata), adata.obs["FSC-A"]
+    assert 0.01 < np.mean(reason == "dead") < 0.02
+    assert 0.03 < np.mean(reason == "margin") < 0.05
+    assert np.mean(reason[size > 150_000] == "dead") < 0.005
+
+
+def test_real_mass_doublets_hold_the_markers_of_two_cells(data_dir):
+    adata = tf.read(data_dir / "batches")
+    reason, both = flagged(adata), (adata.to_df()[["CD3", "CD66"]] > 30).all(axis=1)
+    assert both[reason == "doublet"].mean() > 0.4
+    assert both[reason == "pass"].mean() < 0.02
+
+
+@pytest.mark.parametrize("name", ["originals/sample_masscyt.fcs", "cohort", "marrow_fcs", "gates/68983.fcs"])
+def test_gated_files_stay_whole(data_dir, name):
+    assert np.mean(flagged(tf.read(data_dir / name)) != "pass") < 0.01
+
+
+@pytest.mark.parametrize("instrument", ["mass", "flow"])
+def test_junk_goes_from_real_marrow(data_dir, tmp_path, instrument):
+    simulated, stage = junk.real_marrow(data_dir, instrument, step=2)
+    gone, kind = flagged(tf.read(simulated.write(tmp_path / "marrow.fcs"))) != "pass", simulated.kind
+    assert gone[~np.isin(kind, [junk.CELL, "doublet"])].mean() > 0.9
+    assert gone[kind == "doublet"].mean() > 0.7
+    assert gone[kind == junk.CELL].mean() < 0.02
+    assert gone[(kind == junk.CELL) & np.isin(stage[simulated.source], ["HSC", "MPP"])].mean() < 0.04
+
+
+def test_cleaned_marrow_is_ordered_like_the_clean_file(data_dir, tmp_path):
+    stages = anndata.read_h5ad(data_dir / "ordering" / "marrow.h5ad", backed="r").uns["lineages"]
+    simulated, stage = junk.real_marrow(data_dir, "mass", step=5)
+    events = tf.read(simulated.write(tmp_path / "marrow.fcs"), markers=junk.SURFACE)
+    events.obs["stage"] = np.where(simulated.kind == junk.CELL, stage[simulated.source], "junk")
+    concordance = []
+    for adata in (events[simulated.kind == junk.CELL].copy(), events):
+        for step in (tf.pp.clean, tf.pp.transform, tf.pp.scale):
+            step(adata)
+        tf.tl.pseudotime(adata, {"CD34": "high", "CD38": "low"})
+        concordance.append(tf.metrics.ordering(adata, "stage", stages=stages)["concordance"])
+    tf.tl.lineages(adata)
+    assert concordance[1] > concordance[0] - 0.02
+    assert (adata.obs["stage"] == "junk").groupby(
+        adata.obs["timeflow_lineage"], observed=True
+    ).mean().max() < 0.15
