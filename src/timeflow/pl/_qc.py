@@ -1,0 +1,159 @@
+"""What cleaning removed, and why."""
+
+from itertools import accumulate
+from os.path import commonprefix
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, FixedLocator, PercentFormatter
+
+from timeflow.access.cleaning import STEP, read_counts, read_views
+from timeflow.access.steps import steps_done
+from timeflow.cytometry.junk import PASS, REASONS
+from timeflow.cytometry.junk_views import View
+from timeflow.pl._batches import batch_markers, draw_batches
+from timeflow.pl._colors import PALETTE
+from timeflow.pl._figure import SMALL_TEXT_SIZE, AxesLike, Drawn, finish, label, legend, literal, panels
+from timeflow.pl._scatter import Coloring, draw_cells
+
+_COLORS = dict(zip(REASONS, (PALETTE[i] for i in (4, 3, 1, 5, 2, 0)), strict=True))
+_MOST_NAMED, _LONGEST_NAME = 16, 18
+_COLUMNS = 3
+# A few wild events would leave all the others in one corner.
+_OUTSIDE = 0.001
+
+
+def qc(
+    adata: AnnData,
+    file: str | None = None,
+    *,
+    batches: bool = True,
+    ax: AxesLike | None = None,
+    show: bool | None = None,
+) -> Drawn:
+    """Plot what :func:`~timeflow.pp.clean` removed and why, and batches before and after their alignment.
+
+    The first panel has each file's share of junk. The next show a sample of one file's events, in the
+    channels that each check read. Grey events passed.
+
+    Parameters
+    ----------
+    adata
+        Events that were cleaned, aligned, or both.
+    file
+        The file whose events are shown. By default the one that lost the greatest share.
+    batches
+        Whether to add the three markers that :func:`~timeflow.pp.align` moved most, as in :func:`batches`.
+    ax
+        Axes to draw in, one for each panel.
+    show
+        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
+
+    Returns
+    -------
+    If the figure is not shown, its axes.
+
+    Examples
+    --------
+    >>> import anndata, numpy, pandas
+    >>> events = numpy.random.default_rng(0).lognormal([11, 5, 8], 0.2, (1_000, 3))
+    >>> events[:100, 1] *= 100
+    >>> adata = anndata.AnnData(events, var=pandas.DataFrame(index=["FSC-A", "Live/Dead", "CD3"]))
+    >>> tf.pp.clean(adata)
+    >>> [panel.get_title() for panel in tf.pl.qc(adata, show=False)]
+    ['10.0% of all events', 'Viability in adata']
+    """
+    markers = batch_markers(adata)[:_COLUMNS] if batches else []
+    counts = pd.DataFrame() if markers and STEP not in steps_done(adata) else read_counts(adata)
+    if counts.empty and not markers:
+        raise ValueError("These data have no channel that shows junk, so there is nothing to draw.")
+    file = "" if counts.empty else _chosen_file(counts, file)
+    views = read_views(adata, file)
+    cleaning, before, after = _rows([0 if counts.empty else 1 + len(views), len(markers), len(markers)], ax)
+    if cleaning:
+        names = _short_names(list(counts.index))
+        _draw_shares(cleaning[0], counts.rename(index=names))
+        for panel, view in zip(cleaning[1:], views, strict=True):
+            _draw_view(panel, view, names[file])
+        if found := {reason: color for reason, color in _COLORS.items() if counts[reason].any()}:
+            title = "removed as" if steps_done(adata)[STEP]["remove"] else "flagged as"
+            # With two legends, each stands beside its own panels.
+            legend(cleaning[:_COLUMNS], cleaning if markers else ax, found, title)
+    if markers and (entries := draw_batches(adata, markers, before + after)):
+        legend(before, before if cleaning else ax, entries, "batch")
+    return finish(cleaning + before + after, ax, show)
+
+
+def _rows(sizes: list[int], ax: AxesLike | None) -> list[list[Axes]]:
+    """Make groups of panels. In a figure of our own, each group starts a row."""
+    ncols = min(_COLUMNS, max(sizes))
+    places = sizes if ax is not None else [-(-size // ncols) * ncols for size in sizes]
+    axes = panels(sum(places), ax, ncols=ncols, size=(2.9, 2.4))
+    groups = [
+        axes[stop - n :][:size] for stop, n, size in zip(accumulate(places), places, sizes, strict=True)
+    ]
+    for spare in set(axes).difference(*groups):
+        spare.remove()
+    return groups
+
+
+def _chosen_file(counts: pd.DataFrame, file: str | None) -> str:
+    if file is None:
+        return str((counts[PASS] / counts["events"]).idxmin())
+    if file not in counts.index:
+        raise KeyError(f"No file {file!r} was cleaned. Choose from {list(counts.index[:20])}.")
+    return file
+
+
+def _short_names(files: list[str]) -> dict[str, str]:
+    """Shorten long names: first by the start that they all share, then in the middle."""
+    long = len(files) > 1 and max(map(len, files)) > _LONGEST_NAME
+    shared = len(commonprefix([file[:-1] for file in files])) if long else 0
+    half = _LONGEST_NAME // 2
+    names = {file: "…" * bool(shared) + file[shared:] for file in files}
+    return {
+        file: n if len(n) <= _LONGEST_NAME else f"{n[:half]}…{n[1 - half :]}" for file, n in names.items()
+    }
+
+
+def _draw_shares(panel: Axes, counts: pd.DataFrame) -> None:
+    shares = counts[list(REASONS)].div(counts["events"], axis=0)
+    rows, starts = np.arange(len(counts)), shares.cumsum(axis=1) - shares
+    for reason, color in _COLORS.items():
+        panel.barh(rows, shares[reason], 0.7, starts[reason], color=color, linewidth=0)
+    named = len(counts) <= _MOST_NAMED
+    names = [literal(name) for name in counts.index] if named else []
+    panel.set_yticks(rows[: len(names)], names, fontsize=SMALL_TEXT_SIZE)
+    margin = 0.5 + max(0, 4 - len(counts)) / 2
+    # A trace of junk should look like a trace.
+    panel.set(xlim=(0, max(0.1, 1.05 * shares.sum(axis=1).max())), ylim=(len(counts) - 1 + margin, -margin))
+    panel.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    panel.locator_params("x", nbins=5, steps=[1, 2, 5])
+    total = 1 - counts[PASS].sum() / counts["events"].sum()
+    label(panel, x="junk", y=None if named else "files", title=f"{total:.1%} of all events")
+
+
+def _draw_view(panel: Axes, view: View, file: str) -> None:
+    x, y = view.points.T
+    draw_cells(panel, x, y, Coloring(view.codes.astype(int) - 1, list(_COLORS.values()), list(_COLORS)))
+    for name, values, cofactor in (("x", x, view.x_cofactor), ("y", y, view.y_cofactor)):
+        axis = getattr(panel, f"{name}axis")
+        if cofactor:
+            getattr(panel, f"set_{name}scale")("asinh", linear_width=cofactor, subs=())
+            decades = 10 ** np.arange(np.ceil(np.log10(cofactor / 2)), 10)
+            axis.set_major_locator(FixedLocator([*-decades[::-1], 0, *decades]))
+        axis.set_major_formatter(EngFormatter(sep=""))
+        panel.set(**{f"{name}lim": _limits(values, cofactor)})
+    label(panel, x=view.x, y=view.y, title=f"{view.title} in {file}")
+
+
+def _limits(values: np.ndarray, cofactor: float) -> tuple[float, float]:
+    finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
+    shown = np.arcsinh(finite / cofactor) if cofactor else finite.clip(0)
+    low, high = np.quantile(shown, [_OUTSIDE, 1 - _OUTSIDE])
+    # A channel without a signal should look empty.
+    high = max(high, np.arcsinh(10)) if cofactor else high
+    ends = np.array([low, high]) + np.array([-0.04, 0.04]) * (high - low or 1)
+    return tuple(cofactor * np.sinh(ends) if cofactor else ends)

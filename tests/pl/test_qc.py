@@ -1,0 +1,60 @@
+import junk
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import timeflow as tf
+from timeflow.report._cleaning import cleaning_doubts, cleaning_sections
+
+
+@pytest.fixture(scope="module")
+def cleaned(tmp_path_factory):
+    folder, cells = tmp_path_factory.mktemp("study"), junk.simulated_cells(1_500)[0]
+    junk.as_flow(cells, junk=0).write(folder / "good.fcs")
+    junk.as_flow(cells, junk=0.6).write(folder / "bad.fcs")
+    return tf.pp.clean(tf.read(folder), copy=True)
+
+
+def test_the_bars_are_each_files_losses_and_the_worst_file_is_shown_whole(cleaned):
+    bars, *views = tf.pl.qc(cleaned, show=False)
+    lengths = np.reshape([bar.get_width() for bar in bars.patches], (-1, 2)).sum(axis=0)
+    np.testing.assert_allclose(lengths, 1 - cleaned.obs["sample"].value_counts(sort=False) / [3_750, 1_500])
+    titles = [f"{check} in bad" for check in ("Flow", "Size", "Pulse", "Viability", "Beads")]
+    assert [panel.get_title() for panel in views] == titles
+    assert {len(panel.collections[0].get_offsets()) for panel in views} == {3_750}
+    bars.figure.canvas.draw()
+
+
+def test_another_file_can_be_chosen(cleaned):
+    assert tf.pl.qc(cleaned, "good", show=False)[1].get_title() == "Flow in good"
+    with pytest.raises(KeyError, match=r"Choose from \['bad', 'good'\]"):
+        tf.pl.qc(cleaned, "ugly")
+
+
+def test_batches_are_drawn_below_the_cleaning_or_alone(cleaned):
+    adata = tf.pp.transform(tf.pp.compensate(cleaned, copy=True), copy=True)
+    tf.pp.align(adata, batch_key="sample")
+    assert [panel.get_ylabel() for panel in tf.pl.qc(adata, show=False)[6::3]] == [
+        "cells, before",
+        "cells, after",
+    ]
+    assert len(tf.pl.qc(adata, batches=False, show=False)) == 6
+    adata.uns["timeflow_pp"]["order"].remove("clean")
+    assert len(tf.pl.qc(adata, show=False)) == 6
+
+
+def test_cells_that_were_not_cleaned_have_no_plot_and_no_section():
+    adata = tf.datasets.simulated_marrow(100)
+    with pytest.raises(KeyError, match=r"tf\.pp\.clean"):
+        tf.pl.qc(adata)
+    assert not plt.get_fignums()
+    assert cleaning_sections(adata) == []
+    tf.pp.clean(adata)
+    assert "no channel that shows junk" in cleaning_sections(adata)[0].blocks[0]["text"]
+
+
+def test_the_report_counts_the_losses_and_doubts_a_file_that_was_mostly_junk(cleaned):
+    (section,) = cleaning_sections(cleaned)
+    assert [block["kind"] for block in section.blocks] == ["text", "warning", "figure", "table"]
+    assert f"Of 5,250 events, {5_250 - cleaned.n_obs:,} " in section.blocks[0]["text"]
+    assert "junk in bad (" in cleaning_doubts(cleaned)[0]
