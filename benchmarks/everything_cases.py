@@ -40,6 +40,7 @@ CASES = {
         fcs / "P0.fcs", out / "P0.fcs", {"copy": np.abs(raw.X[raw.obs["sample"] == "P0", 0])}
     ),
     "io.write_table": lambda ordered, out: tf.io.write_table(ordered.obs, out / "cells.csv"),
+    "pp.clean": lambda raw: tf.pp.clean(raw),
     "pp.compensate": lambda raw: tf.pp.compensate(raw),
     "pp.transform": lambda raw: tf.pp.transform(raw),
     "pp.align": lambda cells: tf.pp.align(cells, "condition"),
@@ -82,6 +83,7 @@ CASES = {
     "pl.lineages": lambda ordered: drawn("lineages", ordered, color="stage"),
     "pl.populations": lambda ordered: drawn("populations", ordered),
     "pl.paths": lambda ordered: drawn("paths", ordered),
+    "pl.qc": lambda raw: drawn("qc", tf.pp.clean(raw, copy=True)),
     "pl.density": lambda ordered: drawn("density", ordered),
     "pl.stages": lambda ordered: drawn("stages", ordered, **stages(ordered)),
     "pl.batches": lambda aligned: drawn("batches", aligned),

@@ -24,6 +24,7 @@ GATE = "timeflow_gate"  # obs
 GATES = "timeflow_gates"  # obsm
 GATING = "timeflow_gating"  # uns
 KEPT = "timeflow_kept"  # uns
+QC = "timeflow_qc"  # obs: why each event is junk, if it is; uns: some events to draw
 CELL_SIZE = "cell_size"  # obs
 SUMMARY = "timeflow_summary"  # obsm and uns, where each row stands for a sample
 

@@ -11,6 +11,7 @@ from ._methods import methods as methods
 from ._paths import paths as paths
 from ._populations import populations as populations
 from ._profiles import profiles as profiles
+from ._qc import qc as qc
 from ._roughness import roughness as roughness
 from ._stages import stages as stages
 from ._trends import trends as trends

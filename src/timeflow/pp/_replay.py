@@ -15,13 +15,16 @@ from timeflow.core.arrays import Ints
 from timeflow.cytometry.channels import SIGNALS
 from timeflow.pp._align import Align
 from timeflow.pp._cell_sizes import CellSizes
+from timeflow.pp._clean import Clean
 from timeflow.pp._compensate import Compensate
 from timeflow.pp._scale import Scale
 from timeflow.pp._steps import Draft, Step
 from timeflow.pp._transform import Transform
 from timeflow.progress import logged
 
-STEPS: dict[str, type[Step]] = {kind.name: kind for kind in (Compensate, Transform, Align, Scale, CellSizes)}
+STEPS: dict[str, type[Step]] = {
+    kind.name: kind for kind in (Clean, Compensate, Transform, Align, Scale, CellSizes)
+}
 
 
 def replay(

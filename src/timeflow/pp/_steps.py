@@ -75,8 +75,18 @@ class Draft:
         outdate(adata, records, changed)
         write(adata, slots)
         if not self.kept.all():
-            adata._inplace_subset_obs(self.kept)  # As scanpy's filters do.
+            _keep_rows(adata, self.kept)
         return adata if copy else None
+
+
+def _keep_rows(adata: AnnData, kept: Mask) -> None:
+    """Subset in place, as scanpy's filters do, but spare AnnData its two slow checks of the names."""
+    names = adata.obs_names
+    adata.obs_names = pd.Index(pd.array([None], dtype="string").repeat(len(names)))
+    try:
+        adata._inplace_subset_obs(kept)
+    finally:
+        adata.obs_names = names[kept] if adata.n_obs < len(names) else names
 
 
 @dataclass(frozen=True)

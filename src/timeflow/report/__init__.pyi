@@ -1,5 +1,11 @@
+from ._cleaning import cleaning_doubts as cleaning_doubts
+from ._cleaning import cleaning_sections as cleaning_sections
 from ._cohort import comparison_sections as comparison_sections
+from ._cleaning import cleaning_doubts as cleaning_doubts
+from ._cleaning import cleaning_sections as cleaning_sections
 from ._cohort import projection_sections as projection_sections
+from ._cleaning import cleaning_doubts as cleaning_doubts
+from ._cleaning import cleaning_sections as cleaning_sections
 from ._cohort import reference_section as reference_section
 from ._inputs import channel_table as channel_table
 from ._inputs import file_table as file_table

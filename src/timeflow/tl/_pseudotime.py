@@ -7,6 +7,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.checksums import Inputs
+from timeflow.access.cleaning import require_clean
 from timeflow.access.comparable import require_comparable
 from timeflow.access.graphs import graph_entry, stored_graph
 from timeflow.access.inputs import Features, Source, read_cells, require_cells
@@ -71,7 +72,7 @@ def pseudotime(
         The input, as in :func:`density`. By default that of a density which you fitted, or else ``X``.
     check_input
         Whether to stop if a few markers dwarf the others, or if staining alone parts the samples in
-        ``obs["batch"]``, ``obs["sample"]`` or the files.
+        ``obs["batch"]``, ``obs["sample"]`` or the files, or if uncleaned events show beads or dead cells.
     key_added
         The prefix of the slots written.
     rng
@@ -114,6 +115,8 @@ def pseudotime(
     _check_settings(method, weights, n_neighbors, neighbors_key, density_key)
     slots = keys.Keys(key_added)
     with logged("pseudotime"):
+        if check_input:
+            require_clean(adata)
         links, source = stored_graph(adata, neighbors_key)
         if layer or use_rep or markers is not None:
             source = Source.of(layer, use_rep, markers)
