@@ -73,6 +73,7 @@ def main(n_events):
         seconds["timeflow --help"] = in_new_process("-m", "timeflow.cli", "--help")
     print(f"{n_events:,} events × {N_MARKERS + 3} channels, in seconds")
     print(pd.Series(seconds).round(3).to_string())
+    print(f"tf.read is {seconds['readfcs.read'] / seconds['tf.read']:.1f} times as fast as readfcs")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,9 @@ import struct
 
 import numpy as np
 
+import timeflow as tf
+from timeflow.io._fcs import open_data_set
+
 FLOW_PANEL = {
     "FSC-A": "",
     "SSC-A": "",
@@ -16,15 +19,17 @@ FLOW_PANEL = {
 DYES = ["FITC-A", "PE-A", "APC-A", "BV421-A"]
 
 
-def fcs_bytes(values, panel, keywords=None, *, kind="F", bits=None, big_endian=False, version="3.1"):
-    """`panel` maps detectors to stains. A keyword set to None is left out."""
+def fcs_bytes(
+    values, panel, keywords=None, *, kind="F", bits=None, big_endian=False, version="3.1", data=None
+):
+    """`panel` maps detectors to stains. A keyword set to None is left out. `data` are other bytes."""
     values = np.asarray(values).reshape(-1, len(panel))
     bits = bits or [64 if kind == "D" else 32] * len(panel)
-    if kind == "I":
+    if data is None and kind == "I":
         order = "big" if big_endian else "little"
         cells = (int(v).to_bytes(n // 8, order) for row in values for v, n in zip(row, bits, strict=True))
         data = b"".join(cells)
-    else:
+    elif data is None:
         data = struct.pack(f"{'>' if big_endian else '<'}{values.size}{kind.lower()}", *values.ravel())
     text = {
         "$BYTEORD": "4,3,2,1" if big_endian else "1,2,3,4",
@@ -47,9 +52,26 @@ def fcs_bytes(values, panel, keywords=None, *, kind="F", bits=None, big_endian=F
     return (f"FCS{version}    {offsets}".encode() + segment).ljust(start) + data
 
 
+def with_stains(path, values, stains, keywords=None):
+    """Write a file whose detectors are FL1-A, FL2-A and so on."""
+    return write_fcs(path, values, {f"FL{n}-A": stain for n, stain in enumerate(stains, 1)}, keywords)
+
+
 def write_fcs(path, *arguments, **options):
     path.write_bytes(fcs_bytes(*arguments, **options))
     return path
+
+
+def all_channels(path, **options):
+    """Read every channel through the public reader, in the file's order."""
+    adata = tf.read(path, **options)
+    table = adata.to_df().join(adata.obs)
+    names = adata.uns["timeflow_files"]["channels"].set_index("detector")["name"]
+    detectors = open_data_set(path).channel_keywords("N")
+    detectors = [
+        f"{name} uncompensated" if f"*{name}" in detectors else name.lstrip("*") for name in detectors
+    ]
+    return table[names[detectors]].to_numpy(float)
 
 
 def spillover_keyword(detectors, matrix):

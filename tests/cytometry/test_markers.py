@@ -83,6 +83,7 @@ def test_state_markers_do_not_steer_if_there_are_enough_others():
     ]
     of_state = ["150-pSTAT5", "pp38", "p-ERK", "Ki-67", "cPARP", "IkBalpha", "IFNg", "IL2", "APC.BrdU"]
     assert roles_of(of_type + of_state) == ["type"] * len(of_type) + ["state"] * len(of_state)
+    assert set(roles_of(of_type + of_state + [f"Gene{n}" for n in range(50)])) == {"type"}
     assert set(roles_of(of_type[:3] + of_state)) == {"type"}
 
 

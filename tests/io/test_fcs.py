@@ -1,10 +1,19 @@
 import contextlib
+import struct
 import tracemalloc
 
 import flowio
 import numpy as np
 import pytest
-from fcs_files import FLOW_PANEL, fcs_bytes, flow_events, write_fcs
+from fcs_files import (
+    FLOW_PANEL,
+    all_channels,
+    fcs_bytes,
+    flow_events,
+    spillover_keyword,
+    with_stains,
+    write_fcs,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -27,14 +36,6 @@ FLOWIO_FAILS = ("instruments/Cytek_xP5.fcs", "originals/sample_masscyt.fcs")
 TWO = {"FL1-H": "CD3", "FL2-H": "CD4"}
 
 
-def all_channels(path):
-    """Read every channel through the public reader, in the file's order."""
-    adata = tf.read(path)
-    table = adata.to_df().join(adata.obs)
-    names = adata.uns["timeflow_files"]["channels"].set_index("detector")["name"]
-    return table[names[open_data_set(path).channel_keywords("N")]].to_numpy(float)
-
-
 @pytest.mark.parametrize("name", REAL_FILES)
 def test_real_files_have_the_known_shape_and_mean(data_dir, name):
     *shape, mean = REAL_FILES[name]
@@ -50,45 +51,6 @@ def test_real_files_agree_with_flowio(data_dir, name):
     np.testing.assert_allclose(all_channels(data_dir / name), theirs.as_array(), rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", REAL_FILES)
-def test_an_extended_file_keeps_every_stored_value(data_dir, tmp_path, name):
-    time = np.linspace(0, 1, REAL_FILES[name][0])
-    tf.io.extend_fcs(data_dir / name, tmp_path / "out.fcs", {"pseudotime": time})
-    source, copy = open_data_set(data_dir / name), open_data_set(tmp_path / "out.fcs")
-    assert np.array_equal(copy.event_bytes()[:, : sum(source.widths)], source.event_bytes())
-    expected = np.column_stack([all_channels(data_dir / name), time])
-    np.testing.assert_allclose(all_channels(tmp_path / "out.fcs"), expected, atol=1e-5)
-    if 3 not in source.widths:  # FlowIO reads no 24-bit integers.
-        theirs = flowio.FlowData(tmp_path / "out.fcs").as_array()
-        np.testing.assert_allclose(theirs, expected, rtol=1e-6, atol=1e-5)
-
-
-def test_extending_replaces_a_channel_and_never_a_file(tmp_path):
-    source = write_fcs(tmp_path / "a.fcs", flow_events(3), FLOW_PANEL)
-    tf.io.extend_fcs(source, tmp_path / "b.fcs", {"pseudotime": [0, 0.5, 1]})
-    with pytest.raises(FileExistsError):
-        tf.io.extend_fcs(source, tmp_path / "b.fcs", {"pseudotime": [0, 0, 0]})
-    with pytest.raises(ValueError, match="needs 3 finite values"):
-        tf.io.extend_fcs(source, tmp_path / "c.fcs", {"pseudotime": [0, np.nan, 1]})
-    tf.io.extend_fcs(tmp_path / "b.fcs", tmp_path / "b.fcs", {"pseudotime": [1, 0.5, 0]}, overwrite=True)
-    assert all_channels(tmp_path / "b.fcs")[:, 7:].tolist() == [[1], [0.5], [0]]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.fcs", "b.fcs"]
-
-
-def test_a_column_of_obs_finds_its_events_by_name(tmp_path):
-    adata = tf.read([write_fcs(tmp_path / name, flow_events(3), FLOW_PANEL) for name in ("a.fcs", "b.fcs")])
-    adata.obs["score"] = np.arange(6.0)
-    channels = {"score": adata.obs["score"].iloc[[5, 0, 3]]}
-    with pytest.raises(ValueError, match="missing="):
-        tf.io.extend_fcs(tmp_path / "b.fcs", tmp_path / "c.fcs", channels)
-    with pytest.raises(ValueError, match="needs 3"):
-        tf.io.extend_fcs(tmp_path / "b.fcs", tmp_path / "c.fcs", {"a": adata.obs["score"][:2]}, missing=9)
-    with pytest.raises(ValueError, match="holds text"):
-        tf.io.extend_fcs(tmp_path / "b.fcs", tmp_path / "c.fcs", {"sample": adata.obs["sample"]})
-    tf.io.extend_fcs(tmp_path / "b.fcs", tmp_path / "c.fcs", channels, missing=9)
-    assert all_channels(tmp_path / "c.fcs")[:, -1].tolist() == [3, 9, 5]
-
-
 @given(
     st.lists(st.sampled_from([8, 16, 24, 32, 64]), min_size=1, max_size=5), st.booleans(), st.integers(0, 9)
 )
@@ -98,6 +60,35 @@ def test_integers_of_any_width_and_byte_order(tmp_path_factory, bits, big_endian
     path = tmp_path_factory.getbasetemp() / "integers.fcs"
     write_fcs(path, values, panel, kind="I", bits=bits, big_endian=big_endian)
     assert np.array_equal(tf.read(path).X, values)
+
+
+@given(st.lists(st.integers(1, 24), min_size=1, max_size=4), st.booleans(), st.integers(0, 9))
+def test_values_that_are_packed_without_regard_to_bytes(tmp_path_factory, bits, big_endian, seed):
+    values = np.random.default_rng(seed).integers(0, [2**n for n in bits], (16, len(bits)))
+    words = [f"{value:0{n}b}" for row in values for value, n in zip(row, bits, strict=True)]
+    stream = int("".join(words if big_endian else words[::-1]), 2)
+    data = stream.to_bytes(2 * sum(bits), "big" if big_endian else "little")
+    path = tmp_path_factory.getbasetemp() / "packed.fcs"
+    panel = {f"CD{n}": "" for n in range(len(bits))}
+    write_fcs(path, values, panel, kind="I", bits=bits, big_endian=big_endian, data=data)
+    assert np.array_equal(tf.read(path).X, values)
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_each_channel_may_have_its_own_type(tmp_path, order):
+    keywords = {"$P2DATATYPE": "I", "$P2R": 2**32, "$P3DATATYPE": "D"}
+    data = struct.pack(f"{order}fId", -1.5, 2**31 + 1, 0.1)
+    options = {"bits": [32, 32, 64], "big_endian": order == ">", "version": "3.2", "data": data}
+    adata = tf.read(
+        write_fcs(tmp_path / "a.fcs", [0] * 3, {"CD3": "", "Index": "", "SSC": ""}, keywords, **options)
+    )
+    assert (adata.X.item(), adata.obs["Index"].item(), adata.obs["SSC"].item()) == (-1.5, 2**31 + 1, 0.1)
+
+
+def test_keywords_with_decimal_commas(tmp_path):
+    keywords = {"$P1E": "4,00,1,00", "$P1R": 1024, "$P2G": "2,5", "$TIMESTEP": "0,01"}
+    adata = tf.read(write_fcs(tmp_path / "a.fcs", [512, 100, 250], TWO | {"Time": ""}, keywords, kind="I"))
+    assert [*adata.X[0], adata.obs["Time"].item()] == [100, 40, 2.5]
 
 
 def test_amplifiers_follow_the_standard(tmp_path):
@@ -132,6 +123,13 @@ def test_a_later_data_set_can_be_chosen(tmp_path, caplog):
     assert tf.read(path, data_set=1).X.tolist() == [[3, 4]]
     with pytest.raises(ValueError, match="has 2 data set"):
         tf.read(path, data_set=2)
+
+
+def test_a_file_with_no_end_offset_is_still_known_to_be_truncated(tmp_path):
+    content = fcs_bytes(flow_events(), FLOW_PANEL, {"$ENDDATA": 8192})
+    (tmp_path / "cut.fcs").write_bytes(content[:34] + b"    8192" + content[42:-40])
+    with pytest.raises(ValueError, match="claims 300 events"):
+        tf.read(tmp_path / "cut.fcs")
 
 
 @pytest.mark.parametrize("length", [0, 5, 30, 100, 8192, -1, -29])
@@ -196,3 +194,19 @@ def test_only_a_mass_cytometer_gets_its_transform(tmp_path, cytometer, method):
     adata = tf.read(write_fcs(tmp_path / "a.fcs", flow_events(), FLOW_PANEL, {"$CYT": cytometer}))
     tf.pp.transform(adata)
     assert adata.uns["timeflow_pp"]["transform"]["method"] == method
+
+
+def test_compensation_of_a_partly_transformed_file_depends_on_its_matrixs_channels(tmp_path):
+    values = flow_events()[:, :3]
+    values[:, 2] = np.arcsinh(values[:, 2] / 150)
+
+    def compensated(*detectors):
+        keywords = {"$SPILLOVER": spillover_keyword(detectors, [[1, 0.5], [0, 1]])}
+        path = with_stains(tmp_path / "a.fcs", values, ["CD3", "CD4", "CD8"], keywords)
+        return tf.pp.compensate(tf.read(path), copy=True).X
+
+    np.testing.assert_allclose(
+        compensated("FL1-A", "FL2-A")[:, 1], values[:, 1] - values[:, 0] / 2, atol=0.01
+    )
+    with pytest.raises(ValueError, match="only FL1-A look linear"):
+        compensated("FL1-A", "FL3-A")

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import readfcs
-from fcs_files import FLOW_PANEL, flow_events, write_fcs, write_spilled
+from fcs_files import DYES, FLOW_PANEL, flow_events, spillover_keyword, write_fcs, write_spilled
 
 import timeflow as tf
 
@@ -49,6 +49,59 @@ def test_different_panels_show_the_difference(folder):
     assert tf.read(folder, markers="CD3").shape == (350, 1)
 
 
+def test_a_marker_that_was_not_asked_for_keeps_its_own_name(folder):
+    write_fcs(folder / "other.fcs", flow_events(), FLOW_PANEL | {"PE-A": "CD8"})
+    obs = tf.read(folder, markers="CD3").obs
+    assert obs.groupby("sample", observed=True)[["CD4", "CD8"]].count().to_numpy().tolist() == [
+        [20, 0],
+        [30, 0],
+        [0, 300],
+    ]
+    assert np.array_equal(obs["CD8"][50:], flow_events()[:, 3])
+
+
+def test_a_marker_is_followed_to_another_detector(tmp_path, caplog):
+    true, matrix = write_spilled(tmp_path / "a.fcs")
+    measured = true.copy()
+    measured[:, 2:6] = true[:, [3, 5, 4, 2]] @ matrix
+    moved = FLOW_PANEL | {"FITC-A": "CD4 FITC", "PE-A": "", "BV421-A": "CD3 BV421"}
+    write_fcs(tmp_path / "b.fcs", measured, moved, {"$SPILLOVER": spillover_keyword(DYES, matrix)})
+    adata = tf.read(tmp_path)
+    assert "other detectors" in caplog.text
+    adata.write_h5ad(tmp_path / "both.h5ad")
+    for each in (adata, tf.read(tmp_path / "both.h5ad")):
+        tf.pp.compensate(each)
+        np.testing.assert_allclose(each.X, np.tile(true[:, 2:4], (2, 1)), atol=0.05)
+    tf.pp.transform(adata)
+    np.testing.assert_allclose(tf.pp.replay(tf.read(tmp_path / "b.fcs"), adata).X, adata.X[300:], atol=1e-5)
+
+
+def test_a_small_file_follows_the_others_in_what_is_a_marker(tmp_path):
+    rng = np.random.default_rng(0)
+    large = pd.DataFrame({"CD3": rng.random(200), "Foo": rng.random(200), "zq": rng.integers(0, 2, 200)})
+    large.to_csv(tmp_path / "b.csv", index=False)
+    large[:20].assign(Foo=0).to_csv(tmp_path / "a.csv", index=False)
+    large[:5].to_csv(tmp_path / "c.csv", index=False)
+    adata = tf.read(tmp_path)
+    assert list(adata.var_names) == ["CD3", "Foo"]
+    assert np.array_equal(adata.obs["zq"][-5:], large["zq"][:5])
+    np.testing.assert_allclose(adata.X[:220, 1], [0] * 20 + list(large["Foo"]), rtol=1e-6)
+
+
+def test_one_line_says_what_was_set_aside(folder, caplog):
+    with caplog.at_level("INFO", "timeflow"):
+        tf.read(folder)
+    assert "FSC-A, SSC-A (scatter); LIVE_DEAD (viability); BV421-A (unstained); Time (time)." in caplog.text
+
+
+def test_no_file_of_a_folder_is_skipped_without_a_word(folder, caplog):
+    write_fcs(folder / "data.001", flow_events(5), FLOW_PANEL)
+    (folder / "notes.docx").write_text("FCS files of May")
+    (folder / "more").mkdir()
+    assert list(tf.read(folder).obs["sample"].unique()) == ["data.001", "day 2", "day 10"]
+    assert "['more/', 'notes.docx']" in caplog.text
+
+
 def test_namesakes_get_their_folders_names(tmp_path):
     for name in ("a", "b"):
         (tmp_path / name).mkdir()
@@ -84,6 +137,19 @@ def test_a_sample_sheet_adds_columns(folder, text):
     obs = tf.read(folder, sample_sheet=folder / "sheet.csv").obs
     assert obs.iloc[[0, -1]][["mouse", "dose"]].to_numpy().tolist() == [["012", 2], ["007", 1.5]]
     assert obs["diet"].value_counts().to_dict() == {"fat": 30}
+
+
+@pytest.mark.parametrize("saved_as", ["xlsx", "cp1252", "utf-16", "gz"])
+def test_sheets_as_people_save_them_find_files_as_macos_names_them(tmp_path, saved_as):
+    write_fcs(tmp_path / "Mu\u0308ller.fcs", flow_events(2), FLOW_PANEL)
+    sheet = pd.DataFrame({"file": ["Müller.fcs"], "dose": ["5 µg – früh"], "mouse": ["007"], "age": [1.5]})
+    path = tmp_path / {"xlsx": "sheet.xlsx", "gz": "sheet.csv.gz"}.get(saved_as, "sheet.csv")
+    if saved_as == "xlsx":
+        sheet.to_excel(path, index=False)
+    else:
+        sheet.to_csv(path, index=False, encoding=saved_as.replace("gz", "utf-8"))
+    obs = tf.read(tmp_path, sample_sheet=path).obs
+    assert list(obs.iloc[0][["sample", "dose", "mouse", "age"]]) == ["Müller", "5 µg – früh", "007", 1.5]
 
 
 def test_a_number_that_is_not_plain_keeps_its_column_text_and_is_named(folder, caplog):

@@ -1,4 +1,6 @@
 import csv
+import gzip
+import io
 
 import numpy as np
 import pandas as pd
@@ -35,6 +37,9 @@ def read(tmp_path, text, **options):
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace(",", " , "),
         CLEAN.replace("-", "−"),
+        CLEAN.encode("utf-16"),
+        "$TOT,3\n$P1E,0,0\nSPILL,2,a,b,1,0,0,1\n\n" + CLEAN,
+        "$TOT,3\r\n$P1E,0,0\r\n" + CLEAN,
         'stage,CD3,CD4\nearly,"1,5","-20,25"\nlate,"1300,5",4\nlate,"0,125",7',
     ],
 )
@@ -65,13 +70,78 @@ def test_spreadsheet_spellings_give_the_same_result(tmp_path, text):
         ("", "no table"),
         ("CD3;CD4\n1,234;5\n12;6,500\n", "'1,234' could be a fraction or thousands"),
         ("CD3;CD4\n1.234;5\n12;6.500\n", "'1.234' could be a fraction or thousands"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
-        (CLEAN.replace("early", "früh").encode("cp1252"), "not UTF-8"),
+        (b"PK\3\4\0\0,\0\n", "not text"),
+        ("$TOT,3\n$PAR,3\n\n" + CLEAN.replace("1300.5", ""), "Line 6 has nothing"),
     ],
 )
 def test_doubtful_tables_are_refused_with_the_cause(tmp_path, text, message):
     with pytest.raises(ValueError, match=rf"cells\.csv: .*{message}"):
         read(tmp_path, text)
+
+
+def test_gzip_and_xlsx(tmp_path):
+    (tmp_path / "cells.csv.gz").write_bytes(gzip.compress(GERMAN.encode()))
+    pd.read_csv(io.StringIO(CLEAN)).to_excel(tmp_path / "cells.xlsx", index=False, startrow=1)
+    for path in (tmp_path / "cells.csv.gz", tmp_path / "cells.xlsx"):
+        adata = tf.read(path)
+        assert (adata.X.tolist(), adata.obs_names[0]) == (VALUES, "cells:0")
+        path.write_bytes(path.read_bytes()[:-20])
+        with pytest.raises(ValueError, match="truncated"):
+            tf.read(path)
+
+
+def test_numeric_labels_are_known_by_name_or_by_their_values(tmp_path):
+    rng = np.random.default_rng(0)
+    labels = {
+        "leiden": rng.geometric(0.2, 600),
+        "Mouse": rng.integers(1, 4, 600),
+        "Well": rng.integers(1, 97, 600),
+        "Age": np.repeat([31.5, 64, 47], 200),
+        "Orig_Row_Number": rng.choice(5000, 600, replace=False),
+    }
+    markers = {name: rng.normal(2, 1, 600) for name in ("CD3", "Foo", "Lineage")}
+    for table in (
+        labels,
+        {f"zq{letter}": column for letter, column in zip("klmno", labels.values(), strict=True)},
+    ):
+        adata = read(tmp_path, pd.DataFrame(table | markers).to_csv(index=False))
+        assert list(adata.var_names) == list(markers)
+        assert np.array_equal(adata.obs[list(table)], pd.DataFrame(table))
+
+
+GENES = [f"{a}{b}x{len(a + b)}" for a in ("Ab", "Kl", "Sl", "Tm", "Zf") for b in "cdfhp"]
+
+
+def test_rna_counts_are_not_transformed_as_cytometry(tmp_path, caplog):
+    counts = pd.DataFrame(np.random.default_rng(0).poisson(0.8, (200, len(GENES))), columns=GENES)
+    counts.iloc[:, 0], counts.iloc[:, 1] = 0, counts.iloc[:, 1].clip(0, 1)
+    adata = read(tmp_path, counts.to_csv())
+    assert "RNA counts" in caplog.text
+    assert list(adata.var_names) == GENES
+    with pytest.raises(ValueError, match=r"RNA counts.*sc\.pp\.normalize_total"):
+        tf.pp.transform(adata)
+    assert tf.pp.transform(adata, cofactor=5, copy=True).X.max() < adata.X.max()
+
+
+@pytest.mark.parametrize(
+    ("corner", "rows", "columns"),
+    [
+        ("", GENES, ["s1", "s2"]),
+        ("gene", ["a", "b"], ["s1", "s2"]),
+        ("", ["a", "b"], ["AAACCTGAGC-1", "AAACGGGTCA-1"]),
+        ("", ["ENSG00000141510", "ENSG00000012048"], ["s1", "s2"]),
+    ],
+)
+def test_genes_in_rows_are_refused(tmp_path, corner, rows, columns):
+    table = pd.DataFrame(1.5, pd.Index(rows, name=corner), columns)
+    with pytest.raises(ValueError, match=r"genes or markers in its rows.*Transpose"):
+        read(tmp_path, table.to_csv())
+    assert read(tmp_path, table.T.to_csv()).shape == table.T.shape
+
+
+def test_a_line_may_be_very_long(tmp_path):
+    names = [f"{'x' * 999}{n}" for n in range(200)]
+    assert read(tmp_path, f"{','.join(names)}\n{','.join(['1.5'] * 200)}\n").shape == (1, 200)
 
 
 def test_the_decimal_mark_can_be_stated(tmp_path):
@@ -118,7 +188,14 @@ def test_written_text_is_never_a_formula(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", [",A,B\nA,1,0.25\nB,0,1\n", "A;B\n1,000;0,250\n0;1,000\n", "dye,A,B\nA,1,.25\nB,0,1"]
+    "text",
+    [
+        ",A,B\nA,1,0.25\nB,0,1\n",
+        "A;B\n1,000;0,250\n0;1,000\n",
+        "dye,A,B\nA,1,.25\nB,0,1",
+        ",A,B,remarks\nA,1,0.25,new lot\nB,0,1,\n",
+        "A,B,remarks\n1,0.25,\n0,1,dim\n",
+    ],
 )
 def test_spillover_tables(tmp_path, text):
     (tmp_path / "spill.csv").write_text(text)

@@ -1,6 +1,7 @@
 """What is known about the files behind an AnnData."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
 from typing import Any
@@ -14,14 +15,15 @@ from timeflow import keys
 from timeflow.access.steps import steps_done
 from timeflow.core.arrays import Floats, inspected_rows
 from timeflow.cytometry import channels, value_scale
+from timeflow.cytometry.instruments import has_event_length, lacks_signs_of_cytometry, names_mass_cytometry
+from timeflow.cytometry.roles import Column, describe_channels
 from timeflow.formats.migrations import upgraded
 from timeflow.formats.schema import conformed
 from timeflow.formats.schemas import FILES
 
-FLOW, MASS = "flow", "mass"
+FLOW, MASS, RNA = "flow", "mass", "RNA"
 SPILLOVER_KEYWORDS = ("$SPILLOVER", "SPILL", "SPILLOVER", "$SPILL")
 _SHRINKAGE = 2
-_MASS_CYTOMETERS_OWN = {"eventlength", "celllength"}
 
 
 @dataclass(frozen=True)
@@ -39,19 +41,23 @@ class FileRecord:
     top: float = 0.0  # of the markers' range, 0 if unknown
     compensated: bool = False
     spillover: str = ""  # the FCS keyword's text
+    moved: str = ""  # JSON, since a cell of a table holds no mapping
+
+    def moved_detectors(self) -> dict[str, str]:
+        """Map each channel that this file has elsewhere to its detector, or to blank if it has none."""
+        return json.loads(self.moved or "{}")
 
 
-def judged(record: FileRecord, sample: Floats, names: list[str]) -> FileRecord:
-    """Fill in what the markers' names and some cells' values say about the instrument and the scale."""
-    named_mass = record.instrument == MASS or channels.names_mass_cytometry(names)
+def judged(record: FileRecord, sample: Floats, panel: Sequence[channels.Channel]) -> FileRecord:
+    """Fill in what the channels' names and some cells' markers say about the instrument and the scale."""
+    named_mass = record.instrument == MASS or names_mass_cytometry(panel)
     verdict = value_scale.judge_scale(sample, named_mass)
-    unnamed_mass = not (record.instrument or record.spillover) and value_scale.looks_like_ion_counts(sample)
-    return replace(
-        record,
-        instrument=MASS if named_mass or unnamed_mass else FLOW,
-        scale=verdict.scale,
-        evidence=verdict.evidence,
-    )
+    unknown = not (named_mass or record.instrument or record.spillover) and sample.size > 0
+    instrument = MASS if named_mass or (unknown and value_scale.looks_like_ion_counts(sample)) else FLOW
+    is_table = not record.format.startswith("FCS")
+    if unknown and is_table and value_scale.looks_like_counts(sample) and lacks_signs_of_cytometry(panel):
+        instrument = RNA
+    return replace(record, instrument=instrument, scale=verdict.scale, evidence=verdict.evidence)
 
 
 def stated(record: FileRecord, scale: str | None) -> FileRecord:
@@ -96,11 +102,16 @@ def require_record(adata: AnnData, files: list[FileRecord], needed: str, cure: s
         )
 
 
+def recorded_files(adata: AnnData) -> list[FileRecord]:
+    """List the files as they were recorded."""
+    return [FileRecord(**row) for row in _current(adata)["files"].to_dict("records")]
+
+
 def read_files(adata: AnnData) -> list[FileRecord]:
     """List the files that still have cells. An AnnData that ``tf.read`` did not make counts as one file."""
     if keys.FILES not in adata.uns or record_lost(adata):
         return [_describe_foreign(adata)]
-    files = [FileRecord(**row) for row in _current(adata)["files"].to_dict("records")]
+    files = recorded_files(adata)
     if keys.FILE in adata.obs:
         present = set(adata.obs[keys.FILE].unique())
         files = [file for file in files if file.name in present] or files
@@ -125,12 +136,25 @@ def var_channels(adata: AnnData) -> list[channels.Channel]:
     """Describe the columns of ``X``, under their present names."""
     names = list(map(str, adata.var_names))
     detectors = list(map(str, adata.var.get(keys.CHANNEL, names)))
-    recorded = {channel.detector: channel for channel in read_panel(adata)}
+    # A detector may have a channel in ``obs`` too, from files in which its marker moved. Markers come first.
+    recorded = {channel.detector: channel for channel in reversed(read_panel(adata))}
     if recorded.keys() >= set(detectors):
         described = [recorded[detector] for detector in detectors]
     else:
-        described = channels.describe_channels(detectors, names)
+        described = describe_channels(list(map(Column, detectors, names)))
     return [replace(channel, name=name) for channel, name in zip(described, names, strict=True)]
+
+
+def in_file(panel: Sequence[channels.Channel], file: FileRecord) -> list[channels.Channel]:
+    """Give channels, under their recorded names, the detectors that they have in one file: blank for none."""
+    moved = file.moved_detectors()
+    return [replace(c, detector=moved[c.name]) if c.name in moved else c for c in panel]
+
+
+def with_detectors(file: FileRecord, panel: Sequence[channels.Channel], own: Mapping[str, str]) -> FileRecord:
+    """Note where a file's `own` detectors, by name, are not those that the `panel` records."""
+    moved = {c.name: own.get(c.name, "") for c in panel if own.get(c.name) != c.detector}
+    return replace(file, moved=json.dumps(moved) if moved else "")
 
 
 def _current(adata: AnnData) -> Mapping[str, Any]:
@@ -138,12 +162,16 @@ def _current(adata: AnnData) -> Mapping[str, Any]:
     return upgraded(stored, FILES, stored["version"], keys.FILES)
 
 
-def _marker_sample(adata: AnnData) -> Floats:
+def value_sample(adata: AnnData) -> Floats:
+    """Take a few thousand rows of ``X``, to judge it by."""
     if adata.X is None:
-        return np.empty((0, 0))
+        return np.empty((0, adata.n_vars))
     sample = adata.X[inspected_rows(adata.n_obs)]
-    sample = sample.toarray() if sparse.issparse(sample) else np.asarray(sample)
-    return sample[:, [channel.kind in channels.SIGNALS for channel in var_channels(adata)]]
+    return sample.toarray() if sparse.issparse(sample) else np.asarray(sample)
+
+
+def _marker_sample(adata: AnnData) -> Floats:
+    return value_sample(adata)[:, [channel.kind in channels.SIGNALS for channel in var_channels(adata)]]
 
 
 def _describe_foreign(adata: AnnData) -> FileRecord:
@@ -157,17 +185,15 @@ def _describe_foreign(adata: AnnData) -> FileRecord:
     if not spillover and isinstance(table := keywords.get("spill"), pd.DataFrame):
         spillover = ",".join(map(str, [len(table), *table.columns, *table.to_numpy().ravel()]))
     sample = _marker_sample(adata)
-    is_mass = _MASS_CYTOMETERS_OWN & {
-        channels.spelling_key(str(name)) for name in [*adata.obs, *adata.var_names]
-    }
+    in_obs = [channels.Channel(name, name, channels.LABEL) for name in map(str, adata.obs)]
     record = FileRecord(
         name="adata",
         # Where keywords were lost, only names can vouch for a mass cytometer, and values cannot.
-        instrument=MASS if is_mass else FLOW if record_lost(adata) else "",
+        instrument=MASS if has_event_length(in_obs) else FLOW if record_lost(adata) else "",
         reach=value_scale.reach(sample),
         events=adata.n_obs,
         # pytometry keeps the values from before its compensation in this layer.
         compensated=bool(spillover and "original" in adata.layers) or any(c.compensated for c in panel),
         spillover=spillover,
     )
-    return judged(record, sample, [f"{c.detector} {c.name}" for c in panel])
+    return judged(record, sample, panel)

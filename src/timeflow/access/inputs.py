@@ -1,7 +1,7 @@
 """Resolve ``layer=``, ``use_rep=`` and ``markers=`` to dense arrays, for all tools."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,9 +10,12 @@ from anndata import AnnData
 from anndata.abc import CSCDataset, CSRDataset
 from scipy import sparse
 
-from timeflow.access.markers import find_markers, suggest
+from timeflow import keys
+from timeflow.access.markers import find_markers, listed, suggest
 from timeflow.access.scale import require_one_scale, require_transformed
 from timeflow.core.arrays import Floats
+from timeflow.cytometry.markers import TYPE
+from timeflow.progress import logger
 
 MAX_FEATURES = 2_000
 MIN_CELLS = 10
@@ -36,6 +39,15 @@ class Source:
         if isinstance(markers, str):
             markers = [markers]
         return cls(layer, use_rep, None if markers is None else tuple(map(str, markers)))
+
+    def steering(self, adata: AnnData) -> Self:
+        """Choose the markers of type, unless markers or an embedding were asked for."""
+        require_cells(adata)
+        steers = np.array(marker_roles(adata)) == TYPE
+        if self.markers is not None or self.use_rep is not None or steers.all():
+            return self
+        logger.info("By their roles, these do not steer: %s.", listed(list(adata.var_names[~steers])))
+        return replace(self, markers=tuple(map(str, adata.var_names[steers])))
 
     def to_uns(self) -> dict[str, Any]:
         """Write the fields that are set, in types that h5ad can hold."""
@@ -85,6 +97,13 @@ def expression(adata: AnnData, layer: str | None = None) -> Any:
 def dense(matrix: Any) -> Floats:
     """Make a row-major float32 array, without a copy if it is one already."""
     return np.ascontiguousarray(matrix.toarray() if sparse.issparse(matrix) else matrix, dtype=np.float32)
+
+
+def marker_roles(adata: AnnData) -> list[str]:
+    """Read each marker's role. Without a column of roles, all are markers of type."""
+    roles = list(map(str, adata.var.get(keys.ROLE, [])))
+    # Other tools' columns of this name hold other things.
+    return roles if TYPE in roles else [TYPE] * adata.n_vars
 
 
 def marker_values(adata: AnnData, markers: str | Iterable[str], layer: str | None = None) -> Features:

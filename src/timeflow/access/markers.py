@@ -8,6 +8,7 @@ import numpy as np
 
 from timeflow.core.arrays import Ints
 from timeflow.cytometry.channels import spelling_key
+from timeflow.cytometry.markers import marker_key
 from timeflow.progress import logger
 
 _PANEL_SHOWN = 60
@@ -16,8 +17,8 @@ _PANEL_SHOWN = 60
 def matching_markers(wanted: str, names: Sequence[str]) -> list[int]:
     """List the positions of the names that match best.
 
-    From best to worst: the same name, the same in another letter case, and a name that holds
-    ``wanted`` as whole words, so that ``CD34`` finds ``148-CD34`` but ``CD4`` never finds ``CD45``.
+    From best to worst: the same name, the same in another letter case, the same with a dye, and a name
+    that holds ``wanted`` as whole words. So ``CD34`` finds ``148-CD34``, but ``CD4`` never finds ``CD45``.
     """
     if exact := [i for i, name in enumerate(names) if name == wanted]:
         return exact
@@ -27,7 +28,8 @@ def matching_markers(wanted: str, names: Sequence[str]) -> list[int]:
     if not words:
         return []
     whole_words = re.compile(r"(?<![^\W_])" + r"[\W_]*".join(words) + r"(?![^\W_])", re.IGNORECASE)
-    return [i for i, name in enumerate(names) if whole_words.search(name)]
+    holding = [i for i, name in enumerate(names) if whole_words.search(name)]
+    return [i for i in holding if marker_key(names[i]) == spelling_key(wanted)] or holding
 
 
 def find_markers(wanted: str | Iterable[str], panel: Iterable[str]) -> Ints:
@@ -49,7 +51,7 @@ def find_markers(wanted: str | Iterable[str], panel: Iterable[str]) -> Ints:
 
 
 def match_panel(wanted: list[str], panel: list[str]) -> list[int]:
-    """Find each of the source's markers, though one of the two panels may add the dye to its names."""
+    """Find each of the source's markers, though the two panels may add different dyes to its name."""
     same: dict[str, list[int]] = {}
     for column, own in enumerate(panel):
         same.setdefault(spelling_key(own), []).append(column)
@@ -63,7 +65,8 @@ def match_panel(wanted: list[str], panel: list[str]) -> list[int]:
         elif not found:
             longer = [spare[i] for i in matching_markers(name, spare)]
             shorter = [own for own in spare if matching_markers(own, wanted) == [wanted.index(name)]]
-            found = [panel.index(own) for own in longer or shorter]
+            moved = [own for own in spare if marker_key(own) == marker_key(name)]
+            found = [panel.index(own) for own in moved or longer or shorter]
             if len(found) == 1:
                 logger.warning("Taking %r for the source's %r.", panel[found[0]], name)
         if len(found) > 1 or set(found) & set(columns):
@@ -73,6 +76,11 @@ def match_panel(wanted: list[str], panel: list[str]) -> list[int]:
     if missing:
         raise KeyError(f"The new cells lack the markers {missing}. {suggest(missing[0], panel)}")
     return columns
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """Join some names for a message, and count those for which there is no room."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def suggest(wanted: str, names: Iterable[object]) -> str:

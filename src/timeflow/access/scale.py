@@ -5,9 +5,9 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.files import FileRecord, read_files, record_lost
+from timeflow.access.files import FileRecord, read_files, record_lost, value_sample, var_channels
 from timeflow.access.steps import steps_done
-from timeflow.core.arrays import Floats, inspected_rows
+from timeflow.core.arrays import Floats, Mask, inspected_rows
 from timeflow.cytometry import value_scale
 
 
@@ -19,7 +19,9 @@ def require_transformed(adata: AnnData, values: Floats, layer: str | None) -> No
         files = read_files(adata)
         if all(file.scale == value_scale.TRANSFORMED for file in files):
             return
-        if linear := next((file for file in files if file.scale == value_scale.LINEAR), None):
+        if linear := next(
+            (file for file in files if file.scale in (value_scale.LINEAR, value_scale.MIXED)), None
+        ):
             raise ValueError(
                 f"{linear.name} holds linear values: {linear.evidence}. Run tf.pp.compensate and "
                 "tf.pp.transform on cytometry data, or sc.pp.normalize_total and sc.pp.log1p on RNA counts. "
@@ -47,12 +49,22 @@ def shared_scale(files: list[FileRecord]) -> str:
             'Say which it is with scale="linear" or scale="transformed".'
         )
     if len(by_scale) > 1:
-        linear, transformed = by_scale[value_scale.LINEAR], by_scale[value_scale.TRANSFORMED]
+        one, other, *_ = (by_scale[scale] for scale in sorted(by_scale))
         raise ValueError(
-            f"{linear.name} is linear ({linear.evidence}), but {transformed.name} is transformed "
-            f"({transformed.evidence}). Export all files alike, or pass scale= if they are."
+            f"{one.name} is {one.scale} ({one.evidence}), but {other.name} is {other.scale} "
+            f"({other.evidence}). Export all files alike, or pass scale= if they are."
         )
     return files[0].scale
+
+
+def transformed_markers(adata: AnnData, scale: str) -> Mask:
+    """Mark the columns of ``X`` that came transformed, in files that share this `scale`."""
+    if scale != value_scale.MIXED:
+        return np.full(adata.n_vars, scale == value_scale.TRANSFORMED)
+    panel = var_channels(adata)
+    if not any(channel.scale for channel in panel):  # Other tools' cells have no record.
+        panel = value_scale.with_scales(panel, value_sample(adata), scale)
+    return np.array([channel.scale == value_scale.TRANSFORMED for channel in panel])
 
 
 def require_scale(adata: AnnData, needed: str) -> None:

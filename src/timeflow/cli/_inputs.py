@@ -43,18 +43,21 @@ def add_seed(parser: Any) -> None:
 def add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> None:
     """Add the inputs and the options of ``tf.read``, but for the markers. Labels only if `labelled`."""
     parser.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="FCS, LMD, CSV, TSV or h5ad files, or folders"
+        "inputs", nargs="+", metavar="INPUT", help="FCS, LMD, CSV, TSV, xlsx or h5ad files, or folders"
     )
     group = parser.add_argument_group("reading")
     if labelled:
         group.add_argument(
-            "--sample-sheet", metavar="CSV", help="a row for each file, whose columns label its cells"
+            "--sample-sheet", metavar="TABLE", help="a row for each file, whose columns label its cells"
         )
         add_names(group, "--labels", "numeric columns that are no markers")
     group.add_argument(
+        "--panel", metavar="TABLE", help="each channel's marker, role and cofactor; inspect writes one"
+    )
+    group.add_argument(
         "--scale",
         choices=["linear", "transformed"],
-        help="what the values are (default: judged for each file)",
+        help="what the values are (default: judged for each channel)",
     )
     group.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark of tables")
     group.add_argument("--data-set", type=int, metavar="N", help="which of an FCS file's data sets, from 0")
@@ -78,9 +81,13 @@ def add_preprocessing(parser: argparse.ArgumentParser) -> None:
 
 def input_files(options: argparse.Namespace) -> dict[str, Path]:
     """List the files by sample."""
-    return tf.io.list_files(
-        options.inputs, exclude=filter(None, [options.sample_sheet, vars(options).get("spillover")])
-    )
+    return tf.io.list_files(options.inputs, exclude=side_tables(options))
+
+
+def side_tables(options: argparse.Namespace) -> list[Path]:
+    """List the tables that options name. They hold no cells, even if they lie among the inputs."""
+    names = ("sample_sheet", "panel", "spillover", "write_panel")
+    return [Path(path) for name in names if (path := vars(options).get(name))]
 
 
 def read(
@@ -96,6 +103,7 @@ def read(
         files,
         labels=[*(options.labels or []), *filter(None, labels)],
         sample_sheet=options.sample_sheet,
+        panel=options.panel,
         scale=options.scale,
         decimal=options.decimal,
         data_set=options.data_set,

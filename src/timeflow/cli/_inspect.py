@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
+import timeflow as tf
 from timeflow import keys, report
 from timeflow.cli import _inputs
 from timeflow.cli._journal import Journal
@@ -21,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _inputs.add_reading(parser)
     _inputs.add_names(parser, "--markers", "the channels that a run would order the cells by")
     _inputs.add_preprocessing(parser)
+    parser.add_argument(
+        "--write-panel", metavar="CSV", help="write the channels' roles to a new file, to edit for --panel"
+    )
 
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
@@ -36,21 +40,23 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
             except ValueError as error:
                 print(error)
         raise
+    if options.write_panel:
+        tf.io.write_table(tf.io.panel_table(adata).set_index("channel"), options.write_panel)
     try:
         if not _inputs.is_prepared(adata, options):
             _inputs.preprocess(adata, options)
     finally:
-        _print_contents(adata)
+        _print_contents(adata, options.markers)
     print()
     for step, words in report.preprocessing_steps(adata).items():
         print(f"{step}: {words}")
 
 
-def _print_contents(adata: AnnData) -> None:
+def _print_contents(adata: AnnData, markers: list[str] | None) -> None:
     print(f"{adata.n_obs:,} cells and {adata.n_vars:,} markers")
     if keys.FILES in adata.uns:
         _print_table(report.file_table(adata))
-    _print_table(report.channel_table(adata))
+    _print_table(report.channel_table(adata, markers))
     print(f"\nLabels: {', '.join(adata.obs.select_dtypes(exclude='number'))}")
 
 

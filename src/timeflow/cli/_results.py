@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import timeflow as tf
 from timeflow import keys, report
+from timeflow.cli._inputs import side_tables
 from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder
 from timeflow.progress import logger
@@ -32,10 +33,11 @@ class Results:
     @classmethod
     def plan(cls, options: argparse.Namespace, files: Mapping[str, Path]) -> Results:
         """Check, before any work, that the results of these input files can be written."""
-        fcs = {sample: path for sample, path in files.items() if path.suffix.lower() in (".fcs", ".lmd")}
-        tables = [Path(path) for name in ("sample_sheet", "spillover") if (path := vars(options).get(name))]
+        from timeflow.io.sources import FCS, file_format  # Here, to keep --help quick.
+
+        fcs = {sample: path for sample, path in files.items() if file_format(path) == FCS}
         names = [RESULT, CELLS, *map(fcs_name, fcs), REPORT]
-        folder = OutputFolder(options, names, [*files.values(), *tables])
+        folder = OutputFolder(options, names, [*files.values(), *side_tables(options)])
         if earlier := sorted({path.stem for path in folder.path.glob(fcs_name("*"))} - fcs.keys()):
             logger.warning(
                 "%d file(s) in %s are not from this run, so their times are on another scale: %s",
@@ -45,16 +47,20 @@ class Results:
             )
         return cls(folder, fcs, options)
 
-    def write(self, adata: AnnData, page: report.Page, channels: pd.DataFrame, journal: Journal) -> None:
-        """Write all files or none. `channels` has a row for each cell, and is added to the FCS files."""
+    def write(self, adata: AnnData, page: report.Page, times: pd.DataFrame, journal: Journal) -> None:
+        """Write all files or none. `times` has a row for each cell, and is added to the FCS files."""
+        from timeflow.io.fcs_results import lineage_channels, write_results  # Here, to keep --help quick.
+
         journal.say("Writing ...")
         with self.folder.draft() as draft:
             adata.write_h5ad(draft / RESULT)
             tf.io.write_table(cell_table(adata), draft / CELLS)
             rows = adata.obs.groupby(keys.FILE, observed=False).indices if self.fcs_inputs else {}
+            lineages = lineage_channels(adata)
             for sample, path in self.fcs_inputs.items():
-                own = {name: c.to_numpy()[rows.get(sample, [])] for name, c in channels.items()}
-                tf.io.extend_fcs(path, draft / fcs_name(sample), own, data_set=self.options.data_set or 0)
+                own = rows.get(sample, [])
+                target = draft / fcs_name(sample)
+                write_results(path, target, times.iloc[own], lineages.iloc[own], self.options.data_set)
             (draft / REPORT).write_text(page.html(), encoding="utf-8")
         journal.say(f"Done. Open {self.folder.path / REPORT}")
 

@@ -15,9 +15,9 @@ ROLES = (TYPE, STATE, COPY)
 _FEWEST_TYPE_MARKERS = 6
 
 _ANTIGENS = (
-    r"cd\d{1,3}[a-z]{0,2}", "b220", r"c?[cx]?c[rl]\d+|cx3cr1", "hla.?[a-z]+", "mhc.?(?:i+|[12])", "i.?a.?i.?e",
+    r"cd\d{1,3}[a-z]{0,2}", "b220", r"c?[cx]?c[rl]\d+|cx3cr1", "hla.?[a-z]+", "mhc.{0,7}(?:i+|[12])|gl.?7",
     r"ig[adegm]\d?", "[a-z]{0,2}tcr.{0,6}", r"ly.?\d+[a-z]?", r"nk.?1.?1|nkg2[a-d]|nkp\d\d|klrg.?1",
-    "f4.?80",
+    "f4.?80", "i.?a.?i.?e",
     "sca.?1", "c.?kit", "gr.?1", "ter.?119", "flt.?3", "siglec.?[a-z0-9]", "pd.?l?[12]", "tim.?3", "lag.?3",
     "ctla.?4", "icos", "tigit", "foxp3", "t.?bet", "gata.?3", "ror.{1,6}", "eomes", "helios", "pax.?5", "tdt",
     "epcam", "vimentin", "[en].?cadherin", "(?:pan.?)?(?:cyto)?keratin", "mpo", "fc.r.{1,3}", "kappa|lambda",
@@ -25,11 +25,13 @@ _ANTIGENS = (
 )  # fmt: skip
 _KINASE_TARGETS = (
     r"stat\d|erk|akt|s6|p38|creb|nf.?[kκ]b|p65|syk|zap|btk|plc|src|slp|shp|mapk|mek|h3|hh3|histone|rb|4e.?bp"
-    r"|tyr|lck|lat|crk|jnk|mtor|ampk|smad|gsk|blnk|h2a"
+    r"|tyr|lck|crk|jnk|mtor|ampk|smad|gsk|blnk|h2a"
 )
 _STATE_MARKERS = (
     # pSTAT5 and p-ERK, but not the antigens pTα, pDCA-1, pMHC and pIgR.
     r"(?-i:p(?!T[aα]\b|DC|MHC|Ig|Hrodo|an)[._ -]?[A-Z]).*", f"p.?(?:{_KINASE_TARGETS}).*", "phospho.*",
+    # Panels often leave out the p of these.
+    r"stat\d|erk[\d/_.]*|akt|s6|p38|creb|nf.?[kκ]b|mapkapk.?2",
     "m?ki.?67", "pcna", "[bie]r?du", "cyclin.*", "geminin", "[gγ](?:amma)?.?h2a.?x",
     "(?:c|cl|cleaved|active)?.?(?:parp|casp(?:ase)?).*", "annexin.*", "(?:total.?)?i[kκ]b.*",
     r"ifn.?(?:[abgαβγy]|alpha|beta|gamma)?|tnf.?(?:[aα]|alpha)?|il.?\d+[abfβ]?|gm.?csf|mip.?1.*",
@@ -40,6 +42,7 @@ _STATE_MARKER = re.compile(rf"(?<![^\W_])(?:{'|'.join(_STATE_MARKERS)})$", re.IG
 _NUMBERED_COPY = re.compile(r"(CD(?!45\W|45_|90)\d+[a-z]*)[_-]\d", re.IGNORECASE)
 
 
+@dyes.remembered
 def short_name(name: str) -> str:
     """Drop the dye, metal or filter from a marker's name. A name that holds nothing else stays as it is.
 
@@ -48,11 +51,15 @@ def short_name(name: str) -> str:
     >>> [short_name(name) for name in ["148-CD34", "BUV395.CD11b", "CD3 : FITC - Area", "PE-A"]]
     ['CD34', 'CD11b', 'CD3', 'PE-A']
     """
-    bare, measure, _ = dyes.split_measure(name.removesuffix(")") if name.endswith("-A)") else name)
+    noted = re.fullmatch(r"(.+) \((.+)\)", name)
+    if noted and dyes.names_a_detector(noted[2]) and not dyes.names_a_detector(name):
+        return short_name(noted[1])
+    bare = dyes.split_measure(name)[0]
     rest = dyes.without_dyes(bare)
-    if rest == bare and not (measure and _ANTIGEN.search(bare)):
+    # Without a dye before it, only a measure that is plainly one goes: "CD8 a" is no area.
+    if rest == bare and not (_ANTIGEN.search(bare) and re.search(r"(\d-[AH]|(?i:area|height))$", name)):
         return name
-    rest = re.sub(r"\([\s._/-]*(?:\)|$)|\[[\s._/-]*\]", " ", rest)
+    rest = re.sub(r"\([\s._/-]*\)|\[[\s._/-]*\]", " ", rest)
     rest = " ".join(rest.strip(" .:;,_/|@*-").split())
     return name if dyes.names_a_detector(name) or not rest else rest
 
@@ -70,6 +77,7 @@ def marker_key(name: str) -> str:
     return spelling_key(short_name(name))
 
 
+@dyes.remembered
 def names_an_antigen(name: str) -> bool:
     """Tell whether a name holds one of the well-known targets of antibodies."""
     return not dyes.names_a_detector(name) and bool(_ANTIGEN.search(dyes.without_dyes(name)))
@@ -88,7 +96,8 @@ def default_roles(names: Sequence[str], brightness: Sequence[float]) -> list[tup
     of_type = {
         name for name, state in zip(short, is_state, strict=True) if not state and _ANTIGEN.search(name)
     }
-    if len(of_type) >= _FEWEST_TYPE_MARKERS:
+    # A table of genes has some of each too, but mostly others.
+    if len(of_type) >= _FEWEST_TYPE_MARKERS and 2 * (len(of_type) + sum(is_state)) >= len(names):
         reason = "it marks signalling, division or death"
         roles = [(STATE, reason) if state else (TYPE, "") for state in is_state]
 

@@ -1,12 +1,14 @@
 """Spillover matrices: row i holds the share of dye i's signal that each detector sees."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from timeflow.core.arrays import Floats
+from timeflow.core.arrays import Floats, Mask
+from timeflow.cytometry.dyes import split_measure
 
 _WORST_CONDITION = 1e8
 
@@ -37,16 +39,62 @@ class Spillover:
     @classmethod
     def from_keyword(cls, text: str) -> Self | None:
         """Read ``$SPILLOVER``: a count, the detectors, then the rows. None if there is no spillover."""
-        count, *fields = (field.strip() for field in text.strip(", ").split(","))
-        size = int(count or 0)
+        detectors, fields = split_keyword(text)
+        size = len(detectors)
         # Some cytometers name the detectors and leave out the numbers when no matrix was set.
-        if len(fields) == size:
+        if not fields:
             return None
-        if len(fields) != size * (size + 1):
-            raise ValueError(f"it has {len(fields)} entries, where {size} channels need {size * (size + 1)}")
-        spillover = cls.of(fields[:size], np.array(fields[size:], dtype=np.float64).reshape(size, size))
+        matrix = np.array(_numbers(fields, size), dtype=np.float64).reshape(size, size)
+        spillover = cls.of(detectors, np.where(_crosses_measures(detectors), 0, matrix))
         return None if np.array_equal(spillover.matrix, np.eye(size)) else spillover
 
     def remove_from(self, measured: Floats) -> Floats:
         """Solve ``measured = true @ matrix`` for cells × detectors."""
         return measured @ np.linalg.inv(self.matrix)
+
+
+def split_keyword(text: str) -> tuple[list[str], list[str]]:
+    """Split ``$SPILLOVER`` into the detectors and the fields that follow them."""
+    count, *fields = (field.strip() for field in text.strip(", ").split(","))
+    if not (count or "0").isdecimal() or int(count or 0) > len(fields):
+        raise ValueError("it does not begin with a count and that many channels")
+    return fields[: int(count or 0)], fields[int(count or 0) :]
+
+
+def with_detector_names(text: str, detectors: Sequence[str]) -> str:
+    """Rewrite a ``$SPILLOVER`` that gives its channels by number, counting from 1, so that it names them."""
+    count, *fields = (field.strip() for field in text.split(","))
+    by_number = {str(n): name for n, name in enumerate(detectors, 1) if str(n) not in detectors}
+    size = int(count) if count.isdecimal() else 0
+    if not size or not by_number.keys() >= set(fields[:size]):
+        return text
+    return ",".join([count, *(by_number[field] for field in fields[:size]), *fields[size:]])
+
+
+def _numbers(fields: list[str], size: int) -> list[str]:
+    """Join again what decimal commas split. No whole part has two digits, and no fraction should have one."""
+    n_entries = size**2
+    if len(fields) == n_entries:
+        return fields
+    if len(fields) < n_entries or not all(field.lstrip("-").isdecimal() for field in fields):
+        raise ValueError(
+            f"it has {size + len(fields)} entries, where {size} channels need {size * (size + 1)}"
+        )
+    if len(fields) == 2 * n_entries:
+        return [f"{whole}.{fraction}" for whole, fraction in zip(fields[::2], fields[1::2], strict=True)]
+    joined = re.sub(r",(\d\d+)", r".\1", ",".join(fields)).split(",")
+    if len(joined) != n_entries:
+        raise ValueError("its numbers have decimal commas, which cannot be told from the commas between them")
+    return joined
+
+
+def _crosses_measures(detectors: list[str]) -> Mask:
+    """Mark spillover from a pulse's height into areas, or the reverse, where the matrix has both measures.
+
+    The Gallios fills these in, with ones for the same detector, but each measure is compensated by itself.
+    """
+    pulses = [split_measure(detector)[:2] for detector in detectors]
+    listed = set(pulses)
+    return np.array(
+        [[own != other and (base, other) in listed for _, other in pulses] for base, own in pulses]
+    )

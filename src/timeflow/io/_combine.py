@@ -1,6 +1,7 @@
 """Join the events of several files into one AnnData."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,42 +9,33 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.files import FileRecord, files_to_uns
-from timeflow.cytometry.channels import Channel, spelling_key
-from timeflow.cytometry.value_scale import AMBIGUOUS
+from timeflow.access.files import RNA, FileRecord, files_to_uns, with_detectors
+from timeflow.access.markers import listed
+from timeflow.core.arrays import inspected_rows
+from timeflow.cytometry import value_scale
+from timeflow.cytometry.channels import MARKER, Channel
+from timeflow.cytometry.instruments import lacks_unmixing
+from timeflow.cytometry.markers import TYPE, default_roles, short_names
 from timeflow.io._events import Events
+from timeflow.io._matching import in_order_of, shared_columns, with_agreed_markers
+from timeflow.progress import logger
 
 
-def require_same_panel(first: Events, other: Events) -> None:
-    """Raise an error that shows how the markers of two files differ, if they do."""
-    ours, theirs = ({_identity(c): c for c in events.markers} for events in (first, other))
-    if ours.keys() == theirs.keys():
-        return
-    differences = [
-        f"Only {events.record.name} has {', '.join(_shown(own[key]) for key in own if key not in rest)}."
-        for events, own, rest in ((first, ours, theirs), (other, theirs, ours))
-        if own.keys() - rest.keys()
-    ]
-    raise ValueError(
-        f"The panels differ. {' '.join(differences)} "
-        "Read these files apart, or name the markers that they share with markers=."
-    )
-
-
-def combine(files: Mapping[str, Events]) -> AnnData:
-    """Stack files that have the same markers. The first one's order and spelling hold."""
-    parts = list(files.values())
-    markers = parts[0].markers
-    # A column that only some files have is missing in the others.
-    others: dict[str, Channel] = {}
-    for events in parts:
-        for channel in events.others:
-            others.setdefault(spelling_key(channel.detector), channel)
-    columns = _obs_names(list(others.values()))
+def combine(files: Mapping[str, Events], *, all_steer: bool) -> AnnData:
+    """Stack files that have the same markers. The first one's order, spelling and detectors hold."""
+    parts = with_agreed_markers(list(files.values()))
+    parts = [in_order_of(parts[0], events) for events in parts]
+    values = parts[0].values if len(parts) == 1 else np.concatenate([events.values for events in parts])
+    in_x = list(zip(*(events.markers for events in parts), strict=True))
+    in_obs = shared_columns(parts)
+    markers, roles = _with_roles(list(map(_merged, in_x)), values, parts[0].roles, all_steer)
+    columns = _obs_names(list(map(_merged, in_obs)))
 
     obs = {
-        column.name: _stacked([_column_of(events, key) for events in parts], parts)
-        for key, column in zip(others, columns, strict=True)
+        column.name: _stacked(
+            [events.others[own] if own else None for events, own in zip(parts, row, strict=True)], parts
+        )
+        for row, column in zip(in_obs, columns, strict=True)
     }
     file_of_cell = np.repeat(np.arange(len(parts), dtype=np.int32), [len(events.values) for events in parts])
     by_file = pd.Categorical.from_codes(file_of_cell, list(files))
@@ -54,33 +46,63 @@ def combine(files: Mapping[str, Events]) -> AnnData:
     obs |= {keys.SAMPLE: by_file.copy() if own_samples is None else own_samples, keys.FILE: by_file}
 
     names = [channel.name for channel in markers]
+    var = {keys.CHANNEL: [c.detector for c in markers], keys.MARKER: names}
+    var |= {keys.SHORT_NAME: short_names(names), keys.ROLE: roles}
     # Cells get their names afterwards. They are unique as they are made, and AnnData's check of a million
     # would take longer than reading the file.
     unnamed = pd.Index(pd.array([None], dtype="string").repeat(len(file_of_cell)))
-    adata = AnnData(
-        parts[0].values if len(parts) == 1 else np.concatenate([_in_order(e, markers) for e in parts]),
-        obs=pd.DataFrame(obs, index=unnamed, copy=False),
-        var=pd.DataFrame({keys.CHANNEL: [c.detector for c in markers], keys.MARKER: names}, index=names),
-    )
+    adata = AnnData(values, pd.DataFrame(obs, index=unnamed, copy=False), pd.DataFrame(var, index=names))
     adata.obs_names = _cell_names(files)
-    records = _settled([replace(events.record, name=sample) for sample, events in files.items()])
-    adata.uns[keys.FILES] = files_to_uns(records, markers + columns)
+    records = []
+    for position, (sample, events) in enumerate(zip(files, parts, strict=True)):
+        own = [row[position] for row in [*in_x, *in_obs]]
+        detectors = {c.name: o.detector for c, o in zip(markers + columns, own, strict=True) if o}
+        reach = value_scale.reach(events.values[inspected_rows(len(events.values))])
+        record = replace(events.record, name=sample, reach=reach)
+        records.append(with_detectors(record, markers + columns, detectors))
+    if moved := [own[0].name for own in in_x if len({channel.detector for channel in own}) > 1]:
+        logger.warning("%s are on other detectors in some files, and may differ in brightness there.", moved)
+    adata.uns[keys.FILES] = files_to_uns(_settled(records, parts), markers + columns)
+    _log_decisions(records, markers, columns)
     return adata
 
 
-def _identity(channel: Channel) -> tuple[str, str]:
-    return spelling_key(channel.detector), spelling_key(channel.name)
+def _log_decisions(records: list[FileRecord], markers: list[Channel], aside: list[Channel]) -> None:
+    """Say in one line what was set aside, and warn of markers that are not what the tools expect."""
+    by_kind = defaultdict(list)
+    for channel in aside:
+        by_kind["not asked for" if channel.kind == MARKER else channel.kind].append(channel.name)
+    if by_kind:
+        groups = (f"{listed(names)} ({kind})" for kind, names in by_kind.items())
+        logger.info("Set aside in obs: %s.", "; ".join(groups))
+    if lacks_unmixing(markers):
+        logger.warning(
+            "These spectral data are not unmixed: each marker is a raw detector, which sees many dyes. "
+            "Unmix them in the cytometer's software, and read the files that it writes."
+        )
+    if any(record.instrument == RNA for record in records):
+        logger.warning("These look like RNA counts, not cytometry. Prepare them with scanpy's sc.pp.")
 
 
-def _shown(channel: Channel) -> str:
-    return channel.name if channel.name == channel.detector else f"{channel.name} on {channel.detector}"
+def _merged(in_each_file: Sequence[Channel | None]) -> Channel:
+    """Describe a channel as the first file that has it does, with the widest range of any."""
+    present = [channel for channel in in_each_file if channel is not None]
+    return replace(present[0], top=max(channel.top for channel in present))
 
 
-def _in_order(events: Events, markers: list[Channel]) -> np.ndarray:
-    if events.markers == markers:
-        return events.values
-    positions = {_identity(channel): i for i, channel in enumerate(events.markers)}
-    return events.values[:, [positions[_identity(channel)] for channel in markers]]
+def _with_roles(
+    markers: list[Channel], values: np.ndarray, given: Mapping[str, str], all_steer: bool
+) -> tuple[list[Channel], list[str]]:
+    """Say which markers steer the ordering, where a panel table has not, and why the others do not."""
+    defaults = [(TYPE, "")] * len(markers)
+    if not all_steer and len(values):
+        brightness = np.nan_to_num(values[inspected_rows(len(values))]).mean(axis=0, dtype=np.float64)
+        defaults = default_roles([channel.name for channel in markers], brightness)
+    explained = [
+        replace(channel, evidence=reason) if reason and channel.name not in given else channel
+        for channel, (_, reason) in zip(markers, defaults, strict=True)
+    ]
+    return explained, [given.get(c.name, role) for c, (role, _) in zip(markers, defaults, strict=True)]
 
 
 def _obs_names(others: list[Channel]) -> list[Channel]:
@@ -92,10 +114,6 @@ def _obs_names(others: list[Channel]) -> list[Channel]:
             name += "_"
         named[name] = replace(channel, name=name)
     return list(named.values())
-
-
-def _column_of(events: Events, key: str) -> np.ndarray | pd.Categorical | None:
-    return next((v for channel, v in events.others.items() if spelling_key(channel.detector) == key), None)
 
 
 def _stacked(
@@ -136,10 +154,16 @@ def _numbered(prefix: str, count: int) -> np.ndarray:
     return names[:count]
 
 
-def _settled(records: list[FileRecord]) -> list[FileRecord]:
+def _settled(records: list[FileRecord], parts: list[Events]) -> list[FileRecord]:
     """Let files too small or too dim to judge follow the others, if those agree."""
-    scales = {record.scale for record in records} - {AMBIGUOUS}
-    if len(scales) != 1:
+    mixed = [events for events in parts if events.record.scale == value_scale.MIXED]
+    if len({tuple(channel.scale for channel in events.markers) for events in mixed}) > 1:
+        raise ValueError(
+            f"{[events.record.name for events in mixed][:5]} are partly transformed, but not all in the same "
+            "markers. Export them alike, or pass scale= if they are."
+        )
+    scales = {record.scale for record in records} - {value_scale.AMBIGUOUS}
+    if len(scales) != 1 or mixed:
         return records
-    agreed = {"scale": scales.pop(), "evidence": "like the other files of this panel"}
-    return [replace(r, **agreed) if r.scale == AMBIGUOUS else r for r in records]  # type: ignore[arg-type]
+    scale, evidence = scales.pop(), "like the other files of this panel"
+    return [replace(r, scale=scale, evidence=evidence) if r.scale != scale else r for r in records]

@@ -1,4 +1,4 @@
-"""The bytes of an FCS 2.0, 3.0 or 3.1 file: its keywords, and its events as they are stored."""
+"""The events of an FCS file of version 2.0 to 3.2, as they are stored."""
 
 import math
 import re
@@ -8,10 +8,21 @@ from typing import BinaryIO
 
 import numpy as np
 
-HEADER_BYTES = 58
+from timeflow.io._fcs_keywords import (
+    HEADER_BYTES,
+    Text,
+    count,
+    is_number,
+    number,
+    read_text,
+    with_first_data_set,
+)
+
 MAX_CHANNELS = 10_000
 _MAX_DATA_SETS = 10_000
-_FLOAT_BYTES = {"F": 4, "D": 8}
+_FLOAT_BITS = {"F": 32, "D": 64}
+# Writers that pad the DATA segment fill up a block of at most this many bytes.
+_MOST_PADDING = 4096
 
 
 @dataclass(frozen=True)
@@ -23,40 +34,60 @@ class DataSet:
     keywords: dict[str, str]
     n_events: int
     data_start: int
-    widths: list[int]  # bytes per value, for each channel
-    integers: bool
+    bits: list[int]  # that a value takes up, for each channel
+    integers: list[bool]  # for each channel; the others are floats
     byte_order: str  # "<" or ">"
 
     def channel_keywords(self, letter: str) -> list[str]:
         """List ``$PnN``, ``$PnS`` or the like for all channels, blank where it is missing."""
-        return [self.keywords.get(f"$P{n + 1}{letter}", "").strip() for n in range(len(self.widths))]
-
-    def event_bytes(self) -> np.ndarray:
-        """Map the DATA segment as events × bytes."""
-        shape = (self.n_events, sum(self.widths))
-        if self.n_events == 0:
-            return np.empty(shape, np.uint8)
-        return np.asarray(np.memmap(self.path, np.uint8, "r", self.data_start, shape))
-
-    def stored_values(self) -> np.ndarray:
-        """Decode events × channels, before amplification is undone."""
-        data = self.event_bytes()
-        if not self.integers:
-            return data.view(f"{self.byte_order}f{self.widths[0]}")
-        size = 4 if max(self.widths) <= 4 else 8
-        padded = np.zeros((self.n_events, len(self.widths), size), np.uint8)
-        for channel, (end, width) in enumerate(zip(np.cumsum(self.widths), self.widths, strict=True)):
-            value = data[:, end - width : end]
-            padded[:, channel, :width] = value if self.byte_order == "<" else value[:, ::-1]
-        values = padded.view(f"<u{size}")[:, :, 0]
-        # Bits above a channel's range are the instrument's own, and the standard says to mask them.
-        bits = [(math.ceil(top) - 1).bit_length() if top > 1 else 64 for top in self.ranges()]
-        values &= np.array([2 ** min(n, 8 * size) - 1 for n in bits], values.dtype)
-        return values
+        # Some writers leave out the dollar.
+        return [
+            self.keywords.get(f"$P{n}{letter}", self.keywords.get(f"P{n}{letter}", "")).strip()
+            for n in range(1, len(self.bits) + 1)
+        ]
 
     def ranges(self) -> list[float]:
-        """List ``$PnR``, 0 where it is missing."""
-        return [number(text or "0", "$PnR") for text in self.channel_keywords("R")]
+        """List ``$PnR``, 0 where it is missing or is R's ``NA``."""
+        return [number(text, "$PnR") if is_number(text) else 0 for text in self.channel_keywords("R")]
+
+    @np.errstate(invalid="ignore")  # Broken floats stay NaN.
+    def stored_values(self) -> np.ndarray:
+        """Decode events × channels, before amplification is undone. The result may map the file."""
+        data = self._event_bytes()
+        widths = [math.ceil(bits / 8) for bits in self.bits]
+        if not any(self.integers) and len(set(widths)) == 1:
+            return data.view(f"{self.byte_order}f{widths[0]}")
+        unsigned = np.dtype(np.uint32 if max(widths) <= 4 else np.uint64)
+        # Bits above a channel's range are the instrument's own, and the standard says to mask them.
+        used = [(math.ceil(top) - 1).bit_length() if top > 1 else 64 for top in self.ranges()]
+        masks = np.array([2 ** min(n, bits) - 1 for n, bits in zip(used, self.bits, strict=True)], unsigned)
+        if all(self.integers) and len(set(widths)) == 1 and widths[0] in (1, 2, 4, 8):
+            return data.view(f"{self.byte_order}u{widths[0]}") & masks
+        values = np.empty((self.n_events, len(widths)), unsigned if all(self.integers) else np.float64)
+        for channel, (end, width) in enumerate(zip(np.cumsum(widths), widths, strict=True)):
+            stored = data[:, end - width : end]
+            if self.integers[channel]:
+                padded = np.zeros((self.n_events, unsigned.itemsize), np.uint8)
+                padded[:, :width] = stored if self.byte_order == "<" else stored[:, ::-1]
+                values[:, channel] = padded.view(unsigned.newbyteorder("<"))[:, 0] & masks[channel]
+            else:
+                values[:, channel] = stored.view(f"{self.byte_order}f{width}")[:, 0]
+        return values
+
+    def _event_bytes(self) -> np.ndarray:
+        """Map the DATA segment as events × bytes. Values that are packed get whole bytes first."""
+        shape = (self.n_events, sum(math.ceil(bits / 8) for bits in self.bits))
+        if self.n_events == 0:
+            return np.empty(shape, np.uint8)
+        n_bits = self.n_events * sum(self.bits)
+        data = np.asarray(np.memmap(self.path, np.uint8, "r", self.data_start, math.ceil(n_bits / 8)))
+        if data.size == math.prod(shape) and not any(bits % 8 for bits in self.bits):
+            return data.reshape(shape)
+        little = self.byte_order == "<"
+        stream = np.unpackbits(data, count=n_bits, bitorder="little" if little else "big")
+        values = np.split(stream.reshape(self.n_events, -1), np.cumsum(self.bits)[:-1], axis=1)
+        packed = [np.packbits(bits if little else bits[:, ::-1], 1, bitorder="little") for bits in values]
+        return np.hstack([value if little else value[:, ::-1] for value in packed])
 
 
 def open_data_set(path: Path, index: int = 0) -> DataSet:
@@ -66,88 +97,45 @@ def open_data_set(path: Path, index: int = 0) -> DataSet:
     size = path.stat().st_size
     with path.open("rb") as file:
         base = 0
-        version, keywords, header_span = _read_keywords(file, base, size)
+        text = first = read_text(file, base, size)
         for found in range(1, index + 1):
-            step = _count(keywords, "$NEXTDATA", "0")
+            step = count(text.keywords, "$NEXTDATA", "0")
             if step == 0:
                 raise ValueError(f"It has {found} data set(s), so data_set must be below {found}.")
             base += step
-            version, keywords, header_span = _read_keywords(file, base, size)
-
-    if keywords.get("$MODE", "L").strip().upper() != "L":
-        raise ValueError("It holds histograms, not events. Export it in list mode.")
-    widths, integers = _value_widths(keywords)
-    start, n_events = _locate_events(keywords, header_span, sum(widths), size - base)
-    return DataSet(path, version, keywords, n_events, base + start, widths, integers, _byte_order(keywords))
-
-
-def number(text: str, keyword: str) -> float:
-    """Read a keyword's value as a finite number that is not negative."""
-    if not re.fullmatch(r"\s*\+?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*", text) or math.isinf(float(text)):
-        raise ValueError(f"Its keyword {keyword} is {text[:40]!r}, where a number belongs. Export it again.")
-    return float(text)
-
-
-def _count(keywords: dict[str, str], keyword: str, default: str | None = None) -> int:
-    text = keywords.get(keyword, "").strip() or default
-    if text is None:
-        raise ValueError(f"It lacks the keyword {keyword}, which every FCS file needs. Export it again.")
-    return int(number(text, keyword))
+            text = read_text(file, base, size)
+        if text.keywords.get("$MODE", "L").strip().upper() != "L":
+            raise ValueError("It holds histograms, not events. Export it in list mode.")
+        bits, integers = _value_types(text.keywords)
+        # The standard packs values of 10 bits end to end, and Coulter gives each two bytes.
+        padded = [8 * math.ceil(n / 8) for n in bits]
+        try:
+            start, n_events = _locate_events(file, text, sum(padded), base, size)
+            bits = padded
+        except ValueError:
+            if bits == padded:
+                raise
+            start, n_events = _locate_events(file, text, sum(bits), base, size)
+    keywords = with_first_data_set(text.keywords, first.keywords) if index == 1 else text.keywords
+    return DataSet(
+        path, text.version, keywords, n_events, base + start, bits, integers, _byte_order(keywords)
+    )
 
 
-def _read_keywords(file: BinaryIO, base: int, size: int) -> tuple[str, dict[str, str], tuple[int, int]]:
-    """Read the version, the keywords, and where the HEADER says that the events are."""
-
-    def segment(start: int, end: int) -> str:
-        if base + end >= size:
-            raise ValueError(
-                f"It is truncated: its keywords end at byte {base + end + 1:,}, but it has {size:,} bytes. "
-                "Copy or export it again."
-            )
-        file.seek(base + start)
-        return file.read(end - start + 1).decode("utf-8", errors="replace")
-
-    file.seek(min(base, size))
-    header = file.read(HEADER_BYTES)
-    fields = [header[at : at + 8].strip() or b"0" for at in (10, 18, 26, 34)]
-    if not re.match(rb"FCS[23]\.\d", header):
-        raise ValueError("It does not begin like an FCS 2.0, 3.0 or 3.1 file. Copy or export it again.")
-    if len(header) < HEADER_BYTES or not all(map(bytes.isdigit, fields)) or int(fields[0]) >= int(fields[1]):
-        raise ValueError("Its header is truncated or damaged. Copy or export it again.")
-    text_start, text_end, data_start, data_end = map(int, fields)
-    text = segment(text_start, text_end)
-    keywords = _parse_text(text)
-
-    start, end = (_count(keywords, keyword, "0") for keyword in ("$BEGINSTEXT", "$ENDSTEXT"))
-    # Some instruments keep other things, such as a zip archive, in the supplemental segment.
-    if 0 < start < end and base + end < size and segment(start, start) == text[0]:
-        keywords = _parse_text(segment(start, end)) | keywords
-    return header[3:6].decode(), keywords, (data_start, data_end)
-
-
-def _parse_text(text: str) -> dict[str, str]:
-    """Split a TEXT segment. A doubled delimiter is a literal one, but after a keyword it ends a blank."""
-    delimiter = text[0]
-    mark = re.escape(delimiter)
-    pairs = re.findall(rf"([^{mark}]++)(?:{mark}((?:[^{mark}]++|{mark}{mark})*+))?", text[1:])
-    return {key.strip().upper(): value.replace(delimiter * 2, delimiter) for key, value in pairs}
-
-
-def _value_widths(keywords: dict[str, str]) -> tuple[list[int], bool]:
-    n_channels = _count(keywords, "$PAR")
+def _value_types(keywords: dict[str, str]) -> tuple[list[int], list[bool]]:
+    n_channels = count(keywords, "$PAR")
     if not 0 < n_channels <= MAX_CHANNELS:
         raise ValueError(f"It claims {n_channels:,} channels, and the limit is from 1 to {MAX_CHANNELS:,}.")
-    kind = keywords.get("$DATATYPE", "").strip().upper()
-    kinds = {kind} | {keywords.get(f"$P{n + 1}DATATYPE", kind).strip().upper() for n in range(n_channels)}
-    bits = [_count(keywords, f"$P{n + 1}B") for n in range(n_channels)] if kind != "A" else []
-    if kinds == {"I"} and all(n in range(8, 65, 8) for n in bits):
-        return [n // 8 for n in bits], True
-    if kinds in ({"F"}, {"D"}) and set(bits) == {8 * _FLOAT_BYTES[kind]}:
-        return [_FLOAT_BYTES[kind]] * n_channels, False
-    raise ValueError(
-        f"Its values have the type {sorted(kinds)} and {sorted(set(bits))} bits. Only whole bytes of "
-        "integers, floats or doubles can be read: export it as FCS 3.0 or 3.1."
-    )
+    usual = keywords.get("$DATATYPE", "")
+    kinds = [keywords.get(f"$P{n + 1}DATATYPE", usual).strip().upper() for n in range(n_channels)]
+    bits = [0 if kind == "A" else count(keywords, f"$P{n + 1}B") for n, kind in enumerate(kinds)]
+    for kind, n_bits in zip(kinds, bits, strict=True):
+        if not (0 < n_bits <= 64 if kind == "I" else n_bits == _FLOAT_BITS.get(kind)):
+            raise ValueError(
+                f"It has values of the type {kind!r} and {n_bits} bits. Only integers of up to 64 bits, "
+                "floats and doubles can be read: export it as FCS 3.0 or later."
+            )
+    return bits, [kind == "I" for kind in kinds]
 
 
 def _byte_order(keywords: dict[str, str]) -> str:
@@ -159,31 +147,56 @@ def _byte_order(keywords: dict[str, str]) -> str:
     raise ValueError(f"Its byte order {keywords.get('$BYTEORD')!r} cannot be read. Export it as FCS 3.1.")
 
 
-def _locate_events(
-    keywords: dict[str, str], header_span: tuple[int, int], event_bytes: int, size: int
-) -> tuple[int, int]:
-    """Find the first byte and the number of the events, given the bytes left in the file."""
-    text_span = (_count(keywords, "$BEGINDATA", "0"), _count(keywords, "$ENDDATA", "0"))
-    spans = {span for span in (header_span, text_span) if HEADER_BYTES <= span[0] <= span[1]}
+def _locate_events(file: BinaryIO, text: Text, event_bits: int, base: int, size: int) -> tuple[int, int]:
+    """Find the first byte and the number of the events, where only one reading fits the file."""
+    spans = _data_spans(text, size - base)
+    # Writers often miss the last byte by one, so a segment need only hold the right count.
+    rooms = {(start, end): 8 * (end - start + 1) // event_bits for start, end in spans}
+    room = max(rooms.values(), default=0)
     # FCS 2.0 may leave the count out.
-    room = max(((end - start + 1) // event_bytes for start, end in spans), default=0)
-    n_events = _count(keywords, "$TOT", str(room))
+    n_events = count(text.keywords, "$TOT", str(room))
     if n_events > room:
         raise ValueError(
             f"It claims {n_events:,} events, but its data segment holds {room:,}. Copy or export it again."
         )
-    # Writers often miss the last byte by one, so the segment need only hold the right count.
-    starts = {start for start, end in spans if (end - start + 1) // event_bytes == n_events}
-    if n_events == room == 0:
+    if room == 0:
         return 0, 0
+    n_bytes = math.ceil(n_events * event_bits / 8)
+    starts = {start for (start, _), held in rooms.items() if held == n_events} or {
+        start
+        for (start, end), held in rooms.items()
+        if held > n_events and _is_padding(file, base + start + n_bytes, base + end)
+    }
     if not starts:
         raise ValueError(f"It claims {n_events:,} events, but has room for {room:,}. Export it again.")
     if len(starts) > 1:
         raise ValueError(f"It gives two places for its events, bytes {sorted(starts)}. Export it again.")
     start = starts.pop()
-    if start + n_events * event_bytes > size:
+    if base + start + n_bytes > size:
         raise ValueError(
             f"It is truncated: it claims {n_events:,} events, but holds "
-            f"{max(0, size - start) // event_bytes:,}. Copy or export it again."
+            f"{8 * max(0, size - base - start) // event_bits:,}. Copy or export it again."
         )
     return start, n_events
+
+
+def _data_spans(text: Text, size: int) -> set[tuple[int, int]]:
+    """List where the HEADER and the keywords put the events, leaving out what cannot be."""
+    stated = (count(text.keywords, "$BEGINDATA", "0"), count(text.keywords, "$ENDDATA", "0"))
+    spans = {span for span in (text.data_span, stated) if HEADER_BYTES <= span[0] <= span[1]}
+    first, last = text.span
+    outside = {(start, end) for start, end in spans if not first <= start <= last}
+    # The keywords' end, too, may be one byte late.
+    spans = outside or {span for span in spans if span[0] == last}
+    if count(text.keywords, "$TOT", "0") and all(start == end for start, end in spans):
+        # The writer never came back to fill in the end.
+        return {(start, size - 1) for start, _ in spans}
+    return spans
+
+
+def _is_padding(file: BinaryIO, start: int, end: int) -> bool:
+    """Tell whether these bytes are blank, or the checksum of a file that has none."""
+    if end - start >= _MOST_PADDING:
+        return False
+    file.seek(start)
+    return not file.read(end - start + 1).strip(b"\0 0")

@@ -1,6 +1,8 @@
 """Write an FCS file again, with more channels."""
 
+import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,9 +11,14 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from timeflow.atomic import replacing
-from timeflow.io._fcs import HEADER_BYTES, DataSet, open_data_set
-from timeflow.io.sources import blaming
+from timeflow.io._fcs import DataSet, open_data_set
+from timeflow.io._fcs_events import LINEAR_KEYWORD, proof_of_linearity, read_amplifiers
+from timeflow.io._fcs_keywords import HEADER_BYTES
+from timeflow.io.sources import blaming, composed, sample_name
+from timeflow.progress import logger
 
+_MARK = "TIMEFLOW_EXTENDED"
+_LARGEST_WHOLE_FLOAT32 = 2**24
 _LARGEST_HEADER_OFFSET = 99_999_999
 _OFFSET_DIGITS = 20
 _NO_CHECKSUM = b"0" * 8
@@ -24,14 +31,15 @@ def extend_fcs(
     target: str | os.PathLike[str],
     channels: Mapping[str, ArrayLike],
     *,
-    missing: float | None = None,
+    missing: float | Mapping[str, float] | None = None,
+    tops: Mapping[str, float] | None = None,
     data_set: int = 0,
     overwrite: bool = False,
 ) -> None:
     """Copy an FCS file and add channels to it, so that results can be gated in other software.
 
-    The copy is FCS 3.1. It has the source's keywords, and its stored values bit for bit. If those are
-    integers, a new channel is too: it spans up to 16 bits, and its gain brings it back to its own units.
+    The copy is FCS 3.1, with the source's keywords and values. It stores floats, so a new channel needs no
+    gain and means the same in every file and every reader. Integers from a log amplifier become linear.
 
     Parameters
     ----------
@@ -40,11 +48,16 @@ def extend_fcs(
     target
         The file to write. It appears whole or not at all.
     channels
-        The name and values of each new channel, none below zero. A column of ``obs`` is matched to the events
-        by the cells' names from :func:`timeflow.read`, so it may be sorted, filtered or span several files.
-        Other values must be in the file's order. A channel of the source with the same name is replaced.
+        The name and values of each new channel. A column of ``obs`` is matched to the events by the cells'
+        names from :func:`timeflow.read`, so it may be sorted, filtered or span several files. Other values
+        must be in the file's order. A channel of the source with the same name is replaced. ``time`` is
+        the name of the clock, and becomes ``timeflow_time``.
     missing
-        The value for events that have none, as after filtering. By default they are an error.
+        The value for events that have none, as after filtering, or one for each channel.
+        By default they are an error.
+    tops
+        The top of some channels' ranges, for files that are to share a gate. By default it is the first
+        whole number, from 1, that holds the values.
     data_set
         Which of the source's data sets to copy.
     overwrite
@@ -57,21 +70,24 @@ def extend_fcs(
     """
     with blaming(Path(source)):
         data = open_data_set(Path(source), data_set)
-    keywords = _standard_keywords(data)
+        stored, keywords = _as_floats(data)
     names = data.channel_keywords("N")
-    columns = np.split(data.event_bytes(), np.cumsum(data.widths)[:-1], axis=1)
+    added = {}
     for name, values in channels.items():
-        if name not in names:
-            names.append(name)
-            columns.append(np.empty(0))
-        position = names.index(name)
-        columns[position], described = _encode(data, name, _by_event(data, name, values, missing))
-        keywords |= {f"$P{position + 1}{letter}": value for letter, value in described.items()}
-    keywords["$PAR"] = str(len(names))
-    events = np.concatenate(columns, axis=1)
-    del columns  # They map the source, which may be the target, and Windows replaces no file that is mapped.
+        filler = missing.get(name) if isinstance(missing, Mapping) else missing
+        numbers, top = _by_event(data, name, values, filler)
+        added[_safe_name(name)] = numbers, math.ceil(max(top, (tops or {}).get(name, 0)))
+    names += [name for name in added if name not in names]
+    events = np.empty((data.n_events, len(names)), stored.dtype.newbyteorder("<"))
+    events[:, : stored.shape[1]] = stored
+    del stored  # It maps the source, which may be the target, and Windows replaces no file that is mapped.
+    for name, (values, top) in added.items():
+        events[:, names.index(name)] = values
+        keywords |= _describe_channel(names.index(name) + 1, name, top)
+    keywords |= {f"$P{n + 1}B": str(8 * events.itemsize) for n in range(len(names))}
+    keywords |= {"$PAR": str(len(names)), "$DATATYPE": "F" if events.itemsize == 4 else "D"}
     with replacing(Path(target), overwrite) as draft, draft.open("wb") as file:
-        file.write(_header_and_text(keywords, events.size))
+        file.write(_header_and_text(keywords, events.nbytes))
         events.tofile(file)
         file.write(_NO_CHECKSUM)
 
@@ -81,28 +97,71 @@ def added_channels(path: Path) -> list[str]:
     data = open_data_set(path)
     # Other software keeps the channels and keywords when it exports a gate, but writes its own offsets.
     offset = data.keywords.get("$BEGINDATA", "")
-    ours = data.keywords.get("$ORIGINALITY") == "Appended" and len(offset) == _OFFSET_DIGITS
+    marked = _MARK in data.keywords or data.keywords.get("$ORIGINALITY") == "Appended"
+    ours = marked and len(offset) == _OFFSET_DIGITS
     return data.channel_keywords("N") if ours else []
 
 
+def _as_floats(data: DataSet) -> tuple[np.ndarray, dict[str, str]]:
+    """Get the events as floats, or as doubles if floats cannot hold them, and the keywords to match."""
+    stored, keywords = data.stored_values(), _standard_keywords(data)
+    if not any(data.integers):
+        return stored, keywords
+    amplifiers = read_amplifiers(data)
+    if proof := proof_of_linearity(data, amplifiers):
+        keywords[LINEAR_KEYWORD] = proof
+    linear = [n for n, amplifier in enumerate(amplifiers) if data.integers[n] and not amplifier.decades]
+    doubles = any(bits == 64 and not whole for bits, whole in zip(data.bits, data.integers, strict=True))
+    wide = doubles or stored[:, linear].max(initial=0) > _LARGEST_WHOLE_FLOAT32
+    events = stored.astype(np.float64 if wide else np.float32)
+    for n, amplifier in enumerate(amplifiers):
+        if amplifier.decades:
+            events[:, n] = amplifier.undo(stored[:, n].astype(np.float64))
+            display = f"Logarithmic,{amplifier.decades:g},{amplifier.offset:g}"
+            described = {"R": str(math.ceil(amplifier.top)), "G": "1", "D": display}
+            keywords |= {f"$P{n + 1}{letter}": value for letter, value in described.items()}
+    return events, keywords
+
+
 def _standard_keywords(data: DataSet) -> dict[str, str]:
-    keywords = {key: value for key, value in data.keywords.items() if key.isprintable() and key and value}
-    for position, exponent in enumerate(data.channel_keywords("E")):
-        keywords[f"$P{position + 1}E"] = exponent if data.integers and exponent else "0,0"
+    keywords = {
+        key: value
+        for key, value in data.keywords.items()
+        if key and value and key.isprintable() and not re.fullmatch(r"\$P\d+DATATYPE", key)
+    }
+    keywords |= {f"$P{n + 1}E": "0,0" for n in range(len(data.bits))}
+    # "Appended" vouches for the source's values, so only a file that vouched for them itself may say it.
+    if keywords.get("$ORIGINALITY", "").strip().lower() in ("original", "nondatamodified"):
+        keywords["$ORIGINALITY"] = "Appended"
     absent = ("$BEGINANALYSIS", "$ENDANALYSIS", "$BEGINSTEXT", "$ENDSTEXT", "$NEXTDATA")
-    return keywords | dict.fromkeys(absent, "0") | {
-        "$BYTEORD": "1,2,3,4" if data.byte_order == "<" else "4,3,2,1",
-        "$MODE": "L",
-        "$TOT": str(data.n_events),
-        "$ORIGINALITY": "Appended",
-    }  # fmt: skip
+    stated = {"$BYTEORD": "1,2,3,4", "$MODE": "L", "$TOT": str(data.n_events), _MARK: "1"}
+    return keywords | dict.fromkeys(absent, "0") | stated
 
 
-def _by_event(data: DataSet, name: str, values: ArrayLike, missing: float | None) -> np.ndarray:
+def _safe_name(name: str) -> str:
+    """Avoid the clock's name, for which readers apply ``$TIMESTEP``, and commas, which FCS forbids."""
+    safe = "timeflow_time" if name.strip().lower() == "time" else name.replace(",", ";")
+    if safe != name:
+        logger.warning("An FCS file cannot have a new channel named %r, so it is %r.", name, safe)
+    return safe
+
+
+def _describe_channel(number: int, name: str, top: int) -> dict[str, str]:
+    """Give a new channel's keywords. Readers end its range at ``$PnR`` minus one."""
+    described = {"N": name, "S": name, "E": "0,0", "G": "1", "R": str(top + 1), "D": f"Linear,0,{top}"}
+    # Only FCS 3.2 has $PnTYPE, so it goes without its dollar, and tells that this channel is no marker.
+    return {f"$P{number}{letter}": value for letter, value in described.items()} | {
+        f"P{number}TYPE": "Classification"
+    }
+
+
+def _by_event(data: DataSet, name: str, values: ArrayLike, missing: float | None) -> tuple[np.ndarray, int]:
+    """Put a channel's values in the file's order, and find a top for its range that other files can share."""
     try:
         numbers = np.asarray(values, dtype=np.float64)
     except ValueError:
         raise ValueError(f"Channel {name!r} holds text. For labels, pass column.cat.codes + 1.") from None
+    top = math.ceil(np.max(numbers, where=np.isfinite(numbers), initial=max(1, missing or 0)))
     if isinstance(values, pd.Series) and (rows := _rows_named(values.index, data)) is not None:
         ours = rows.notna().to_numpy()
         if rows[ours].duplicated().any() or rows.max() >= data.n_events:
@@ -111,36 +170,31 @@ def _by_event(data: DataSet, name: str, values: ArrayLike, missing: float | None
         numbers[rows[ours].astype(np.intp)] = given[ours]
     if missing is not None:
         numbers = np.where(np.isnan(numbers), missing, numbers)
-    if numbers.shape != (data.n_events,) or not (np.isfinite(numbers) & (numbers >= 0)).all():
+    if numbers.shape != (data.n_events,) or not np.isfinite(numbers).all():
         raise ValueError(
-            f"Channel {name!r} needs {data.n_events:,} finite values of 0 or more, one for each event of "
+            f"Channel {name!r} needs {data.n_events:,} finite values, one for each event of "
             f"{data.path.name}. Pass a column of obs, and missing= for the events that have no value."
         )
-    return numbers
+    return numbers, top
 
 
 def _rows_named(cells: pd.Index, data: DataSet) -> pd.Series | None:
     """Read the rows from names such as ``marrow:17``. Those of other files are NaN."""
-    parts = cells.astype(str).str.extract(r"^(.*?):(\d+)")
-    files, name = parts[0].dropna().unique(), data.path.stem
-    # The file may have been renamed, or have got its folder's name too.
-    if len(files) == 1 and (len(cells) == data.n_events or files[0].endswith(f"_{name}")):
-        name = files[0]
-    return parts[1].astype(float).where(parts[0] == name) if name in files else None
-
-
-def _encode(data: DataSet, name: str, values: np.ndarray) -> tuple[np.ndarray, dict[str, str]]:
-    """Store a channel as the file stores its own: as events × bytes, with its ``$Pn`` keywords."""
-    width = max(data.widths)
-    top = max(1, int(np.ceil(values.max(initial=0))))
-    described = {"N": name, "S": name, "B": str(8 * width), "E": "0,0", "R": str(top), "G": "1"}
-    if not data.integers:
-        return values.astype(f"{data.byte_order}f{width}")[:, None].view(np.uint8), described
-    levels = 2 ** min(16, 8 * width)
-    gain = (levels - 1) // top or (levels - 1) / top
-    stored = np.round(values * gain).astype("<u8")[:, None].view(np.uint8)[:, :width]
-    described |= {"R": str(levels), "G": str(gain)}
-    return stored if data.byte_order == "<" else stored[:, ::-1], described
+    parts = cells.astype(str).str.extract(r"^(.*):(\d+)")
+    files, own = list(parts[0].dropna().unique()), sample_name(data.path)
+    if not files:
+        return None if len(cells) else pd.Series([], dtype=float)
+    # Files that share a name were told apart by their folders, or by their suffixes.
+    *folders, whole = data.path.absolute().parts[1:]
+    depths = range(len(folders) + 1)
+    spellings = ["_".join([*folders[depth:], end]) for end in (own, whole) for depth in depths]
+    name = next((spelling for spelling in map(composed, spellings) if spelling in files), None)
+    if name is None:
+        raise ValueError(
+            f"These cells are from {files[:5]}, and not from {data.path.name}. If that is the same file "
+            "under a new name, pass the values of all its events with .to_numpy()."
+        )
+    return parts[1].astype(float).where(parts[0] == name)
 
 
 def _header_and_text(keywords: dict[str, str], data_bytes: int) -> bytes:

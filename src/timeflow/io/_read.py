@@ -1,6 +1,7 @@
 """Read cytometry files into an AnnData."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -11,15 +12,14 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.files import stated
-from timeflow.core.arrays import inspected_rows
-from timeflow.cytometry import value_scale
-from timeflow.io._combine import combine, require_same_panel
-from timeflow.io._events import Events
+from timeflow.io._combine import combine
+from timeflow.io._events import Choices, Events
 from timeflow.io._fcs_events import read_fcs
 from timeflow.io._h5ad import read_h5ads
 from timeflow.io._sample_sheet import describe_samples
 from timeflow.io._table_events import read_export
-from timeflow.io.sources import FCS_SUFFIXES, H5AD_SUFFIXES, AnyPath, blaming, list_files
+from timeflow.io.panel import PanelSource, read_panel_table
+from timeflow.io.sources import FCS, H5AD, AnyPath, blaming, file_format, list_files
 from timeflow.progress import logged, progress_bar
 
 
@@ -29,13 +29,14 @@ def read(
     markers: str | Iterable[str] | None = None,
     labels: str | Iterable[str] = (),
     sample_sheet: AnyPath | pd.DataFrame | None = None,
+    panel: PanelSource | None = None,
     scale: Literal["linear", "transformed"] | None = None,
     decimal: Literal[".", ","] | None = None,
     data_set: int | None = None,
 ) -> AnnData:
-    r"""Read FCS, LMD, CSV, TSV or h5ad files.
+    r"""Read FCS, LMD, CSV, TSV, xlsx or h5ad files.
 
-    Files are matched by channel, whatever the order of their columns. Log amplification and gain
+    Files are matched by marker, whatever its detector or column. Log amplification and gain
     are undone as the FCS standard says. Nothing is compensated or transformed yet.
 
     Parameters
@@ -46,14 +47,17 @@ def read(
         The channels to put in ``X``, by stain or detector; scatter is allowed. By default, all stained
         channels but DNA and viability. Only these need to be the same in all files.
     labels
-        Numeric columns that are no markers, and belong in ``obs``. Text, and usual names such
-        as ``cluster`` or ``day``, go there anyway.
+        Numeric columns that are no markers, and belong in ``obs``. Text, codes, counters, and usual names
+        such as ``cluster`` or ``day`` go there anyway.
     sample_sheet
-        A CSV file or a table with a row for each file. One column holds the files' names, with or without
+        A table, or its file, with a row for each file. One column holds the files' names, with or without
         the suffix, and the others are added to ``obs``.
+    panel
+        A table, or its file, with a row for each channel to use, and the columns ``channel``, ``marker``,
+        ``role`` and ``cofactor``. It overrules what is inferred. See :func:`timeflow.io.panel_table`.
     scale
         Whether the values are ``"linear"`` or already ``"transformed"``. By default this is judged for
-        each file from its keywords and values.
+        each channel from its file's keywords and its values.
     decimal
         The decimal mark of tables. It is needed only if all numbers look like ``1,234``.
     data_set
@@ -63,8 +67,10 @@ def read(
     -------
     Events × markers as float32. Markers are named by stain, and cells ``sample:row``.
 
-    ``var["channel"]``, ``var["marker"]``
-        Each marker's detector and stain.
+    ``var["channel"]``, ``var["marker"]``, ``var["short_name"]``
+        Each marker's detector, its stain, and its stain without the dye or metal.
+    ``var["role"]``
+        ``"type"`` for the markers that steer the ordering. ``"state"`` and ``"copy"`` only get trends.
     ``obs["sample"]``
         The file's name, unless the file or the sample sheet has a column ``sample`` of its own.
     ``obs["timeflow_file"]``
@@ -73,7 +79,7 @@ def read(
         Also every channel that is not in ``X``. Time is in seconds. A slash in a name becomes ``_``.
     ``uns["timeflow_files"]``
         The table ``files``, with each file's instrument, spillover, scale and the evidence for that,
-        and the table ``channels``, with each channel's kind.
+        and the table ``channels``, with each channel's kind and the evidence for that.
 
     An h5ad file keeps its slots and its cells' names.
 
@@ -93,17 +99,19 @@ def read(
     if markers == []:
         raise ValueError("markers is empty. Name at least one, or leave it out.")
     with logged("read") as written:
-        on_disk = sample_sheet is not None and not isinstance(sample_sheet, pd.DataFrame)
-        files = list_files(paths, exclude=[sample_sheet] if on_disk else [])  # type: ignore[list-item]
+        tables = [table for table in (sample_sheet, panel) if isinstance(table, str | os.PathLike)]
+        files = list_files(paths, exclude=tables)
         sheet = None if sample_sheet is None else describe_samples(sample_sheet, files, decimal)
-        is_h5ad = {path.suffix.lower() in H5AD_SUFFIXES for path in files.values()}
+        choices = Choices(markers, labels, None if panel is None else read_panel_table(panel))
+        is_h5ad = {file_format(path) == H5AD for path in files.values()}
         if len(is_h5ad) > 1:
             raise ValueError("h5ad files cannot be read together with other formats. Read them apart.")
         if is_h5ad.pop():
-            adata, sizes = read_h5ads(files, markers, labels, scale)
+            adata, sizes = read_h5ads(files, choices, scale)
         else:
-            events = _read_events(files, markers, labels, scale, decimal, data_set)
-            adata, sizes = combine(events), [len(part.values) for part in events.values()]
+            events = _read_events(files, choices, scale, decimal, data_set)
+            adata = combine(events, all_steer=markers is not None)
+            sizes = [len(part.values) for part in events.values()]
         if sheet is not None:
             _add_sheet(adata, sheet, sizes)
         written.append(f"{adata.n_obs:,} cells × {adata.n_vars} markers")
@@ -115,25 +123,19 @@ def _names(names: str | Iterable[str]) -> list[str]:
 
 
 def _read_events(
-    files: Mapping[str, Path],
-    markers: Sequence[str] | None,
-    labels: Sequence[str],
-    scale: str | None,
-    decimal: str | None,
-    data_set: int | None,
+    files: Mapping[str, Path], choices: Choices, scale: str | None, decimal: str | None, data_set: int | None
 ) -> dict[str, Events]:
     read: dict[str, Events] = {}
     with progress_bar("Reading", len(files)) as bar:
         for sample, path in files.items():
             with blaming(path):
-                if path.suffix.lower() in FCS_SUFFIXES:
-                    events = read_fcs(path, markers, labels, data_set)
-                else:
-                    events = read_export(path, markers, labels, decimal)
-            reach = value_scale.reach(events.values[inspected_rows(len(events.values))])
-            record = replace(stated(events.record, scale), path=str(path), reach=reach)
-            read[sample] = replace(events, record=record)
-            require_same_panel(next(iter(read.values())), events)
+                is_fcs = file_format(path) == FCS
+                events = read_fcs(path, choices, data_set) if is_fcs else read_export(path, choices, decimal)
+            if scale is not None:
+                markers = [replace(channel, scale="") for channel in events.markers]
+                others = {replace(channel, scale=""): values for channel, values in events.others.items()}
+                events = replace(events, markers=markers, others=others)
+            read[sample] = replace(events, record=replace(stated(events.record, scale), path=path.name))
             bar.update()
     return read
 

@@ -8,7 +8,7 @@ import pandas as pd
 from timeflow import keys
 from timeflow.io._spreadsheet import as_numbers, read_table
 from timeflow.io._table_events import label_values
-from timeflow.io.sources import TABLE_SUFFIXES, AnyPath, blaming
+from timeflow.io.sources import AnyPath, blaming, composed, sample_name
 from timeflow.progress import logger
 
 
@@ -21,8 +21,6 @@ def describe_samples(
         return _rows_of(table.rename(columns=str), table.rename(columns=str), files, expect_all)
     path = Path(sheet).expanduser()
     with blaming(path):
-        if path.suffix.lower() not in TABLE_SUFFIXES:
-            raise ValueError('A sample sheet must be a CSV or TSV file. Save it as "CSV UTF-8".')
         text = read_table(path, decimal, is_text=lambda position, name: True)
         # Names such as 007 are not the number 7.
         padded = {name for name in text if text[name].str.fullmatch(r"0\d+").any()}
@@ -34,15 +32,16 @@ def describe_samples(
 def _rows_of(
     table: pd.DataFrame, text: pd.DataFrame, files: Mapping[str, Path], expect_all: bool
 ) -> pd.DataFrame:
+    suffixes = {sample: composed(path.name).removeprefix(sample_name(path)) for sample, path in files.items()}
     spellings = {
-        spelling.casefold(): sample
+        composed(spelling).casefold(): sample
         for sample, path in files.items()
-        for spelling in (f"{path.parent.name}/{path.name}", str(path), sample + path.suffix, sample)
+        for spelling in (f"{path.parent.name}/{path.name}", str(path), sample + suffixes[sample], sample)
     }
     exact = {sample: sample for sample in files}
 
     def sample_of(cell: object) -> str | None:
-        name = str(cell).strip().replace("\\", "/")
+        name = composed(str(cell)).strip().replace("\\", "/")
         return exact.get(name) or spellings.get(name.casefold()) or spellings.get(Path(name).name.casefold())
 
     matches = {name: text[name].astype(object).map(sample_of) for name in text}

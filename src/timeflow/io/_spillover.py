@@ -10,7 +10,7 @@ from timeflow.io.sources import AnyPath, blaming
 
 
 def read_spillover(path: AnyPath) -> pd.DataFrame:
-    r"""Read a spillover matrix from a CSV or TSV file, for :func:`timeflow.pp.compensate`.
+    r"""Read a spillover matrix from a CSV, TSV or xlsx file, for :func:`timeflow.pp.compensate`.
 
     Parameters
     ----------
@@ -33,10 +33,18 @@ def read_spillover(path: AnyPath) -> pd.DataFrame:
     path = Path(path).expanduser()
     with blaming(path):
         table = read_table(path, None, is_text=lambda position, name: not name, small_numbers=True)
-        named = not pd.api.types.is_numeric_dtype(table.iloc[:, 0]) and table.shape[1] > len(table)
+        # Remarks may stand beside the matrix.
+        remarks = [name for name in table.columns[1:] if _is_prose(table[name])]
+        table = table.drop(columns=remarks) if table.shape[1] - len(remarks) >= len(table) else table
+        named = _is_prose(table.iloc[:, 0]) or (table.columns[0] == "" and table.shape[1] > len(table))
         numbers = table.iloc[:, 1:] if named else table
         for name in numbers:
             require_numbers(numbers[name])
         if numbers.shape[0] != numbers.shape[1]:
             raise ValueError(f"A spillover matrix is square, but this has the shape {numbers.shape}.")
-    return numbers.set_axis(list(table.iloc[:, 0] if named else numbers.columns)).astype(float)
+    has_names = named and table.iloc[:, 0].notna().all()
+    return numbers.set_axis(list(table.iloc[:, 0] if has_names else numbers.columns)).astype(float)
+
+
+def _is_prose(column: pd.Series) -> bool:
+    return not column.dropna().astype(str).str.fullmatch(r"[-+−\d.,eE% ]+").any()

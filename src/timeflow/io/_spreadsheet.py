@@ -1,7 +1,7 @@
 """Read tables as spreadsheets save them."""
 
 import csv
-import itertools
+import io
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -10,9 +10,13 @@ from pathlib import Path
 
 import pandas as pd
 
-_ENCODING = "utf-8-sig"
+from timeflow.io._text import read_text
+
 _LINES_INSPECTED = 500
+_BYTES_INSPECTED = 2_000_000  # Fewer lines will do if each has a whole genome.
 _DELIMITERS = "\t;,|"
+# From a first line that is a keyword to the first empty row, or failing one, to the last keyword.
+_KEYWORD_BLOCK = re.compile(r'(?="?(?:\$|FJ_|FCSversion))(?:(?:.*+\n)+?[,;\t]*\r?\n(?=.)|(?:"?\$.*+\n)+)')
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 
 
@@ -32,19 +36,21 @@ def read_table(
     Columns for which `is_text`, given the position and name, is true are never taken for numbers.
     With `small_numbers`, 1,234 is known to be a fraction.
     """
+    text, skipped = _without_keywords(read_text(path))
+    content = text.encode()
+    del text
     try:
-        layout = _find_layout(path)
+        layout = _find_layout(content, skipped)
         text_columns = [i for i, name in enumerate(layout.header) if is_text(i, name)]
         cells = [c for row in layout.rows for i, c in enumerate(row) if i not in text_columns]
         decimal = decimal or _decimal_mark(cells, layout.delimiter, small_numbers)
         # One spare column catches a row that is too long, which pandas would otherwise cut short.
         width = max(len(layout.header), *map(len, layout.rows)) + 1
         table = pd.read_csv(
-            path,
+            io.BytesIO(content),
             sep=layout.delimiter,
-            encoding=_ENCODING,
             names=range(width),
-            skiprows=layout.header_line,
+            skiprows=layout.header_line - skipped,
             decimal="." if decimal == layout.delimiter else decimal,
             dtype=dict.fromkeys(text_columns, str),
             keep_default_na=False,
@@ -53,8 +59,6 @@ def read_table(
             skipinitialspace=True,
             low_memory=False,
         )
-    except UnicodeDecodeError:
-        raise ValueError('It is not UTF-8 text. Save it as "CSV UTF-8".') from None
     except (csv.Error, pd.errors.ParserError) as error:
         raise ValueError(f"Its rows do not form a table: {str(error).strip()}") from None
     table.index += layout.header_line + 1
@@ -90,12 +94,21 @@ def _tidied(column: pd.Series, decimal: str | None) -> pd.Series:
     return numbers if numbers.count() == text.count() else text
 
 
-def _find_layout(path: Path) -> _Layout:
-    with path.open(encoding=_ENCODING, newline="") as file:
-        lines = list(itertools.islice(file, _LINES_INSPECTED))
+def _without_keywords(text: str) -> tuple[str, int]:
+    """Cut off the FCS keywords that FlowJo puts above a table, and count their lines."""
+    block = _KEYWORD_BLOCK.match(text)
+    if not block or not re.search(r"\$(TOT|PAR)\b", block[0]):
+        return text, 0
+    return text[block.end() :], len(block[0].splitlines())
+
+
+def _find_layout(content: bytes, skipped: int) -> _Layout:
+    with io.TextIOWrapper(io.BytesIO(content), encoding="utf-8", newline="") as file:
+        lines = file.readlines(_BYTES_INSPECTED)[:_LINES_INSPECTED]
+    filled = sum(bool(line.strip()) for line in lines)
     if any("\0" in line for line in lines):
-        raise ValueError('It is not UTF-8 text. Save it as "CSV UTF-8".')
-    for delimiter in _DELIMITERS:
+        raise ValueError('It is not text. Save it as "CSV UTF-8".')
+    for delimiter in [mark for mark in _DELIMITERS if 2 * sum(mark in line for line in lines) >= filled]:
         # A row's width leaves out the empty cells that spreadsheets pad it with.
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         rows = [[cell.strip() for cell in row] for row in reader]
@@ -110,11 +123,13 @@ def _find_layout(path: Path) -> _Layout:
     line = next(i for i, row in enumerate(rows) if widths[i] >= usual or sum(map(bool, row)) == usual - 1 > 1)
     header = [""] * (usual - len(rows[line])) + rows[line]
     if 2 * sum(bool(_NUMBER.fullmatch(name)) for name in header) >= sum(map(bool, header)):
-        raise ValueError(f"Line {line + 1} holds numbers, where the columns' names belong. Add a header.")
+        raise ValueError(
+            f"Line {skipped + line + 1} holds numbers, where the columns' names belong. Add a header."
+        )
     below = [row for row, width in zip(rows[line + 1 :], widths[line + 1 :], strict=True) if width]
     if not below:
-        raise ValueError(f"It has no rows below the header in line {line + 1}.")
-    return _Layout(delimiter, [" ".join(name.split()) for name in header], line + 1, below)
+        raise ValueError(f"It has no rows below the header in line {skipped + line + 1}.")
+    return _Layout(delimiter, [" ".join(name.split()) for name in header], skipped + line + 1, below)
 
 
 def _decimal_mark(cells: list[str], delimiter: str, small_numbers: bool) -> str:

@@ -1,17 +1,19 @@
-"""Read events from a CSV or TSV export."""
+"""Read events from a table."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from timeflow.access.files import FileRecord, judged
+from timeflow.access.files import RNA, FileRecord
 from timeflow.core.arrays import inspected_rows
-from timeflow.cytometry import channels
-from timeflow.io._events import Events, choose_markers, with_labels
+from timeflow.cytometry import channels, value_scale
+from timeflow.cytometry.channel_values import runs_of_rows
+from timeflow.cytometry.instruments import has_features_in_rows
+from timeflow.cytometry.roles import MOST_CHANNELS, Column, describe_channels
+from timeflow.io._events import Choices, Events, judged_by_markers, select
 from timeflow.io._spreadsheet import as_numbers, read_table
 from timeflow.progress import logger
 
@@ -19,47 +21,57 @@ _ROW_NAMES = re.compile(r"|unnamed: 0|x|row\.?names?|cell([ _.]?(id|name))?|barc
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average|median|sd):?", re.IGNORECASE)
 # A number with thousands separators, a unit or the like.
 _DECORATED_NUMBER = r"[-+−($€£' ]*\d[\d.,'\s]*[%)$€£-]*"
-_SHORTEST_COUNTER = 10
 
 
-def read_export(
-    path: Path, markers: Sequence[str] | None, labels: Sequence[str], decimal: str | None
-) -> Events:
+def read_export(path: Path, choices: Choices, decimal: str | None) -> Events:
     """Read a table with one event in each row."""
-    table = read_table(path, decimal, is_text=lambda i, name: i == 0 and bool(_ROW_NAMES.fullmatch(name)))
-    if _SUMMARY.fullmatch(str(table.iloc[-1, 0])):
-        raise ValueError(f"Line {table.index[-1]} ({table.iloc[-1, 0]!r}) sums up the others. Delete it.")
-    row_names = None
-    first = table.iloc[:, 0]
-    if _ROW_NAMES.fullmatch(first.name):
-        table = table.iloc[:, 1:]
-        if first.is_unique and first.notna().all():
-            row_names = first.tolist()
-        else:
-            table = table.assign(**{first.name or "row": first})
-
-    panel = channels.describe_channels(*zip(*map(channels.split_header, table.columns), strict=True))
+    table, row_names = _cells(path, decimal)
     columns = [table[name] for name in table.columns]
-    panel = list(map(_by_content, with_labels(panel, labels), columns))
-    chosen = choose_markers(panel, markers)
-    for position in chosen:
-        require_numbers(columns[position])
-    values = np.ascontiguousarray(table.iloc[:, chosen].to_numpy(np.float32))
+    rows = table.iloc[runs_of_rows(len(table))]
+    is_numeric = np.array([pd.api.types.is_numeric_dtype(column) for column in columns])
+    sample = np.full(rows.shape, np.nan)
+    sample[:, is_numeric] = rows.loc[:, is_numeric].to_numpy(np.float64)
 
-    # All markers count, so that the verdict does not depend on which were asked for.
-    numeric = [i for i, column in enumerate(columns) if pd.api.types.is_numeric_dtype(column)]
-    signals = [i for i in numeric if panel[i].kind == channels.MARKER] or chosen
-    sample = table.iloc[inspected_rows(len(table)), signals].to_numpy(np.float64)
-    record = FileRecord(
-        name=path.name, format="table", events=len(table), compensated=any(c.compensated for c in panel)
-    )
+    described = [Column(*channels.split_header(name)) for name in table.columns]
+    # In a table of counts, a gene that is rare or absent has the few values of a label.
+    for evidence in (sample, None):
+        selection = select(list(map(_by_content, describe_channels(described, evidence), columns)), choices)
+        compensated = any(channel.compensated for channel in selection.panel)
+        record = FileRecord(name=path.name, format="table", events=len(table), compensated=compensated)
+        record = judged_by_markers(record, selection, sample)
+        if record.instrument != RNA or len(columns) > MOST_CHANNELS:
+            break
+    for position in selection.chosen:
+        require_numbers(columns[position])
+    panel = value_scale.with_scales(selection.panel, sample, record.scale)
     return Events(
-        record=judged(record, sample, list(table.columns)),
-        markers=[panel[position] for position in chosen],
-        values=values,
-        others={panel[i]: label_values(columns[i]) for i in range(len(panel)) if i not in chosen},
+        record=record,
+        markers=[panel[position] for position in selection.chosen],
+        values=np.ascontiguousarray(table.iloc[:, selection.chosen].to_numpy(np.float32)),
+        others={panel[position]: label_values(columns[position]) for position in selection.rest},
+        roles=selection.roles,
+        own_names=selection.own_names,
         row_names=row_names,
     )
+
+
+def _cells(path: Path, decimal: str | None) -> tuple[pd.DataFrame, list[str] | None]:
+    """Read the table, and take the cells' names out of it if it has any."""
+    table = read_table(path, decimal, is_text=lambda i, name: i == 0 and bool(_ROW_NAMES.fullmatch(name)))
+    first = table.iloc[:, 0]
+    if _SUMMARY.fullmatch(str(first.iloc[-1])):
+        raise ValueError(f"Line {table.index[-1]} ({first.iloc[-1]!r}) sums up the others. Delete it.")
+    is_text = not pd.api.types.is_numeric_dtype(first)
+    if is_text and has_features_in_rows(list(table.columns), first.dropna().tolist()):
+        raise ValueError(
+            f"It has genes or markers in its rows, such as {first.dropna().tolist()[:3]}. Transpose it, "
+            "so that each row is a cell. In Python, scanpy.read_csv(path).T does that."
+        )
+    if not _ROW_NAMES.fullmatch(first.name):
+        return table, None
+    if first.is_unique and first.notna().all():
+        return table.iloc[:, 1:], first.tolist()
+    return table.iloc[:, 1:].assign(**{first.name or "row": first}), None
 
 
 def label_values(column: pd.Series) -> np.ndarray | pd.Categorical:
@@ -72,20 +84,16 @@ def label_values(column: pd.Series) -> np.ndarray | pd.Categorical:
 
 
 def _by_content(channel: channels.Channel, column: pd.Series) -> channels.Channel:
-    """Spot the labels and counters that their names do not give away."""
-    if channel.kind != channels.MARKER:
-        return channel
-    if column.isna().all():
+    """Take a column of text for a label, whatever its name."""
+    if channel.kind == channels.MARKER and column.dtype.kind != "i" and column.isna().all():
         logger.warning("The column %r is empty, so it is no marker.", column.name)
-        return replace(channel, kind=channels.LABEL)
-    if not pd.api.types.is_numeric_dtype(column):
-        # A marker with a few broken cells stays a marker, to be refused by line.
-        text = column.dropna().iloc[inspected_rows(column.count())]
-        numeric = text.str.fullmatch(_DECORATED_NUMBER) | as_numbers(text, ".").notna()
-        return channel if numeric.mean() >= 0.5 else replace(channel, kind=channels.LABEL)
-    if len(column) >= _SHORTEST_COUNTER and (np.diff(column.to_numpy()) == 1).all():
-        return replace(channel, kind=channels.COUNTER)
-    return channel
+        return replace(channel, kind=channels.LABEL, evidence="it is empty")
+    if pd.api.types.is_numeric_dtype(column):
+        return channel
+    # A marker with a few broken cells stays a marker, to be refused by line.
+    text = column.dropna().iloc[inspected_rows(column.count())]
+    numeric = text.str.fullmatch(_DECORATED_NUMBER) | as_numbers(text, ".").notna()
+    return channel if numeric.mean() >= 0.5 else replace(channel, kind=channels.LABEL, evidence="it is text")
 
 
 def require_numbers(column: pd.Series) -> None:

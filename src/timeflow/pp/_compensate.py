@@ -9,13 +9,14 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.files import FileRecord, read_files, read_panel, require_record, var_channels
+from timeflow.access.files import FileRecord, in_file, read_files, read_panel, require_record, var_channels
+from timeflow.access.markers import listed
 from timeflow.access.scale import shared_scale
 from timeflow.access.steps import steps_done
 from timeflow.core.arrays import Ints
 from timeflow.cytometry.channels import Channel, spelling_key, split_header, without_compensation_mark
 from timeflow.cytometry.spillover import Spillover
-from timeflow.cytometry.value_scale import LINEAR
+from timeflow.cytometry.value_scale import LINEAR, MIXED, TRANSFORMED
 from timeflow.io import read_spillover
 from timeflow.pp._steps import Draft, Step, skip
 from timeflow.progress import logged, logger
@@ -78,7 +79,7 @@ class Compensate(Step):
             return cls({"files": names, "detectors": list(given.detectors), "matrix": given.matrix})
         cure = "give a matrix=, or leave out this step if they need none"
         require_record(draft.adata, files, "what spillover each file has", cure)
-        return cls({"files": np.array(_spilled(files, draft.steps), dtype=object)})
+        return cls({"files": np.array(_spilled(draft.adata, files, draft.steps), dtype=object)})
 
     @property
     def _given(self) -> Spillover | None:
@@ -86,12 +87,20 @@ class Compensate(Step):
         return Spillover.of(list(own["detectors"]), own["matrix"]) if "matrix" in own else None
 
     def adapted(self, draft: Draft) -> Self:
-        return self.fit(draft, self._given)
+        step = self.fit(draft, self._given)
+        if self._given is None and len(self.parameters["files"]):
+            files = read_files(draft.adata)
+            if without := [f.name for f in files if f.scale == LINEAR and not (f.spillover or f.compensated)]:
+                raise ValueError(
+                    f"{without[:5]} have no spillover matrix, while the source's files were compensated with "
+                    "theirs. Export them with their matrix, or run tf.pp.compensate on them first."
+                )
+        return step
 
     def apply(self, draft: Draft) -> None:
         files = read_files(draft.adata)
         chosen = [file for file in files if file.name in self.parameters["files"]]
-        if plan := {file.name: own for file in chosen if (own := self._given or own_spillover(file))}:
+        if plan := {file: own for file in chosen if (own := self._given or own_spillover(file))}:
             _compensate(draft, plan, len(files))
         else:
             logger.info("There is no spillover to remove.")
@@ -124,10 +133,13 @@ def _given_spillover(matrix: pd.DataFrame | str | os.PathLike[str]) -> Spillover
         raise ValueError(f"The spillover matrix is unusable: {error}.") from None
 
 
-def _spilled(files: list[FileRecord], done: dict[str, Any]) -> list[str]:
+def _spilled(adata: AnnData, files: list[FileRecord], done: dict[str, Any]) -> list[str]:
     if not any(file.spillover and not file.compensated for file in files):
         return []
-    if shared_scale(files) != LINEAR and done.get("transform", {}).get("method", "none") == "none":
+    scale = shared_scale(files)
+    if scale == MIXED and _spills_among_transformed(adata, files[0]):
+        return []
+    if scale == TRANSFORMED and done.get("transform", {}).get("method", "none") == "none":
         return []
     if spilled := [file.name for file in files if own_spillover(file)]:
         _require_untransformed(done)
@@ -137,6 +149,22 @@ def _spilled(files: list[FileRecord], done: dict[str, Any]) -> list[str]:
                 "Give one for all files with matrix=, or export them all compensated."
             )
     return spilled
+
+
+def _spills_among_transformed(adata: AnnData, file: FileRecord) -> bool:
+    """Tell whether a partly transformed file's matrix is about its transformed channels."""
+    detectors = own.detectors if (own := own_spillover(file)) else ()
+    in_matrix = {
+        channel.detector: channel.scale for channel in read_panel(adata) if channel.detector in detectors
+    }
+    linear = [detector for detector, scale in in_matrix.items() if scale == LINEAR]
+    if 0 < len(linear) < len(in_matrix):
+        raise ValueError(
+            f"Of the channels in the spillover matrix of {file.name}, only {listed(linear)} look linear, "
+            "so it may be compensated already. If so, leave out this step. If it is raw, read it with "
+            'scale="linear".'
+        )
+    return not linear
 
 
 def _require_uncompensated(files: list[FileRecord], done: dict[str, Any]) -> None:
@@ -157,15 +185,17 @@ def _require_untransformed(done: dict[str, Any]) -> None:
         )
 
 
-def _compensate(draft: Draft, plan: dict[str, Spillover], n_files: int) -> None:
+def _compensate(draft: Draft, plan: dict[FileRecord, Spillover], n_files: int) -> None:
     adata, values, obs = draft.adata, draft.values, draft.obs
     in_x = var_channels(adata)
     in_obs = [c for c in read_panel(adata) if c.name in adata.obs and c.name not in adata.var_names]
-    for file, cells in _cells_by_file(adata, list(plan), n_files).items():
-        found = np.array([_find_detector(name, in_x + in_obs, file) for name in plan[file].detectors])
+    cells_of = _cells_by_file(adata, [file.name for file in plan], n_files)
+    for file, spillover in plan.items():
+        cells, panel = cells_of[file.name], in_file(in_x + in_obs, file)
+        found = np.array([_find_detector(name, panel, file.name) for name in spillover.detectors])
         if len(set(found)) < len(found):
             raise ValueError(
-                f"The spillover matrix of {file} names a channel twice. Give another with matrix=."
+                f"The spillover matrix of {file.name} names a channel twice. Give another with matrix=."
             )
         is_marker = found < len(in_x)
         names = {
@@ -178,7 +208,7 @@ def _compensate(draft: Draft, plan: dict[str, Spillover], n_files: int) -> None:
             measured[:, is_marker] = block[:, found[is_marker]]
             for position, name in names.items():
                 measured[:, position] = obs[name][rows]
-            true = plan[file].remove_from(measured)
+            true = spillover.remove_from(measured)
             block[:, found[is_marker]] = true[:, is_marker]
             values[rows] = block
             for position, name in names.items():
@@ -197,11 +227,12 @@ def _cells_by_file(adata: AnnData, names: list[str], n_files: int) -> dict[str, 
 def _find_detector(wanted: str, panel: list[Channel], file: str) -> int:
     """Match by detector first, and exactly first: readfcs names the matrix by stain, and changes slashes."""
     for spell in (str, spelling_key):
-        for names in ([c.detector for c in panel], [c.name for c in panel]):
+        for names in ([c.detector for c in panel], [c.name if c.detector else "" for c in panel]):
             matches = [i for i, name in enumerate(names) if spell(name) == spell(wanted)]
             if len(matches) == 1:
                 return matches[0]
     raise ValueError(
         f"The spillover matrix of {file} names {wanted!r}, which is not one of the channels "
-        f"{[c.detector for c in panel]}. Compensate before dropping channels, or give a matrix=."
+        f"{[c.detector for c in panel if c.detector]}. Compensate before dropping channels, or give "
+        "a matrix=."
     )

@@ -6,13 +6,23 @@ from typing import Any, Literal, Self
 import numpy as np
 from anndata import AnnData
 
-from timeflow.access.files import FLOW, MASS, FileRecord, read_files, require_record, stated, var_channels
-from timeflow.access.markers import find_markers
-from timeflow.access.scale import require_scale, shared_scale
+from timeflow.access.files import (
+    FLOW,
+    MASS,
+    RNA,
+    FileRecord,
+    read_files,
+    require_record,
+    stated,
+    var_channels,
+)
+from timeflow.access.markers import find_markers, listed
+from timeflow.access.scale import require_scale, shared_scale, transformed_markers
 from timeflow.access.steps import steps_done
-from timeflow.core.arrays import Floats, Ints
+from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.cytometry import channels, transforms
-from timeflow.cytometry.value_scale import LINEAR, TRANSFORMED
+from timeflow.cytometry.roles import MOST_CHANNELS
+from timeflow.cytometry.value_scale import LINEAR, MIXED, TRANSFORMED
 from timeflow.pp._compensate import own_spillover
 from timeflow.pp._steps import Draft, Step, skip
 from timeflow.progress import logged, logger
@@ -20,7 +30,6 @@ from timeflow.progress import logged, logger
 PerMarker = float | Mapping[str, float] | None
 
 _COFACTORS = {MASS: 5.0, FLOW: 150.0}
-_MOST_CHANNELS = 500
 _BLOCK_CELLS = 1_000
 _CELLS_FOR_WIDTH = 100_000
 
@@ -40,8 +49,8 @@ def transform(
     """Apply the logicle or arcsinh transform to each marker.
 
     All files get the same parameters. Scatter and time, if they are in ``X``, stay linear. Nothing is
-    transformed twice: exports that are transformed already are left as they are, and so is `adata` on a
-    second call. Giving a method or parameters for those is an error.
+    transformed twice: markers that are transformed already are left as they are, and so is `adata` on a
+    second call. Giving a method or parameters is an error if that leaves nothing to do.
 
     Each parameter is a number, or a mapping from some markers to numbers.
 
@@ -50,9 +59,10 @@ def transform(
     adata
         Compensated intensities, from :func:`timeflow.read`, readfcs or pytometry.
     method
-        By default, arcsinh for mass cytometry and logicle for flow cytometry.
+        By default logicle, but arcsinh for mass cytometry or if a panel table gave cofactors.
     cofactor
-        Of ``arcsinh(x / cofactor)``. By default 5 for mass cytometry and 150 for flow cytometry.
+        Of ``arcsinh(x / cofactor)``. By default the panel table's, or else 5 for mass cytometry
+        and 150 for flow cytometry.
     t
         Logicle's top of scale, which maps to 1. By default the instrument's range.
     w
@@ -104,7 +114,7 @@ class Transform(Step):
         """Choose the method, and the parameters that were not `given`."""
         adata = draft.adata
         files = [stated(file, scale) for file in read_files(adata)]
-        if shared_scale(files) == TRANSFORMED:
+        if transformed_markers(adata, shared_scale(files)).all():
             if method is not None:
                 raise ValueError(
                     f"{files[0].name} is transformed already: {files[0].evidence}. "
@@ -112,23 +122,45 @@ class Transform(Step):
                 )
             logger.info("The values are transformed already: %s.", files[0].evidence)
             return cls({"method": "none"})
-        if "compensate" not in draft.steps and any(map(own_spillover, files)):
+        if "compensate" not in draft.steps and any(map(_may_spill, files)):
             logger.warning("The files have a spillover matrix, but tf.pp.compensate was not run.")
-        columns = _signal_columns(adata)
+        _require_cytometry(adata, files, method)
+        done = transformed_markers(adata, shared_scale(files))
+        columns = _signal_columns(adata, done)
+        if method is None and any(channel.cofactor for channel in var_channels(adata)):
+            method = "arcsinh"
         if method is None:
             cure = 'pass method="logicle" for flow cytometry or cofactor=5 for mass cytometry'
             require_record(adata, files, "what instrument measured them", cure)
-        return cls(_choose_parameters(adata, draft.values, columns, files, method, given))
+        parameters = _choose_parameters(adata, draft.values, columns, files, method, given)
+        if done.any():
+            parameters["unchanged"] = list(adata.var_names[done])
+            logger.info("These are transformed already: %s.", listed(parameters["unchanged"]))
+        return cls(parameters)
 
     @property
     def effect(self) -> dict[str, Any]:
-        return {} if self.parameters["method"] == "none" else super().effect
+        shaping = {key: value for key, value in super().effect.items() if key != "unchanged"}
+        return {} if self.parameters["method"] == "none" else shaping
 
     def adapted(self, draft: Draft) -> Self:
-        if "scale" not in draft.steps:
+        if "scale" in draft.steps:
+            if self.effect:
+                raise ValueError("The new cells were scaled without the source's transform. Read them again.")
+            return self
+        scale = shared_scale(read_files(draft.adata))
+        if not self.effect or (scale != MIXED and "unchanged" not in self.parameters):
             require_scale(draft.adata, LINEAR if self.effect else TRANSFORMED)
-        elif self.effect:
-            raise ValueError("The new cells were scaled without the source's transform. Read them again.")
+            return self
+        done = dict(zip(draft.names, transformed_markers(draft.adata, scale), strict=True))
+        differing = [name for name in self.parameters["markers"] if done[name]]
+        if differing := differing + [
+            n for n in self.parameters.get("unchanged", []) if not done.get(n, True)
+        ]:
+            raise ValueError(
+                f"Of the new files and the source's, only one had {listed(differing)} transformed already. "
+                "Export them alike."
+            )
         return self
 
     def apply(self, draft: Draft) -> None:
@@ -157,16 +189,32 @@ def _implied_method(method: str | None, given: set[str]) -> Any:
     return next(iter(implied), None)
 
 
-def _signal_columns(adata: AnnData) -> Ints:
-    if adata.n_vars > _MOST_CHANNELS:
+def _may_spill(file: FileRecord) -> bool:
+    """Tell whether a file has spillover to remove. Who leaves that out need not hear of a broken matrix."""
+    try:
+        return file.scale == LINEAR and own_spillover(file) is not None
+    except ValueError:
+        return False
+
+
+def _require_cytometry(adata: AnnData, files: list[FileRecord], method: str | None) -> None:
+    if adata.n_vars > MOST_CHANNELS:
         raise ValueError(
             f"No cytometer has {adata.n_vars:,} channels. For RNA counts, run sc.pp.normalize_total and "
             "sc.pp.log1p instead."
         )
-    columns = np.flatnonzero([channel.kind in channels.SIGNALS for channel in var_channels(adata)])
-    if len(columns) == 0:
+    if method is None and all(file.instrument == RNA for file in files):
+        raise ValueError(
+            "These look like RNA counts: whole numbers, mostly 0 or 1, in columns that name no antibodies. "
+            "Run sc.pp.normalize_total and sc.pp.log1p instead. If they are ion counts, pass cofactor=5."
+        )
+
+
+def _signal_columns(adata: AnnData, done: Mask) -> Ints:
+    signals = np.array([channel.kind in channels.SIGNALS for channel in var_channels(adata)])
+    if not signals.any():
         raise ValueError(f"None of {list(adata.var_names)} is a marker, so there is nothing to transform.")
-    return columns
+    return np.flatnonzero(signals & ~done)
 
 
 def _choose_parameters(
@@ -179,8 +227,8 @@ def _choose_parameters(
 ) -> dict[str, Any]:
     names = list(adata.var_names[columns])
     # Without keywords the instrument is judged from the values, and larger files tell more.
-    events = {kind: sum(file.events for file in files if file.instrument == kind) for kind in (FLOW, MASS)}
-    instrument = max(events, key=lambda kind: events[kind])
+    flow_events = sum(file.events for file in files if file.instrument == FLOW)
+    instrument = FLOW if 2 * flow_events >= sum(file.events for file in files) else MASS
 
     def choose(name: str, default: Any) -> Floats:
         chosen = np.full(len(names), default, dtype=np.float64)
@@ -193,7 +241,9 @@ def _choose_parameters(
         return chosen
 
     if method == "arcsinh" or (method is None and instrument == MASS):
-        return {"method": "arcsinh", "markers": names, "cofactor": choose("cofactor", _COFACTORS[instrument])}
+        panel = var_channels(adata)
+        cofactors = [panel[column].cofactor or _COFACTORS[instrument] for column in columns]
+        return {"method": "arcsinh", "markers": names, "cofactor": choose("cofactor", cofactors)}
     t = choose("t", transforms.logicle_top(max(f.top for f in files), max(f.reach for f in files)))
     m = choose("m", [transforms.logicle_decades(top) for top in t])
     sample = values[:: max(1, len(values) // _CELLS_FOR_WIDTH), columns].T

@@ -7,11 +7,17 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.files import read_panel
+from timeflow.access.files import RNA, read_panel, var_channels
+from timeflow.access.inputs import marker_roles
+from timeflow.access.markers import matching_markers
 from timeflow.cytometry import channels
+from timeflow.cytometry.channels import Channel
+from timeflow.cytometry.instruments import lacks_unmixing, names_mass_cytometry
+from timeflow.cytometry.markers import COPY, STATE, TYPE
 from timeflow.report._page import Section
 
 _MOST_FILES_UNFOLDED = 12
+_MARKER_KINDS = {STATE: "state marker", COPY: "copy of a marker"}
 
 
 def input_sections(adata: AnnData, markers: Collection[str] | None = None) -> list[Section]:
@@ -28,10 +34,10 @@ def file_table(adata: AnnData) -> pd.DataFrame:
     files = adata.uns[keys.FILES]["files"]
     panel = read_panel(adata)
     # A table's instrument is a guess, which takes for granted that it is a cytometer.
-    of_cytometer = channels.names_mass_cytometry([c.name for c in panel]) or any(
+    of_cytometer = names_mass_cytometry(panel) or any(
         c.kind in (channels.SCATTER, channels.PULSE) or c.detector != c.name for c in panel
     )
-    known = files["format"].astype(str).str.startswith("FCS") | of_cytometer
+    known = files["format"].astype(str).str.startswith("FCS") | of_cytometer | (files["instrument"] == RNA)
     files = files.assign(instrument=files["instrument"].astype(str).where(known, "unknown"))
     return files[["name", "events", "format", "instrument", "scale", "evidence"]].rename(
         columns={"name": "file"}
@@ -39,26 +45,43 @@ def file_table(adata: AnnData) -> pd.DataFrame:
 
 
 def channel_table(adata: AnnData, markers: Collection[str] | None = None) -> pd.DataFrame:
-    """List each channel with its kind, its use and the parameters of its preprocessing."""
-    names = list(adata.var_names)
-    detectors = list(adata.var.get(keys.CHANNEL, names))
-    table = pd.DataFrame({"name": names, "detector": detectors, "kind": "marker"})
-    table["use"] = ["used" if markers is None or name in markers else "plotted only" for name in names]
-    if keys.FILES in adata.uns:
-        recorded = adata.uns[keys.FILES]["channels"][["name", "detector", "kind"]].astype(str)
-        kinds = dict(zip(recorded["detector"], recorded["kind"], strict=True))
-        table["kind"] = [kinds.get(detector, "marker") for detector in detectors]
-        aside = recorded[~recorded["detector"].isin(detectors)].assign(use="set aside")
-        table = pd.concat([table, aside]) if len(aside) else table
+    """List each channel with its kind, the evidence for that, its use and its preprocessing."""
+    names, roles = list(map(str, adata.var_names)), marker_roles(adata)
+    recorded = keys.FILES in adata.uns
+    in_x = var_channels(adata) if recorded else [Channel(name, name, channels.MARKER) for name in names]
+    steering = (
+        _named(markers, in_x)
+        if markers is not None
+        else {n for n, r in zip(names, roles, strict=True) if r == TYPE}
+    )
+    uses = ["used" if name in steering else "plotted only" for name in names]
+    kinds = {TYPE: "raw detector, not unmixed"} if lacks_unmixing(in_x) else _MARKER_KINDS
+    rows = [
+        (c.name, c.detector, kinds.get(role, c.kind), use, c.evidence)
+        for c, role, use in zip(in_x, roles, uses, strict=True)
+    ]
+    shown = {(c.name, c.detector) for c in in_x}
+    aside = [c for c in read_panel(adata) if c.name in adata.obs and (c.name, c.detector) not in shown]
+    rows += [(c.name, c.detector, c.kind, "set aside", c.evidence) for c in aside]
+    table = pd.DataFrame(rows, columns=["name", "detector", "kind", "use", "evidence"])
 
     steps = adata.uns.get(keys.PREPROCESSING, {})
     for step, describe in (("transform", _transform_of), ("scale", _range_of)):
         treated = {
             name: describe(steps[step], i) for i, name in enumerate(steps.get(step, {}).get("markers", []))
         }
+        treated |= dict.fromkeys(steps.get(step, {}).get("unchanged", []), "none (done already)")
         if treated:
             table[step] = [treated.get(name, "") for name in table["name"]]
-    return table.reset_index(drop=True)
+    return table[[*table.columns.drop("evidence"), *["evidence"] * recorded]]
+
+
+def _named(markers: Collection[str], panel: list[Channel]) -> set[str]:
+    """Find the channels that these names, as a user types them, or detectors stand for."""
+    names = [channel.name for channel in panel]
+    inexact = set(markers) - set(names)
+    found = {names[position] for marker in inexact for position in matching_markers(marker, names)}
+    return {*markers, *found, *(channel.name for channel in panel if channel.detector in inexact)}
 
 
 def preprocessing_steps(adata: AnnData) -> dict[str, str]:
