@@ -34,6 +34,7 @@ CASES = {
     "datasets.mouse_embryo": lambda: tf.datasets.mouse_embryo(),
     "io.read": lambda fcs: tf.read(fcs),
     "io.list_files": lambda fcs: tf.io.list_files(fcs),
+    "io.panel_table": lambda raw: tf.io.panel_table(raw),
     "io.read_spillover": lambda spillover: tf.io.read_spillover(spillover),
     "io.read_summaries": lambda projected: tf.io.read_summaries(projected),
     "io.extend_fcs": lambda fcs, raw, out: tf.io.extend_fcs(

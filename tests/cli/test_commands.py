@@ -22,7 +22,7 @@ def test_inspect_says_what_would_be_done(timeflow, tubes):
     rows = {line.split()[0]: " ".join(line.split()) for line in output.splitlines() if line}
     assert status == 0
     assert rows["CD34"].startswith("CD34 B500-A marker used arcsinh, cofactor 500 ")
-    assert rows["FSC-A"] == "FSC-A FSC-A scatter set aside"
+    assert rows["FSC-A"] == "FSC-A FSC-A scatter set aside it is named 'FSC-A'"
     assert "own spillover matrix, in 2 files" in rows["Compensation:"]
 
 

@@ -55,10 +55,11 @@ def test_fcs_files_keep_their_values_and_gain_the_pseudotime(results, tubes):
     obs = tf.read(results / "result.h5ad").obs
     for sample, cells in obs.groupby("sample", observed=True):
         source, copy = (flowio.FlowData(folder / f"{sample}.fcs") for folder in (tubes, results / "fcs"))
-        assert copy.pnn_labels == [*source.pnn_labels, PSEUDOTIME]
+        n = len(source.pnn_labels)
+        assert copy.pnn_labels[: n + 1] == [*source.pnn_labels, PSEUDOTIME]
         assert copy.text["spillover"] == source.text["spillover"]
-        assert np.array_equal(copy.as_array()[:, :-1], source.as_array())
-        np.testing.assert_allclose(copy.as_array()[:, -1], cells[PSEUDOTIME], atol=1e-6)
+        assert np.array_equal(copy.as_array()[:, :n], source.as_array())
+        np.testing.assert_allclose(copy.as_array()[:, n], cells[PSEUDOTIME], atol=1e-6)
 
 
 def test_a_result_can_be_run_again_without_being_preprocessed_twice(timeflow, results, tmp_path):
@@ -99,7 +100,7 @@ def test_an_input_is_never_overwritten(timeflow, tubes, tmp_path):
 def test_an_interruption_leaves_nothing(timeflow, tubes, tmp_path, monkeypatch, request, stop):
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
-    monkeypatch.setattr("timeflow.io.extend_fcs", lambda *arguments, **options: signal.raise_signal(stop))
+    monkeypatch.setattr("timeflow.io.fcs_results.extend_fcs", lambda *_, **__: signal.raise_signal(stop))
     assert timeflow("run", tubes, "--root", "CD34 high", "--out", tmp_path / "a" / "b")[0] == 130
     assert listing(tmp_path) == []
 

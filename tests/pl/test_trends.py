@@ -30,7 +30,7 @@ def test_cells_curve_band_and_boundaries():
     ends = np.cumsum(adata.obs["stage"].value_counts()[["HSC/MPP", "Ery"]]) - 1
     np.testing.assert_allclose([line[0, 0] for line in boundaries.get_segments()], adata.obs[TIME].iloc[ends])
     assert [to_hex(color) for color in tints.get_facecolors()] == ["#00ff00", "#ff0000", "#0000ff"]
-    assert panel.get_ylabel() == "148-CD34"
+    assert panel.get_ylabel() == "CD34"
 
 
 def test_lineages_are_overlaid_by_default():

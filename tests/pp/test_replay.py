@@ -56,7 +56,8 @@ def test_a_given_matrix_is_replayed(tmp_path):
 
 
 def test_markers_are_matched_by_name_and_missing_ones_named(tmp_path, source):
-    path = write_fcs(tmp_path / "new.fcs", flow_events(), FLOW_PANEL | {"FITC-A": "FITC cd3", "PE-A": "CD45"})
+    panel = FLOW_PANEL | {"FITC-A": "FITC cd3", "PE-A": "CD45"}
+    path = write_fcs(tmp_path / "new.fcs", flow_events(), panel, {"$SPILLOVER": "1,PE-A,1"})
     with pytest.raises(KeyError, match=r"lack the markers \['CD4'\]"):
         tf.pp.replay(tf.read(path), source)
     assert list(tf.pp.replay(tf.read(path), source, markers=["CD3"]).var_names) == ["CD3"]

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Project, and report on all files, even if some failed."""
-    files = tf.io.list_files(options.inputs)
+    files = _inputs.input_files(options)
     reference = tf.Reference.load(
         options.reference / keys.REFERENCE_FILE if options.reference.is_dir() else options.reference
     )
@@ -56,7 +56,7 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     )
     settings = {
         name: vars(options)[name]
-        for name in ("align", "max_novelty", "scale", "decimal", "data_set", "overwrite")
+        for name in ("align", "max_novelty", "panel", "scale", "decimal", "data_set", "overwrite")
     }
 
     def tell(rows: pd.DataFrame) -> None:

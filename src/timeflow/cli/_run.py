@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_ordering(parser: argparse.ArgumentParser, *, root_required: bool = True) -> None:
     """Add the options of the ordering itself."""
     parser.add_argument("--root", required=root_required, help=f"the earliest cells: {_root.FORMS}")
-    _inputs.add_names(parser, "--markers", "the channels to order the cells by (default: all markers)")
+    _inputs.add_names(
+        parser, "--markers", "the channels to order the cells by (default: the markers of cell type)"
+    )
     parser.add_argument(
         "--stage-key", metavar="KEY", help='a label to show in the report; "sample" is the file'
     )

@@ -10,6 +10,7 @@ from timeflow import io, keys
 from timeflow.cohort._project import check_max_novelty, warn_about
 from timeflow.cohort._project_job import DONE_BEFORE, Job, project_file, status_rows
 from timeflow.cohort._reference import Reference, as_reference
+from timeflow.io.panel import plain_panel
 from timeflow.io.results import require_results
 from timeflow.io.sources import AnyPath
 from timeflow.io.summaries import FileSummary, list_summaries
@@ -28,6 +29,7 @@ def project_files(
     *,
     align: bool = False,
     max_novelty: float = 1.0,
+    panel: AnyPath | pd.DataFrame | None = None,
     scale: Literal["linear", "transformed"] | None = None,
     decimal: Literal[".", ","] | None = None,
     data_set: int | None = None,
@@ -52,7 +54,7 @@ def project_files(
         ``csv/NAME.csv`` if the file is one of those.
     align, max_novelty
         As in :func:`project`.
-    scale, decimal, data_set
+    panel, scale, decimal, data_set
         As in :func:`timeflow.read`.
     overwrite
         Project all files again, even if `out` has results from another reference, file or setting.
@@ -77,7 +79,8 @@ def project_files(
     settings = {
         # The limit is text because JSON has no infinity.
         "projection": {"align": bool(align), "max_novelty": str(float(max_novelty))},
-        "reading": {"scale": scale, "decimal": decimal, "data_set": data_set},
+        "reading": {"scale": scale, "decimal": decimal, "data_set": data_set}
+        | ({} if panel is None else {"panel": plain_panel(panel)}),
     }
     jobs = [Job(n, path.absolute(), folder, settings, overwrite) for n, path in io.list_files(paths).items()]
     _claim(folder, reference, jobs, overwrite)

@@ -16,10 +16,10 @@ from timeflow.atomic import replacing
 from timeflow.cohort._project import place
 from timeflow.cohort._reference import Reference
 from timeflow.core.cohort.summary import Summary
-from timeflow.io.sources import FCS_SUFFIXES, TABLE_SUFFIXES
+from timeflow.io.fcs_results import lineage_channels, write_results
+from timeflow.io.sources import FCS, TABLE, file_format, sample_name
 from timeflow.io.summaries import FOLDER, OUTDATED, SUFFIX, FileSummary
 
-NO_TIME_IN_FCS = 1.2  # FCS readers stumble over NaN, so novel cells sit past the end of the scale.
 DONE_BEFORE = "done before"
 
 
@@ -37,9 +37,8 @@ class Job:
     def targets(self) -> dict[str, Path]:
         """The files to write, by their format."""
         names = {"summary": f"{FOLDER}/{self.name}{SUFFIX}", "h5ad": f"cells/{self.name}.h5ad"}
-        for kind, suffixes in {"fcs": FCS_SUFFIXES, "csv": TABLE_SUFFIXES}.items():
-            if self.source.suffix.lower() in suffixes:
-                names[kind] = f"{kind}/{self.name}.{kind}"
+        if (kind := file_format(self.source)) in (FCS, TABLE):
+            names[kind] = f"{kind}/{self.name}.{kind}"
         return {kind: self.out / name for kind, name in names.items()}
 
     @property
@@ -113,11 +112,8 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
     with replacing(targets["h5ad"], overwrite=True) as draft:
         adata.write_h5ad(draft)
     if "fcs" in targets:
-        channels = {name: adata.obs[name].to_numpy() for name in (slots.pseudotime, slots.novelty)}
-        data_set = job.settings["reading"]["data_set"] or 0
-        io.extend_fcs(
-            job.source, targets["fcs"], channels, missing=NO_TIME_IN_FCS, data_set=data_set, overwrite=True
-        )
+        times, data_set = adata.obs[[slots.pseudotime, slots.novelty]], job.settings["reading"]["data_set"]
+        write_results(job.source, targets["fcs"], times, lineage_channels(adata), data_set)
     if "csv" in targets:
         io.write_table(
             adata.obs[[key for result in results for key in result.slots["obs"]]].rename_axis("cell"),
@@ -136,7 +132,7 @@ def _read(job: Job, reference: Reference) -> AnnData:
     ]:
         adata = io.read(job.source, markers=[*adata.var_names, *aside], **job.settings["reading"])
     # Among all files, this one may need its folder's name to be told apart.
-    if list(adata.obs[keys.SAMPLE].unique()) == [job.source.stem]:
+    if list(adata.obs[keys.SAMPLE].unique()) == [sample_name(job.source)]:
         adata.obs[keys.SAMPLE] = pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), [job.name])
     return adata
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from timeflow import keys
-from timeflow.formats.schemas import RECORD, REFERENCE, SUMMARY, Format
+from timeflow.formats.schemas import FILES, RECORD, REFERENCE, SUMMARY, Format
 
 Stored = Mapping[str, Any]
 ROW_HASHES = "rows:"
@@ -43,6 +43,14 @@ def _reference_1(stored: Stored, _: str) -> Stored:
 def _summary_1(stored: Stored, _: str) -> Stored:
     # Windows' paths split at either kind of slash.
     return {**stored, "source": PureWindowsPath(stored["source"]).name}
+
+
+def _files_1(stored: Stored, _: str) -> Stored:
+    added: Stored = {
+        "files": {"moved": ""},
+        "channels": {"evidence": "", "scale": "", "top": 0.0, "cofactor": 0.0},
+    }
+    return {**stored, **{name: stored[name].assign(**added[name]) for name in added if name in stored}}
 
 
 def _flow_1(flow: Stored | None) -> Stored | None:
@@ -133,5 +141,6 @@ def _record_1(entry: Stored, name: str) -> Stored:
 _STEPS: dict[tuple[str, int], Callable[[Stored, str], Stored]] = {
     (REFERENCE.name, 1): _reference_1,
     (SUMMARY.name, 1): _summary_1,
+    (FILES.name, 1): _files_1,
     (RECORD.name, 1): _record_1,
 }

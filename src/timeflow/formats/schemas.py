@@ -118,7 +118,7 @@ PREPROCESSING = Format("record of preprocessing", version=1, schema={"order": [s
 # Two tables, and a row of each.
 FILES = Format(
     "record of files",
-    version=1,
+    version=2,
     schema={
         "files": {
             "name": str,
@@ -132,7 +132,17 @@ FILES = Format(
             "top": float,
             "compensated": bool,
             "spillover": str,
+            "moved": str,  # JSON: the detectors of the channels that this file has elsewhere, by name.
         },
-        "channels": {"detector": str, "name": str, "kind": str, "compensated": bool},
+        "channels": {
+            "detector": str,
+            "name": str,
+            "kind": str,
+            "compensated": bool,
+            "evidence": str,
+            "scale": str,
+            "top": float,
+            "cofactor": float,
+        },
     },
 )

@@ -10,10 +10,12 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.columns import read_stages
+from timeflow.access.inputs import marker_roles
 from timeflow.access.lineages import Lineage, read_lineages
 from timeflow.access.records import Record, find_record, is_current, writer_of
 from timeflow.access.signals import Signals, read_signals
 from timeflow.core.splines.curves import Curves
+from timeflow.cytometry.markers import COPY
 from timeflow.tl.trend_fit import DIRECTIONS, MIN_CELLS, Settings, Trend, fit_trends
 
 
@@ -82,7 +84,9 @@ def curves_to_draw(
     if markers is not None:
         return signals, trends, signals.asked
     change = np.max([trend.curves.change for trend in trends], axis=0)
-    return signals, trends, np.argsort(-change, kind="stable")[:n_top].tolist()
+    copies = set(adata.var_names[np.array(marker_roles(adata)) == COPY])
+    ranked = [i for i in np.argsort(-change, kind="stable").tolist() if signals.names[i] not in copies]
+    return signals, trends, ranked[:n_top]
 
 
 def _is_current(adata: AnnData, record: Record) -> bool:

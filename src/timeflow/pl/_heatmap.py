@@ -11,6 +11,7 @@ from timeflow import keys
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.lineages import LineageChoice
 from timeflow.core.arrays import Floats, Mask
+from timeflow.cytometry.markers import short_names
 from timeflow.get.curves import curve_settings, curves_to_draw
 from timeflow.pl._colors import COLORMAP, UNLABELLED
 from timeflow.pl._figure import AxesLike, Drawn, colorbar, finish, label, literal, panels, time_label
@@ -99,7 +100,9 @@ def heatmap(
             interpolation="none",
         )
         shown = order if named else order[:0]
-        panel.set_yticks(range(len(shown)), [literal(signals.names[positions[row]]) for row in shown])
+        panel.set_yticks(
+            range(len(shown)), map(literal, short_names(signals.names[positions[row]] for row in shown))
+        )
         panel.tick_params(axis="y", length=0)
         panel.spines["left"].set_visible(False)
         if colors := staging.coloring.colors:

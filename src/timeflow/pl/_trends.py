@@ -14,6 +14,7 @@ from timeflow.access.columns import read_pseudotime
 from timeflow.access.lineages import LineageChoice
 from timeflow.core.arrays import Floats
 from timeflow.core.splines.fit import BAND_Z
+from timeflow.cytometry.markers import short_names
 from timeflow.get.curves import curve_settings, curves_to_draw
 from timeflow.pl._colors import palette
 from timeflow.pl._figure import (
@@ -121,6 +122,7 @@ def trends(
         positions = in_rows
         ncols = ncols if crowded and len(positions) == 1 else len(positions)
     axes = panels(len(rows) * len(positions), ax, ncols=ncols)
+    labels = dict(zip(positions, short_names(signals.names[i] for i in positions), strict=True))
     names = dict.fromkeys(trend.group or trend.lineage for trend in fitted)
     colors = palette(adata, settings.groupby or keys.Keys(key).lineage, names)
 
@@ -136,7 +138,7 @@ def trends(
                 _draw_curve(panel, trend, position, colors[trend.group or trend.lineage] if overlaid else INK)
             lowest = ax is not None or index + ncols >= len(axes)
             across = time_label(settings.pseudotime_key) if lowest else None
-            label(panel, x=across, y=signals.names[position], title=title)
+            label(panel, x=across, y=labels[position], title=title)
     for column, position in enumerate(positions):
         same_limits(axes[column :: len(positions)])
         _limit_to_values(axes[column :: len(positions)], signals.values(position))

@@ -105,7 +105,9 @@ def read_source(source: AnnData | Mapping[str, Any]) -> tuple[Steps, list[str]]:
     if isinstance(source, AnnData) and keys.PREPROCESSING not in source.uns:
         raise ValueError("The source has no recorded preprocessing. Run the steps of tf.pp on it first.")
     steps = steps_done(source)
-    recorded = next((list(p["markers"]) for p in reversed(steps.values()) if "markers" in p), [])
+    recorded = next(
+        ([*p["markers"], *p.get("unchanged", [])] for p in reversed(steps.values()) if "markers" in p), []
+    )
     if not isinstance(source, AnnData):
         return steps, recorded
     treated = [c.name for c in var_channels(source) if c.kind in SIGNALS or "scale" in steps]

@@ -118,6 +118,7 @@ def density(
     with logged("density"):
         source, slots = Source.of(layer, use_rep, markers), keys.Keys(key_added)
         if reference is None:
+            source = source.steering(adata)
             features = read_cells(adata, source)
             if density_key is None:
                 log_density, content = _fit(features, model, steps, rng, device)

@@ -122,6 +122,7 @@ def pseudotime(
             source = Source.of(layer, use_rep, markers)
         elif chosen := chosen_density(adata, slots):
             source = chosen.source
+        source = source.steering(adata)
         features = read_cells(adata, source)
         if check_input and source.use_rep is None:
             require_comparable(adata, features)
