@@ -29,14 +29,14 @@ def quick(monkeypatch, results):
         adata.uns |= done.uns
 
     monkeypatch.setattr("timeflow.cli._run.order", order)
-    monkeypatch.setattr("timeflow.report.ordering_sections", lambda *arguments: [])
+    monkeypatch.setattr("timeflow.report.ordering_sections", lambda *arguments, **options: [])
 
 
 def test_raw_files_are_ordered(results, marrow):
     assert listing(results) == WRITTEN
     assert listing(results.parent.parent)[:2] == ["new", "new/results"]
     adata = tf.read(results / "result.h5ad")
-    assert list(adata.uns["timeflow_pp"]["order"]) == ["compensate", "transform", "scale"]
+    assert list(adata.uns["timeflow_pp"]["order"]) == ["compensate", "clean", "transform", "scale"]
     assert np.corrcoef(adata.obs[PSEUDOTIME], marrow.obs["true_time"])[0, 1] > 0.9
     cells = pd.read_csv(results / "cells.csv")
     np.testing.assert_allclose(cells[PSEUDOTIME], adata.obs[PSEUDOTIME])

@@ -4,7 +4,7 @@ import argparse
 
 import timeflow as tf
 from timeflow import keys, report
-from timeflow.cli import _inputs
+from timeflow.cli import _inputs, _preprocessing
 from timeflow.cli._journal import Journal
 from timeflow.cli._output import add_output
 from timeflow.cli._results import Results, finished_page
@@ -34,25 +34,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--inference", choices=["auto", "mcmc", "variational"], help="default: auto")
     _inputs.add_seed(group)
     _inputs.add_reading(parser)
-    _inputs.add_preprocessing(parser)
+    _preprocessing.add_preprocessing(parser)
 
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Read, fit and write."""
     files = _inputs.input_files(options)
     results = Results.plan(options, files)
-    adata = _inputs.load(files, options, journal, labels=[options.capture_key])
+    adata = _inputs.load(
+        files, options, journal, labels=[options.capture_key, *_preprocessing.label_columns(options)]
+    )
     # A table may hold RNA as well as cytometry, so it is transformed only on request.
-    if results.fcs_inputs or _inputs.asks_for_preprocessing(options):
-        with journal.step("Preprocessing"):
-            _inputs.preprocess(adata, options, scale=False)
+    prepared = not (results.fcs_inputs or _preprocessing.asks_for_preprocessing(options))
+    with journal.step("Preprocessing"):
+        _preprocessing.preprocess(adata, options, prepared=prepared, scale=False)
     with journal.step("Fitting"):
         if options.cell_sizes:
             tf.pp.cell_sizes(adata, options.capture_key)
         settings = {name: value for name in _PASSED_ON if (value := getattr(options, name)) is not None}
         tf.tl.delorean(adata, options.capture_key, rng=options.seed, **settings)
     with journal.step("Drawing the report"):
-        sections = report.time_course_sections(adata)
+        sections = report.time_course_sections(adata) + report.study_sections(adata)
 
     slots = keys.DeLoreanKeys()
     summary = f"{adata.n_obs:,} cells, ordered around their capture times in “{options.capture_key}”."

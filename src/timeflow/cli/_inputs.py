@@ -63,30 +63,14 @@ def add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> No
     group.add_argument("--data-set", type=int, metavar="N", help="which of an FCS file's data sets, from 0")
 
 
-def add_preprocessing(parser: argparse.ArgumentParser) -> None:
-    """Add the options of ``tf.pp``."""
-    group = parser.add_argument_group("preprocessing")
-    compensation = group.add_mutually_exclusive_group()
-    compensation.add_argument("--spillover", metavar="CSV", help="a matrix to use instead of each file's own")
-    compensation.add_argument("--no-compensation", action="store_true", help="ignore the files' matrices")
-    group.add_argument(
-        "--transform",
-        choices=["logicle", "arcsinh"],
-        help="default: logicle for flow cytometry, arcsinh for mass cytometry",
-    )
-    group.add_argument(
-        "--cofactor", type=_cofactors, metavar="C", help='for arcsinh: a number, or "CD3=500, CD4=1200"'
-    )
-
-
 def input_files(options: argparse.Namespace) -> dict[str, Path]:
     """List the files by sample."""
     return tf.io.list_files(options.inputs, exclude=side_tables(options))
 
 
 def side_tables(options: argparse.Namespace) -> list[Path]:
-    """List the tables that options name. They hold no cells, even if they lie among the inputs."""
-    names = ("sample_sheet", "panel", "spillover", "write_panel")
+    """List the files that options name. They hold no cells, even if they lie among the inputs."""
+    names = ("sample_sheet", "panel", "spillover", "gates", "write_panel")
     return [Path(path) for name in names if (path := vars(options).get(name))]
 
 
@@ -141,47 +125,7 @@ def load(
     return adata
 
 
-def asks_for_preprocessing(options: argparse.Namespace) -> bool:
-    """Tell whether the options call for a transform."""
-    given = (options.spillover, options.transform, options.cofactor)
-    return options.scale == "linear" or any(option is not None for option in given)
-
-
-def is_prepared(adata: AnnData, options: argparse.Namespace) -> bool:
-    """Tell whether this is an h5ad file that its owner has prepared, whose values are used as they are."""
-    if asks_for_preprocessing(options):
-        return False
-    if keys.FILES not in adata.uns:
-        return True
-    files = adata.uns[keys.FILES]["files"]
-    return bool(((files["format"] == "h5ad") & (files["scale"] == "transformed")).all())
-
-
-def preprocess(adata: AnnData, options: argparse.Namespace, *, scale: bool = True) -> None:
-    """Compensate, transform and scale, as far as that has not been done."""
-    done = adata.uns.get(keys.PREPROCESSING, {})
-    if options.spillover or not (options.no_compensation or done):
-        tf.pp.compensate(adata, options.spillover)
-    if options.transform or options.cofactor is not None or not done.keys() & {"transform", "scale"}:
-        tf.pp.transform(adata, options.transform, cofactor=options.cofactor)
-    if scale and "scale" not in done:
-        tf.pp.scale(adata)
-
-
 def _seed(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
     return int(text)
-
-
-def _cofactors(text: str) -> float | dict[str, float]:
-    try:
-        if "=" not in text:
-            return float(text)
-        return {
-            name.strip(): float(value) for name, value in (term.rsplit("=", 1) for term in text.split(","))
-        }
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f'{text!r} is neither a number nor like "CD3=500, CD4=1200"'
-        ) from None

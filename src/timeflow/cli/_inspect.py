@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import timeflow as tf
 from timeflow import keys, report
-from timeflow.cli import _inputs
+from timeflow.cli import _inputs, _preprocessing
 from timeflow.cli._journal import Journal
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add this command's options."""
     _inputs.add_reading(parser)
     _inputs.add_names(parser, "--markers", "the channels that a run would order the cells by")
-    _inputs.add_preprocessing(parser)
+    _preprocessing.add_preprocessing(parser)
     parser.add_argument(
         "--write-panel", metavar="CSV", help="write the channels' roles to a new file, to edit for --panel"
     )
@@ -31,7 +31,7 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Read and preprocess in memory. Whatever would stop a run is reported after all that can be shown."""
     files = _inputs.input_files(options)
     try:
-        adata = _inputs.read(files.values(), options, options.markers)
+        adata = _inputs.read(files.values(), options, options.markers, _preprocessing.label_columns(options))
     except (ValueError, KeyError):
         for path in files.values() if len(files) > 1 else []:
             try:
@@ -43,8 +43,7 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     if options.write_panel:
         tf.io.write_table(tf.io.panel_table(adata).set_index("channel"), options.write_panel)
     try:
-        if not _inputs.is_prepared(adata, options):
-            _inputs.preprocess(adata, options)
+        _preprocessing.preprocess(adata, options, prepared=_preprocessing.is_prepared(adata, options))
     finally:
         _print_contents(adata, options.markers)
     print()

@@ -23,7 +23,12 @@ COMMANDS = {
 }
 
 _INTERRUPTED = 130
-_FLAGS = {"matrix": "spillover", "rng": "seed"}
+_FLAGS = {"matrix": "spillover", "rng": "seed", "template": "gate_template", "target": "target_batch"}
+_PHRASES = {
+    "adata.obs has no": "The cells have no column",
+    "check_input=False": "--no-checks",
+    "overwrite=True": "--overwrite",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("timeflow: interrupted.", file=sys.stderr)
         return _INTERRUPTED
-    except (ValueError, KeyError, OSError, MemoryError) as error:
+    except (ValueError, KeyError, OSError, MemoryError, ImportError) as error:
         if options.debug:
             raise
         print(f"timeflow: error: {explain(error, options)}", file=sys.stderr)
@@ -63,7 +68,8 @@ def explain(error: Exception, options: argparse.Namespace) -> str:
         return flag if name in vars(options) else argument[0]
 
     message = re.sub(r"(?<![\w.])obs\[('[^']*')\]", r"the column \1", message)
-    message = message.replace("adata.obs has no", "The cells have no column")
+    for phrase, wording in _PHRASES.items():
+        message = message.replace(phrase, wording)
     return re.sub(r'(?<= )(\w+)=(?:"([^"]*)"|(?=[\s.,]|$))', as_flag, message)
 
 

@@ -4,7 +4,7 @@ import argparse
 
 import timeflow as tf
 from timeflow import keys, report
-from timeflow.cli import _inputs, _run
+from timeflow.cli import _inputs, _preprocessing, _run
 from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder, add_output
 from timeflow.cli._results import REPORT, finished_page
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--max-cells", type=int, default=50_000, metavar="N", help="to keep (default: 50000)")
     _inputs.add_reading(parser)
-    _inputs.add_preprocessing(parser)
+    _preprocessing.add_preprocessing(parser)
 
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
@@ -33,7 +33,15 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
         adata = _run.prepare(files, options, journal)
         _run.order(adata, options, journal)
     else:
-        if options.markers or options.use_rep or _inputs.asks_for_preprocessing(options):
+        anew = (
+            options.markers,
+            options.use_rep,
+            options.gates,
+            options.keep,
+            options.batch_key,
+            options.terminals,
+        )
+        if any(anew) or _preprocessing.asks_for_preprocessing(options):
             raise ValueError(
                 "Without --root the input is used as it was ordered. Give --root to order it anew."
             )
@@ -44,13 +52,8 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
             tf.tl.trends(adata)
     with journal.step("Making the reference"):
         reference = tf.Reference.from_adata(adata, sample_key=options.sample_key, max_cells=options.max_cells)
-    with journal.step("Drawing the report"):
-        sections = report.ordering_sections(adata, options.stage_key, options.stages)
-    sections = [
-        report.reference_section(reference),
-        *sections,
-        *report.input_sections(adata, reference.markers),
-    ]
+    sections = [*_run.draw(adata, options, journal), report.reference_section(reference)]
+    sections += report.input_sections(adata, reference.markers)
     page = finished_page(report.Page("Reference", f"{reference}.", sections), options, {}, journal)
     with folder.draft() as draft:
         reference.save(draft / keys.REFERENCE_FILE)

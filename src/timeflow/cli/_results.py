@@ -87,11 +87,9 @@ def cell_table(adata: AnnData) -> pd.DataFrame:
 def finished_page(
     page: report.Page, options: argparse.Namespace, settings: Mapping[str, object], journal: Journal
 ) -> report.Page:
-    """Put the run's warnings at the top of a page, and its steps, settings and versions at the end."""
-    if journal.warnings:
-        page.sections.insert(0, report.Section("Warnings"))
-        for warning in journal.warnings:
-            page.sections[0].warning(journal.without_folders(warning))
+    """Put the run's warnings near the top of a page, and its steps, settings and versions at the end."""
+    for warning in journal.warnings:
+        page.doubt(journal.without_folders(warning))
     chosen: dict[str, object] = {
         f"--{name.replace('_', '-')}": journal.without_folders(str(value))
         if isinstance(value, str | Path)

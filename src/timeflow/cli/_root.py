@@ -36,7 +36,7 @@ class RootText:
         conditions = parse_conditions(self.text)
         return next((key for key, value in conditions if not (read_level(value) or read_limits(value))), None)
 
-    def resolve(self, adata: AnnData) -> Any:
+    def resolve(self, adata: AnnData, what: str = "--root") -> Any:
         """Get the argument for ``root=``."""
         from timeflow.access.selection import read_conditions
 
@@ -49,4 +49,4 @@ class RootText:
         if conditions := read_conditions(adata, text):
             # A mapping cannot name a marker twice.
             return dict(conditions) if len(dict(conditions)) == len(conditions) else text
-        raise ValueError(f"--root {text!r} is not understood. Give {FORMS}, like {adata.obs_names[0]!r}.")
+        raise ValueError(f"{what} {text!r} is not understood. Give {FORMS}, like {adata.obs_names[0]!r}.")

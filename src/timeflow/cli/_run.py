@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import timeflow as tf
 from timeflow import keys, report
-from timeflow.cli import _inputs, _root
+from timeflow.cli import _inputs, _preprocessing, _root
 from timeflow.cli._journal import Journal
 from timeflow.cli._output import add_output
 from timeflow.cli._results import Results, finished_page
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_ordering(parser)
     add_output(parser)
     _inputs.add_reading(parser)
-    _inputs.add_preprocessing(parser)
+    _preprocessing.add_preprocessing(parser)
 
 
 def add_ordering(parser: argparse.ArgumentParser, *, root_required: bool = True) -> None:
@@ -42,7 +42,19 @@ def add_ordering(parser: argparse.ArgumentParser, *, root_required: bool = True)
     group.add_argument(
         "--method", choices=["consensus", "paper"], default="consensus", help="default: consensus"
     )
+    group.add_argument(
+        "--no-checks", action="store_true", help="go on although samples or markers are unlike"
+    )
     _inputs.add_seed(group)
+    group = parser.add_argument_group("lineages")
+    pairs: dict[str, Any] = {"nargs": "+", "action": "extend", "type": _named}
+    group.add_argument("--terminals", metavar="NAME:CELLS", help='their ends, as in "B: CD20 high"', **pairs)
+    group.add_argument("--via", metavar="NAME:CELLS", help="cells that a named lineage must pass", **pairs)
+    group.add_argument("--avoid", metavar="NAME:CELLS", help="cells that it must not pass", **pairs)
+    group.add_argument("--n-lineages", type=int, metavar="N", help="default: as many as the data support")
+    group.add_argument("--groups", metavar="KEY", help="a column of clusters for the tree to join")
+    group.add_argument("--rename", metavar="OLD:NEW", help='as in "CD19+ CD20+: B cells"', **pairs)
+    _inputs.add_names(group, "--plot-markers", "the markers to draw (default: those that change most)")
 
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
@@ -58,10 +70,13 @@ def prepare(files: dict[str, Path], options: argparse.Namespace, journal: Journa
     """Read what the ordering needs, and preprocess it."""
     root = _root.RootText(options.root)
     markers = options.markers and [*options.markers, *root.signature(options.markers)]
-    adata = _inputs.load(files, options, journal, markers, [options.stage_key, root.label_key])
-    if not (options.use_rep or _inputs.is_prepared(adata, options)):
-        with journal.step("Preprocessing"):
-            _inputs.preprocess(adata, options)
+    labels = [options.stage_key, root.label_key, options.groups, *_preprocessing.label_columns(options)]
+    adata = _inputs.load(files, options, journal, markers, labels)
+    n_events, prepared = adata.n_obs, bool(options.use_rep) or _preprocessing.is_prepared(adata, options)
+    with journal.step("Preprocessing"):
+        _preprocessing.preprocess(adata, options, prepared=prepared)
+    if adata.n_obs < n_events:
+        journal.say(f"  {adata.n_obs:,} cells remain")
     return adata
 
 
@@ -69,24 +84,43 @@ def order(adata: AnnData, options: argparse.Namespace, journal: Journal) -> None
     """Compute the density, the pseudotime, the lineages and the marker trends."""
     root = _root.RootText(options.root).resolve(adata)
     _check_stages(adata, options)
+    _check_markers(adata, options.plot_markers or [])
     with journal.step("Ordering the cells"):
         source = {"markers": _by_name(adata, options.markers), "use_rep": options.use_rep}
         # Otherwise pseudotime fits the density, after it has checked the root.
         if keys.Keys().density in adata.uns:
             tf.tl.density(adata, rng=options.seed, **source)
-        tf.tl.pseudotime(adata, root, method=options.method, rng=options.seed, **source)
+        settings = {"method": options.method, "check_input": not options.no_checks, "rng": options.seed}
+        tf.tl.pseudotime(adata, root, **settings, **source)
     with journal.step("Finding lineages"):
-        tf.tl.lineages(adata)
+        guides = {name: _cells(adata, pairs) for name in ("via", "avoid") if (pairs := vars(options)[name])}
+        guides |= {name: value for name in ("n_lineages", "groups") if (value := vars(options)[name])}
+        tf.tl.lineages(adata, options.terminals and _cells(adata, options.terminals), **guides)
+        if options.rename:
+            tf.tl.rename_lineages(adata, dict(options.rename))
+        tf.tl.embed(adata)
     with journal.step("Fitting marker trends"):
         tf.tl.trends(adata)
+
+
+def draw(adata: AnnData, options: argparse.Namespace, journal: Journal) -> list[report.Section]:
+    """Draw an ordering's part of a report."""
+    signature = _root.RootText(options.root or "").signature(list(adata.var_names))
+    with journal.step("Drawing the report"):
+        return report.ordering_sections(
+            adata,
+            options.stage_key,
+            options.stages,
+            markers=options.plot_markers,
+            root_markers=list(signature),
+        )
 
 
 def publish(
     adata: AnnData, title: str, options: argparse.Namespace, results: Results, journal: Journal
 ) -> None:
     """Draw the report, and write the results."""
-    with journal.step("Drawing the report"):
-        sections = report.ordering_sections(adata, options.stage_key, options.stages)
+    sections = draw(adata, options, journal)
     summary = f"{adata.n_obs:,} cells, ordered from the root “{options.root}”."
     stored = adata.uns[keys.TIMEFLOW]
     page = report.Page(title, summary, sections + report.input_sections(adata, stored["features"]))
@@ -98,6 +132,27 @@ def publish(
     }
     page = finished_page(page, options, settings, journal)
     results.write(adata, page, adata.obs[[keys.PSEUDOTIME]], journal)
+
+
+def _named(text: str) -> tuple[str, str]:
+    """Split ``"B: CD20 high"``. A gate or a signature without a name goes by its own text."""
+    name, _, meaning = (part.strip() for part in text.partition(":"))
+    if not name:
+        raise argparse.ArgumentTypeError(f'{text!r} has no name before its colon, as "B: CD20 high" has')
+    return name, meaning or name
+
+
+def _cells(adata: AnnData, pairs: list[tuple[str, str]]) -> dict[str, Any]:
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError(f"A name occurs twice in {[name for name, _ in pairs]}. Give each lineage its own.")
+    return {name: _root.RootText(text).resolve(adata, f"The lineage {name!r}:") for name, text in pairs}
+
+
+def _check_markers(adata: AnnData, markers: list[str]) -> None:
+    """Fail now, and not after the ordering."""
+    from timeflow.access.markers import find_markers  # Here, to keep --help quick.
+
+    find_markers([name for name in markers if name not in adata.obs], adata.var_names)
 
 
 def _by_name(adata: AnnData, markers: list[str] | None) -> list[str] | None:

@@ -1,11 +1,5 @@
-from ._cleaning import cleaning_doubts as cleaning_doubts
-from ._cleaning import cleaning_sections as cleaning_sections
 from ._cohort import comparison_sections as comparison_sections
-from ._cleaning import cleaning_doubts as cleaning_doubts
-from ._cleaning import cleaning_sections as cleaning_sections
 from ._cohort import projection_sections as projection_sections
-from ._cleaning import cleaning_doubts as cleaning_doubts
-from ._cleaning import cleaning_sections as cleaning_sections
 from ._cohort import reference_section as reference_section
 from ._inputs import channel_table as channel_table
 from ._inputs import file_table as file_table
@@ -15,4 +9,5 @@ from ._ordering import ordering_sections as ordering_sections
 from ._page import Page as Page
 from ._page import Section as Section
 from ._record import record_section as record_section
+from ._study import study_sections as study_sections
 from ._time_course import time_course_sections as time_course_sections

@@ -1,6 +1,5 @@
 """Say what cleaning removed, and what it could not look for."""
 
-import pandas as pd
 from anndata import AnnData
 
 from timeflow import pl
@@ -22,7 +21,7 @@ def cleaning_sections(adata: AnnData) -> list[Section]:
     section, counts = Section("Cleaning"), read_counts(adata)
     if counts.empty or (counts["unchecked"] == ", ".join(REASONS)).all():
         return [section.text("These data have no channel that shows junk, so all events were kept.")]
-    section.text(_summary(counts, "removed" if steps_done(adata)[STEP]["remove"] else "flagged and kept"))
+    section.text(cleaning_summary(adata))
     for doubt in cleaning_doubts(adata):
         section.warning(doubt)
     if (counts[PASS] < counts["events"]).any():
@@ -53,7 +52,9 @@ def cleaning_doubts(adata: AnnData) -> list[str]:
     )
 
 
-def _summary(counts: pd.DataFrame, fate: str) -> str:
+def cleaning_summary(adata: AnnData) -> str:
+    """Say in a sentence what cleaning found."""
+    counts, fate = read_counts(adata), "removed" if steps_done(adata)[STEP]["remove"] else "flagged and kept"
     n_events, junk = counts["events"].sum(), counts[list(REASONS)].sum()
     if not junk.any():
         return f"All {n_events:,} events passed."

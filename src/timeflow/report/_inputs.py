@@ -14,6 +14,7 @@ from timeflow.cytometry import channels
 from timeflow.cytometry.channels import Channel
 from timeflow.cytometry.instruments import lacks_unmixing, names_mass_cytometry
 from timeflow.cytometry.markers import COPY, STATE, TYPE
+from timeflow.report._cleaning import cleaning_summary
 from timeflow.report._page import Section
 
 _MOST_FILES_UNFOLDED = 12
@@ -99,11 +100,18 @@ def preprocessing_steps(adata: AnnData) -> dict[str, str]:
     else:
         compensated = "none (no spillover to remove)" if compensation else "none"
     method = steps.get("transform", {}).get("method", "")
-    return {
-        "Compensation": compensated,
-        "Transform": "none (transformed already)" if method == "none" else method or "none",
-        "Scaling": "each marker to [0, 1]" if "scale" in steps else "none",
-    } | ({"Cell sizes": "adjusted for"} if steps.get("cell_sizes", {}).get("adjust") else {})
+    cleaned = {"Cleaning": cleaning_summary(adata)} if "clean" in steps else {}
+    aligned = {"Batches": f"aligned by {steps['align']['batch_key']}"} if "align" in steps else {}
+    return (
+        cleaned
+        | aligned
+        | {
+            "Compensation": compensated,
+            "Transform": "none (transformed already)" if method == "none" else method or "none",
+            "Scaling": "each marker to [0, 1]" if "scale" in steps else "none",
+        }
+        | ({"Cell sizes": "adjusted for"} if steps.get("cell_sizes", {}).get("adjust") else {})
+    )
 
 
 def _transform_of(parameters: Mapping[str, Any], i: int) -> str:

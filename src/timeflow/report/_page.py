@@ -11,6 +11,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 
+DOUBTS = "What to doubt"
 _DPI = 180
 _CSS_DPI = 120
 _MOST_ROWS = 2_000
@@ -74,6 +75,12 @@ class Page:
     title: str
     summary: str
     sections: list[Section] = field(default_factory=list)
+
+    def doubt(self, text: str) -> None:
+        """Add a warning to the section of doubts, which comes first unless the page has its own."""
+        if not any(section.title == DOUBTS for section in self.sections):
+            self.sections.insert(0, Section(DOUBTS))
+        next(section for section in self.sections if section.title == DOUBTS).warning(text)
 
     def html(self) -> str:
         """Render the page."""
