@@ -73,7 +73,8 @@ def test_raw_spectral_data_are_named_as_such(data_dir, capsys):
 
 
 def test_projection_takes_a_panel_and_refuses_a_file_without_its_matrix(tmp_path):
-    panel = pd.DataFrame({"channel": ["FITC-A", "PE-A"], "marker": ["T", "helper"]})
+    panel = pd.DataFrame({"channel": ["FITC-A", "PE-A", "APC-A"], "marker": ["T", "helper", ""]})
+    panel["role"] = ["type", "type", "unused"]
     (tmp_path / "new").mkdir()
     write_spilled(tmp_path / "new" / "a.fcs")
     write_fcs(tmp_path / "new" / "b.fcs", flow_events(), FLOW_PANEL)
