@@ -31,6 +31,15 @@ def test_another_file_can_be_chosen(cleaned):
         tf.pl.qc(cleaned, "ugly")
 
 
+def test_long_names_keep_the_part_that_tells_them_apart(tmp_path):
+    for donor in (7, 8):
+        junk.as_flow(junk.simulated_cells(200)[0]).write(
+            tmp_path / f"Experiment 2026, donor {donor}, tube 1.fcs"
+        )
+    bars = tf.pl.qc(tf.pp.clean(tf.read(tmp_path), copy=True), show=False)[0]
+    assert [text.get_text() for text in bars.get_yticklabels()] == ["…7, tube 1", "…8, tube 1"]
+
+
 def test_batches_are_drawn_below_the_cleaning_or_alone(cleaned):
     adata = tf.pp.transform(tf.pp.compensate(cleaned, copy=True), copy=True)
     tf.pp.align(adata, batch_key="sample")

@@ -180,6 +180,22 @@ def test_beads_are_found_without_dna_and_in_transformed_files(read):
     assert np.mean((reasons(read(simulated)) == "bead") == beads) > 0.99
 
 
+@each_instrument
+def test_a_file_is_judged_on_its_own_detectors(instrument, tmp_path):
+    simulate(instrument).write(tmp_path / "first.fcs")
+    second = simulate(instrument, seed=1)
+    moved = {"CD34": "CD20", "CD20": "CD34", "CD38": "Live/Dead", "Live/Dead": "CD38"}
+    if instrument == "flow":
+        second.detectors = {name: second.detectors[moved.get(name, name)] for name in second.detectors}
+        matrix = second.keywords["$SPILLOVER"].split(",")[1 + len(second.detectors) :]
+        second.keywords["$SPILLOVER"] = junk.spillover_keyword(second.detectors.values(), matrix)
+    else:
+        swapped = DETECTORS | {"CD34": DETECTORS["CD20"], "CD20": DETECTORS["CD34"]}
+        second = junk.as_mass(junk.with_mass_channels(CELLS), swapped, seed=1)
+    alone = reasons(tf.read(second.write(tmp_path / "second.fcs")))
+    assert np.mean(reasons(tf.read(tmp_path))[-len(alone) :] == alone) > 0.995
+
+
 def test_samples_that_were_merged_into_one_file_are_judged_apart(read):
     simulated = simulate("mass", share=0)
     second = np.arange(len(CELLS)) >= 3_200

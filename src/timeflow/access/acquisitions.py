@@ -9,7 +9,7 @@ from anndata import AnnData
 from flowutils.transforms import logicle_inverse
 
 from timeflow import keys
-from timeflow.access.files import FLOW, MASS, FileRecord, read_files, read_panel, var_channels
+from timeflow.access.files import FLOW, MASS, FileRecord, in_file, read_files, read_panel, var_channels
 from timeflow.access.inputs import dense, expression
 from timeflow.access.steps import Steps, steps_done
 from timeflow.core.arrays import Floats, Ints
@@ -44,9 +44,10 @@ def acquisitions(
     for name, file, rows in _rows_by_file(adata, files):
         raw_counts = file.instrument == MASS and file.scale == LINEAR
         if file.instrument in (FLOW, MASS) and (of_cytometer or raw_counts or file.format.startswith("FCS")):
-            for part in _parts(adata, rows, in_obs):
+            own_x, own_obs = in_file(in_x, file), [c for c in in_file(in_obs, file) if c.detector]
+            for part in _parts(adata, rows, own_obs):
                 part = part[evenly(len(part), most_events or len(part))]
-                if events := _gather(adata, file, _compact(part), in_x, in_obs, given):
+                if events := _gather(adata, file, _compact(part), own_x, own_obs, given):
                     yield name, part, events
 
 

@@ -1,7 +1,6 @@
 """What cleaning removed, and why."""
 
-from itertools import accumulate
-from os.path import commonprefix
+from itertools import accumulate, takewhile
 
 import numpy as np
 import pandas as pd
@@ -110,7 +109,8 @@ def _chosen_file(counts: pd.DataFrame, file: str | None) -> str:
 def _short_names(files: list[str]) -> dict[str, str]:
     """Shorten long names: first by the start that they all share, then in the middle."""
     long = len(files) > 1 and max(map(len, files)) > _LONGEST_NAME
-    shared = len(commonprefix([file[:-1] for file in files])) if long else 0
+    letters = map(set, zip(*(file[:-1] for file in files), strict=False))
+    shared = len(list(takewhile(lambda found: len(found) == 1, letters))) if long else 0
     half = _LONGEST_NAME // 2
     names = {file: "…" * bool(shared) + file[shared:] for file in files}
     return {
