@@ -1,5 +1,7 @@
 """Give "high" and "low" a meaning for these cells, or say why they have none."""
 
+from dataclasses import replace
+
 import numpy as np
 from anndata import AnnData
 
@@ -7,7 +9,7 @@ from timeflow.access.conditions import HIGH, Conditions, Limit, read_level
 from timeflow.access.inputs import MAX_FEATURES, dense, expression, finite
 from timeflow.access.units import Readings, is_mass_cytometry, read_channel
 from timeflow.core.arrays import Floats, Mask
-from timeflow.core.levels import boundary, population_levels, without_marker
+from timeflow.core.levels import CELLS_SAMPLED, boundary, population_levels, without_marker
 from timeflow.core.signature import match_signature
 from timeflow.progress import logger
 
@@ -53,17 +55,16 @@ def level_threshold(adata: AnnData, name: str, level: str) -> str:
     """Find the threshold between a marker's negative and positive cells, in the instrument's units."""
     mass = is_mass_cytometry(adata)
     channel = read_channel(adata, name).viewed(mass)
-    cells = np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(channel.values)))
+    cells = np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(channel.values)))[:CELLS_SAMPLED]
     values = channel.values[cells]
 
     def others() -> Floats:
         if adata.n_vars <= _MOST_CHANNELS_VIEWED:
-            points = np.column_stack(
-                [read_channel(adata, own).viewed(mass).values for own in adata.var_names]
-            )
+            every = (read_channel(adata, own) for own in adata.var_names)
+            points = np.column_stack([replace(c, values=c.values[cells]).viewed(mass).values for c in every])
         else:
-            points = dense(expression(adata)[:, :MAX_FEATURES])
-        return without_marker(np.nan_to_num(points[cells]).astype(np.float32), values)
+            points = dense(expression(adata)[cells][:, :MAX_FEATURES])
+        return without_marker(np.nan_to_num(points).astype(np.float32), values)
 
     levels = population_levels(values, 0, others) if len(values) and np.ptp(values) else None
     if levels is None:

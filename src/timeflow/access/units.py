@@ -133,7 +133,7 @@ def _from_x(adata: AnnData, column: int, layer: str | None) -> Readings:
             maps.append(partial(_arcsinh, transform["cofactor"][row]))
         else:
             maps.append(partial(_logicle, Logicle(*(np.asarray(transform[key])[[row]] for key in "twma"))))
-    is_transformed = bool(maps) or (channel.kind in SIGNALS and not _were_linear(adata))
+    is_transformed = bool(maps) or (channel.kind in SIGNALS and bool(transform or not _were_linear(adata)))
     is_intensity = bool(maps) or (channel.kind in SIGNALS and not is_transformed)
     readings = Readings(name, values, tuple(maps), is_intensity, is_transformed)
     if (row := _row(scale, name, recorded)) is None:

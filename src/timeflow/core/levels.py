@@ -21,6 +21,8 @@ POSITIVE = 2.5
 """A population is positive this many standard deviations of the noise above the negative level."""
 CELLS_ASKED = 500
 """So many cells have their neighbours looked up, which bounds the cost."""
+CELLS_SAMPLED = 120_000
+"""Of more cells, a random part of this size shows all but the very rarest populations."""
 
 _NEIGHBORS = 10
 _BASE_QUANTILE = 0.1
@@ -104,7 +106,8 @@ def _levels_among_like_cells(values: Floats, points: Floats) -> Levels | None:
     own, alike = values[bright], expected(bright)
     if top(np.minimum(own, alike)) - negative <= POSITIVE * noise:
         return None
-    return Levels(negative, top(credited(own, alike)), lambda cells: credited(values[cells], expected(cells)))
+    positive = float(np.median(np.sort(credited(own, alike))[-FEWEST_CELLS:]))
+    return Levels(negative, positive, lambda cells: credited(values[cells], expected(cells)))
 
 
 def highest(values: Floats, count: int) -> Ints:

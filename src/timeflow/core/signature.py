@@ -10,6 +10,7 @@ from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.graph.index import Index
 from timeflow.core.levels import (
     CELLS_ASKED,
+    CELLS_SAMPLED,
     FEWEST_CELLS,
     Levels,
     highest,
@@ -25,6 +26,7 @@ from timeflow.core.rows import row_hashes
 _HIGH, _LOW = 0.75, 0.5
 _TOLERANCE = 0.15  # What noise makes of such a share within one population.
 _MOST_NEIGHBORS = 20
+_ENOUGH_CELLS = 15  # If so many of a random part match, the other cells are not looked at.
 _CELLS_COMPARED = 2_000
 
 
@@ -33,6 +35,8 @@ class Match:
     """A typical `cell` of the population that comes closest to a signature, and the markers that it fails."""
 
     cell: int
+    n_cells: int
+    """How many of the cells that were asked do match."""
     absent: Mask
     """Markers that should be high, for which no population is positive. They only break ties."""
     missed: Mask
@@ -67,7 +71,17 @@ def match_signature(markers: Floats, high: Mask, zeros: Floats, points: Floats, 
     noise or debris. `zeros` are the markers' values in the absence of any signal.
     """
     order = np.argsort(row_hashes(points))  # So that row order does not break the ties.
-    markers, points, cells = markers[order], points[order], np.flatnonzero(among[order])
+    if len(order) > CELLS_SAMPLED and among[some := order[:CELLS_SAMPLED]].any():
+        match = _match(markers[some], high, zeros, points[some], among[some])
+        if match.n_cells >= _ENOUGH_CELLS and not match.absent.any():
+            return replace(match, cell=int(some[match.cell]))
+    match = _match(markers[order], high, zeros, points[order], among[order])
+    return replace(match, cell=int(order[match.cell]))
+
+
+def _match(markers: Floats, high: Mask, zeros: Floats, points: Floats, among: Mask) -> Match:
+    """Match cells whose rows are in a random order."""
+    cells = np.flatnonzero(among)
     index, k = Index(points), int(np.clip(np.sqrt(len(cells)) / 8, 1, _MOST_NEIGHBORS))
 
     def around(some: Ints) -> Floats:
@@ -78,7 +92,7 @@ def match_signature(markers: Floats, high: Mask, zeros: Floats, points: Floats, 
         others = partial(without_marker, points, values)
         found = population_levels(values, zeros[marker], others) if high[marker] else None
         if found:
-            # Where a gene drops out, no neighbourhood is as bright as the positive cells are.
+            # No more is asked than the brightest neighbourhoods reach, which dropouts and rarity dim.
             reached = top(around(highest(values, CELLS_ASKED // 5))[:, marker])
             found = replace(found, positive=min(found.positive, reached))
         levels.append(found or measured_levels(values))
@@ -97,12 +111,12 @@ def match_signature(markers: Floats, high: Mask, zeros: Floats, points: Floats, 
     alike = np.flatnonzero(merit >= min(float(merit[best].min()), enough))
     core = alike[highest(margins[alike].sum(axis=1), max(FEWEST_CELLS, len(alike) // 2))]
     missed = ~absent & (np.median(margins[best], axis=0) < 0)
-    return Match(int(order[most_typical(cells[core], points)]), absent, missed)
+    return Match(most_typical(cells[core], points), int(np.sum(merit >= 0)), absent, missed)
 
 
 def most_typical(cells: Ints, points: Floats) -> int:
     """Pick the one of `cells` around which the others crowd most."""
     cells = cells[np.argsort(row_hashes(points[cells]))]
     group = points[cells[:_CELLS_COMPARED]]
-    distances = Index(group).search(points[cells], min(len(group), 2 + len(group) // 10)).distances
+    distances = Index(group).search(points[cells], min(len(group), FEWEST_CELLS + len(group) // 10)).distances
     return int(cells[distances.mean(axis=1).argmin()])

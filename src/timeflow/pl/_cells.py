@@ -54,8 +54,8 @@ def cells(
     x, y
         Two markers, channels that were set aside such as ``"FSC-A"``, or numeric ``obs`` columns.
     basis
-        An ``obsm`` entry to draw on instead, with or without its ``X_``. By default UMAP, t-SNE or PCA,
-        whichever is stored, or else the first two principal components of the markers.
+        An ``obsm`` entry to draw on instead, with or without its ``X_``. By default a stored embedding,
+        or else the first two principal components of the markers.
     color
         An ``obs`` column, a channel, a gate, or a lineage, which shows the probability of that fate.
         By default, how crowded the cells are in the plot.

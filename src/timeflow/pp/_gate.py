@@ -13,6 +13,7 @@ from timeflow import keys
 from timeflow.access.checksums import Inputs
 from timeflow.access.files import FileRecord, read_files
 from timeflow.access.inputs import expression, require_cells
+from timeflow.access.records import find_record
 from timeflow.access.results import Result, store, write
 from timeflow.access.selection import Cells, needs_values, select_subset
 from timeflow.access.steps import steps_done
@@ -188,7 +189,8 @@ def _check_counts(table: pd.DataFrame, path: Path) -> None:
 
 def _kept(adata: AnnData, results: list[Result], keep: Cells) -> tuple[Mask, Result]:
     """Choose the cells, as if the `results` were stored and the values compensated."""
-    gated = AnnData(expression(adata), adata.obs.copy(deep=False), adata.var, dict(adata.uns))
+    uns = {name: entry for name, entry in adata.uns.items() if find_record(adata, name) is None}
+    gated = AnnData(expression(adata), adata.obs.copy(deep=False), adata.var, uns)
     write(gated, {"obsm": {key: adata.obsm[key] for key in {keys.GATES} & set(adata.obsm)}})
     for result in results:
         write(gated, result.slots)

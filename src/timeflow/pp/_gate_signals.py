@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from anndata import AnnData
+from scipy.linalg.blas import daxpy
 
 from timeflow.access.files import FileRecord, read_panel, require_record, var_channels
 from timeflow.access.steps import steps_done
@@ -60,32 +61,47 @@ class Signals:
 
     def __init__(self, measurements: Measurements, file: FileRecord, rows: Ints, clock_rate: float) -> None:
         self._measurements, self._file, self._rows, self._clock_rate = measurements, file, rows, clock_rate
-        self._by_name = {channel.name: channel for channel in measurements.panel}
-        self._known: dict[tuple[str, bool], Floats] = {}
+        self._panel = measurements.panel
+        self._by_name = {channel.name: channel for channel in self._panel}
+        self._columns: dict[tuple[str, bool], Floats] = {}
+        self._sums: dict[tuple[str, int, int], Floats] = {}
         self.is_exact = True
         """Whether all that was asked for so far needed no step undone."""
 
     def __call__(self, name: str, matrix: Any, *, error: int = 0) -> Floats:
         """Give a channel after a compensation. An `error` of −1 or 1 errs as far as undoing the steps may."""
-        weights = self._weights(name, matrix)
-        terms = [weight * self._column(own, unclipped=error != 0) for own, weight in weights.items()]
-        values = np.asarray(sum(terms))
+        key = (name, id(matrix), error)
+        if key not in self._sums:
+            self._sums[key] = self._sum(self._weights(name, matrix), error)
+        return self._sums[key]
+
+    def _sum(self, weights: Weights, error: int) -> Floats:
+        terms = [(weight, self._column(own, unclipped=error != 0)) for own, weight in weights.items()]
+        values = np.zeros(len(self._rows))
+        for weight, column in terms:
+            values = daxpy(column, values, a=weight)
         sources = [self._measurements.readings(own) for own in weights]
         if any(own.maps for own in sources) or (self._removed and len(weights) > 1):
             self.is_exact = False
             if error:
                 floor = _ABSOLUTE_ERROR * any(own.is_intensity for own in sources) * (values != 0)
-                values += error * (_RELATIVE_ERROR * sum(map(np.abs, terms)) + floor)
+                values += error * (
+                    _RELATIVE_ERROR * sum(np.abs(weight * own) for weight, own in terms) + floor
+                )
         is_time = any(self._by_name[own].kind == channels.TIME for own in weights)
         return values * self._clock_rate if is_time else values
 
     def _column(self, name: str, unclipped: bool) -> Floats:
+        if name not in self._by_name:
+            raise self._missing(name)
         readings = self._measurements.readings(name)
         key = (name, unclipped and readings.extremes != (0, 1))
-        if key not in self._known:
+        if key not in self._columns:
             stored = (readings.unclipped() if key[1] else readings.values)[self._rows]
-            self._known[key] = readings.measured(stored).astype(np.float64, copy=False)
-        return self._known[key]
+            if np.isnan(stored).all():
+                raise self._missing(name)
+            self._columns[key] = readings.measured(stored).astype(np.float64, copy=False)
+        return self._columns[key]
 
     def _weights(self, name: str, matrix: Any) -> Weights:
         bare = channels.without_compensation_mark(name)
@@ -96,14 +112,16 @@ class Signals:
         for detector, weight in wanted.items():
             for source, share in self._mixing(detector).items():
                 weights[source] = weights.get(source, 0) + weight * share
-        return {
-            self._present(source): weight for source, weight in weights.items() if abs(weight) > _NEGLIGIBLE
-        }
+        return {source: weight for source, weight in weights.items() if abs(weight) > _NEGLIGIBLE}
 
     def _unmixing(self, name: str, bare: str, matrix: Any) -> Weights:
         """Write what a gate looks at in terms of the file's detectors."""
         channel = self._find(bare)
-        if matrix is None or (channel and channel.compensated):
+        if matrix is None:
+            # An export may hold a channel both with and without compensation.
+            return {copy.name if (copy := self._find(f"{bare} uncompensated")) else bare: 1}
+        by_pytometry = self._file.compensated and "original" in self._measurements.adata.layers
+        if by_pytometry or (channel and channel.compensated):
             return {bare: 1}
         if isinstance(matrix, str):
             if own := own_spillover(self._file):
@@ -142,7 +160,7 @@ class Signals:
 
     def _find(self, wanted: str) -> channels.Channel | None:
         """Match by detector first, and exactly first. FlowJo writes a slash as an underscore."""
-        panel = self._measurements.panel
+        panel = self._panel
         for spell in (str, channels.spelling_key):
             for names in ([c.detector for c in panel], [c.name for c in panel]):
                 if len(found := [i for i, own in enumerate(names) if spell(own) == spell(wanted)]) == 1:
@@ -152,11 +170,8 @@ class Signals:
     def _identity(self, wanted: str) -> str:
         return channel.name if (channel := self._find(wanted)) else wanted
 
-    def _present(self, name: str) -> str:
-        if name not in self._by_name or np.isnan(self._measurements.readings(name).values[self._rows]).all():
-            raise ValueError(
-                f"The gates need the channel {name!r} of {self._file.name}, which has only "
-                f"{[c.detector for c in self._measurements.panel]}. Gate before dropping channels, "
-                "and check that the gates are of this panel."
-            )
-        return name
+    def _missing(self, name: str) -> ValueError:
+        return ValueError(
+            f"The gates need the channel {name!r}, which {self._file.name} lacks. Gate before dropping "
+            f"channels, and check that the gates are of this panel: {[c.detector for c in self._panel]}."
+        )
