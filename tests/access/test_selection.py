@@ -87,3 +87,11 @@ def test_a_level_of_a_marker_that_nobody_has_parts_no_cells():
     adata.X[:, 0] = np.random.default_rng(0).normal(0, 0.1, 2_000)
     with pytest.raises(ValueError, match=r"'CD34 low' parts no cells.*threshold"):
         tf.pp.gate(adata, keep="CD34 low")
+
+
+def test_in_a_partly_transformed_file_each_threshold_is_in_the_stored_units(data_dir):
+    raw = tf.read(data_dir.parent / "cases" / "partly_transformed.fcs")
+    adata = tf.pp.scale(tf.pp.transform(raw, copy=True), copy=True)
+    for name, values in raw.to_df().items():
+        middle = values.quantile(0.6, interpolation="lower")
+        assert np.array_equal(select(adata, {name: f"> {middle}"}), np.flatnonzero(values > middle))

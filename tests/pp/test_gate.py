@@ -220,3 +220,23 @@ def test_only_files_of_gates_need_the_extra(study, monkeypatch):
     with pytest.raises(ImportError, match=r"\.\[gates\]"):
         tf.pp.gate(adata, path)
     assert tf.pp.gate(adata, keep="CD3 > 1000", copy=True).n_obs == np.sum(cd3 > 1_000)
+
+
+def test_gates_follow_a_marker_that_moved_to_another_detector(tmp_path):
+    true, swapped = flow_events(), FLOW_PANEL | {"FITC-A": "CD4", "PE-A": "CD3"}
+    write_fcs(tmp_path / "a.fcs", true, FLOW_PANEL)
+    write_fcs(tmp_path / "b.fcs", true, swapped)
+    samples = [sample(name, population("Green", {"FITC-A": BRIGHT})) for name in ("a.fcs", "b.fcs")]
+    gates = gates_of(tf.read(tmp_path), write_workspace(tmp_path / "a.wsp", *samples))
+    assert np.array_equal(gates["Green"], np.tile(true[:, 2] >= 1_000, 2))
+
+
+def test_cleaning_first_changes_no_gate_and_aligning_first_is_refused(study):
+    adata, path, _ = study
+    expected = gates_of(adata, path)
+    for step in (tf.pp.clean, *STEPS):
+        step(adata)
+    assert gates_of(adata, path).equals(expected.loc[adata.obs_names])
+    adata.uns["timeflow_pp"] |= {"order": ["align"], "align": {}}
+    with pytest.raises(ValueError, match=r"before tf\.pp\.align, which cannot be undone"):
+        tf.pp.gate(adata, path)

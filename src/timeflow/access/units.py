@@ -17,9 +17,9 @@ from timeflow.access.markers import find_markers, matching_markers
 from timeflow.access.steps import steps_done
 from timeflow.core.arrays import Floats, Mask
 from timeflow.cytometry.axes import viewing_cofactor
-from timeflow.cytometry.channels import SIGNALS
+from timeflow.cytometry.channels import SIGNALS, Channel
 from timeflow.cytometry.transforms import Logicle
-from timeflow.cytometry.value_scale import LARGEST_TRANSFORMED, LINEAR
+from timeflow.cytometry.value_scale import LARGEST_TRANSFORMED, LINEAR, MIXED
 
 Map = Callable[[Floats], Floats]
 
@@ -113,9 +113,11 @@ def _from_obs(adata: AnnData, name: str) -> Readings:
     values = read_numbers(adata, name)
     if pd.api.types.is_float_dtype(own := adata.obs[name].to_numpy()):
         values = own
-    is_signal = any(channel.name == name and channel.kind in SIGNALS for channel in read_panel(adata))
-    is_linear = is_signal and _were_linear(adata)
-    return Readings(name, values, is_intensity=is_linear, is_transformed=is_signal and not is_linear)
+    signal = next((c for c in read_panel(adata) if c.name == name and c.kind in SIGNALS), None)
+    if signal is None:
+        return Readings(name, values)
+    is_linear = _was_linear(adata, signal)
+    return Readings(name, values, is_intensity=is_linear, is_transformed=not is_linear)
 
 
 def _from_x(adata: AnnData, column: int, layer: str | None) -> Readings:
@@ -133,8 +135,9 @@ def _from_x(adata: AnnData, column: int, layer: str | None) -> Readings:
             maps.append(partial(_arcsinh, transform["cofactor"][row]))
         else:
             maps.append(partial(_logicle, Logicle(*(np.asarray(transform[key])[[row]] for key in "twma"))))
-    is_transformed = bool(maps) or (channel.kind in SIGNALS and bool(transform or not _were_linear(adata)))
-    is_intensity = bool(maps) or (channel.kind in SIGNALS and not is_transformed)
+    is_signal = channel.kind in SIGNALS
+    still_linear = is_signal and not transform and _was_linear(adata, channel)
+    is_intensity, is_transformed = bool(maps) or still_linear, bool(maps) or (is_signal and not still_linear)
     readings = Readings(name, values, tuple(maps), is_intensity, is_transformed)
     if (row := _row(scale, name, recorded)) is None:
         return readings
@@ -150,11 +153,14 @@ def _row(parameters: dict, *names: str) -> int | None:
     return next((markers.index(name) for name in names if name in markers), None)
 
 
-def _were_linear(adata: AnnData) -> bool:
+def _was_linear(adata: AnnData, channel: Channel) -> bool:
+    files = read_files(adata)
+    if any(file.scale == MIXED for file in files):
+        return channel.scale == LINEAR
     transform = steps_done(adata).get("transform")
     if transform is not None:
         return transform["method"] != "none"
-    return all(file.scale == LINEAR for file in read_files(adata))
+    return all(file.scale == LINEAR for file in files)
 
 
 def _arcsinh(cofactor: float, values: Floats) -> Floats:

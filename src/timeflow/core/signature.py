@@ -99,6 +99,9 @@ def _match(markers: Floats, high: Mask, zeros: Floats, points: Floats, among: Ma
         absent[marker] = high[marker] and not found
     signature = _Signature(levels, high, absent if absent.all() else ~absent)
 
+    # The very brightest events may be debris that has the population for its neighbours.
+    if (usual := np.all([values[cells] <= top(values) for values in markers.T], axis=0)).any():
+        cells = cells[usual]
     cells = cells[highest(signature.merit(signature.margins(markers[cells].T)), CELLS_ASKED)]
     # High markers need the neighbours. Low ones may part a rare population from its neighbours.
     margins = np.minimum(

@@ -7,7 +7,7 @@ import numpy as np
 from anndata import AnnData
 from scipy.linalg.blas import daxpy
 
-from timeflow.access.files import FileRecord, read_panel, require_record, var_channels
+from timeflow.access.files import FileRecord, in_file, read_panel, require_record, var_channels
 from timeflow.access.steps import steps_done
 from timeflow.access.units import Readings, read_channel
 from timeflow.core.arrays import Floats, Ints
@@ -15,7 +15,7 @@ from timeflow.cytometry import channels
 from timeflow.cytometry.gating import OWN_MATRIX
 from timeflow.cytometry.spillover import Spillover
 from timeflow.cytometry.value_scale import AMBIGUOUS
-from timeflow.pp._compensate import own_spillover
+from timeflow.pp._compensate import _find_detector, own_spillover
 
 GATE_FIRST = "Read the files again, and run tf.pp.gate first."
 
@@ -61,7 +61,7 @@ class Signals:
 
     def __init__(self, measurements: Measurements, file: FileRecord, rows: Ints, clock_rate: float) -> None:
         self._measurements, self._file, self._rows, self._clock_rate = measurements, file, rows, clock_rate
-        self._panel = measurements.panel
+        self._panel = in_file(measurements.panel, file)
         self._by_name = {channel.name: channel for channel in self._panel}
         self._columns: dict[tuple[str, bool], Floats] = {}
         self._sums: dict[tuple[str, int, int], Floats] = {}
@@ -159,13 +159,10 @@ class Signals:
         )
 
     def _find(self, wanted: str) -> channels.Channel | None:
-        """Match by detector first, and exactly first. FlowJo writes a slash as an underscore."""
-        panel = self._panel
-        for spell in (str, channels.spelling_key):
-            for names in ([c.detector for c in panel], [c.name for c in panel]):
-                if len(found := [i for i, own in enumerate(names) if spell(own) == spell(wanted)]) == 1:
-                    return panel[found[0]]
-        return None
+        try:
+            return self._panel[_find_detector(wanted, self._panel, self._file.name)]
+        except ValueError:
+            return None
 
     def _identity(self, wanted: str) -> str:
         return channel.name if (channel := self._find(wanted)) else wanted
