@@ -214,6 +214,14 @@ def test_values_that_cannot_be_traced_back_are_refused(study):
         tf.pp.gate(adata, path)
 
 
+def test_a_mistyped_gate_and_conditions_in_place_of_a_file_get_the_cure(study):
+    adata, path, _ = study
+    with pytest.raises(KeyError, match=r"no gate.*'Others'"):
+        tf.pp.gate(adata, path, keep="Other")
+    with pytest.raises(FileNotFoundError, match="as keep="):
+        tf.pp.gate(adata, "CD3 > 1000")
+
+
 def test_only_files_of_gates_need_the_extra(study, monkeypatch):
     adata, path, (cd3, _, _) = study
     monkeypatch.setitem(sys.modules, "flowkit", None)

@@ -199,8 +199,9 @@ def _other_readings(adata: AnnData, text: str) -> str:
     labels = adata.obs.select_dtypes(exclude="number")
     if columns := [key for key in labels if (labels[key] == text).any()]:
         return f"For the cells with that label, pass {{{columns[0]!r}: {text!r}}}."
-    gates = f" It is no gate either. {suggest(text, gate_names(adata))}" if gate_names(adata) else ""
+    if gate_names(adata):
+        return f"It is no gate, and no condition such as 'CD45 > 1000'. {suggest(text, gate_names(adata))}"
     return (
         f"Names look like {adata.obs_names[0]!r}. For markers, pass {{'CD34': 'high'}}, or text such as "
-        f"'CD45 > 1000, CD3 low'.{gates}"
+        "'CD45 > 1000, CD3 low'."
     )

@@ -52,6 +52,8 @@ def read_gates(path: Path, files: list[FileRecord], template: str | None) -> Ite
 
 
 def _parse(path: Path) -> Any:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}. Name a workspace, or give conditions as keep=.")
     try:
         import flowkit  # noqa: F401
         from lxml import etree
