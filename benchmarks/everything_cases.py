@@ -41,6 +41,7 @@ CASES = {
         fcs / "P0.fcs", out / "P0.fcs", {"copy": np.abs(raw.X[raw.obs["sample"] == "P0", 0])}
     ),
     "io.write_table": lambda ordered, out: tf.io.write_table(ordered.obs, out / "cells.csv"),
+    "pp.gate": lambda cells: tf.pp.gate(cells, keep={cells.var_names[0]: "low"}),
     "pp.clean": lambda raw: tf.pp.clean(raw),
     "pp.compensate": lambda raw: tf.pp.compensate(raw),
     "pp.transform": lambda raw: tf.pp.transform(raw),
@@ -83,6 +84,7 @@ CASES = {
     "pl.heatmap": lambda ordered: drawn("heatmap", ordered, color="stage"),
     "pl.lineages": lambda ordered: drawn("lineages", ordered, color="stage"),
     "pl.populations": lambda ordered: drawn("populations", ordered),
+    "pl.cells": lambda ordered: drawn("cells", ordered, *ordered.var_names[:2], color="stage"),
     "pl.paths": lambda ordered: drawn("paths", ordered),
     "pl.qc": lambda raw: drawn("qc", tf.pp.clean(raw, copy=True)),
     "pl.density": lambda ordered: drawn("density", ordered),

@@ -9,6 +9,7 @@ from scipy.cluster.vq import kmeans, vq
 from scipy.ndimage import gaussian_filter1d
 
 from timeflow import keys
+from timeflow.access.inputs import read_features
 from timeflow.access.records import read_record
 from timeflow.access.selection import Cells, select_cells
 from timeflow.core.arrays import Floats, Ints
@@ -86,9 +87,7 @@ def paths(
         coloring = Coloring.of_labels(adata, color, labels_in_time_order(adata, color, slots.pseudotime))
     else:
         coloring = Coloring.of(adata, color or slots.pseudotime, layer)
-    candidates = (
-        np.arange(adata.n_obs) if to is None else select_cells(adata, to, plane.points, layer, "target")
-    )
+    candidates = np.arange(adata.n_obs) if to is None else _targets(adata, to, slots, layer)
     routes = [_route(parents, end) for end in _spread(plane.points, candidates, n_paths)]
     lines = [_smoothed(plane.points[route]) if smooth else plane.points[route] for route in routes]
 
@@ -105,6 +104,12 @@ def paths(
     plane.label(panel)
     coloring.explain([panel], ax)
     return finish([panel], ax, show)
+
+
+def _targets(adata: AnnData, to: Cells, slots: keys.Keys, layer: str | None) -> Ints:
+    """Find the cells where they were ordered: a plane is too flat to tell a rare population."""
+    points = read_features(adata, read_record(adata, slots.prefix, "pseudotime").source).values
+    return select_cells(adata, to, points, layer, "target")
 
 
 def _read_parents(adata: AnnData, slots: keys.Keys) -> Ints:
