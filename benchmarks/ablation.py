@@ -23,6 +23,7 @@ RECIPES = {
     "no denoising": replace(RECIPE, scales=(0, 0, 0, 0), smoothing=0),
     "one tree": replace(RECIPE, scales=(12,), routes=RECIPE.routes[:1], jitter=0),
     "no jitter": replace(RECIPE, jitter=0),
+    "no curves": replace(RECIPE, curves=False),
     "power 1": replace(RECIPE, routes=tuple(replace(route, power=1) for route in RECIPE.routes)),
 }
 

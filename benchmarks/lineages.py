@@ -1,14 +1,23 @@
-"""Lineages on simulated trees and real data, and the automatic root."""
+"""Lineages and their support on simulated trees and real data, and the automatic root."""
 
 import argparse
+import itertools
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from sklearn.metrics import adjusted_rand_score
 from tasks import data_folder, ordering_tasks, timed
 
 import timeflow as tf
+
+BRANCHING = ["marrow", "mouse_marrow", "myeloid_rna", "embryo_blood_qpcr", "mixture_rna", "worm_fork_rna"]
+MASKS = "timeflow_branch_masks"
+TRUE_CLADES = [
+    {"Erythroid", "Megakaryocyte"},
+    {"Monocyte", "Dendritic"},
+    {"Monocyte", "Dendritic", "Neutrophil"},
+    {"Monocyte", "Dendritic", "Neutrophil", "B"},
+]
 
 
 def fitted(adata, root=None, rng=0):
@@ -60,39 +69,107 @@ def thymus():
     return adata
 
 
-def contrasts(name, adata):
-    """Yield each scored lineage's name, positives and negatives."""
-    stage = adata.obs["stage"]
-    if name == "thymus":
-        yield "CD4", stage == "CD4", stage == "CD8"
-        yield "CD8", stage == "CD8", stage == "CD4"
-    elif name == "myeloid_rna":
-        yield "erythroid", stage == "Erythrocyte", stage.isin(["Monocytes", "Neutrophils"])
-    else:
-        for lineage in ("B", "monocyte"):
-            stages = list(adata.uns["lineages"][lineage])
-            yield lineage, stage.isin(stages[-2:]), ~stage.isin(stages)
+def path_f1(adata, masks):
+    """Score how well some mask holds all stages of each known lineage, and no others. Stages weigh alike."""
+    stage = adata.obs["stage"].to_numpy(str)
+    shares = (
+        pd.DataFrame(np.asarray(masks))
+        .groupby(stage)
+        .mean()[pd.Series(stage).value_counts().sort_index() >= 10]
+    )
+    owns = [shares.index.isin(stages) for stages in adata.uns["lineages"].values()]
+    return np.mean([(2 * shares[own].sum() / (own.sum() + shares.sum())).max() for own in owns])
 
 
-def real(with_palantir=True):
-    for name, data in [*ordering_tasks(["marrow", "mouse_marrow", "myeloid_rna"]), ("thymus", thymus())]:
-        adata, again = (fitted(data, {"CD117": "high"} if name == "thymus" else None, rng) for rng in (0, 1))
-        labels = {"TimeFlow": adata.obs["timeflow_lineage"]}
-        if with_palantir:
-            import peers
+def real():
+    rows = {}
+    for name, adata in ordering_tasks(BRANCHING):
+        adata = fitted(adata)
+        support = tf.get.lineages(adata)["support"]
+        rows[name] = path_f1(adata, adata.obsm[MASKS]), len(support), (support >= 0.8).sum()
+    table = pd.DataFrame(rows, ["path F1", "lineages", "supported"]).T
+    print(table.round(3).to_string(), f"\nmean path F1: {table['path F1'].mean():.3f}")
+    adata = fitted(thymus(), {"CD117": "high"})
+    stage, labels = adata.obs["stage"], adata.obs["timeflow_lineage"]
+    scores = [
+        best_f1(labels, stage == one, stage == other) for one, other in (("CD4", "CD8"), ("CD8", "CD4"))
+    ]
+    print(f"thymus: F1 {np.round(scores, 3)}, support {tf.get.lineages(adata)['support'].round(2).tolist()}")
 
-            root = adata.obs_names.get_loc(adata.uns["timeflow"]["roots"][0])
-            labels["Palantir"] = peers.palantir(adata.X, root).branch_probs.idxmax(axis=1)
-        agreement = adjusted_rand_score(*(a.obs["timeflow_lineage"].cat.codes for a in (adata, again)))
-        print(f"{name}: {list(adata.obsm['timeflow_branch_masks'])}\n  two seeds' ARI: {agreement:.3f}")
-        for lineage, positive, negative in contrasts(name, adata):
-            print(
-                f"  {lineage} F1:", *(f"{k} {best_f1(v, positive, negative):.3f}" for k, v in labels.items())
+
+def rivals():
+    import peers
+
+    for name, adata in ordering_tasks(BRANCHING):
+        # The peers take too long on more cells than this.
+        is_root = adata.obs_names == adata.uns["root"]
+        adata = adata[is_root | (np.random.default_rng(0).random(adata.n_obs) < 10_000 / adata.n_obs)]
+        for peer, find in peers.BRANCH_MASKS.items():
+            try:
+                masks = find(np.array(adata.X), adata.obs_names.get_loc(adata.uns["root"]))
+            except Exception as error:
+                print(f"{name}, {peer}: {error!r}")
+            else:
+                print(
+                    f"{name}, {peer}: path F1 {path_f1(adata, masks):.3f}, {masks.shape[1]} lineages",
+                    flush=True,
+                )
+
+
+def supported_branches(adata):
+    """List the supported branches but the trunks, each as the set of its lineages."""
+    tree = tf.get.tree(adata)
+    tree = tree[(tree["support"] >= 0.8) & ((tree["parent"] >= 0) | (tree["lineages"].map(len) == 1))]
+    return [set(names) for names in tree["lineages"]]
+
+
+def truth():
+    """Count the supported branches that simulated trees really have."""
+    kinds = {
+        "plain": {},
+        "doublets": {"doublets": 0.03, "debris": 0.005},
+        "200 cells": {"n_cells": 200},
+        "gaps": {},
+    }
+    gaps = [("B ", 0.3, 0.8), ("", 0.5, 0.7), ("", 0.15, 0.35), ("Er", 0.2, 0.7)]
+    for kind, options in kinds.items():
+        verdicts, whole = [], []
+        for seed, n_lineages in itertools.product(range(4), (3, 4, 6)):
+            settings = {"n_cells": 3_000, "noise": 0.05 + 0.02 * seed, "rng": 100 + seed} | options
+            adata = tf.datasets.simulated_marrow(n_lineages=n_lineages, **settings)
+            if kind == "gaps":
+                prefix, *times = gaps[seed]
+                adata = adata[
+                    ~(adata.obs["stage"].str.startswith(prefix) & adata.obs["true_time"].between(*times))
+                ]
+            adata = fitted(adata)
+            ends = (
+                tf.get.lineages(adata).set_index("lineage")["cell"].map(adata.obs["lineage"].astype(object))
             )
-        if name == "marrow":
-            for kind in ("T", "B", "Monocyte"):
-                cells = adata.obs["stage"].astype(str).str.contains(rf" {kind}$")
-                print(f"  weak: {adata.obs['timeflow_weakly_attached'][cells].mean():.1%} of {kind}")
+            ends = ends.mask(ends.duplicated())
+            true = [{end} for end in ends.dropna()] + [clade & set(ends) for clade in TRUE_CLADES]
+            these = [set(ends[list(branch)]) in true for branch in supported_branches(adata)]
+            verdicts, whole = verdicts + these, [*whole, all(these)]
+        print(
+            f"{kind}: {sum(verdicts)} of {len(verdicts)} are true, all in {sum(whole)} of {len(whole)} trees"
+        )
+
+
+def recurrence(n_draws=3):
+    """Count the supported branches that come again in a random 80% of the cells."""
+    for name, data in ordering_tasks(BRANCHING):
+        adata, again = fitted(data), []
+        for draw in range(n_draws):
+            kept = np.random.default_rng(draw).random(data.n_obs) < 0.8
+            part = fitted(data[kept | (data.obs_names == data.uns["root"])])
+            # Two lineages are the same if each is the other's best match in the cells that are theirs alone.
+            table = pd.crosstab(adata.obs["timeflow_lineage"], part.obs["timeflow_lineage"])
+            table = table.drop(index="shared", columns="shared", errors="ignore")
+            best = table.idxmax(axis=1)
+            match = {old: new for old, new in best.items() if table[new].idxmax() == old and table[new][old]}
+            branches = [set(names) & set(match.values()) for names in tf.get.tree(part)["lineages"]]
+            again += [{match.get(one) for one in branch} in branches for branch in supported_branches(adata)]
+        print(f"{name}: supported branches came again in {sum(again)} of {len(again)} cases", flush=True)
 
 
 def automatic_root():
@@ -125,7 +202,9 @@ def speed():
 CASES = {
     "simulated": simulated,
     "real": real,
-    "real-quick": lambda: real(False),
+    "rivals": rivals,
+    "truth": truth,
+    "recurrence": recurrence,
     "root": automatic_root,
     "speed": speed,
 }
@@ -133,5 +212,5 @@ CASES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"some of {list(CASES)}")
-    for case in parser.parse_args().cases or ["simulated", "real", "root", "speed"]:
+    for case in parser.parse_args().cases or ["simulated", "real", "truth", "recurrence", "root", "speed"]:
         CASES[case]()

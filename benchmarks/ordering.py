@@ -7,7 +7,7 @@ import argparse
 
 import pandas as pd
 import peers
-from tasks import ordering_tasks, timed
+from tasks import TUNING, ordering_tasks, timed
 
 import timeflow as tf
 
@@ -46,7 +46,13 @@ if __name__ == "__main__":
     ).T
     concordance = table["concordance"]
     close = concordance["TimeFlow"] >= concordance[["DPT", "Palantir"]].max(axis=1) - 0.02
-    table.loc["mean"] = table.mean()
+    tuning = table.index.isin(TUNING)
+    means = {
+        "tuning half": table[tuning].mean(),
+        "held-out half": table[~tuning].mean(),
+        "mean": table.mean(),
+    }
+    table = pd.concat([table, pd.DataFrame(means).T])
     for score in table.columns.unique(0):
         print(f"\n{score}\n{table[score].round(4 if score == 'concordance' else 3).to_string()}")
     print(f"\nWithin 0.02 of the better peer's concordance, or above: {close.sum()} of {len(close)} tasks")

@@ -2,15 +2,29 @@
 
 import itertools
 
-import numpy as np
 import pandas as pd
 import peers
 import tasks  # noqa: F401  (quiets the log)
+from scipy.interpolate import make_interp_spline
 from trajectories import NOISE_LEVELS, SHAPES, simulate
 
 import timeflow as tf
 
 N_CELLS = 5_000
+TIME = "timeflow_pseudotime"
+
+
+def coverage(adata):
+    """Give the share of cells within 1.645 sd of their true time, mapped to our scale along each lineage."""
+    obs, expected = adata.obs, []
+    for stages in adata.uns.get("lineages", {"all": None}).values():
+        cells = obs if stages is None else obs[obs["stage"].isin(stages)]
+        means = cells.groupby(pd.qcut(cells["true_time"], 40, labels=False))[["true_time", TIME]].mean()
+        expected.append(
+            pd.Series(make_interp_spline(*means.to_numpy().T, k=1)(cells["true_time"]), cells.index)
+        )
+    error = obs[TIME] - pd.concat(expected, axis=1).mean(axis=1)
+    return (error.abs() <= 1.645 * obs[f"{TIME}_sd"]).mean()
 
 
 def score(shape, noise):
@@ -29,14 +43,12 @@ def score(shape, noise):
     def spearman(obs, key):
         return obs["true_time"].corr(obs[key].rank(), method="spearman")
 
-    error = (obs["timeflow_pseudotime"].rank() - obs["true_time"].rank()).abs().to_numpy()
-    tenths = np.array_split(error[np.argsort(obs["timeflow_pseudotime_sd"].to_numpy())], 10)
     return {
         "TimeFlow": spearman(obs, "timeflow_pseudotime"),
         "with doublets and debris": spearman(dirty.obs, "timeflow_pseudotime"),
         "DPT": spearman(obs, "dpt"),
         "Palantir": spearman(obs, "palantir"),
-        "error, most / least uncertain tenth": tenths[-1].mean() / tenths[0].mean(),
+        "coverage of the 90% interval": coverage(clean),
     }
 
 

@@ -10,6 +10,13 @@ import anndata
 
 logging.getLogger("timeflow").setLevel(logging.ERROR)
 
+# The 17 studies, in the order of their first authors, were dealt in turn into two halves. These are the
+# tasks of the half on which settings were chosen.
+TUNING = {
+    "marrow", "marrow_b", "marrow_mono", "jurkat_imaging", "endoderm_rna",
+    "deng_rna", "embryo_blood_qpcr", "myeloid_rna", "semrau_rna", "mixture_rna",
+}  # fmt: skip
+
 
 def data_folder():
     if "TIMEFLOW_DATA" not in os.environ:

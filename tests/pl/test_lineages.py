@@ -22,8 +22,9 @@ def adata():
 def test_each_lineage_has_a_row_and_a_weak_one_does_not_reach_the_root(adata):
     ax = tf.pl.lineages(adata, show=False)
     rows = {text.get_text(): text.get_position()[1] for text in ax.texts}
-    assert rows.keys() == {"Large", "Small", "Apart\nweakly attached"}
-    (line,) = [line for line in ax.lines if np.allclose(line.get_ydata(), rows["Apart\nweakly attached"])]
+    assert [text.split()[:2] for text in rows] == [[name, "support"] for name in ("Large", "Small", "Apart")]
+    (weak,) = [text for text in rows if "weakly attached" in text]
+    (line,) = [line for line in ax.lines if np.allclose(line.get_ydata(), rows[weak])]
     assert line.get_xdata().min() > 0.3
 
 
@@ -44,3 +45,29 @@ def test_a_marker_shades_the_branches(adata):
     # Viridis gets greener as values rise.
     green = np.concatenate([band.get_facecolor()[:, 1] for band in bands])
     assert green[times < 0.03].min() > green[(times > 0.25) & (times < 0.35)].max() + 0.2
+
+
+def test_doubt_is_drawn(adata):
+    def drawn(cells):
+        ax = tf.pl.lineages(cells, show=False)
+        return {line.get_marker() for line in ax.lines}, {band.get_alpha() for band in ax.collections}
+
+    assert drawn(adata) == ({"None", "o"}, {1})
+    doubtful = adata.copy()
+    segments = doubtful.uns["timeflow_lineages"]["segments"]
+    segments.loc[0, "resolved"], segments.loc[1, "support"] = False, 0.6
+    markers, opacities = drawn(doubtful)
+    assert "$?$" in markers
+    assert min(opacities) < 0.5
+
+
+def test_fates_share_one_scale_and_light_up_their_own_cells(adata):
+    axes = tf.pl.fates(adata, ["Apart", "Small"], markers=["CD34", "CD38"], show=False)
+    assert [ax.get_title() for ax in axes] == ["Apart", "Small", "undecided (entropy)"]
+    (dots,) = axes[0].collections
+    # Viridis ends in yellow, and the cells apart lie near 0.9 in all markers.
+    bright = dots.get_offsets()[dots.get_facecolor()[:, 0] > 0.9]
+    assert len(bright) == 500
+    np.testing.assert_allclose(bright.mean(axis=0), 0.9, atol=0.02)
+    with pytest.raises(KeyError, match="Small"):
+        tf.pl.fates(adata, "small")

@@ -41,11 +41,13 @@ def test_two_seeds_agree(marrow, obs):
     assert obs[TIME].corr(ordered(marrow, rng=1)[TIME], method="spearman") > 0.99
 
 
-def test_uncertain_cells_are_the_ones_out_of_order(obs):
-    error = (obs[TIME].rank() - obs["true_time"].rank()).abs()[
-        obs["timeflow_pseudotime_sd"].sort_values().index
-    ]
-    assert error.iloc[-300:].mean() > 2 * error.iloc[:300].mean()
+def test_the_interval_covers_the_true_time_of_nine_cells_in_ten(marrow, obs):
+    covered = []
+    for stages in marrow.uns["lineages"].values():
+        cells = obs[obs["stage"].isin(stages)]
+        expected = np.polynomial.Polynomial.fit(cells["true_time"], cells[TIME], 8)(cells["true_time"])
+        covered += list(np.abs(cells[TIME] - expected) <= 1.645 * cells["timeflow_pseudotime_sd"])
+    assert 0.85 < np.mean(covered) < 0.95
 
 
 def test_doublets_and_debris_do_not_short_circuit_lineages(obs):
@@ -86,6 +88,22 @@ def test_mislabelled_cells_in_a_root_population_start_no_false_origin(marrow):
     obs = ordered(marrow, stem | strays)
     assert (obs[TIME][stem | strays] == 0).all()
     assert accuracy(obs[~strays]) > 0.9
+
+
+def test_one_mislabelled_root_among_nineteen_starts_no_false_origin():
+    adata = tf.datasets.simulated_marrow(1_500, n_lineages=1)
+    rank = adata.obs["true_time"].rank().to_numpy()
+    roots = (rank <= 18) | (rank == 1_400)
+    assert accuracy(ordered(adata, roots, weights="euclidean")[~roots]) > 0.95
+
+
+def test_a_small_group_of_roots_starts_paths_beside_a_large_one():
+    adata = tf.datasets.simulated_marrow(4_000, n_lineages=1)
+    rank = adata.obs["true_time"].rank().to_numpy()
+    time = ordered(adata, (rank <= 604) | (rank > 4_000 - 63), weights="euclidean")[TIME]
+    middle = time[(rank > 1_800) & (rank < 2_400)].median()
+    assert time[(rank > 604) & (rank < 700)].median() < middle / 2
+    assert time[(rank > 3_800) & (rank <= 4_000 - 63)].median() < middle / 2
 
 
 def test_an_island_of_roots_is_the_origin_and_no_lineage():

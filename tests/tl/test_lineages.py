@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from anndata import AnnData
+from scipy import stats
 
 import timeflow as tf
 
@@ -44,11 +45,117 @@ def test_early_cells_are_shared_and_late_ones_are_decided(adata):
     assert not adata.obs["timeflow_weakly_attached"].any()
 
 
-def test_the_tree_branches_in_the_true_order(adata):
-    record = adata.uns["timeflow_lineages"]
-    truth = adata.obs["lineage"][record["terminals"]["cell"]].to_numpy()
-    groups = [set(truth[reached]) for reached in record["leads_to"] if reached.sum() > 1]
-    assert groups == [set(truth), {"Neutrophil", "Monocyte", "B"}, {"Neutrophil", "Monocyte"}]
+def test_every_lineage_is_supported_and_every_joint_is_true(adata):
+    lineages, tree = tf.get.lineages(adata), tf.get.tree(adata)
+    assert (lineages["support"] >= 0.8).all()
+    truth = dict(zip(lineages["lineage"], adata.obs["lineage"][lineages["cell"]], strict=True))
+    clades = [{truth[name] for name in names} for names in tree["lineages"] if len(names) > 1]
+    true = [set(truth.values()), {"Neutrophil", "Monocyte", "B"}, {"Neutrophil", "Monocyte"}]
+    assert len(clades) >= 2
+    assert all(clade in true for clade in clades)
+
+
+def test_three_branches_from_one_point_make_an_unresolved_joint():
+    rng = np.random.default_rng(0)
+    time, arm = np.sort(rng.random(1_500)), rng.integers(1, 4, 1_500)
+    values = rng.normal(0, 0.04, (1_500, 10))
+    values[:, 0] += np.minimum(time, 0.4)
+    values[np.arange(1_500), arm] += np.maximum(time - 0.4, 0)
+    tree = tf.get.tree(with_lineages(AnnData(values), 0))
+    assert tree["lineages"].map(len).max() == 3
+    assert not tree["resolved"][0]
+
+
+def test_entropy_falls_as_cells_commit(adata):
+    entropy = adata.obs["timeflow_fate_entropy"]
+    np.testing.assert_allclose(entropy, stats.entropy(adata.obsm[FATES], axis=1), atol=1e-6)
+    by_stage = entropy.groupby(adata.obs["stage"], observed=True).mean()
+    assert by_stage[["HSC", "NeMo progenitor", "Monocyte early", "Monocyte mature"]].is_monotonic_decreasing
+    assert by_stage["HSC"] == pytest.approx(np.log(4), abs=0.05)
+
+
+def test_the_number_of_lineages_can_be_set_up_to_the_ends_that_there_are(adata):
+    tf.tl.lineages(adata, n_lineages=2)
+    assert tf.get.lineages(adata).shape[0] == 2
+    with pytest.raises(ValueError, match="distinct ends"):
+        tf.tl.lineages(adata, n_lineages=30)
+
+
+def test_the_tree_joins_the_users_clusters(adata):
+    tf.tl.lineages(adata, groups="stage")
+    assert set(adata.obs["stage"][tf.get.lineages(adata)["cell"]].str.split().str[1]) == {"mature"}
+    assert adata.obsm[FATES].shape[1] == 4
+    # What the user calls one cluster is not split.
+    adata.obs["coarse"] = adata.obs["stage"].astype(str).str.replace("Monocyte", "Neutrophil")
+    tf.tl.lineages(adata, groups="coarse")
+    assert adata.obsm[FATES].shape[1] == 3
+
+
+def test_a_lineage_takes_the_side_of_a_loop_that_it_is_told_to():
+    rng = np.random.default_rng(0)
+    angle = rng.uniform(-np.pi, np.pi, 1_500)
+    adata = AnnData(rng.normal(0, 0.05, (1_500, 6)))
+    adata.X[:, :2] += np.column_stack([np.cos(angle), np.sin(angle)])
+    tf.tl.pseudotime(adata, np.abs(angle).argmin(), weights="euclidean")
+    end = {"End": np.abs(angle) > 3}
+    for side in (1, -1):
+        this, other = np.abs(side * angle - 1.5) < 0.2, np.abs(side * angle + 1.5) < 0.2
+        for guide in ({"via": {"End": this}}, {"avoid": {"End": other}}):
+            tf.tl.lineages(adata, end, **guide)
+            on_it = adata.obsm[MASKS]["End"]
+            assert on_it[side * angle > 0].mean() > 0.95
+            assert on_it[np.abs(side * angle + 1.5) < 0.1].mean() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"terminals": 3}, "n_lineages=3"),
+        ({"n_lineages": 0}, "whole number"),
+        ({"n_lineages": 2, "terminals": "cell_9"}, "not both"),
+        ({"n_lineages": 6, "groups": "event"}, "from 2 to 200"),
+        ({"groups": "lineage"}, "no cluster"),
+        ({"via": {"B": "cell_9"}}, "lineages' names"),
+        ({"terminals": {"B": "cell_9"}, "avoid": {"T": "cell_1"}}, "which terminals= does not"),
+        ({"terminals": {"B": "cell_9"}, "avoid": {"B": "cell_9"}}, "reach and avoid"),
+    ],
+)
+def test_contradictory_guidance_is_refused(adata, options, message):
+    with pytest.raises((ValueError, KeyError, TypeError), match=message):
+        tf.tl.lineages(adata, **options)
+
+
+def test_a_cluster_named_as_a_terminal_keeps_a_gradient(adata):
+    tf.tl.lineages(adata, {"lineage": ["Neutrophil", "Monocyte"]})
+    monocytes = adata.obs["lineage"] == "Monocyte"
+    fate = adata.obsm[FATES]["Monocyte"][monocytes].iloc[adata.obs["true_time"][monocytes].argsort()]
+    assert fate.iloc[:50].mean() < 0.7
+    assert fate.iloc[-50:].mean() > 0.99
+
+
+def test_noise_gets_times_a_flag_a_warning_and_no_support(caplog):
+    adata = with_lineages(AnnData(np.random.default_rng(0).normal(size=(600, 25))), 0)
+    assert np.isfinite(adata.obs["timeflow_pseudotime"]).all()
+    assert not adata.uns["timeflow"]["has_trajectory"]
+    assert "no trajectory" in caplog.text
+    assert tf.get.lineages(adata)["support"].tolist() == [0]
+
+
+def test_six_islands_in_a_row_are_one_lineage():
+    island = np.repeat(np.arange(6), 150)
+    values = np.random.default_rng(0).normal(0, 0.05, (900, 10))
+    values[:, 0] += island
+    adata = with_lineages(AnnData(values), 0)
+    assert adata.obs[LABEL].value_counts().tolist() == [900]
+    assert (np.diff(adata.obs["timeflow_pseudotime"].groupby(island).median()) > 0.1).all()
+
+
+def test_a_population_without_intermediates_is_not_routed_through_another_mature_type():
+    adata = tf.datasets.simulated_marrow(3_000)
+    adata = with_lineages(adata[~adata.obs["stage"].isin(["Monocyte early", "Monocyte intermediate"])].copy())
+    share = adata.obsm[MASKS].groupby(adata.obs["stage"], observed=True).mean()
+    assert share.shape[1] == 4
+    assert share.loc["Neutrophil mature", share.loc["Monocyte mature"].idxmax()] == 0
 
 
 @pytest.mark.parametrize("doublets", [0, 0.02])
@@ -144,11 +251,3 @@ def test_stale_graphs_are_refused_and_stale_lineages_dropped(adata):
     assert not adata.varm
     assert FATES not in adata.obsm
     assert LABEL not in adata.obs
-
-
-def test_b_cells_and_monocytes_get_lineages_of_their_own_in_real_marrow(data_dir):
-    adata = with_lineages(anndata.read_h5ad(data_dir / "ordering" / "mouse_marrow.h5ad"))
-    table = pd.crosstab(adata.obs["stage"], adata.obs[LABEL], normalize="index").drop(columns="shared")
-    mature = table.loc[["IgDpos IgMpos B cells", "Intermediate Monocytes"]]
-    assert (mature.max(axis=1) > 0.9).all()
-    assert mature.idxmax(axis=1).is_unique

@@ -101,8 +101,8 @@ def lineages(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
 
     Returns
     -------
-    A row for each ``lineage``, with its last ``cell``, the ``pseudotime`` at which it ends, and ``n_cells``:
-    how many of these cells belong to it alone.
+    A row for each ``lineage``, with its last ``cell``, the ``pseudotime`` at which it ends, ``n_cells``:
+    how many of these cells belong to it alone, and its ``support``: the share of resampled trees with it.
 
     Examples
     --------
@@ -130,8 +130,9 @@ def tree(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
 
     Returns
     -------
-    A row for each segment, with its ``parent`` row or −1, its ``start`` and ``end`` in pseudotime, and the
-    ``lineages`` to which it leads.
+    A row for each segment, with its ``parent`` row or −1, its ``start`` and ``end`` in pseudotime, its
+    ``support``, and the ``lineages`` to which it leads. It is not ``resolved`` if the data do not settle in
+    which order the branches after it part.
 
     Examples
     --------

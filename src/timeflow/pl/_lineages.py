@@ -13,6 +13,7 @@ from timeflow import get, keys
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.inputs import entry
 from timeflow.core.arrays import Floats, Ints, Mask
+from timeflow.core.lineages.branching import SUPPORTED
 from timeflow.pl._colors import UNLABELLED
 from timeflow.pl._figure import (
     GUIDE,
@@ -32,6 +33,7 @@ _BINS = 200
 _SMOOTHING = 2.0  # bins
 _WIDEST = 0.85  # of the space between two lineages
 _LETTER = 0.018  # About the width of a letter, in pseudotime.
+_PALE = 0.35
 _BEND = 0.08  # The pseudotime over which a branch leaves its parent.
 
 
@@ -47,7 +49,9 @@ def lineages(
     """Draw the tree of lineages along pseudotime.
 
     A branch's width grows with the square root of its number of cells, so that rare stages stay
-    visible. Weakly attached populations are drawn apart, with no line to the root.
+    visible. Weakly attached populations are drawn apart, with no line to the root. Each lineage is labelled
+    with its support, and a branch with less than 0.8 is pale. A dot marks a resolved joint, and a ring with
+    a question mark one at which the data do not settle the order of the branches.
 
     Parameters
     ----------
@@ -106,6 +110,7 @@ def lineages(
 
     (panel,) = axes = panels(1, ax, size=(5.6, max(2.2, 0.8 + 0.45 * len(rows))))
     grid = (np.arange(_BINS) + 0.5) / _BINS
+    support = np.asarray(segments.get("support", [1] * len(segments)))
     middles: list[Floats] = []
     for index, (parent, start, end) in enumerate(
         segments[["parent", "start", "end"]].itertuples(index=False)
@@ -115,7 +120,10 @@ def lineages(
         middles.append(before + (heights[index] - before) * leaving**2 * (3 - 2 * leaving))
         span = (grid >= start - 1 / _BINS) & (grid <= end)
         panel.plot(grid[span], middles[index][span], color=GUIDE, linewidth=0.7, zorder=1)
-        _draw_band(panel, grid, middles[index], widths[index], counts[index], coloring)
+        opacity = _PALE if support[index] < SUPPORTED else 1
+        _draw_band(panel, grid, middles[index], widths[index], counts[index], coloring, opacity)
+        if "resolved" in segments and not is_tip[index]:
+            _mark_joint(panel, end, np.interp(end, grid, middles[index]), segments["resolved"].iloc[index])
 
     _name_tips(panel, terminals, rows, [grid[band > 0.008].max(initial=0) for band in tip_widths])
     label(panel, x=time_label(slots.pseudotime))
@@ -124,11 +132,22 @@ def lineages(
     return finish(axes, ax, show)
 
 
+def _mark_joint(panel: Axes, time: float, height: float, resolved: bool) -> None:
+    size, fill = (3.5, INK) if resolved else (9, "white")
+    panel.plot(
+        time, height, "o", color=fill, markersize=size, markeredgecolor=INK, markeredgewidth=0.7, zorder=3
+    )
+    if not resolved:
+        panel.plot(time, height, marker="$?$", markersize=5, markeredgewidth=0, color=INK, zorder=4)
+
+
 def _name_tips(panel: Axes, terminals: pd.DataFrame, rows: Floats, ends: list[float]) -> None:
     """Write each name just past its branch, and extend the axes to hold it."""
     right = 1.0
     for row, end, (name, terminal) in zip(rows, ends, terminals.iterrows(), strict=True):
-        lines = [literal(name), *["weakly attached"] * terminal["weakly_attached"]]
+        notes = [f"support {terminal['support']:.2f}"] if "support" in terminal else []
+        notes += ["weakly attached"] * terminal["weakly_attached"]
+        lines = [literal(name), *([", ".join(notes)] if notes else [])]
         place = max(end, terminal["pseudotime"]) + 0.02
         panel.text(place, row, "\n".join(lines), va="center", fontsize=SMALL_TEXT_SIZE, color=INK)
         right = max(right, place + _LETTER * max(map(len, lines)))
@@ -169,7 +188,13 @@ def _counts(time: Floats, segment_of: Ints, n_segments: int, coloring: Coloring)
 
 
 def _draw_band(
-    panel: Axes, grid: Floats, middle: Floats, width: Floats, counts: Floats, coloring: Coloring
+    panel: Axes,
+    grid: Floats,
+    middle: Floats,
+    width: Floats,
+    counts: Floats,
+    coloring: Coloring,
+    opacity: float,
 ) -> None:
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1e-12)
     low = middle - width / 2
@@ -178,7 +203,13 @@ def _draw_band(
         for code in np.flatnonzero(counts.any(axis=0)):
             shade = [UNLABELLED, *coloring.colors][code]
             panel.fill_between(
-                grid, borders[:, code], borders[:, code + 1], color=shade, linewidth=0, zorder=2
+                grid,
+                borders[:, code],
+                borders[:, code + 1],
+                color=shade,
+                alpha=opacity,
+                linewidth=0,
+                zorder=2,
             )
         return
     filled = np.flatnonzero((width[:-1] > 0) & (width[1:] > 0))
@@ -190,5 +221,5 @@ def _draw_band(
         for i in filled
     ]
     panel.add_collection(
-        PolyCollection(slices, facecolors=shades, edgecolors=shades, linewidths=0.3, zorder=2)
+        PolyCollection(slices, facecolors=shades, edgecolors=shades, alpha=opacity, linewidths=0.3, zorder=2)
     )

@@ -1,36 +1,52 @@
 """Split an ordering into lineages."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
+from scipy.special import entr
 
 from timeflow import keys
 from timeflow.access.checksums import Inputs
-from timeflow.access.columns import read_pseudotime
+from timeflow.access.columns import read_pseudotime, read_stages
 from timeflow.access.inputs import Features, Source, entry, expression, read_features
 from timeflow.access.markers import suggest
 from timeflow.access.records import read_current, read_record
 from timeflow.access.results import Result, store
-from timeflow.access.selection import Cells, select_terminals
+from timeflow.access.selection import Cells
+from timeflow.core.arrays import Floats, Ints
 from timeflow.core.graph.graph import Graph
+from timeflow.core.lineages.branching import resolved
 from timeflow.core.lineages.fates import Fates, find_fates
+from timeflow.core.lineages.forest import Forest
+from timeflow.core.lineages.states import States
+from timeflow.core.outliers import clip_outliers
+from timeflow.core.paths.roots import without_strays
 from timeflow.cytometry.naming import marker_names
-from timeflow.progress import logged
+from timeflow.progress import logged, logger
+from timeflow.tl._lineage_guides import read_guides
+
+MAX_LINEAGES, MAX_GROUPS = 50, 200
 
 
 def lineages(
     adata: AnnData,
     terminals: Mapping[str, Cells] | Sequence[Cells] | Cells | None = None,
     *,
+    n_lineages: int | None = None,
+    groups: str | None = None,
+    via: Mapping[str, Cells] | None = None,
+    avoid: Mapping[str, Cells] | None = None,
     key_added: str = keys.TIMEFLOW,
     copy: bool = False,
 ) -> AnnData | None:
     """Find the terminal states, the tree that leads to them, and each cell's fate.
 
-    It uses no labels and no random numbers. Linear data gives one lineage.
+    Trees are grown on 30 resamples of the cells, and the result is what most of them agree on. The share
+    that has a branch is its support. The same call always gives the same result.
 
     Parameters
     ----------
@@ -40,6 +56,13 @@ def lineages(
         The terminal states, if you know them, each in any form that ``root=`` takes: a list of them, or a
         mapping from their names, such as ``{"B": {"CD20": "high"}, "Mono": "cell_9"}``.
         ``{"stage": ["B", "Mono"]}`` gives one for each label. By default they are found.
+    n_lineages
+        Find this many lineages, the most prominent ones, instead of as many as the data support.
+    groups
+        An ``obs`` column of clusters, such as ``"leiden"``, which the tree then joins.
+    via, avoid
+        Cells that a lineage must pass, or must not pass, by its name in `terminals`:
+        ``via={"B": {"stage": "Pre-B"}}``.
     key_added
         The prefix of the slots written, and of the ordering that is split.
     copy
@@ -55,13 +78,15 @@ def lineages(
     ``obs["timeflow_weakly_attached"]``
         Whether the cell is in a population that hardly touches the root's descendants. Such a
         population gets lineages of its own, and its pseudotime says little about its maturity.
+    ``obs["timeflow_fate_entropy"]``
+        The entropy of the cell's fates: 0 if it is committed, and log *n* if *n* are equally open.
     ``obsm["timeflow_fate_probabilities"]``
         Cells × lineages. Rows sum to 1.
     ``obsm["timeflow_branch_masks"]``
         Cells × lineages: whether the cell lies on the way to that terminal state.
     ``uns["timeflow_lineages"]``
-        ``"terminals"``, a table of the lineages. ``"segments"``, the tree: each stretch's ``start`` and
-        ``end`` in pseudotime and its ``parent`` row, or −1. ``"leads_to"``, segments × lineages.
+        The lineages and the tree, each branch with its ``support`` from 0 to 1. Read them with
+        :func:`timeflow.get.lineages` and :func:`timeflow.get.tree`.
 
     Examples
     --------
@@ -71,27 +96,37 @@ def lineages(
     >>> adata.obsm["timeflow_fate_probabilities"].shape
     (5000, 2)
     """
+    _check_count(n_lineages, terminals)
     slots = keys.Keys(key_added)
     with logged("lineages"):
-        source = read_current(adata, slots.prefix, "pseudotime").source
-        features = read_features(adata, source)
+        ordering = read_current(adata, slots.prefix, "pseudotime")
+        features = read_features(adata, ordering.source)
         time = read_pseudotime(adata, slots.pseudotime)
-        names, groups = select_terminals(adata, terminals, features.values, source.layer)
-        links = sparse.csr_array(entry(adata.obsp, slots.connectivities, "obsp"))
-        # A cell with no neighbour at all is linked to itself, so that a walk can stay there.
-        if (alone := np.diff(links.indptr) == 0).any():
-            links = links + sparse.diags_array(alone.astype(np.float32))
-        origin = pd.Categorical(entry(adata.obs, slots.origin, "obs")).codes
-        fates = find_fates(
-            Graph(links.indptr, links.indices),
-            features.values,
-            time,
-            origin,
-            np.flatnonzero(time == 0),
-            groups,
+        names, guides = read_guides(adata, terminals, via, avoid, features.values, ordering.source.layer)
+        clusters = None if groups is None else _read_groups(adata, groups)
+        structured = ordering.entry.get("has_trajectory", True)
+
+        graph, values = _stored_graph(adata, slots), clip_outliers(features.values)
+        forest = Forest(
+            graph, values, time, without_strays(np.flatnonzero(time == 0), graph, values), clusters
         )
-        names = _checked(names or _default_names(adata, source, features, fates, time))
-        adata = store(adata, _result(adata, slots, fates, names), copy=copy)
+        fates = find_fates(
+            forest, n_lineages=n_lineages or (None if structured or guides else 1), guides=guides
+        )
+        if n_lineages and len(fates.support) < n_lineages:
+            raise ValueError(
+                f"These cells have only {len(fates.support)} distinct ends, not n_lineages={n_lineages}. "
+                "Ask for fewer, or name the terminal states."
+            )
+        if not structured:
+            logger.warning("These cells show no trajectory, so no lineage has any support.")
+            fates = fates.unsupported()
+
+        names = _checked(
+            names or _default_names(adata, ordering.source, features, forest.states, fates, time)
+        )
+        params = {"n_lineages": n_lineages, "groups": groups}
+        adata = store(adata, _result(adata, slots, forest.states, fates, names, params), copy=copy)
     return adata if copy else None
 
 
@@ -138,14 +173,43 @@ def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys
     )
 
 
+def _check_count(n_lineages: int | None, terminals: object) -> None:
+    if n_lineages is not None and terminals is not None:
+        raise ValueError("Each terminal state gets one lineage. Give terminals= or n_lineages=, not both.")
+    if n_lineages is not None and n_lineages not in range(1, MAX_LINEAGES + 1):
+        raise ValueError(f"n_lineages must be a whole number from 1 to {MAX_LINEAGES}, not {n_lineages!r}.")
+
+
+def _read_groups(adata: AnnData, key: str) -> Ints:
+    labels = read_stages(adata, key)
+    if not 2 <= len(labels.categories) <= MAX_GROUPS:
+        raise ValueError(
+            f"groups= needs from 2 to {MAX_GROUPS} clusters, but obs[{key!r}] has {len(labels.categories):,} "
+            "labels. Name a column of clusters."
+        )
+    if n_missing := labels.isna().sum():
+        raise ValueError(f"{n_missing:,} cells have no cluster in obs[{key!r}]. Give each cell one.")
+    return labels.codes.astype(np.intp)
+
+
+def _stored_graph(adata: AnnData, slots: keys.Keys) -> Graph:
+    links = sparse.csr_array(entry(adata.obsp, slots.connectivities, "obsp"))
+    # A cell with no neighbour at all is linked to itself, so that a walk can stay there.
+    if (alone := np.diff(links.indptr) == 0).any():
+        links = links + sparse.diags_array(alone.astype(np.float32))
+    return Graph(links.indptr, links.indices)
+
+
 def _default_names(
-    adata: AnnData, source: Source, features: Features, fates: Fates, time: np.ndarray
+    adata: AnnData, source: Source, features: Features, states: States, fates: Fates, time: Floats
 ) -> list[str]:
-    levels, markers = fates.states.centre, features.names
-    # Genes make better names than principal components do.
-    if source.use_rep is not None and adata.X is not None and adata.n_vars:
-        levels, markers = np.nan_to_num(fates.states.means(expression(adata))), list(adata.var_names)
-    return marker_names(levels[fates.tips], levels[fates.states.of_cell[time.argmin()]], markers)
+    levels, markers = states.centre, features.names
+    if source.use_rep is not None:
+        # Components make no names, but genes do.
+        levels, markers = levels[:, :0], []
+        if adata.X is not None and adata.n_vars:
+            levels, markers = np.nan_to_num(states.means(expression(adata))), list(adata.var_names)
+    return marker_names(fates.ends.T @ levels, levels[states.of_cell[time.argmin()]], markers)
 
 
 def _checked(names: list[str]) -> list[str]:
@@ -157,12 +221,14 @@ def _checked(names: list[str]) -> list[str]:
     return stored
 
 
-def _result(adata: AnnData, slots: keys.Keys, fates: Fates, names: list[str]) -> Result:
+def _result(
+    adata: AnnData, slots: keys.Keys, states: States, fates: Fates, names: list[str], params: dict[str, Any]
+) -> Result:
     n_lineages = fates.masks.sum(axis=1)
     codes = np.select([n_lineages == 1, n_lineages > 1], [fates.masks.argmax(axis=1), len(names)], default=-1)
     labels = pd.Categorical.from_codes(codes, [*names, keys.SHARED] if (n_lineages > 1).any() else names)
     time = adata.obs[slots.pseudotime].to_numpy()
-    tip_cells = [np.flatnonzero(fates.states.of_cell == tip) for tip in fates.tips]
+    tip_cells = [np.flatnonzero(states.of_cell == tip) for tip in fates.ends.argmax(axis=0)]
     last = [cells[np.argsort(time[cells])[len(cells) // 2]] for cells in tip_cells]
     terminals = pd.DataFrame(
         {
@@ -170,18 +236,30 @@ def _result(adata: AnnData, slots: keys.Keys, fates: Fates, names: list[str]) ->
             "pseudotime": time[last],
             "n_cells": np.bincount(codes + 1, minlength=len(names) + 1)[1 : len(names) + 1],
             "weakly_attached": [fates.weak[cells].mean() > 0.5 for cells in tip_cells],
+            "support": fates.support,
         },
         index=names,
     )
     segments = pd.DataFrame(
-        [(-1 if s.parent is None else s.parent, float(s.start), float(s.end)) for s in fates.segments],
-        columns=["parent", "start", "end"],
-    )
+        [(-1 if s.parent is None else s.parent, s.start, s.end, s.support) for s in fates.segments],
+        columns=["parent", "start", "end", "support"],
+    ).assign(resolved=resolved(fates.segments))
     leads_to = np.array([np.isin(np.arange(len(names)), s.lineages) for s in fates.segments])
     tables = {slots.fate_probabilities: fates.probabilities, slots.branch_masks: fates.masks}
     cells = {
-        "obs": {slots.lineage: labels, slots.weakly_attached: fates.weak},
+        "obs": {
+            slots.lineage: labels,
+            slots.weakly_attached: fates.weak,
+            slots.fate_entropy: entr(fates.probabilities).sum(axis=1),
+        },
         "obsm": {key: pd.DataFrame(table, adata.obs_names, names) for key, table in tables.items()},
     }
     content = {"terminals": terminals, "segments": segments, "leads_to": leads_to}
-    return Result("lineages", slots.lineages, Inputs(obs=[slots.pseudotime]), cells, content)
+    return Result(
+        "lineages",
+        slots.lineages,
+        Inputs(obs=[slots.pseudotime]),
+        cells,
+        content,
+        {k: v for k, v in params.items() if v},
+    )

@@ -15,7 +15,8 @@ from timeflow.access.results import Result, store
 from timeflow.access.selection import FORMS, Cells, select_cells
 from timeflow.core.arrays import Ints, Seed
 from timeflow.core.paths.methods import METHODS
-from timeflow.progress import logged
+from timeflow.core.structure import has_structure
+from timeflow.progress import logged, logger
 from timeflow.tl._auto_root import automatic_root
 from timeflow.tl._density import chosen_density, density_for_ordering, given_density
 from timeflow.tl._pseudotime_paths import cell_graph, order_cells
@@ -56,8 +57,8 @@ def pseudotime(
         ``"auto"`` looks for capture times, stem markers or transcriptional diversity, and raises an
         error that lists candidates if the evidence is weak. By default ``uns["iroot"]``.
     method
-        ``"consensus"`` averages many path trees through denoised cells. ``"paper"`` is the single
-        tree of Liarou et al. (2025).
+        ``"consensus"`` averages many path trees through denoised cells, and refines the times on a
+        smooth curve for each lineage. ``"paper"`` is the single tree of Liarou et al. (2025).
     weights
         ``"euclidean"`` leaves the density out.
     n_neighbors
@@ -89,7 +90,8 @@ def pseudotime(
     ``obs["timeflow_pseudotime"]``
         From 0 at the roots to 1. Equal cells get equal times.
     ``obs["timeflow_pseudotime_sd"]``
-        The uncertainty on that scale. It is NaN for ``"paper"``, which has one tree.
+        Its standard deviation: the time is within 1.645 of these for about 90% of cells. It is NaN for
+        ``"paper"``.
     ``obs["timeflow_path_length"]``
         The time before scaling, in the units of the input.
     ``obs["timeflow_bridged"]``
@@ -101,8 +103,9 @@ def pseudotime(
     ``obsp["timeflow_tree"]``, ``obsp["timeflow_weights"]``
         A shortest-path tree, with each step's length at [parent, child], and the edge costs behind it.
     ``uns["timeflow"]``
-        The settings, the names of the ``"roots"`` and ``"n_bridged"``. With ``root="auto"``,
-        ``"auto_root"`` holds the evidence and the runners-up.
+        The settings, the names of the ``"roots"``, ``"n_bridged"``, and ``"has_trajectory"``, which is
+        false if the cells look like noise. With ``root="auto"``, ``"auto_root"`` holds
+        the evidence and the runners-up.
 
     Examples
     --------
@@ -142,7 +145,13 @@ def pseudotime(
         content |= graph | {
             "roots": adata.obs_names[roots].to_numpy(dtype=object),
             "n_bridged": int(ordered["obs"][slots.bridged].sum()),
+            "has_trajectory": has_structure(cells.points),
         }
+        if not content["has_trajectory"]:
+            logger.warning(
+                "These cells show no trajectory: they form one cloud, as noise would. Their pseudotime is "
+                "only a distance from the root. Check the markers, and that the sample spans several stages."
+            )
         inputs = Inputs.of(source, features, [density_key])
         adata = store(
             adata, *fitted, Result("pseudotime", key_added, inputs, ordered, content, params), copy=copy

@@ -53,7 +53,7 @@ def order_cells(
     if log_density is not None:
         log_density = np.bincount(point_of, log_density) / np.bincount(point_of)
     neighbors = Graph.undirected(cells.distances)
-    graph, bridged = bridge(neighbors, cells.points, method.sources(root_points, neighbors))
+    graph, bridged = bridge(neighbors, cells.points, method.sources(root_points, neighbors, cells.points))
     ordering = method.order(graph, cells, log_density, root_points)
     if bridged.any():
         logger.warning(

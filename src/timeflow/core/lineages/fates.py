@@ -1,100 +1,103 @@
 """Find the lineages of ordered cells, and each cell's place on them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
-from scipy.special import expit
 
 from timeflow.core.arrays import Floats, Ints, Mask
-from timeflow.core.graph.graph import Graph
-from timeflow.core.graph.walk import Walk
-from timeflow.core.lineages.attachment import attach
-from timeflow.core.lineages.branching import Branching, Segment, find_branching
-from timeflow.core.lineages.states import States, find_states
-from timeflow.core.outliers import clip_outliers
-from timeflow.core.paths.roots import without_strays
+from timeflow.core.lineages.branching import Segment, find_segments
+from timeflow.core.lineages.consensus import MAJORITY, ON_ROUTE, Consensus, named_lineages, recurring_lineages
+from timeflow.core.lineages.forest import Forest, PrunedTree, Terminal
 
-_SMOOTHING = 3
-_SOFTNESS = 0.02  # A step back by about this much pseudotime is still likely.
-_ROOT_REACH = 1.5  # States this near the root, in units of the noise, are undecided.
+_TREES = 30
+_SMOOTHING = 2
+
+
+@dataclass(frozen=True)
+class Guide:
+    """The cells in which a lineage must `end`, those that it must pass `via`, and those to `avoid`."""
+
+    end: Ints
+    via: Ints
+    avoid: Ints
 
 
 @dataclass(frozen=True)
 class Fates:
-    """Cells × lineages `probabilities` and `masks`, the `weak` cells, and the tree over the `states`."""
+    """Cells × lineages `probabilities` and `masks`, the `weak` cells, and the tree."""
 
     probabilities: Floats
     masks: Mask
     weak: Mask
-    states: States
-    tips: list[int]
+    ends: Floats
+    """States × lineages: where each ends."""
+    support: Floats
     segments: list[Segment]
 
+    def unsupported(self) -> Self:
+        """Withdraw all support: resamples of noise agree too, since they share its cells."""
+        segments = [replace(segment, support=0.0) for segment in self.segments]
+        return replace(self, support=np.zeros(len(self.support)), segments=segments)
 
-def find_fates(
-    graph: Graph, values: Floats, time: Floats, origin: Ints, roots: Ints, terminals: list[Ints] | None
-) -> Fates:
-    """Find lineages that end at the groups of cells in `terminals`, or else wherever the data end."""
-    walk, roots = Walk(graph), without_strays(roots, graph)
-    states = find_states(graph, walk, clip_outliers(values))
-    state_time = states.means(time)
-    state_origin = np.zeros(len(state_time), np.intp)
-    state_origin[states.of_cell] = origin
-    root_states = np.unique(states.of_cell[roots])
-    state_origin[states.of_cell[roots]] = origin[roots]
-    attachment = attach(states, state_time, state_origin, root_states)
-    wanted = _terminal_states(states, state_time, terminals) if terminals else None
-    tree = find_branching(states, attachment.links, state_time, wanted)
 
-    on_lineage = _state_masks(tree, states, state_time, root_states)
-    absorbed = _absorption(attachment.links, state_time, tree.tips, states.size)
-    by_state = np.column_stack([absorbed, on_lineage, attachment.weak]).astype(np.float32)
+def find_fates(forest: Forest, *, n_lineages: int | None = None, guides: Sequence[Guide] = ()) -> Fates:
+    """Find the lineages that the `guides` describe, or else those that the resampled trees agree on."""
+    forest.discount_doublets()
+    size = forest.states.size
+    trees = forest.grow(_TREES, n_tips=n_lineages)
+    if guides:
+        unguided, trees = trees, forest.grow(_TREES, terminals=_terminals(forest, guides))
+        consensus = named_lineages(trees, unguided, size, len(guides))
+    else:
+        consensus = recurring_lineages(trees, size, n_lineages)
+
+    weak, weak_lineages = _weakly_attached(forest, trees, consensus, named=bool(guides))
+    # A weakly attached lineage shares no cells with the root's descendants.
+    votes = consensus.votes * np.where(weak[:, None] == weak_lineages, 1, 1e-3) + 1e-9
+    votes = np.column_stack([votes, consensus.unnamed])
+    votes /= votes.max(axis=1, keepdims=True)
+    segments = find_segments(trees, consensus, weak_lineages, forest.time, votes[:, :-1] >= ON_ROUTE)
+
     # Averaging over neighbours puts the borders between cells, not between states.
-    by_cell = walk.average(by_state[states.of_cell], _SMOOTHING)
-    probabilities, votes = np.split(by_cell[:, :-1], 2, axis=1)
-    masks = np.where((votes > 0.5).any(axis=1, keepdims=True), votes > 0.5, on_lineage[states.of_cell])
-    for lineage, cells in enumerate(terminals or ()):
-        probabilities[cells] = masks[cells] = np.arange(len(tree.tips)) == lineage
-    probabilities = probabilities / probabilities.sum(axis=1, keepdims=True, dtype=np.float64)
-    return Fates(probabilities, masks, by_cell[:, -1] > 0.5, states, tree.tips, tree.segments)
+    by_state = np.column_stack([votes, weak]).astype(np.float32)
+    by_cell = forest.walk.smooth(by_state[forest.states.of_cell], _SMOOTHING)
+    votes = by_cell[:, :-2]
+    masks = votes >= ON_ROUTE * by_cell[:, :-1].max(axis=1, keepdims=True)
+    for lineage, guide in enumerate(guides):
+        masks[guide.end, lineage] = masks[guide.via, lineage] = True
+        masks[guide.avoid, lineage], votes[guide.avoid, lineage] = False, 1e-20
+    probabilities = votes / votes.sum(axis=1, keepdims=True, dtype=np.float64)
+    return Fates(probabilities, masks, by_cell[:, -1] > MAJORITY, consensus.ends, consensus.support, segments)
 
 
-def _terminal_states(states: States, time: Floats, terminals: list[Ints]) -> list[int]:
-    """Take the latest state that each group of cells has a real part in."""
-    tips = []
-    for cells in terminals:
-        counts = np.bincount(states.of_cell[cells], minlength=len(time))
-        held = np.flatnonzero(
-            (counts >= 0.3 * counts.max()) & (counts / states.size >= 0.5 * (counts / states.size).max())
-        )
-        tips.append(int(held[time[held].argmax()] if len(held) else counts.argmax()))
-    if len(set(tips)) < len(tips):
+def _weakly_attached(
+    forest: Forest, trees: Sequence[PrunedTree], consensus: Consensus, *, named: bool
+) -> tuple[Mask, Mask]:
+    """Flag the states, and the lineages, that are weakly attached in most trees."""
+    share = np.mean([tree.skeleton.weak[tree.skeleton.populations.of_state] for tree in trees], axis=0)
+    share *= not forest.is_series
+    lineages = share @ consensus.ends > MAJORITY
+    # A few stray cells make no population.
+    return (share > MAJORITY) & (lineages.any() or named), lineages
+
+
+def _terminals(forest: Forest, guides: Sequence[Guide]) -> list[Terminal]:
+    """Turn cells into states. A lineage ends in the later half of those that its terminal cells fill."""
+    terminals = []
+    for guide in guides:
+        end = _held_states(forest, guide.end)
+        end = end[forest.time[end] >= np.median(forest.time[end])]
+        terminals.append(Terminal(end, _held_states(forest, guide.via), _held_states(forest, guide.avoid)))
+    ends = np.concatenate([terminal.end for terminal in terminals])
+    if len(np.unique(ends)) < len(ends):
         raise ValueError("Two of the terminal states are too alike to tell apart. Name only one of them.")
-    return tips
+    return terminals
 
 
-def _state_masks(tree: Branching, states: States, time: Floats, roots: Ints) -> Mask:
-    """Tell for each state which lineages it lies on."""
-    leads_to = np.zeros((len(tree.segments) + 1, len(tree.tips)), bool)
-    for index, segment in enumerate(tree.segments):
-        leads_to[index, list(segment.lineages)] = True
-    masks = leads_to[tree.segment_of]
-    # The cloud around a root spans some pseudotime, which must not make a part of it look committed.
-    for root in roots:
-        around = (states.separation[root] <= _ROOT_REACH) & (time <= time[root] + 0.1)
-        for index, segment in enumerate(tree.segments):
-            if segment.parent is None and (leads_to[index] & masks[root]).any():
-                masks[around] = leads_to[index]
-    return masks
-
-
-def _absorption(links: Floats, time: Floats, tips: list[int], size: Ints) -> Floats:
-    """Give the chance that a walk from each state, which seldom steps back in time, ends at each tip."""
-    steps = links * (expit((time - time[:, None]) / _SOFTNESS) + 1e-3)
-    steps[tips] = 0
-    # A trace of loss keeps the system solvable where no tip can be reached.
-    steps /= (1 + 1e-12) * np.maximum(steps.sum(axis=1, keepdims=True), 1e-300)
-    ends = np.linalg.solve(np.eye(len(time)) - steps, np.eye(len(time))[:, tips]).clip(0)
-    # Such states get the mean fate, which says nothing about them.
-    ends[ends.sum(axis=1) < 1e-9] = size @ ends
-    return ends / ends.sum(axis=1, keepdims=True)
+def _held_states(forest: Forest, cells: Ints) -> Ints:
+    """Find the states in which some cells have more than half of their greatest share."""
+    states = forest.states
+    share = np.bincount(states.of_cell[cells], minlength=len(states.size)) / states.size
+    return np.flatnonzero(share > MAJORITY * share.max())

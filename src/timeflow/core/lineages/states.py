@@ -1,4 +1,4 @@
-"""Summarise the cell graph as a few hundred small states, and the edges between them."""
+"""Summarise the cells as a few hundred small states."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,15 +7,14 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from timeflow.core.arrays import Floats, Ints, Mask
-from timeflow.core.graph.graph import Graph
 from timeflow.core.graph.index import group_means, kmeans, nearest_centre
 from timeflow.core.graph.walk import Walk
 from timeflow.core.rows import row_hashes
 
-_MAX_STATES, _CELLS_PER_STATE, _FEWEST_CELLS = 300, 25, 5
-_SAMPLE = 40_000
-_COUNTED_AT_ONCE = 20_000
-_DENOISING = 3
+_MAX_STATES = 300
+_SMALLEST = 0.2  # A state with less than this share of the usual size is dissolved.
+_SAMPLE, _SEED_SAMPLE = 40_000, 10_000
+_DENOISING = 2
 _NEARBY_SHARE = 0.04
 _PARTS_TRIED, _DOUBLET_MISFIT = 60, 0.4
 _MOST_DOUBLETS = 0.15  # More than this are a shape that only looks like them.
@@ -24,23 +23,17 @@ _FEWEST_FEATURES = 8  # With fewer, any point looks like the sum of some two oth
 
 @dataclass(frozen=True)
 class States:
-    """Each cell's state in `of_cell`; each state's `size` and `centre`; and the `edges` between each two."""
+    """Each cell's state in `of_cell`, and each state's `size` and `centre`."""
 
     of_cell: Ints
     size: Ints
     centre: Floats
-    edges: Floats
     noise: float
     """The usual distance from a cell to its state's centre."""
 
     def means(self, values: Floats) -> Floats:
         """Average the cells' values in each state."""
         return group_means(self.of_cell, values)
-
-    @cached_property
-    def volume(self) -> Floats:
-        """Count the edges at each state's cells."""
-        return self.edges.sum(axis=1)
 
     @cached_property
     def separation(self) -> Floats:
@@ -66,43 +59,51 @@ class States:
         return flagged & (self.size[flagged].sum() <= _MOST_DOUBLETS * self.size.sum())
 
 
-def find_states(graph: Graph, walk: Walk, values: Floats) -> States:
-    """Cluster the denoised cells. The result depends on neither a seed nor the order of the rows."""
+def find_states(
+    walk: Walk, values: Floats, *, cells_per_state: int = 25, groups: Ints | None = None
+) -> States:
+    """Cluster the denoised cells. The result depends on neither a seed nor the order of the rows.
+
+    Each of the `groups` of cells gets at least one state in which it prevails.
+    """
     denoised = walk.average(values, _DENOISING)
     sampled = np.argsort(row_hashes(values))[:_SAMPLE]
     sample = denoised[sampled]
-    centres = kmeans(sample, _spread_seeds(sample, min(_MAX_STATES, max(2, len(sample) // _CELLS_PER_STATE))))
+    n_states = min(_MAX_STATES, max(2, len(sample) // cells_per_state))
+    centres = kmeans(sample, spread_seeds(sample[:_SEED_SAMPLE], n_states, np.random.default_rng(0)))
     sizes = np.bincount(nearest_centre(centres, sample), minlength=len(centres))
-    centres = centres[sizes >= min(_FEWEST_CELLS, sizes.max())]
-    state = np.unique(nearest_centre(centres, denoised), return_inverse=True)[1].astype(np.int32)
+    centres = centres[sizes >= min(max(2, _SMALLEST * cells_per_state), sizes.max())]
+    state = nearest_centre(centres, denoised)
+    if groups is not None:
+        prevails = np.isin(groups, commonest(state, groups)[state])
+        state = np.where(prevails, state, len(centres) + groups)
+    state = np.unique(state, return_inverse=True)[1].astype(np.int32)
 
     centres = group_means(state, values)
     noise = np.median(np.linalg.norm(values[sampled] - centres[state[sampled]], axis=1))
     # With few features states are much narrower than the cloud, so a small share of all cells is the floor.
     pairs = centres[state[sampled]] - centres[state[np.roll(sampled, 1)]]
     floor = np.quantile(np.linalg.norm(pairs, axis=1), _NEARBY_SHARE)
-    return States(state, np.bincount(state), centres, _edges_between(graph, state), float(max(noise, floor)))
+    return States(state, np.bincount(state), centres, float(max(noise, floor)))
 
 
-def _edges_between(graph: Graph, state: Ints) -> Floats:
-    n_states = int(state.max()) + 1
-    counts = np.zeros(n_states**2)
-    for start in range(0, graph.n_points, _COUNTED_AT_ONCE):
-        rows = slice(start, start + _COUNTED_AT_ONCE)
-        pairs = np.repeat(state[rows] * n_states, graph.degrees[rows])
-        pairs += state[graph.targets[graph.starts[start] :][: len(pairs)]]
-        counts += np.bincount(pairs, minlength=len(counts))
-    return counts.reshape(n_states, n_states)
+def commonest(state: Ints, groups: Ints) -> Ints:
+    """Find the group that has the most cells in each state."""
+    shape = int(state.max()) + 1, int(groups.max()) + 1
+    counts = np.bincount(np.ravel_multi_index((state, groups), shape), minlength=shape[0] * shape[1])
+    return counts.reshape(shape).argmax(axis=1)
 
 
-def _spread_seeds(points: Floats, n_seeds: int) -> Floats:
-    """Seed k-means as k-means++ does, which gives a rare lineage more than its share of the states."""
-    rng = np.random.default_rng(0)
-    seeds, squared = [0], np.full(len(points), np.inf)
-    while len(seeds) < n_seeds:
+def spread_seeds(
+    points: Floats, n_seeds: int, rng: np.random.Generator, weights: Floats | None = None
+) -> Floats:
+    """Seed k-means as k-means++ does, which gives a rare lineage more than its share of the clusters."""
+    weights = np.ones(len(points)) if weights is None else weights
+    seeds: list[int] = []
+    squared, odds = np.full(len(points), np.inf), np.cumsum(weights)
+    while len(seeds) < n_seeds and odds[-1] > 0:
+        seeds.append(int(np.searchsorted(odds, rng.random() * odds[-1])))
         offsets = points - points[seeds[-1]]
         squared = np.minimum(squared, np.einsum("ij,ij->i", offsets, offsets))
-        if not squared.any():
-            break
-        seeds.append(rng.choice(len(points), p=squared / squared.sum()))
+        odds = np.cumsum(squared * weights)
     return points[seeds]

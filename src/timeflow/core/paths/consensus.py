@@ -17,6 +17,7 @@ from timeflow.core.graph.costs import EdgeCost
 from timeflow.core.graph.graph import Graph, edge_lengths
 from timeflow.core.graph.walk import Walk
 from timeflow.core.paths.ordering import Ordering, step_lengths
+from timeflow.core.paths.refinement import times_on_curves
 from timeflow.core.paths.roots import without_strays
 from timeflow.core.paths.scaling import unit_scale
 from timeflow.core.paths.tree import Tree, shortest_paths
@@ -25,7 +26,6 @@ from timeflow.core.threads import in_threads
 from timeflow.progress import progress_bar
 
 _LEAST_STEP = 0.03  # Of the mean length: without it, paths meander through tight clumps for free.
-_NOISE_PER_SPACING = 0.4
 _FLOW_IN_LEVEL = 0.25  # Against 1 for knn_density. With more, the seed can decide where a gap is crossed.
 _OUTLIER_SPACING = 4  # Times the spacing that 95% of cells stay within.
 
@@ -66,6 +66,8 @@ class Recipe:
     """How much denoising favours sparse neighbours, which keeps rare states from sinking into dense ones."""
     smoothing: int = 2
     """Steps of averaging of the times over neighbours."""
+    curves: bool = True
+    """Whether the times are then refined on a curve for each lineage."""
 
 
 RECIPE = Recipe()
@@ -79,11 +81,11 @@ def consensus_ordering(
     roots: Ints,
     recipe: Recipe = RECIPE,
 ) -> Ordering:
-    """Average the path lengths of the trees. Their disagreement and the local noise give the uncertainty."""
+    """Average the path lengths of the trees. Then place the cells on their lineages' curves."""
     density = knn_density = np.zeros(len(points), np.float32)
     if log_density is not None:
         density, knn_density = _standardised(log_density), _standardised(-np.log(spacing))
-    sources = without_strays(roots, graph)
+    sources = without_strays(roots, graph, points)
     # A cell far from all others must not drag its neighbours along.
     inlier_weight = (
         np.clip(_OUTLIER_SPACING * np.quantile(spacing, 0.95) / spacing.astype(float), 1e-3, 1) ** 2
@@ -110,17 +112,14 @@ def consensus_ordering(
 
     # Denoising shortens paths, so the trees are brought to one scale before they vote.
     sizes = np.array([max(length.mean(), 1e-30) for length in lengths])
-    votes = np.column_stack(lengths)
+    length = np.zeros(len(points))
+    for size, own in zip(sizes, lengths, strict=True):
+        length += own * (sizes.mean() / size)
     del lengths
-    votes *= (sizes.mean() / sizes).astype(np.float32)
-    votes = walk.smooth(votes, recipe.smoothing)
-    length = votes.mean(axis=1, dtype=np.float64)
-    # All trees share a cell's measurement noise, which costs more time where the pace is slow.
-    local_spacing, local_density = walk.average(np.column_stack([spacing, density]), 4).T
-    slowdown = np.mean([route.slowdown for route in recipe.routes])
-    noise = _NOISE_PER_SPACING * local_spacing * np.exp(slowdown * local_density)
-    votes -= length[:, None]
-    sd = np.sqrt(np.einsum("ij,ij->i", votes, votes) / votes.shape[1] + noise**2, dtype=np.float64)
+    length = walk.smooth(length / len(sizes), recipe.smoothing).astype(float)
+    sd = np.full(len(length), np.nan)
+    if recipe.curves:
+        length, sd = times_on_curves(graph, points, length, sources)
     length[roots] = sd[roots] = 0
     time, unit = unit_scale(length)
     return Ordering(length, time, np.minimum(sd / unit, 0.5), grown[0][0], costs)

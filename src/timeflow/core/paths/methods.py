@@ -17,7 +17,7 @@ class Method:
     """How to link so many points, which roots start paths, and how to order the connected graph."""
 
     n_neighbors: Callable[[int], int]
-    sources: Callable[[Ints, Graph], Ints]
+    sources: Callable[[Ints, Graph, Floats], Ints]
     order: Callable[[Graph, CellGraph, Floats | None, Ints], Ordering]
 
 
@@ -30,7 +30,7 @@ METHODS = {
     ),
     "paper": Method(
         n_neighbors=lambda _: 5,
-        sources=lambda roots, _: roots,
+        sources=lambda roots, *_: roots,
         order=lambda graph, cells, *rest: paper_ordering(graph, cells.points, *rest),
     ),
 }

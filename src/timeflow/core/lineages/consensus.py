@@ -1,0 +1,110 @@
+"""Find the lineages that most trees of a forest have, and how many have each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from timeflow.core.arrays import Floats, Ints
+from timeflow.core.lineages.forest import PrunedTree
+from timeflow.core.lineages.pruning import PROMINENT
+
+MAJORITY = 0.5
+_MOSTLY = 0.75
+ON_ROUTE = 0.45  # A cell is on each lineage that has this share of the votes for its likeliest.
+
+
+@dataclass(frozen=True)
+class Consensus:
+    """Each lineage's population in each tree, as trees × lineages `tips`, and its `support`."""
+
+    tips: Ints
+    support: Floats
+    ends: Floats
+    """States × lineages: where each ends. Columns sum to 1."""
+    votes: Floats
+    """States × lineages: how far each lies on each route, with 1 for its likeliest."""
+    unnamed: Floats
+    """The same for what lies on the way to none of the named ends."""
+
+
+def recurring_lineages(trees: Sequence[PrunedTree], size: Ints, n_lineages: int | None = None) -> Consensus:
+    """Gather the trees' lineages, the commonest first: those that a majority has, or `n_lineages`."""
+    tree_of = np.concatenate([[index] * len(tree.tips) for index, tree in enumerate(trees)])
+    tip, prominence = np.array([item for tree in trees for item in tree.tips.items()]).T
+    on_route = np.hstack([tree.membership(list(tree.tips)) for tree in trees])
+    all_ends = np.hstack([_ends(tree, list(tree.tips), size) for tree in trees])
+    found = _alike(all_ends.T @ on_route, tree_of, n_lineages)
+
+    ends = np.column_stack([all_ends[:, same].mean(axis=1) for same in found])
+    # In the trees that lack a lineage, its route leads to the population that holds its end.
+    tips = np.array([tree.skeleton.populations.of_state[ends.argmax(axis=0)] for tree in trees])
+    present = np.zeros(tips.shape, bool)
+    for lineage, same in enumerate(found):
+        tips[tree_of[same], lineage] = tip[same]
+        present[tree_of[same], lineage] = prominence[same] > PROMINENT
+
+    while True:
+        votes, unnamed = _votes(trees, tips, named=False)
+        # A lineage that ends on another's route has no cells of its own: it is that one, cut short.
+        overlap = ends.T @ (votes >= ON_ROUTE) - np.eye(len(ends.T))
+        short = np.flatnonzero(overlap.max(axis=1) > _MOSTLY)
+        if n_lineages or not len(short):
+            return Consensus(tips, present.mean(axis=0), ends, votes, unnamed)
+        present[:, overlap[short[-1]].argmax()] |= present[:, short[-1]]
+        tips, present, ends = (np.delete(table, short[-1], axis=1) for table in (tips, present, ends))
+
+
+def named_lineages(
+    trees: Sequence[PrunedTree], unguided: Sequence[PrunedTree], size: Ints, n_named: int
+) -> Consensus:
+    """Take each tree's first tips. One is supported where an `unguided` tree gives it a lineage alone."""
+    tips = np.array([list(tree.tips)[:n_named] for tree in trees])
+    ends = np.mean([_ends(tree, list(row), size) for tree, row in zip(trees, tips, strict=True)], axis=0)
+    alone = []
+    for tree in unguided:
+        overlap = ends.T @ tree.membership(list(tree.tips))
+        likeliest = overlap >= _MOSTLY * overlap.max(axis=1, keepdims=True)
+        alone.append((likeliest.sum(axis=1) == 1) & (likeliest & (likeliest.sum(axis=0) == 1)).any(axis=1))
+    return Consensus(tips, np.mean(alone, axis=0), ends, *_votes(trees, tips, named=True))
+
+
+def _alike(overlap: Floats, tree_of: Ints, n_lineages: int | None) -> list[Ints]:
+    """Group the lineages of all trees. Two are the same if each one's end `overlap`s the other's route."""
+    n_trees = tree_of[-1] + 1
+    likeness = np.minimum(overlap, overlap.T)
+    np.fill_diagonal(likeness, 1)
+    likeness *= likeness > MAJORITY
+    found: list[Ints] = []
+    while likeness.any() and len(found) != n_lineages:
+        by_tree = np.maximum.reduceat(likeness, np.searchsorted(tree_of, np.arange(n_trees)), axis=1)
+        typical = by_tree.sum(axis=1).argmax()
+        same = np.array(
+            [(likeness[typical] * (tree_of == i)).argmax() for i in np.flatnonzero(by_tree[typical])]
+        )
+        used = likeness[typical] > 0
+        likeness[used] = likeness[:, used] = 0
+        if found and not n_lineages and len(same) < MAJORITY * n_trees:
+            break
+        if all(overlap[np.ix_(same, other)].mean() <= MAJORITY for other in found):
+            found.append(same)
+    return found
+
+
+def _ends(tree: PrunedTree, tips: list[int], size: Ints) -> Floats:
+    """Spread each tip over the states of its route that lie within the noise of it."""
+    squared = tree.squared[:, tips] / tree.skeleton.populations.noise**2
+    weights = np.sqrt(size)[:, None] * np.exp(squared.min(axis=0) - squared) * (tree.membership(tips) + 1e-9)
+    return weights / weights.sum(axis=0)
+
+
+def _votes(trees: Sequence[PrunedTree], tips: Ints, *, named: bool) -> tuple[Floats, Floats]:
+    votes = np.zeros((len(trees[0].squared), tips.shape[1] + 1))
+    for tree, row in zip(trees, tips, strict=True):
+        # What lies past a named end still belongs to it.
+        others = [tip for tip in tree.tips if named and not tree.skeleton.routes[tip, row].any()]
+        membership = tree.membership([*row, *others], or_none=named)
+        votes[:, :-1] += membership[:, : len(row)]
+        votes[:, -1] += membership[:, len(row) :].max(axis=1, initial=0)
+    votes /= votes.max(axis=1, keepdims=True)
+    return votes[:, :-1], votes[:, -1]

@@ -1,0 +1,58 @@
+"""Turn path lengths into positions on a smooth curve for each lineage, with their uncertainty."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from timeflow.core.arrays import Floats, Ints
+from timeflow.core.curves import Curve
+from timeflow.core.graph.graph import Graph
+from timeflow.core.lineages.consensus import recurring_lineages
+from timeflow.core.lineages.forest import Forest, PrunedTree
+from timeflow.core.paths.scaling import unit_scale
+
+_TREES = 16
+_SMOOTHING = 4
+_FEWEST_VOTES = 0.2  # A lineage with less of the votes for a cell's likeliest does not place it.
+_PRIOR_SD = 0.08  # How far the paths may be off, as a share of a lineage's span.
+_REUSE = 1.35  # The prior comes from the cell's own markers too, which makes the posterior too narrow.
+_DETOUR = 1.25  # The unseen path across a gap is longer than the straight line.
+
+
+def times_on_curves(graph: Graph, points: Floats, length: Floats, roots: Ints) -> tuple[Floats, Floats]:
+    """Give each point's place along its lineages and its standard deviation, in the units of `length`."""
+    forest = Forest(graph, points, unit_scale(length)[0], roots)
+    trees = forest.grow(_TREES)
+    length = _across_gaps(forest, trees, length)
+    prior, unit = unit_scale(length)
+
+    votes = recurring_lineages(trees, forest.states.size).votes
+    total, first, second = np.zeros((3, len(points)))
+    for lineage in (votes * (votes >= _FEWEST_VOTES)).T:
+        cells = np.flatnonzero(lineage[forest.states.of_cell])
+        if not len(cells):
+            continue
+        values, weights = points[cells], lineage[forest.states.of_cell[cells]]
+        curve = Curve.fit(values, prior[cells], weights)
+        time, variance = curve.place(values, prior[cells], _PRIOR_SD * curve.span)
+        total[cells] += weights
+        first[cells] += weights * time
+        second[cells] += weights * (variance + time**2)
+    time = first / total
+    sd = _REUSE * np.sqrt(np.maximum(second / total - time**2, 0))
+    # Far cells, which the unit scale squeezed, get their distance back.
+    length = length + (time - prior) * unit
+    return length - length.min() + 1e-6 * unit, sd * unit
+
+
+def _across_gaps(forest: Forest, trees: Sequence[PrunedTree], length: Floats) -> Floats:
+    """Past a gap, measure between the populations' centres: the path there hangs on a few stray cells."""
+    beyond = np.mean([t.skeleton.beyond_gap[t.skeleton.populations.of_state] for t in trees], axis=0)
+    depths = [t.positions() if forest.is_series else t.skeleton.depths(t.squared) for t in trees]
+    depth = np.mean(depths, axis=0)
+    # The two measures are brought to one scale where the paths can be trusted.
+    trust = np.sqrt(forest.states.size) * ((1 - beyond) ** 2 + 1e-3)
+    depth *= _DETOUR * trust @ forest.states.means(length) / max(trust @ depth, 1e-30)
+    by_state = np.column_stack([beyond, beyond * depth])
+    beyond, replaced = forest.walk.average(by_state[forest.states.of_cell], _SMOOTHING).T
+    return (1 - beyond).clip(0) * length + replaced.clip(0)
