@@ -11,11 +11,12 @@ from timeflow.core.lineages.consensus import recurring_lineages
 from timeflow.core.lineages.forest import Forest, PrunedTree
 from timeflow.core.paths.scaling import unit_scale
 
-_TREES = 16
+_TREES = 24
 _SMOOTHING = 4
 _FEWEST_VOTES = 0.2  # A lineage with less of the votes for a cell's likeliest does not place it.
-_PRIOR_SD = 0.08  # How far the paths may be off, as a share of a lineage's span.
-_REUSE = 1.35  # The prior comes from the cell's own markers too, which makes the posterior too narrow.
+_PRIOR_SD = 0.06  # How far the paths may be off, as a share of a lineage's span.
+_REUSE = 1.4  # The prior comes from the cell's own markers too, which makes the posterior too narrow.
+_SURE = 0.1, 0.7  # The trees' verdicts on a gap are taken as certain outside this range.
 _DETOUR = 1.25  # The unseen path across a gap is longer than the straight line.
 
 
@@ -48,6 +49,7 @@ def times_on_curves(graph: Graph, points: Floats, length: Floats, roots: Ints) -
 def _across_gaps(forest: Forest, trees: Sequence[PrunedTree], length: Floats) -> Floats:
     """Past a gap, measure between the populations' centres: the path there hangs on a few stray cells."""
     beyond = np.mean([t.skeleton.beyond_gap[t.skeleton.populations.of_state] for t in trees], axis=0)
+    beyond = np.interp(beyond, _SURE, [0, 1])
     depths = [t.positions() if forest.is_series else t.skeleton.depths(t.squared) for t in trees]
     depth = np.mean(depths, axis=0)
     # The two measures are brought to one scale where the paths can be trusted.
