@@ -70,6 +70,7 @@ class Keys:
 
     lineage = _Slot()  # obs
     weakly_attached = _Slot()  # obs
+    fate_entropy = _Slot()  # obs
     fate_probabilities = _Slot()  # obsm
     branch_masks = _Slot()  # obsm
     lineages = _Slot()  # uns
@@ -90,7 +91,7 @@ class Keys:
     @property
     def along_pseudotime(self) -> list[tuple[str, str]]:
         """The slots of cells that mean nothing beside another pseudotime."""
-        columns = [self.lineage, self.weakly_attached, self.novelty, self.novel]
+        columns = [self.lineage, self.weakly_attached, self.fate_entropy, self.novelty, self.novel]
         return [
             *(("obs", key) for key in columns),
             ("obsm", self.fate_probabilities),

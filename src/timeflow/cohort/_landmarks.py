@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy.special import entr
 
 from timeflow import keys
 from timeflow.access.checksums import Inputs
@@ -86,6 +87,7 @@ class Landmarks:
         tables = {slots.fate_probabilities: fates, slots.branch_masks: masks >= 0.5}
         obsm = {key: pd.DataFrame(table, names, self.lineages) for key, table in tables.items()}
         own = {key: obs.pop(key) for key in (slots.lineage, slots.weakly_attached) if key in obs}
+        own[slots.fate_entropy] = entr(fates).sum(axis=1)
         tree = self._tree_record(own[slots.lineage]) if self.tree else {}
         inputs = Inputs(obs=[slots.pseudotime])
         return obs, [Result("lineages", slots.lineages, inputs, {"obs": own, "obsm": obsm}, tree)]

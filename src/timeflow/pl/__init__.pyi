@@ -5,6 +5,7 @@ from ._compare import compare as compare
 from ._convergence import convergence as convergence
 from ._density import density as density
 from ._distribution import distribution as distribution
+from ._fates import fates as fates
 from ._heatmap import heatmap as heatmap
 from ._lineages import lineages as lineages
 from ._methods import methods as methods

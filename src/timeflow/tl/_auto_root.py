@@ -36,7 +36,7 @@ _CANDIDATES = 5
 def automatic_root(adata: AnnData, cells: CellGraph, layer: str | None) -> tuple[Ints, dict[str, Any]]:
     """Give the root's position, and the evidence and candidates to store."""
     graph, _ = bridge(Graph.undirected(cells.distances), cells.points, np.array([0]))
-    states = find_states(graph, Walk(graph), cells.points)
+    states = find_states(Walk(graph), cells.points)
     rows = cells.distinct.cells
     matrix = expression(adata, layer)[rows] if adata.n_vars and (layer or adata.X is not None) else None
 
