@@ -1,124 +1,245 @@
-"""Measure the errors and the power of tf.tl.compare: python benchmarks/cohort_tests.py [simulated] [mice]."""
+"""Measure the errors and the power of tf.tl.compare. Name any of: nulls, power, mice.
 
-import sys
+Each sample is projected once, and a run draws its samples from those. `nulls` takes about a quarter of an
+hour. With --cache FOLDER the projections are kept for the next call.
+"""
+
+import argparse
+import pickle
+from dataclasses import replace
+from functools import cache, wraps
+from pathlib import Path
 
 import anndata
 import numpy as np
 import pandas as pd
-from tasks import data_folder
+from tasks import data_folder, ordering_tasks
 
 import timeflow as tf
-from timeflow.access.summaries import summaries_to_adata, summarise_cells
-from timeflow.core.cohort.summary import Summary
+from timeflow.access.summaries import read_samples, summaries_to_adata, summarise_cells
+from timeflow.core.cohort.measures import compare_measures
+from timeflow.core.cohort.regression import Design
+from timeflow.core.cohort.summary import N_BINS, Summary
 
-N_PATIENTS, N_CELLS = 240, 5_000
-BLOCKED = "Neutrophil intermediate"
-DESIGNS = {
-    "6 against 6": (6, 6),
-    "3 against 3": (3, 3),
-    "3 against 12": (3, 12),
-    "1 against 6": (1, 6),
-    "6 pairs": (6, 6),
-}
-
-
-def patient(number, reference, rng, blocked=False):
-    """Project a simulated patient. A block doubles one stage's share of the cells."""
-    pool = tf.datasets.simulated_marrow(4 * N_CELLS, patient=number, rng=rng)
-    inside = (pool.obs["stage"] == BLOCKED).to_numpy()
-    n_inside = rng.binomial(N_CELLS, inside.mean() * (1 + blocked))
-    rows = [*np.flatnonzero(inside)[:n_inside], *np.flatnonzero(~inside)[: N_CELLS - n_inside]]
-    adata = pool[rows].copy()
-    tf.tl.project(adata, reference)
-    return adata
+TIME, BLOCKED = "timeflow_pseudotime", "Neutrophil intermediate"
+SIZES, N_PATIENTS = (400, 1_000, 2_500, 6_000, 16_000), 120
+DESIGNS = ((6, 6), (3, 9), (3, 3), (1, 12))
+BATCH_SHIFT = (
+    0.04  # The standard deviation of a batch's shift of each marker: four times that of a patient's.
+)
 
 
-def summaries(patients):
-    """Reduce each patient to a row, as a projection of files does, so that each run is quick."""
-    parts = [summarise_cells(a, np.zeros(a.n_obs, int), "timeflow_pseudotime")[0] for a in patients]
-    names = [f"P{i}" for i in range(len(parts))]
-    return summaries_to_adata(Summary.stack(parts), pd.DataFrame({"sample": names}, index=names), "")
+def kept(compute):
+    @cache
+    @wraps(compute)
+    def cached(*arguments):
+        path = options.cache and options.cache / f"{compute.__name__}{list(arguments)}.pickle"
+        if path and path.exists():
+            return pickle.loads(path.read_bytes())
+        result = compute(*arguments)
+        if path:
+            path.write_bytes(pickle.dumps(result))
+        return result
+
+    return cached
 
 
-def run(samples, cases, controls, seed, paired=False):
-    chosen = samples[[*cases, *controls]].copy()
-    chosen.obs["group"] = ["case"] * len(cases) + ["control"] * len(controls)
-    chosen.obs["pair"] = [*range(len(cases)), *range(len(controls))]
-    tf.tl.compare(chosen, "sample", "group", control="control", pair_key="pair" if paired else None, rng=seed)
-    return chosen.uns["timeflow_compare"]
+def summary_of(cells, reference):
+    tf.tl.project(cells, reference)
+    return summarise_cells(cells, read_samples(cells, None), TIME).summary
 
 
-def simulated(n_runs=100):
-    rng = np.random.default_rng(0)
-    healthy = anndata.concat(
-        [tf.datasets.simulated_marrow(5_000, patient=1_000 + i, rng=i) for i in range(4)], index_unique=":"
+@kept
+def ordered(source):
+    """Give the cells of a reference, and for real marrow the others, to deal samples from."""
+    if source == "marrow":
+        ((_, marrow),) = ordering_tasks(["marrow"])
+        first = (np.arange(marrow.n_obs) % 4 == 0) | (marrow.obs_names == marrow.uns["root"])
+        cells, root, rest = marrow[first].copy(), marrow.uns["root"], marrow[~first].copy()
+    else:
+        donors = {f"H{i}": tf.datasets.simulated_marrow(3_000, patient=1_000 + i, rng=i) for i in range(8)}
+        cells, root, rest = anndata.concat(donors, label="sample", index_unique=":"), {"stage": "HSC"}, None
+    tf.tl.pseudotime(cells, root)
+    tf.tl.lineages(cells)
+    return cells, rest
+
+
+@cache
+def reference(source):
+    return tf.Reference.from_adata(ordered(source)[0])
+
+
+@kept
+def pool(source, n_cells):
+    """Project samples that differ in nothing but chance, or as simulated patients do."""
+    rng, marrow = np.random.default_rng(n_cells), ordered(source)[1]
+
+    def sample(number):
+        if marrow is None:
+            return tf.datasets.simulated_marrow(n_cells, patient=1 + number, rng=rng)
+        values = marrow.X[rng.integers(marrow.n_obs, size=n_cells)]
+        return anndata.AnnData(np.array(values), var=marrow.var[[]])
+
+    return Summary.stack([summary_of(sample(number), reference(source)) for number in range(N_PATIENTS)])
+
+
+def varied(summary, spread, shifts, rng):
+    """Add `spread` times a simulated patient's own staining and mix of stages, and the `shifts`."""
+    shifts = shifts + 0.01 * spread[:, None] * rng.normal(size=(len(spread), len(summary.markers)))
+    waves = np.cos(np.pi * np.outer(np.arange(1, 5), (np.arange(N_BINS) + 0.5) / N_BINS))
+    factor = np.exp(0.1 * spread[:, None] * rng.normal(size=(len(spread), 4)) @ waves)[:, None]
+    factor /= np.average(factor, axis=2, weights=summary.counts[:, :1], keepdims=True)
+    return replace(
+        summary,
+        counts=summary.counts * factor,
+        squared_weights=summary.squared_weights * factor**2,
+        totals=(summary.totals + summary.counts[..., None] * shifts[:, None, None]) * factor[..., None],
+        scatter=summary.scatter * factor[..., None],
     )
-    tf.tl.pseudotime(healthy, {"stage": "HSC"})
-    tf.tl.lineages(healthy)
-    reference = tf.Reference.from_adata(healthy)
-    n_blocked = N_PATIENTS // 4
-    samples = summaries(
-        patient(i + 1, reference, rng, i >= N_PATIENTS) for i in range(N_PATIENTS + n_blocked)
-    )
-
-    print(f"Without a difference, {n_runs} runs: tests with p ≤ 0.05, and runs with any finding")
-    for name, (n_cases, n_controls) in DESIGNS.items():
-        rejected, found = [], []
-        for seed in range(n_runs):
-            drawn = rng.permutation(N_PATIENTS)
-            result = run(samples, drawn[:n_cases], drawn[-n_controls:], seed, "pairs" in name)
-            rejected.append((result["tests"]["p_value"] <= 0.05).mean())
-            found.append(len(result["findings"]) > 0)
-        print(f"  {name}: {np.mean(rejected):.1%}, {np.mean(found):.1%}", flush=True)
-
-    stage = healthy.obs[healthy.obs["stage"] == BLOCKED]
-    start, end = stage["timeflow_pseudotime"].quantile([0.025, 0.975])
-    lineages = ["all cells", stage["timeflow_lineage"].mode()[0]]
-    print(f"A block at {start:.2f} to {end:.2f}, {n_runs} runs: the clearest accumulation lies within it")
-    for name in ("6 against 6", "3 against 3", "1 against 6"):
-        (n_cases, n_controls), located = DESIGNS[name], []
-        for seed in range(n_runs):
-            cases = N_PATIENTS + rng.permutation(n_blocked)[:n_cases]
-            findings = run(samples, cases, rng.permutation(N_PATIENTS)[:n_controls], seed)["findings"]
-            best = findings.query("measure == 'abundance' and direction == 'up'").head(1)
-            located.append((best["time"].between(start, end) & best["lineage"].isin(lineages)).any())
-        print(f"  {name}: {np.mean(located):.1%}", flush=True)
 
 
-def mice(n_runs=200):
-    """Compare infected with mock-infected mice, and then mice that differ in nothing but chance."""
+def null_run(source, n_cases, n_controls, cells, trouble, rng):
+    is_case = np.arange(n_cases + n_controls) < n_cases
+    sizes = {
+        "equal": np.full(len(is_case), 6_000),
+        "mixed": rng.choice(SIZES, len(is_case)),
+        "few in cases": np.where(is_case, SIZES[0], SIZES[-1]),
+        "many in cases": np.where(is_case, SIZES[-1], SIZES[0]),
+    }[cells]
+    patients = rng.permutation(N_PATIENTS)
+    summary = Summary.stack([pool(source, int(n)).of_samples(patients[[i]]) for i, n in enumerate(sizes)])
+    batches, shifts = [], 0
+    if trouble:
+        # Simulated patients have a spread of 1 already, and dealt cells have none.
+        spread = np.where(is_case & (trouble == "twice the spread"), 2, 1)
+        if trouble == "batch":
+            batches = [np.r_[np.arange(n_cases) < n_cases * 2 / 3, np.arange(n_controls) < n_controls / 3]]
+            shifts = np.outer(batches[0], rng.normal(0, BATCH_SHIFT, len(summary.markers)))
+        summary = varied(summary, np.sqrt(spread**2 - (source == "simulated")), shifts, rng)
+    results = compare_measures(summary, Design.of(is_case, batches, []), 0.05, 1, rng)
+    return any((result.difference.p_adjusted <= 0.05).any() for result in results.values())
+
+
+def nulls():
+    """Count the runs with any finding where the groups do not differ. The cases are the smaller group."""
+    settings = [(*design, "mixed", "") for design in DESIGNS]
+    settings += [
+        (*design, "mixed", trouble) for trouble in ("twice the spread", "batch") for design in DESIGNS[:3]
+    ]
+    settings += [(*design, cells, "") for cells in ("few in cases", "many in cases") for design in DESIGNS]
+    settings += [(*design, "equal", "twice the spread") for design in DESIGNS[:3]]
+    rates = []
+    for number, setting in enumerate(settings):
+        rng = np.random.default_rng(number)
+        rates.append(
+            [
+                np.mean([null_run(s, *setting, rng) for _ in range(options.runs)])
+                for s in ("marrow", "simulated")
+            ]
+        )
+        print(
+            "{} against {}, {}, {}: marrow {:.1%}, simulated {:.1%}".format(*setting, *rates[-1]), flush=True
+        )
+    print(f"Overall {np.mean(rates):.1%}, and at most {np.max(rates):.1%}, of {options.runs} runs each")
+
+
+@kept
+def patients(blocked, shifted):
+    """Project patients of 5,000 cells. A block doubles one stage's share of the cells."""
+    rng, parts = np.random.default_rng([blocked, shifted]), []
+    shift = np.random.default_rng(0).normal(0, BATCH_SHIFT, 20).astype(np.float32)
+    for number in range(N_PATIENTS // 2):
+        cells = tf.datasets.simulated_marrow(
+            15_000, patient=1 + number + 200 * blocked + 400 * shifted, rng=rng
+        )
+        inside = (cells.obs["stage"] == BLOCKED).to_numpy()
+        n_inside = rng.binomial(5_000, inside.mean() * (1 + blocked))
+        cells = cells[
+            [*np.flatnonzero(inside)[:n_inside], *np.flatnonzero(~inside)[: 5_000 - n_inside]]
+        ].copy()
+        cells.X += shifted * shift
+        parts.append(summary_of(cells, reference("simulated")))
+    return Summary.stack(parts)
+
+
+def as_rows(summary, identity="", **obs):
+    names = [f"P{i}" for i in range(len(summary.cells))]
+    table = pd.DataFrame({"sample": names, "novel_share": 0.0, "foreign_share": 0.0, **obs}, index=names)
+    return summaries_to_adata(summary, table, identity, aligned=True)
+
+
+def power():
+    """Count the runs in which the clearest accumulation lies in the block, and score healthy patients."""
+    stage = ordered("simulated")[0].obs.query("stage == @BLOCKED")
+    start, end = stage[TIME].quantile([0.025, 0.975])
+    lineages, rng = ["all cells", stage["timeflow_lineage"].mode()[0]], np.random.default_rng(0)
+    for n_cases, n_controls, batches in [
+        (6, 6, 1),
+        (6, 6, 2),
+        (4, 4, 1),
+        (4, 4, 2),
+        (3, 3, 1),
+        (3, 9, 1),
+        (1, 12, 1),
+    ]:
+        blocked, located = np.arange(n_cases + n_controls) < n_cases, []
+        batch = np.arange(len(blocked)) % batches
+        for seed in range(options.runs):
+            drawn = zip(blocked.tolist(), batch.tolist(), rng.permutation(N_PATIENTS // 2), strict=False)
+            summary = Summary.stack([patients(*kind).of_samples([row]) for *kind, row in drawn])
+            samples = as_rows(summary, blocked=blocked, batch=batch)
+            tf.tl.compare(
+                samples, "sample", "blocked", control="False", covariates="batch", markers=[], rng=seed
+            )
+            best = tf.get.compare(samples).query("measure == 'abundance' and direction == 'up'").head(1)
+            # Without markers the test has more of alpha, so ask for what it would have had with them.
+            found = best["time"].between(start, end) & best["lineage"].isin(lineages)
+            located.append((found & (best["p_adjusted"] <= 0.05 * 5 / 8)).any())
+        print(f"{n_cases} against {n_controls}, {batches} batch(es): {np.mean(located):.1%}", flush=True)
+    for n_cells in SIZES[::2]:
+        samples = as_rows(pool("simulated", n_cells), reference("simulated").identity)
+        tf.tl.compare(samples, reference=reference("simulated"))
+        flagged = (tf.get.compare(samples, "contrasts")["p_adjusted"] <= 0.05).mean()
+        print(
+            f"Healthy patients of {n_cells:,} cells against the reference's 8 donors: {flagged:.1%} flagged"
+        )
+
+
+def mice():
+    """Project all mice on the mock-infected ones, and compare what is found with what was measured."""
     adata = tf.read(data_folder() / "cohort")
     adata.obs["group"] = np.where(adata.obs["sample"].str.contains("Mock"), "mock", "infected")
-    tf.pp.scale(adata)
-    tf.tl.pseudotime(adata, {"CD117": "high"})
-    tf.tl.lineages(adata)
-    tf.tl.compare(adata, "sample", "group", control="mock")
-    tests = adata.uns["timeflow_compare"]["tests"]
-    print("CD80, infected against mock")
-    print(
-        tests[tests["marker"].str.endswith("CD80")].drop(columns=["contrast", "measure"]).round(3).to_string()
-    )
-
-    # Each mouse keeps its deviation from its own group: in its share of the cells of each bin of time,
-    # and in its markers' means there.
-    summary, _ = summarise_cells(adata, adata.obs["sample"].cat.codes.to_numpy(), "timeflow_pseudotime")
-    names = adata.obs["sample"].cat.categories
-    counts, totals, cells = summary.counts, summary.totals, summary.counts[..., None]
-    usual_count, usual_mean = counts.mean(axis=0), totals.sum(axis=0) / cells.sum(axis=0).clip(1e-9)
-    for group in (names.str.contains("Mock"), ~names.str.contains("Mock")):
-        own_mean = totals[group].sum(axis=0) / cells[group].sum(axis=0).clip(1e-9)
-        factor = usual_count / counts[group].mean(axis=0).clip(1e-9)
-        totals[group] = (totals[group] + cells[group] * (usual_mean - own_mean)) * factor[..., None]
-        counts[group] *= factor
-    summary.cells[:] = counts[:, 0].sum(axis=1)
-    samples = summaries_to_adata(summary, pd.DataFrame({"sample": names}, index=names), "")
-    rng = np.random.default_rng(0)
-    found = [
-        len(run(samples, *np.split(rng.permutation(12), 2), seed)["findings"]) > 0 for seed in range(n_runs)
-    ]
-    print(f"Without the effect and permuted, {np.mean(found):.1%} of {n_runs} runs find anything")
+    mock = tf.pp.scale(adata[adata.obs["group"] == "mock"], copy=True)
+    tf.tl.pseudotime(mock, {"CD117": "high"})
+    tf.tl.lineages(mock)
+    monocytes = mock.obs["timeflow_lineage"][mock[:, "PE.CD115"].X.ravel() > 0.6].mode()[0]
+    late = mock.obs.loc[mock.obs["timeflow_lineage"] == monocytes, TIME].quantile(0.8)
+    healthy = tf.Reference.from_adata(mock)
+    for name, settings in {
+        "By default": {},
+        "All cells, unaligned": {"align": False, "max_novelty": np.inf},
+    }.items():
+        cells = tf.tl.project(adata, healthy, copy=True, **settings)
+        tf.tl.compare(cells, "sample", "group", control="mock")
+        curves = tf.get.compare(cells, "curves").query("lineage == @monocytes")
+        effect = curves.loc[(curves["measure"] == "abundance") & (curves["time"] >= late), "effect"].mean()
+        print(f"{name}: late monocytes, log₂ {effect:.2f}")
+        own = cells[cells.obs["timeflow_lineage"] == monocytes]
+        means = own.to_df("timeflow_markers").groupby(own.obs["group"], observed=True).mean()
+        cells_at = 2 ** curves.query("measure == 'abundance'").set_index("time")["case"]
+        for marker in ("PECy7.CD80", "BV711.SCA.1"):
+            curve = curves[curves["marker"] == marker].set_index("time")
+            found = np.average(curve["effect"], weights=cells_at.reindex(curve.index, fill_value=0))
+            measured = means.loc["infected", marker] - means.loc["mock", marker]
+            print(f"  {marker}: {found:.3f}, measured {measured:.3f}, p {curve['p_adjusted'].min():.3f}")
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["simulated", "mice"]:
-        {"simulated": simulated, "mice": mice}[part]()
+    parts = {part.__name__: part for part in (nulls, power, mice)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--runs", type=int, default=400)
+    parser.add_argument("--cache", type=Path)
+    options = parser.parse_args()
+    for part in options.parts:
+        parts[part]()
