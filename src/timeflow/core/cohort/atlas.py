@@ -38,6 +38,20 @@ class Atlas:
     def _index(self) -> Index:
         return Index(self.points)
 
+    @cached_property
+    def floor(self) -> Floats:
+        """Each marker's least value."""
+        return self.points.min(axis=0)
+
+    @cached_property
+    def ceiling(self) -> Floats:
+        """Each marker's greatest value."""
+        return self.points.max(axis=0)
+
+    def reach(self, neighbors: Ints) -> Floats:
+        """Give the distance from each cell's `neighbors` at which its novelty is 1."""
+        return np.maximum(self.unit * np.sqrt(average(neighbors, self.spacing)), np.float32(1e-15))
+
     def locate(self, cells: Floats) -> tuple[Ints, Floats]:
         """Give each cell's nearest points, nearest first, and its novelty."""
         found = other_neighbors(self._index, cells)
