@@ -1,4 +1,4 @@
-"""Measure references. Name any of: halves, transfer, novelty, speed, throughput, memory."""
+"""Measure references. Name any of: halves, transfer, novelty, speed, throughput, memory, cohort."""
 
 import subprocess
 import sys
@@ -98,7 +98,8 @@ def novelty():
         new, known = placed[absent[~first]], placed[~absent[~first]]
         print(
             f"{population}: AUROC {auc(known['timeflow_novelty'], new['timeflow_novelty']):.3f}; flagged "
-            f"{new['timeflow_novel'].mean():.0%} of them and {known['timeflow_novel'].mean():.1%} of the rest"
+            f"{new['timeflow_novel'].mean():.0%} and {known['timeflow_novel'].mean():.1%} of the rest; "
+            f"kept off {new['timeflow_foreign'].mean():.0%} and {known['timeflow_foreign'].mean():.2%}"
         )
 
 
@@ -130,6 +131,28 @@ def throughput():
         patient = tf.datasets.simulated_marrow(n_cells, patient=1, rng=1)
         seconds = min(timed(tf.tl.project, patient, reference)[0] for _ in range(2))
         print(f"{n_cells:,} simulated cells: {seconds:.2f} s, {n_cells / seconds:,.0f} a second")
+
+
+def cohort(n_files=200):
+    """Time the projection of files of 10,000 cells, and their comparison."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from fcs_files import write_fcs
+
+    reference = simulated_reference()
+    with tempfile.TemporaryDirectory() as name:
+        files = [Path(name, f"P{i}.fcs") for i in range(n_files)]
+        for i, file in enumerate(files):
+            patient = tf.datasets.simulated_marrow(10_000, patient=i + 1, rng=i)
+            write_fcs(file, patient.X, {f"D{j}-A": marker for j, marker in enumerate(patient.var_names)})
+        projecting, _ = timed(tf.tl.project_files, files, reference, Path(name, "out"), scale="transformed")
+        reading, samples = timed(tf.io.read_summaries, Path(name, "out"))
+    number = np.arange(n_files)
+    samples.obs = samples.obs.assign(group=number % 2, batch=number // 20, age=20.0 + number % 57)
+    comparing, _ = timed(tf.tl.compare, samples, "sample", "group", control="0", covariates=["batch", "age"])
+    print(f"{n_files}: projecting {projecting:.1f} s, reading {reading:.2f} s, comparing {comparing:.2f} s")
+    samples.obs["healthy"] = number < 12
+    scoring, _ = timed(tf.tl.compare, samples, "sample", "healthy", control="True", each_sample=True)
+    print(f"Scoring {n_files - 12} of them one by one against 12: {scoring:.1f} s")
 
 
 def simulated_reference():
@@ -174,6 +197,6 @@ def memory():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (halves, transfer, novelty, speed, throughput, memory)}
+    parts = {part.__name__: part for part in (halves, transfer, novelty, speed, throughput, memory, cohort)}
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()

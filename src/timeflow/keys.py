@@ -28,6 +28,7 @@ GATING = "timeflow_gating"  # uns
 KEPT = "timeflow_kept"  # uns
 QC = "timeflow_qc"  # obs: why each event is junk, if it is; uns: some events to draw
 CELL_SIZE = "cell_size"  # obs
+WARNINGS = "timeflow_warnings"  # uns: those of the command that wrote a result
 SUMMARY = "timeflow_summary"  # obsm and uns, where each row stands for a sample
 
 REFERENCE = "reference"  # The name of a reference's samples as the controls of a comparison.
@@ -61,6 +62,7 @@ class Keys:
     pseudotime = _Slot()  # obs
     pseudotime_sd = _Slot()  # obs
     path_length = _Slot()  # obs
+    ordering = _Slot()  # obs: which ordering or reference a cell's time is from
     bridged = _Slot()  # obs
     origin = _Slot()  # obs
     distances = _Slot()  # obsp
@@ -79,6 +81,7 @@ class Keys:
     trends = _Slot()  # varm and uns
     novelty = _Slot()  # obs
     novel = _Slot()  # obs
+    foreign = _Slot()  # obs
     markers = _Slot()  # layers
     projection = _Slot()  # uns
     compare = _Slot()  # uns
@@ -91,7 +94,7 @@ class Keys:
     @property
     def along_pseudotime(self) -> list[tuple[str, str]]:
         """The slots of cells that mean nothing beside another pseudotime."""
-        columns = [self.lineage, self.weakly_attached, self.fate_entropy, self.novelty, self.novel]
+        columns = [self.lineage, self.weakly_attached, self.fate_entropy, self.novelty, self.novel, self.foreign]
         return [
             *(("obs", key) for key in columns),
             ("obsm", self.fate_probabilities),

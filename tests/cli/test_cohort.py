@@ -1,7 +1,9 @@
+import html
+
 import numpy as np
 import pandas as pd
 import pytest
-from cohorts import TIME, healthy, patient, write_raw
+from cohorts import TIME, healthy, patient, reference, write_raw
 
 import timeflow as tf
 from timeflow.cli import main
@@ -70,7 +72,7 @@ def test_the_references_folder_will_do(study, tmp_path, capsys):
 
 def test_the_fcs_files_get_the_time(study):
     times = tf.read(study / "projected/cells/P4.h5ad").obs[TIME]
-    assert 0 < times.isna().mean() < 0.05
+    assert times.isna().mean() < 0.05
     channel = tf.read(study / "projected/fcs/P4.fcs", markers=[TIME]).X[:, 0]
     np.testing.assert_allclose(channel, times.fillna(1.2), atol=1e-6)
 
@@ -83,9 +85,65 @@ def test_conditions_are_compared_from_the_summaries(study, tmp_path):
         findings[["contrast", "measure", "direction"]].itertuples(index=False)
     )
     page = (tmp_path / "report.html").read_text("utf-8")
-    assert page.count("data:image/png") == 3
+    assert page.count("data:image/png") == 4
     assert ILL not in page
     assert run("compare", study / "projected", *design, "--out", tmp_path) == 1
+
+
+def test_the_page_opens_with_a_summary_and_repeats_every_warning(study, tmp_path, timeflow):
+    (tmp_path / "files").mkdir()
+    for i in range(8):
+        cells = patient(i + 1, 500, blocked=i >= 4)
+        cells.X[:, 8] += 0.15 * (i >= 4)
+        cells.X[: 100 * (i == 7), [0, 3, 5]] = 0.8
+        table = (
+            cells.to_df()
+            .drop(columns=["CD45"] * (i == 1))
+            .rename(columns={"CD33": "PE-CD33"} if i == 2 else {})
+        )
+        table.assign(notes=np.nan).to_csv(tmp_path / "files" / f"P{i}.csv", index=False)
+    sheet = {"file": [f"P{i}" for i in range(8)], "group": ["well"] * 4 + ["ill"] * 4, "batch": [1, 2] * 4}
+    pd.DataFrame(sheet).to_csv(tmp_path / "sheet.csv", index=False)
+    reference().save(tmp_path / "healthy.tfref")
+    assert (
+        run("project", tmp_path / "files", "--reference", tmp_path / "healthy.tfref", "--out", tmp_path / "p")
+        == 0
+    )
+    design = ["--sample-sheet", tmp_path / "sheet.csv", "--condition-key", "group", "--control", "well"]
+    assert run("compare", tmp_path / "p", *design, "--covariates", "batch", "--out", tmp_path / "c") == 0
+
+    page = html.unescape((tmp_path / "c" / "report.html").read_text("utf-8"))
+    opening, warnings, *_ = page.split("<h2>")[1:]
+    assert opening.startswith("What differs")
+    assert "Expression is higher for CD13" in opening
+    assert "a shift and biology cannot be told apart" in opening
+    for caveat in ("P7 (100 cells", "P1 (CD45)", "P2: Taking 'PE-CD33'", "Likewise in 7 samples", "(CD13)"):
+        assert caveat in warnings
+    assert "batch (labels)" in page
+    assert str(tmp_path) not in page
+    assert pd.read_csv(tmp_path / "c" / "effects.csv")["marker"].tolist().count("CD13") == 1
+    status, _, message = timeflow(
+        "compare", tmp_path / "p", *design, "--covariates", "group", "--out", tmp_path / "d"
+    )
+    assert (status, "covariate 'group' coincides" in message) == (1, True)
+
+
+def test_the_folder_of_a_run_is_compared(study, tmp_path, timeflow):
+    files = sorted((study / "fcs").glob("P*"))
+    (tmp_path / "run" / "fcs").mkdir(parents=True)
+    (tmp_path / "run" / "fcs" / "earlier.fcs").touch()
+    assert run("run", *files, "--root", "CD34 high, CD38 low", "--out", tmp_path / "run") == 0
+    design = ["--sample-sheet", study / "sheet.csv", "--condition-key", "group", "--control", "well"]
+    assert run("compare", tmp_path / "run", *design, "--markers", "CD16", "--out", tmp_path / "out") == 0
+    assert pd.read_csv(tmp_path / "out" / "contrasts.csv")[["cases", "controls"]].to_numpy().tolist() == [
+        [3, 3]
+    ]
+    assert "are not from this run" in (tmp_path / "out" / "report.html").read_text("utf-8")
+    assert (
+        "replace the input"
+        in timeflow("compare", tmp_path / "run", *design, "--out", tmp_path / "run", "--overwrite")[2]
+    )
+    assert "no reference" in timeflow("compare", tmp_path / "run", "--out", tmp_path / "other")[2]
 
 
 def test_the_reference_can_be_the_control(study, tmp_path):

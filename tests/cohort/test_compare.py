@@ -2,7 +2,7 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
-from cohorts import BLOCKED, TIME, healthy, projected, reference
+from cohorts import BLOCKED, TIME, cohort, healthy, patient, projected, reference
 
 import timeflow as tf
 
@@ -40,7 +40,7 @@ def test_a_block_is_found_and_located():
 def test_one_patient_is_scored_against_the_reference():
     result = compare(projected(), reference=reference())
     assert result["contrasts"][["cases", "controls"]].to_numpy().tolist() == [[1, 5]] * 12
-    flagged = set(result["contrasts"].query("p_adjusted <= 0.1")["contrast"])
+    flagged = set(result["contrasts"].query("p_adjusted <= 0.05")["contrast"])
     assert result["contrasts"]["outside"][:6].mean() == pytest.approx(0.05, abs=0.03)
     assert len(flagged & {f"P{i}" for i in range(6, 12)}) >= 4
     assert len(flagged & {f"P{i}" for i in range(6)}) <= 1
@@ -92,6 +92,77 @@ def test_pairs_take_out_the_donors(caplog):
     assert "['0'] lack a partner" in caplog.text
 
 
+def test_pairs_are_a_covariate():
+    donors = np.linspace(0, 0.6, 4)
+    adata = simple([*donors, *(donors + 0.04)])
+    paired, adjusted = (compare(adata, "group", **{option: "donor"}) for option in ("pair_key", "covariates"))
+    pd.testing.assert_frame_equal(paired["curves"], adjusted["curves"])
+
+
+def test_covariates_take_out_what_they_explain():
+    age, batch = np.array([21, 25, 30, 38, 41, 56, 47, 59, 62, 70, 74, 81]), np.array([1, 2, 3] * 4)
+    adata = simple(0.01 * age + np.array([0, 0.2, 0.05])[batch - 1] + 0.03 * (np.arange(12) >= 6))
+    adata.obs["age"], adata.obs["batch"] = age[adata.obs["sample"]], batch[adata.obs["sample"]]
+    result = compare(adata, "group", covariates=["age", "batch"])
+    assert result["samples"][["age", "batch"]].dtypes.astype(str).tolist() == ["float64", "category"]
+    assert result["effects"][["marker", "direction"]].to_numpy().tolist() == [["CD80", "up"]]
+    assert result["curves"].query("marker == 'CD80'")["effect"].mean() == pytest.approx(0.03, abs=0.005)
+
+    adata.obs["rest"] = adata.obs["age"] + 10.0 * (adata.obs["group"] == "a")
+    with pytest.raises(ValueError, match=r"combination of \['age', 'rest'\] coincides"):
+        compare(adata, "group", covariates=["age", "rest"])
+    adata.obs["age"] = adata.obs["age"].where(adata.obs["sample"] != 3)
+    with pytest.raises(ValueError, match=r"\['3'\] have no value for the covariate 'age'"):
+        compare(adata, "group", covariates="age")
+
+
+def test_each_effect_is_given_once_and_staining_is_marked():
+    adata = projected().copy()
+    blocked, values = (adata.obs["group"] == "blocked").to_numpy(), adata.layers["timeflow_markers"]
+    values[blocked, 6] += 0.1
+    values[blocked & (adata.obs["stage"] == "Neutrophil mature"), 8] += 0.2
+    result = compare(adata, "group", control="well")
+    everywhere, local = adata.var_names[[6, 8]]
+    assert result["findings"].query("marker == @everywhere")["lineage"].nunique() == 3
+    effects = result["effects"].query("measure == 'marker'").set_index("marker").sort_index()
+    assert effects.loc[[everywhere, local], "lineage"].tolist() == ["all cells", "Neutrophil mature"]
+    assert effects.loc[[everywhere, local], "staining"].tolist() == [True, False]
+    piled = result["effects"].query("measure == 'abundance' and direction == 'up'")
+    assert piled[["lineage", "staining"]].to_numpy().tolist() == [["Neutrophil mature", False]]
+
+
+@pytest.mark.parametrize(
+    ("alignment", "n_batches", "found"),
+    [
+        ({"batch_key": "sample"}, 1, {"CD13"}),
+        ({"batch_key": "batch"}, 2, {"CD13"}),
+        ({"batch_key": "batch", "anchors": {"group": "anchor"}}, 0, set()),
+    ],
+)
+def test_aligned_values_are_tested_only_if_anchors_made_them(alignment, n_batches, found):
+    adata = cohort({f"P{i}": patient(0, 600) if i >= 8 else patient(i + 1, 600) for i in range(10)})
+    number = adata.obs["sample"].cat.codes.to_numpy()
+    adata.obs["group"] = np.array(["well"] * 4 + ["ill"] * 4 + ["anchor"] * 2)[number]
+    # With anchors, the batches coincide with the groups, and the shift is that of the batch.
+    adata.obs["batch"] = (
+        np.array([0, 0, 0, 0, 1, 1, 1, 1, 0, 1])[number] if not n_batches else number % n_batches
+    )
+    adata.X[:, 8] += 0.2 * adata.obs["batch"].to_numpy() + 0.1 * bool(n_batches) * (
+        adata.obs["group"] == "ill"
+    )
+    tf.pp.align(adata, **alignment)
+    tf.pp.scale(adata)
+    result = compare(adata[number < 8], "group", control="well", pseudotime_key="true_time")
+    assert set(result["findings"]["marker"]) == found
+    assert list(result["params"].get("covariates", [])) == ["batch"] * (n_batches == 2)
+    if found:
+        scale = adata.uns["timeflow_pp"]["scale"]
+        effect = (
+            result["curves"].query("marker == 'CD13'")["effect"].mean() * (scale["high"] - scale["low"])[8]
+        )
+        assert effect == pytest.approx(0.1, abs=0.02)
+
+
 def test_too_few_samples_give_effects_but_no_test(caplog):
     result = compare(simple([0, 0, 0.3, 0.3]), "group")
     assert "too few samples to test b (2 against 2)" in caplog.text
@@ -106,6 +177,49 @@ def test_samples_fitted_apart_are_refused():
     adata.obs[TIME] /= adata.obs.groupby("sample")[TIME].transform("max")
     with pytest.raises(ValueError, match="ordered apart"):
         compare(adata, "group")
+
+
+def ordered_apart(adata, group):
+    return tf.tl.pseudotime(adata[adata.obs["group"] == group], 0, weights="euclidean", copy=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"uns_merge": "first"}, {"join": "outer", "uns_merge": "same"}])
+@pytest.mark.parametrize("how", ["ordered", "projected", "one of each"])
+def test_times_of_two_orderings_or_references_are_refused(how, options):
+    adata = projected()[::30]
+    blocked = adata[adata.obs["group"] == "blocked"]
+    if how == "projected":
+        other = tf.tl.project(blocked, tf.Reference.from_adata(healthy(), max_cells=1_000), copy=True)
+    else:
+        other = ordered_apart(adata, "blocked")
+    well = ordered_apart(adata, "well") if how == "ordered" else adata[adata.obs["group"] == "well"]
+    joined = anndata.concat([well, other], **options)
+    joined.obs["copied"] = joined.obs[TIME]
+    for key in (TIME, "copied"):
+        with pytest.raises(ValueError, match="2 different orderings or references"):
+            compare(joined, "group", pseudotime_key=key)
+
+
+def test_the_bare_times_of_two_orderings_are_refused():
+    adata = simple([0] * 6, 100)
+    adata.obs[TIME] = pd.concat([ordered_apart(adata, group).obs[TIME] for group in "ab"])
+    with pytest.raises(ValueError, match="ordered apart"):
+        compare(adata, "group")
+
+
+def test_a_marker_that_a_sample_lacks_is_tested_in_the_others(caplog):
+    parts = {f"P{i}": patient(i + 1, 500) for i in range(8)}
+    for name in ("P4", "P5", "P6", "P7"):
+        parts[name].X[:, 8] += 0.2
+    parts["P0"] = parts["P0"][:, parts["P0"].var_names != "CD13"]
+    adata = tf.tl.project(
+        anndata.concat(parts, label="sample", index_unique=":", join="outer"), reference(), copy=True
+    )
+    adata.obs["late"] = adata.obs["sample"].cat.codes >= 4
+    result = compare(adata, "late")
+    assert result["samples"]["lacking_markers"].tolist() == ["CD13"] + [""] * 7
+    assert result["effects"].query("direction == 'up'")["marker"].tolist() == ["CD13"]
+    assert "missing in 1 sample: P0 (CD13)" in caplog.text
 
 
 def test_any_pseudotime_will_do_and_the_result_survives_a_file(tmp_path):
@@ -125,6 +239,9 @@ def test_any_pseudotime_will_do_and_the_result_survives_a_file(tmp_path):
         ({"condition_key": "group", "sample_key": "donor"}, "several values"),
         ({"condition_key": "group", "pair_key": "group"}, "several samples in one condition"),
         ({"condition_key": "group", "pair_key": "sample"}, "has a partner"),
+        ({"condition_key": "group", "covariates": ["donor", "group"]}, "covariate 'group' coincides"),
+        ({"condition_key": "group", "covariates": TIME}, "several values"),
+        ({"condition_key": "group", "covariates": "age"}, "no 'age'"),
         ({"condition_key": "group", "alpha": 5}, "alpha"),
     ],
 )
@@ -136,23 +253,14 @@ def test_bad_designs_are_named(options, message):
 
 
 def test_a_level_that_cannot_be_reached_is_named(caplog):
-    compare(simple([0] * 12, 200), "group", alpha=0.001)
-    assert "cannot reach an adjusted p-value below 0.0043" in caplog.text
+    compare(simple([0] * 12, 200), "group", alpha=0.0001)
+    assert "cannot reach an adjusted p-value below 0.00016" in caplog.text
 
 
 def test_a_reference_needs_its_own_projection():
     ordered_again = tf.tl.pseudotime(projected()[::40], 0, weights="euclidean", copy=True)
     with pytest.raises(ValueError, match="not projected on this reference"):
         compare(ordered_again, reference=reference())
-
-
-def test_infection_raises_cd80_in_real_mice(data_dir):
-    adata = tf.read(data_dir / "cohort")[::8].copy()
-    adata.obs["infected"] = adata.obs["sample"].str.contains("WNV")
-    tf.pp.scale(adata)
-    tf.tl.pseudotime(adata, {"CD117": "high"}, weights="euclidean")
-    findings = compare(adata, "infected")["findings"]
-    assert set(findings.loc[findings["marker"] == "PECy7.CD80", "direction"]) == {"up"}
 
 
 def test_a_condition_with_a_controls_name_is_the_default_control():

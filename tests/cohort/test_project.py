@@ -12,7 +12,7 @@ def place(adata, **options):
 
 
 def test_cells_get_the_mean_of_their_nearest_reference_cells():
-    placed, cells = place(patient(1, 200), max_novelty=np.inf), healthy()
+    placed, cells = place(patient(1, 200), max_novelty=np.inf, align=False), healthy()
     distances = np.linalg.norm(placed.layers["timeflow_markers"][:, None] - cells.X, axis=2)
     nearest = distances.argsort(axis=1)[:, :10]
     np.testing.assert_allclose(placed.obs[TIME], cells.obs[TIME].to_numpy()[nearest].mean(axis=1))
@@ -31,8 +31,41 @@ def test_blasts_stand_out_and_get_no_time(caplog):
     assert blasts["timeflow_lineage"].isna().all()
     assert not placed.obsm["timeflow_branch_masks"][:400].any(axis=None)
     assert rest["timeflow_novel"].mean() < 0.04
-    assert "unlike the reference's" in caplog.text
+    sample = tf.get.projection(placed).iloc[0]
+    assert sample["foreign_share"] == placed.obs["timeflow_foreign"].mean() == pytest.approx(0.2, abs=0.002)
+    assert {"CD34 high", "CD16 high", "CD235a high"} <= set(sample["foreign_markers"].split(", "))
+    assert "has no pseudotime, in 1 sample: sample (400 cells, 20.0%: CD" in caplog.text
     assert "shifted" not in caplog.text
+
+
+@pytest.mark.parametrize(("marker", "rise"), [("CD16", 0.5), ("CD16", 1), ("CD13", 0.6), ("CD71", 1)])
+def test_cells_that_are_only_brighter_are_flagged_and_keep_their_place(marker, rise):
+    adata = patient(1)
+    before = place(adata).obs[:400]
+    adata.X[:400, adata.var_names.get_loc(marker)] += rise
+    placed = place(adata)
+    after = placed.obs[:400]
+    assert after["timeflow_novel"].mean() > 0.9
+    assert after[TIME].notna().mean() > 0.95
+    assert (after[TIME] - before[TIME]).abs().median() < 0.02
+    assert (after["timeflow_lineage"] == before["timeflow_lineage"]).mean() > 0.85
+    assert tf.get.projection(placed)["novel_markers"].tolist() == [f"{marker} high"]
+
+
+def test_a_sample_that_lacks_a_few_markers_is_placed_less_surely(caplog):
+    whole, short = place(patient(1)), place(patient(1)[:, 2:].copy())
+    assert short.obs[TIME].corr(whole.obs[TIME]) > 0.9
+    assert short.obs["timeflow_novel"].mean() < 0.04
+    early = whole.obs["true_time"] < 0.3
+    assert (
+        short.obs["timeflow_pseudotime_sd"][early].mean()
+        > 1.3 * whole.obs["timeflow_pseudotime_sd"][early].mean()
+    )
+    assert "missing in 1 sample: sample (CD34, CD38)" in caplog.text
+    holes = patient(1)
+    holes.X[:5, 0] = np.nan
+    with pytest.raises(ValueError, match="5 cells have NaN"):
+        place(holes)
 
 
 def test_raw_files_are_preprocessed_exactly_once(tmp_path):
@@ -59,29 +92,29 @@ def test_markers_are_matched_by_name():
     placed = place(other)
     np.testing.assert_array_equal(placed.obs[TIME], place(adata).obs[TIME])
     assert np.isnan(placed.layers["timeflow_markers"]).any(axis=0).tolist() == [False] * 10 + [True]
-    lacking = adata[:, 2:].copy()
-    with pytest.raises(KeyError, match=r"lack the markers \['CD34', 'CD38'\]"):
+    lacking = adata[:, 4:].copy()
+    with pytest.raises(KeyError, match=r"lack the markers \['CD34', 'CD38', 'CD15', 'CD71'\], and at most 3"):
         tf.tl.project(lacking, reference())
     assert TIME not in lacking.obs
 
 
-def test_a_shifted_sample_is_named_and_aligned_only_on_request(caplog):
+def test_a_shifted_sample_is_named_and_aligned_to_place_it_only(caplog):
     clean, shifted = patient(1), patient(1)
     shifted.X[:, 1] += 0.12
     shifted.X[:, 2] *= 0.75
     both = cohort({"clean": clean, "shifted": shifted, "blocked": patient(2, blocked=True)})
-    plain, aligned = place(both), place(both, align=True)
-    assert plain.uns["timeflow_projection"]["samples"]["shifted_markers"].tolist() == ["", "CD38, CD15", ""]
+    plain, aligned = place(both, align=False), place(both)
+    assert tf.get.projection(aligned)["shifted_markers"].tolist() == ["", "CD38, CD15", ""]
     assert "shifted (CD38, CD15)" in caplog.text
-    np.testing.assert_array_equal(plain.obs[TIME][2_000:4_000], place(shifted).obs[TIME])
+    np.testing.assert_array_equal(aligned.obs[TIME][2_000:4_000], place(shifted).obs[TIME])
+    np.testing.assert_array_equal(aligned.layers["timeflow_markers"], plain.layers["timeflow_markers"])
 
-    def errors(adata):
-        values = adata.layers["timeflow_markers"]
-        return np.abs(values[2_000:4_000] - plain.layers["timeflow_markers"][:2_000]).mean(axis=0)
+    def error(adata):
+        times = adata.obs[TIME].to_numpy()
+        return np.nanmean(np.abs(times[2_000:4_000] - times[:2_000]))
 
-    assert errors(plain)[1:3].min() > 0.08
-    assert (errors(aligned)[1:3] < errors(plain)[1:3] / 3).all()
-    assert errors(aligned).mean() < 0.02
+    assert error(aligned) < error(plain) / 3
+    assert aligned.obs["timeflow_novel"].mean() < 0.03
 
 
 def test_results_survive_a_file_and_can_be_drawn(tmp_path):
@@ -95,7 +128,7 @@ def test_results_survive_a_file_and_can_be_drawn(tmp_path):
 
 
 def test_an_earlier_ordering_is_replaced_whole():
-    placed = place(healthy())
+    placed = place(healthy(), align=False)
     assert placed.obs[TIME].corr(healthy().obs[TIME]) > 0.99
     assert placed.obs["timeflow_novel"].mean() == pytest.approx(0.01, abs=0.001)
     assert "timeflow" not in placed.uns

@@ -65,11 +65,11 @@ def test_a_run_resumes_after_an_interruption(files, local, tmp_path):
 
 def test_bad_files_do_not_stop_the_others(files, tmp_path):
     (tmp_path / "torn.fcs").write_bytes(b"FCS3.1")
-    patient(1, 300).to_df().drop(columns="CD38").to_csv(tmp_path / "short.csv", index=False)
+    patient(1, 300).to_df().iloc[:, 4:].to_csv(tmp_path / "short.csv", index=False)
     paths = [tmp_path / "torn.fcs", tmp_path / "short.csv", files / "P0.csv"]
     table = tf.tl.project_files(paths, reference(), tmp_path / "out")
     assert table["status"].tolist() == ["failed", "failed", "projected"]
-    assert "['CD38']" in table["error"][1]
+    assert "lack the markers ['CD34', 'CD38'" in table["error"][1]
     assert tf.io.read_summaries(tmp_path / "out").obs["sample"].tolist() == ["P0"]
 
 
@@ -77,7 +77,7 @@ def test_other_results_are_not_replaced_unasked(files, local, tmp_path):
     before, other = contents(local), tf.Reference.from_adata(healthy(), max_cells=1_000)
     with pytest.raises(FileExistsError, match="another reference"):
         tf.tl.project_files(files, other, local)
-    assert (tf.tl.project_files(files, reference(), local, align=True)["status"] == "failed").all()
+    assert (tf.tl.project_files(files, reference(), local, align=False)["status"] == "failed").all()
     (tmp_path / "P0.csv").write_bytes((files / "P1.csv").read_bytes())
     assert "another file" in tf.tl.project_files(tmp_path / "P0.csv", reference(), local)["error"][0]
     with pytest.raises(FileExistsError, match="replace the input"):
@@ -88,6 +88,32 @@ def test_other_results_are_not_replaced_unasked(files, local, tmp_path):
     tf.tl.project_files(files / "P1.csv", other, tmp_path / "out", overwrite=True)
     with pytest.raises(ValueError, match="different references"):
         tf.io.read_summaries(tmp_path / "out")
+
+
+def test_cells_outside_the_gate_keep_their_rows_and_count_in_no_summary(files, tmp_path):
+    table = tf.tl.project_files(files / "P0.csv", reference(), tmp_path, keep="CD71 < 0.4")
+    kept = pd.read_csv(files / "P0.csv")["CD71"] < 0.4
+    assert pd.read_csv(tmp_path / "csv" / "P0.csv")[TIME].notna().tolist() == kept.tolist()
+    assert (
+        table["cells"].tolist() == tf.io.read_summaries(tmp_path).obsm["timeflow_summary_cells"][0].tolist()
+    )
+    assert table["cells"].tolist() == [kept.sum()]
+    assert tf.tl.project_files(files / "P0.csv", reference(), tmp_path)["status"].tolist() == ["failed"]
+
+
+def test_files_are_cleaned_as_the_references_were(data_dir, tmp_path):
+    file = data_dir / "ungated" / "Donor1.fcs"
+    known = tf.read(file)[::20].copy()
+    for step in (tf.pp.compensate, tf.pp.clean, tf.pp.transform, tf.pp.scale):
+        step(known)
+    tf.tl.pseudotime(known, 0, weights="euclidean", method="paper")
+    made = tf.Reference.from_adata(known)
+    cleaned, whole = (tf.tl.project_files(file, made, tmp_path / str(c), clean=c) for c in (True, False))
+    cells = anndata.read_h5ad(tmp_path / "True" / "cells" / "Donor1.h5ad").obs
+    junk = cells["timeflow_qc"] != "pass"
+    assert junk.any()
+    assert cells.loc[junk, [TIME, "timeflow_novelty"]].isna().all(axis=None)
+    assert (cleaned["cells"][0], whole["cells"][0]) == ((~junk).sum(), len(cells))
 
 
 def test_a_file_may_hold_several_samples(tmp_path):

@@ -1,5 +1,6 @@
 """What the first release stored opens whole, and projects and plots as it did."""
 
+import shutil
 from pathlib import Path
 
 import anndata
@@ -68,12 +69,34 @@ def test_the_preprocessing_is_replayed():
 def test_the_summaries_hold_what_they_did_and_compare():
     samples, before = tf.io.read_summaries(FILES / "results", sample_sheet=SHEET), stored("compared")
     for name, sums in before.obsm.items():
-        np.testing.assert_array_equal(samples.obsm[name], sums)
+        now = samples.obsm[name]
+        if name.endswith("scatter"):  # It is now kept for each bin of time.
+            now = (
+                now.reshape(6, -1, 100, len(before.uns["timeflow_summary"]["markers"]))
+                .sum(axis=2)
+                .reshape(6, -1)
+            )
+        np.testing.assert_allclose(now, sums)
     for name, column in before.obs.items():
         assert samples.obs[name].astype(str).tolist() == column.astype(str).tolist()
     for adata in (samples, before, stored("projected")):
         tf.tl.compare(adata, reference=FILES / "reference.tfref", markers="CD34")
         assert len(adata.uns["timeflow_compare"]["contrasts"]) == 6
+
+
+def test_a_folder_of_summaries_is_projected_anew_and_never_mixed(tmp_path):
+    shutil.copytree(FILES / "results", out := tmp_path / "results")
+    shutil.copy(FILES / "reference.tfref", out)
+    assert (
+        tf.tl.project_files(FILES / "patients" / "S1.fcs", FILES / "reference.tfref", out)["status"][0]
+        == "projected"
+    )
+    with pytest.raises(ValueError, match="releases"):
+        tf.io.read_summaries(out)
+    tf.tl.project_files(FILES / "patients", FILES / "reference.tfref", out)
+    samples = tf.io.read_summaries(out)
+    tf.tl.compare(samples, reference=FILES / "reference.tfref")
+    assert "no pseudotime" not in set(tf.get.compare(samples).query("direction == 'down'")["lineage"])
 
 
 def test_the_time_course_keeps_its_draws():

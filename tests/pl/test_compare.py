@@ -2,6 +2,7 @@ import anndata
 import numpy as np
 import pytest
 from cohorts import projected, reference
+from matplotlib.collections import LineCollection
 
 import timeflow as tf
 
@@ -33,6 +34,16 @@ def test_curves_and_findings_are_those_of_the_tables(compared):
     assert (
         abundance.patches[0].get_data().values.sum() == (curve(compared, "")["p_adjusted"] <= 0.05).sum() > 0
     )
+
+
+def test_a_summary_draws_each_effect_with_every_sample(compared):
+    effects = tf.get.compare(compared, "effects").query("measure != 'share'")
+    panel = np.ravel(tf.pl.compare(compared, kind="summary", n_top=12, show=False))[0]
+    assert panel.get_title() == effects["lineage"].iloc[0] == LINEAGE
+    samples = [c.get_paths() for c in panel.collections if isinstance(c, LineCollection)]
+    assert [len(side) for side in samples] == [6, 6]
+    middle = np.mean([np.log2(path.vertices[30, 1]) for path in samples[1]])
+    assert middle == pytest.approx(np.log2(panel.lines[1].get_ydata()[30]), abs=0.05)
 
 
 def test_effects_map_and_shares(compared):

@@ -14,6 +14,8 @@ from timeflow.cytometry.junk_views import View
 from timeflow.cytometry.spillover import Spillover
 
 STEP = "clean"
+HEAVY_LOSS = 0.5
+"""A file that loses this much was badly prepared or badly run, and what is left of it may be biased."""
 
 _EVENTS_INSPECTED, _FEWEST_INSPECTED = 20_000, 1_000
 # Beads are all alike, so a few make a cluster of their own. Gated files keep a thin tail of dying cells.

@@ -21,11 +21,16 @@ _USUAL_CONTROL = re.compile(
 
 @dataclass(frozen=True)
 class Contrast:
-    """Cases against controls, by their positions among the samples. If paired, they match one by one."""
+    """Cases against controls, by their positions among the samples."""
 
     name: str
     cases: Ints
     controls: Ints
+
+    @property
+    def rows(self) -> Ints:
+        """The cases, and then the controls."""
+        return np.concatenate([self.cases, self.controls])
 
 
 def label_samples(adata: AnnData, samples: pd.Categorical, key: str) -> pd.Categorical:
@@ -37,16 +42,22 @@ def label_samples(adata: AnnData, samples: pd.Categorical, key: str) -> pd.Categ
         raise ValueError(
             f"obs[{key!r}] has {alike[:10]}, which differ only in case or spaces. Spell each one way."
         )
-    codes = np.empty(len(samples.categories), labels.codes.dtype)
-    codes[samples.codes] = labels.codes
-    if len(mixed := np.flatnonzero(codes[samples.codes] != labels.codes)):
+    labels = of_samples(labels, samples, key)
+    if labels.isna().any():
+        logger.warning("%s have no %r, and are left out.", list(samples.categories[labels.isna()])[:10], key)
+    return labels
+
+
+def of_samples(values: pd.Categorical, samples: pd.Categorical, key: str) -> pd.Categorical:
+    """Give each sample the value that all its cells have in ``obs[key]``."""
+    codes = np.empty(len(samples.categories), values.codes.dtype)
+    codes[samples.codes] = values.codes
+    if len(mixed := np.flatnonzero(codes[samples.codes] != values.codes)):
         raise ValueError(
             f"The sample {samples[mixed[0]]!r} has several values in obs[{key!r}]. A sample is one specimen: "
             "if a donor gave several, name a column of specimens as sample_key= and the donors as pair_key=."
         )
-    if (codes < 0).any():
-        logger.warning("%s have no %r, and are left out.", list(samples.categories[codes < 0])[:10], key)
-    return pd.Categorical.from_codes(codes, labels.categories)
+    return pd.Categorical.from_codes(codes, values.categories).remove_unused_categories()
 
 
 def control_condition(conditions: pd.Categorical, control: object, key: str) -> str:

@@ -50,8 +50,11 @@ def find_markers(wanted: str | Iterable[str], panel: Iterable[str]) -> Ints:
     return np.array(positions, dtype=np.intp)
 
 
-def match_panel(wanted: list[str], panel: list[str]) -> list[int]:
-    """Find each of the source's markers, though the two panels may add different dyes to its name."""
+def match_panel(wanted: list[str], panel: list[str], *, partial: bool = False) -> list[int]:
+    """Find each of the source's markers, though the two panels may add different dyes to its name.
+
+    If the match may be `partial`, a marker that is not there gets −1.
+    """
     same: dict[str, list[int]] = {}
     for column, own in enumerate(panel):
         same.setdefault(spelling_key(own), []).append(column)
@@ -71,9 +74,9 @@ def match_panel(wanted: list[str], panel: list[str]) -> list[int]:
                 logger.warning("Taking %r for the source's %r.", panel[found[0]], name)
         if len(found) > 1 or set(found) & set(columns):
             raise ValueError(f"{name!r} has no clear match among {[panel[i] for i in found]}. Rename them.")
-        columns += found
+        columns += found or [-1]
         missing += [] if found else [name]
-    if missing:
+    if missing and not partial:
         raise KeyError(f"The new cells lack the markers {missing}. {suggest(missing[0], panel)}")
     return columns
 

@@ -1,25 +1,46 @@
 """Summarise the samples of an AnnData, and keep summaries in an AnnData with a row for each sample."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.batches import read_alignment
 from timeflow.access.checksums import Inputs
 from timeflow.access.columns import read_pseudotime, read_stages
-from timeflow.access.inputs import MAX_FEATURES, Source, read_features
+from timeflow.access.inputs import MAX_FEATURES, Source, dense, expression, read_features
 from timeflow.access.lineages import LineageChoice, lineage_tables, projected_weights, read_lineages
 from timeflow.access.markers import find_markers, suggest
+from timeflow.access.measured import as_measured
+from timeflow.access.orderings import one_ordering, shared_span
 from timeflow.access.records import require_fresh
 from timeflow.access.signals import read_projection
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.cohort.summary import ALL_CELLS, N_BINS, SUMS, Summary, summarise
+from timeflow.formats.migrations import upgraded
+from timeflow.formats.schemas import CHECKS, SUMMARY_TABLE
 
 MAX_SAMPLES = 10_000
-_MOST_SUMS = 200_000_000
+_MOST_SUMS = 100_000_000
+_SHARES = ["novel_share", "foreign_share"]
+_TEXTS = [name for name in CHECKS if name.endswith("_markers")]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A `summary` of each sample, the `inputs` that it came from, and how the cells got their times."""
+
+    summary: Summary
+    inputs: Inputs
+    ordering: str | None  # the identity of the ordering or reference
+    checks: pd.DataFrame  # what a projection noticed about each sample; without columns if there was none
+    aligned: bool  # whether the staining was matched before the cells got their times
+    anchored: bool = False  # whether anchor samples corrected the values in the summary
+    batch_key: str | None = None  # the batches that were aligned without anchors, and are still in the values
 
 
 def read_samples(adata: AnnData, key: str | None, only_name: str = "sample") -> pd.Categorical:
@@ -41,17 +62,20 @@ def read_samples(adata: AnnData, key: str | None, only_name: str = "sample") -> 
 
 def summarise_cells(
     adata: AnnData,
-    samples: Ints,
+    samples: pd.Categorical,
     pseudotime_key: str,
     markers: str | Iterable[str] | None = None,
     lineages: LineageChoice = None,
     fate_key: str | None = None,
     layer: str | None = None,
-) -> tuple[Summary, str | None, Inputs]:
-    """Summarise each sample. Also give the identity of the reference, if any, and what was read."""
-    slots = keys.Keys.of_pseudotime(pseudotime_key)
-    projection = read_projection(adata, pseudotime_key, layer)
-    if projection and fate_key is None:
+) -> Samples:
+    """Summarise each sample. Cells that a projection's cleaning or gates left out do not count."""
+    slots, ordering = keys.Keys.of_pseudotime(pseudotime_key), one_ordering(adata, pseudotime_key)
+    projection, codes = read_projection(adata, pseudotime_key, layer), samples.codes
+    if projection and not (ordering := ordering or projection.get("reference")):
+        raise ValueError("The cells were projected on different references. Project them all on one.")
+    is_projected = bool(projection) or (pseudotime_key == slots.pseudotime and slots.foreign in adata.obs)
+    if is_projected and fate_key is None:
         require_fresh(adata, ("obs", pseudotime_key))
         # A patient may lack a lineage, or have no cell that fits the reference at all.
         time, weights = adata.obs[pseudotime_key].to_numpy(np.float64), projected_weights(adata.obsm, slots)
@@ -60,52 +84,123 @@ def summarise_cells(
         time = read_pseudotime(adata, pseudotime_key)
         branches = read_lineages(adata, pseudotime_key, lineages, fate_key)
         weights = {branch.name: branch.probability * branch.cells for branch in branches if branch.name}
-    span = [0.0, 1.0] if projection else _shared_span(time, samples, pseudotime_key)
+    span = [0.0, 1.0] if is_projected else shared_span(adata, time, codes, pseudotime_key)
+    if is_projected and slots.novelty in adata.obs:
+        codes = np.where(adata.obs[slots.novelty].isna(), -1, codes)
 
+    most = _MOST_SUMS // (len(samples.categories) * (1 + len(weights)) * N_BINS)
+    values, names, inputs = _read_values(adata, markers, layer, projection, is_projected, most)
+    inputs = replace(
+        inputs, obs=[pseudotime_key], obsm=lineage_tables(adata, pseudotime_key, lineages, fate_key)
+    )
+    summary = summarise(time, codes, weights, values, names, span, len(samples.categories))
+    checks = _checks_of_cells(adata, samples, codes, projection, slots) if is_projected else pd.DataFrame()
+    batches = read_alignment(adata)
+    if batches is None:
+        return Samples(summary, inputs, ordering, checks, bool(projection.get("aligned")))
+    anchored = batches.anchored and layer is None
+    return Samples(
+        summary, inputs, ordering, checks, True, anchored, None if batches.anchored else batches.batch_key
+    )
+
+
+def _read_values(
+    adata: AnnData,
+    markers: str | Iterable[str] | None,
+    layer: str | None,
+    projection: Mapping[str, Any],
+    is_projected: bool,
+    most: int,
+) -> tuple[Floats, list[str], Inputs]:
+    """Read the measured values, under the reference's names. Projected samples may lack some."""
     their_names = dict(
-        zip(projection.get("markers", []), projection.get("reference_markers", []), strict=True)
+        zip(projection.get("markers", []), projection.get("reference_markers", []), strict=False)
     )
     if markers is None:
         wide = adata.n_vars > MAX_FEATURES or adata.X is None
         markers = list(their_names) if their_names else [] if wide else adata.var_names
     source = Source.of(layer or projection.get("layer"), None, markers)
-    assert source.markers is not None
-    if (int(samples.max()) + 1) * (1 + len(weights)) * N_BINS * len(source.markers) > _MOST_SUMS:
+    if not source.markers:
+        return np.empty((adata.n_obs, 0)), [], Inputs()
+    if len(source.markers) > min(most, MAX_FEATURES):
         raise ValueError("There are too many samples, lineages and markers. Choose some with markers=.")
-    values, names, inputs = np.empty((adata.n_obs, 0)), [], Inputs()
-    if source.markers:
+    adata = adata if source.layer else as_measured(adata)
+    if is_projected:
+        columns = find_markers(source.markers, adata.var_names)
+        values, names = dense(expression(adata, source.layer)[:, columns]), list(adata.var_names[columns])
+    else:
         features = read_features(adata, source)
-        inputs = Inputs.of(source, features)
-        values, names = features.values, [str(their_names.get(name, name)) for name in features.names]
-    inputs = replace(
-        inputs, obs=[pseudotime_key], obsm=lineage_tables(adata, pseudotime_key, lineages, fate_key)
+        values, names = features.values, features.names
+    return values, [str(their_names.get(name, name)) for name in names], Inputs(source.layer or "", names)
+
+
+def _checks_of_cells(
+    adata: AnnData, samples: pd.Categorical, codes: Ints, projection: Mapping[str, Any], slots: keys.Keys
+) -> pd.DataFrame:
+    """Count the flagged cells. The words come from the projection's table, for the samples that it has."""
+    table = projection.get("samples", pd.DataFrame(columns=list(CHECKS)))
+    table = (
+        table.astype({"sample": str}).set_index("sample")[_TEXTS].astype(object).reindex(samples.categories)
     )
-    return summarise(time, samples, weights, values, names, span), projection.get("reference"), inputs
+    timeless = adata.obs[slots.pseudotime].isna()
+    flags = pd.DataFrame(dict(zip(_SHARES, (adata.obs.get(slots.novel, timeless), timeless), strict=True)))
+    shares = flags.astype(float).groupby(codes).mean().reindex(range(len(table)))
+    return shares.join(table.reset_index(drop=True).map(lambda text: "" if pd.isna(text) else text))
 
 
-def summaries_to_adata(summary: Summary, obs: pd.DataFrame, reference: str) -> AnnData:
+def summaries_to_adata(summary: Summary, obs: pd.DataFrame, reference: str, aligned: bool) -> AnnData:
     """Store each sample's sums in its row, so that samples can be dropped or labelled as cells are."""
     sums = {f"{keys.SUMMARY}_{name}": getattr(summary, name).reshape(len(obs), -1) for name in SUMS}
     layout = {"lineages": summary.lineages, "markers": summary.markers, "reference": reference}
-    return AnnData(obs=obs, obsm=sums, uns={keys.SUMMARY: layout})
+    layout_entry = layout | {"aligned": aligned, "version": SUMMARY_TABLE.version}
+    obs = obs.assign(**{keys.Keys().ordering: pd.Categorical([reference] * len(obs))})
+    return AnnData(obs=obs, obsm=sums, uns={keys.SUMMARY: layout_entry})
 
 
 def stored_summaries(
-    adata: AnnData, samples: Ints, markers: str | Iterable[str] | None, lineages: LineageChoice
-) -> tuple[Summary, str, Inputs]:
+    adata: AnnData, samples: pd.Categorical, markers: str | Iterable[str] | None, lineages: LineageChoice
+) -> Samples:
     """Read what :func:`summaries_to_adata` wrote, and pool the rows of each sample."""
-    layout = adata.uns[keys.SUMMARY]
+    layout, ordering = adata.uns[keys.SUMMARY], one_ordering(adata, keys.PSEUDOTIME)
+    if "reference" not in layout:
+        raise ValueError("The summaries come from different references. Project all files on one.")
     branches, panel = list(map(str, layout["lineages"])), list(map(str, layout["markers"]))
-    n, m = len(branches), len(panel)
-    shapes = {"cells": (), "counts": (n, N_BINS), "totals": (n, N_BINS, m), "scatter": (n, m)}
-    sums = {
-        k: np.asarray(adata.obsm[f"{keys.SUMMARY}_{k}"]).reshape(adata.n_obs, *s) for k, s in shapes.items()
+    rows = {
+        name: np.asarray(adata.obsm[key]) for name in SUMS if (key := f"{keys.SUMMARY}_{name}") in adata.obsm
     }
-    summary = Summary(branches, panel, [0.0, 1.0], **sums).pooled(samples)
-    complete = [name for i, name in enumerate(panel) if np.isfinite(summary.scatter[..., i]).all()]
-    chosen = complete if markers is None else [complete[i] for i in find_markers(markers, complete)]
-    summary = summary.narrowed([ALL_CELLS, *_chosen(lineages, branches[1:])], chosen)
-    return summary, str(layout["reference"]), Inputs(obsm=[f"{keys.SUMMARY}_counts"])
+    stored = {"layout": layout, "sums": rows, "checks": adata.obs}
+    stored = dict(upgraded(stored, SUMMARY_TABLE, int(layout.get("version", 1)), f"uns[{keys.SUMMARY!r}]"))
+    bins, marked = (len(branches), N_BINS), (len(branches), N_BINS, len(panel))
+    shapes = zip(SUMS, [(), bins, bins, marked, marked], strict=True)
+    sums = {name: stored["sums"][name].reshape(adata.n_obs, *shape) for name, shape in shapes}
+    summary = Summary(branches, panel, [0.0, 1.0], **sums).pooled(samples.codes)
+
+    measured = list(np.array(panel, object)[summary.measured.any(axis=0)])
+    chosen = measured if markers is None else [measured[i] for i in find_markers(markers, measured)]
+    return Samples(
+        summary.narrowed([ALL_CELLS, *_chosen(lineages, branches[1:])], chosen),
+        Inputs(obsm=[f"{keys.SUMMARY}_counts"]),
+        ordering or str(layout["reference"]),
+        _pooled_checks(stored["checks"], sums["cells"], samples.codes),
+        bool(stored["layout"]["aligned"]),
+    )
+
+
+def _pooled_checks(rows: pd.DataFrame, cells: Floats, samples: Ints) -> pd.DataFrame:
+    """Join what was noticed in the files of each sample."""
+    rows = rows.reindex(columns=[*_SHARES, *_TEXTS, "warnings"])
+    shares = {
+        name: np.bincount(samples, rows[name] * cells) / np.bincount(samples, cells) for name in _SHARES
+    }
+
+    def joined(name: str, mark: str) -> pd.Series:
+        parts = rows[name].astype(object).groupby(samples)
+        return parts.agg(
+            lambda own: mark.join(dict.fromkeys(filter(None, mark.join(own.dropna()).split(mark))))
+        )
+
+    texts = {name: joined(name, ", ") for name in _TEXTS} | {"warnings": joined("warnings", "\n")}
+    return pd.DataFrame(shares | {name: text.to_numpy() for name, text in texts.items()})
 
 
 def _chosen(lineages: LineageChoice, available: list[str]) -> list[str]:
@@ -116,19 +211,3 @@ def _chosen(lineages: LineageChoice, available: list[str]) -> list[str]:
         if name not in available:
             raise KeyError(f"There is no lineage {name!r}. {suggest(name, available)}")
     return list(dict.fromkeys(names))
-
-
-def _shared_span(time: Floats, samples: Ints, key: str) -> list[float]:
-    """Give the range of the times, after checking that they are on one scale."""
-    timed = np.isfinite(time)
-    first, last = float(time[timed].min()), float(time[timed].max())
-    if first == last:
-        raise ValueError(f"obs[{key!r}] is the same for all cells. Compute the pseudotime again.")
-    # In a joint fit, the one last cell is in one sample.
-    n_samples, ending = int(samples.max()) + 1, np.bincount(samples[time == last])
-    if last == 1 and ending.max() <= 2 and np.count_nonzero(ending) > max(1, n_samples / 2):
-        raise ValueError(
-            f"obs[{key!r}] ends at exactly 1 in sample after sample: they were ordered apart, and each has a "
-            "scale of its own, which hides their differences. Order them together, or use tf.tl.project."
-        )
-    return [first, last]

@@ -1,7 +1,10 @@
-"""Compare projected samples between conditions, or each with the healthy range."""
+"""Compare samples between conditions, or each with the healthy range."""
+
+from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import timeflow as tf
 from timeflow import keys, report
@@ -10,7 +13,11 @@ from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder, add_output
 from timeflow.cli._results import REPORT, RESULT, finished_page
 
+if TYPE_CHECKING:
+    from anndata import AnnData
+
 _TABLES = {
+    "effects": "contrast",
     "contrasts": "contrast",
     "findings": "contrast",
     "tests": "contrast",
@@ -21,7 +28,9 @@ _TABLES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add this command's options."""
-    parser.add_argument("inputs", type=Path, metavar="FOLDER", help="the results of timeflow project")
+    parser.add_argument(
+        "inputs", type=Path, metavar="FOLDER", help="the results of timeflow project or timeflow run"
+    )
     add_output(parser)
     group = parser.add_argument_group("design")
     group.add_argument("--sample-sheet", metavar="CSV", help="a row for each file, with its condition")
@@ -36,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='the control condition, or "reference" for its samples '
         "(default: one with a name such as healthy, or else the first)",
     )
+    _inputs.add_names(group, "--covariates", "columns to allow for, such as batch, sex or age")
     group.add_argument("--pair-key", metavar="KEY", help="the column of donors, in a paired design")
     group.add_argument(
         "--sample-key",
@@ -56,11 +66,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
-    """Read the summaries, compare and write."""
+    """Read the summaries or the cells, compare and write."""
     sheet = [Path(options.sample_sheet)] if options.sample_sheet else []
-    folder = OutputFolder(options, [*(f"{name}.csv" for name in _TABLES), RESULT, REPORT], sheet)
-    with journal.step("Reading the summaries"):
-        samples = tf.io.read_summaries(options.inputs, sample_sheet=options.sample_sheet)
+    of_run = not (options.inputs / "summaries").is_dir() and (options.inputs / RESULT).is_file()
+    inputs = [*sheet, *[options.inputs / RESULT] * of_run]
+    folder = OutputFolder(options, [*(f"{name}.csv" for name in _TABLES), RESULT, REPORT], inputs)
+    with journal.step("Reading the results"):
+        if of_run:
+            samples = _cells_of_run(options, journal)
+        else:
+            samples = tf.io.read_summaries(options.inputs, sample_sheet=options.sample_sheet)
     conditions = samples.obs.get(options.condition_key)
     if options.condition_key and conditions is None and not sheet:
         raise ValueError(f"The samples have no {options.condition_key!r}. Give it in a --sample-sheet.")
@@ -70,7 +85,20 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
         if options.condition_key is None
         else options.control == keys.REFERENCE and not named
     )
-    shared = ("sample_key", "condition_key", "pair_key", "each_sample", "markers", "lineages", "alpha")
+    if healthy and of_run:
+        raise ValueError(
+            "A run has no reference to compare with. Name --condition-key, and a --control among its values."
+        )
+    shared = [
+        "sample_key",
+        "condition_key",
+        "covariates",
+        "pair_key",
+        "each_sample",
+        "markers",
+        "lineages",
+        "alpha",
+    ]
     with journal.step("Comparing"):
         tf.tl.compare(
             samples,
@@ -81,11 +109,30 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
         )
     stored = samples.uns[keys.Keys().compare]
     with journal.step("Drawing the report"):
-        summary = f"{len(stored['samples']):,} samples, and {len(stored['findings']):,} findings."
-        page = report.Page("Comparison", summary, report.comparison_sections(samples))
+        summary = f"{len(stored['samples']):,} samples, with {stored['samples']['cells'].sum():,} cells."
+        opening, *sections = report.comparison_sections(samples)
+        page = finished_page(report.Page("Comparison", summary, sections), options, {}, journal)
+        page.sections.insert(0, opening)
     with folder.draft() as draft:
         for name, index in _TABLES.items():
             tf.io.write_table(stored[name].set_index(index), draft / f"{name}.csv")
         samples.write_h5ad(draft / RESULT)
-        (draft / REPORT).write_text(finished_page(page, options, {}, journal).html(), encoding="utf-8")
+        (draft / REPORT).write_text(page.html(), encoding="utf-8")
     journal.say(f"Done. Open {folder.path / REPORT}")
+
+
+def _cells_of_run(options: argparse.Namespace, journal: Journal) -> AnnData:
+    """Read the cells that ``timeflow run`` ordered together, and repeat its warnings."""
+    # Imported here, so that --help does not wait for them.
+    from anndata import read_h5ad
+
+    from timeflow.access.files import read_files
+    from timeflow.io.summaries import with_sample_sheet
+
+    cells = read_h5ad(options.inputs / RESULT)
+    for warning in [*cells.uns.get(keys.WARNINGS, []), *report.cleaning_doubts(cells)]:
+        journal.warn(str(warning))
+    if options.sample_sheet:
+        files = {file.name: file.path for file in read_files(cells)}
+        cells.obs = with_sample_sheet(cells.obs, options.sample_sheet, files)
+    return cells

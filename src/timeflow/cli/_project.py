@@ -14,6 +14,7 @@ from timeflow import cohort, keys, report
 from timeflow.cli import _inputs
 from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder, add_output
+from timeflow.cli._preprocessing import add_selection
 from timeflow.cli._results import finished_page
 
 if TYPE_CHECKING:
@@ -34,14 +35,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_output(parser)
     parser.add_argument(
         "--align",
-        action="store_true",
-        help="match each sample's staining to the reference; can erase real changes",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="match each sample's staining to the reference to place its cells, but test what was measured",
     )
     parser.add_argument(
-        "--max-novelty", type=float, default=1.0, metavar="X", help="cells above it get no time (default: 1)"
+        "--max-novelty",
+        type=float,
+        default=1.0,
+        metavar="X",
+        help="cells above it are flagged, and foreign ones get no time (default: 1)",
     )
     parser.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler, such as tcp://node1:8786")
     _inputs.add_reading(parser, labelled=False)
+    add_selection(parser)
 
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
@@ -54,10 +61,9 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     folder = OutputFolder(
         argparse.Namespace(out=options.out, overwrite=True), [TABLE, REPORT], files.values()
     )
-    settings = {
-        name: vars(options)[name]
-        for name in ("align", "max_novelty", "panel", "scale", "decimal", "data_set", "overwrite")
-    }
+    shared = ("align", "max_novelty", "gates", "keep", "panel", "scale", "decimal", "data_set", "overwrite")
+    settings = {name: vars(options)[name] for name in shared}
+    settings.update(clean=not options.no_cleaning, template=options.gate_template)
 
     def tell(rows: pd.DataFrame) -> None:
         journal.say(f"  {rows['file'].iloc[0]}: {rows['status'].iloc[0]}")

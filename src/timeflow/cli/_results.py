@@ -53,6 +53,8 @@ class Results:
 
         journal.say("Writing ...")
         with self.folder.draft() as draft:
+            blocks = [block for section in page.sections for block in section.blocks]
+            adata.uns[keys.WARNINGS] = [block["text"] for block in blocks if block["kind"] == "warning"]
             adata.write_h5ad(draft / RESULT)
             tf.io.write_table(cell_table(adata), draft / CELLS)
             rows = adata.obs.groupby(keys.FILE, observed=False).indices if self.fcs_inputs else {}

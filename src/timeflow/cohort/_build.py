@@ -14,10 +14,12 @@ from timeflow import keys, tl
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.inputs import read_cells
 from timeflow.access.lineages import projected_weights
+from timeflow.access.measured import as_measured
 from timeflow.access.records import find_record, follows, read_record, require_fresh, stale
 from timeflow.access.steps import same_record
 from timeflow.access.summaries import read_samples
 from timeflow.cohort._landmarks import Landmarks
+from timeflow.cohort._samples import Placer
 from timeflow.core.arrays import Floats
 from timeflow.core.cohort.atlas import Atlas, choose_points
 from timeflow.core.cohort.summary import ALL_CELLS, summarise
@@ -43,7 +45,8 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
     if not ((time >= 0) & (time <= 1)).all():
         raise ValueError(f"obs[{slots.pseudotime!r}] has left [0, 1]. Run tf.tl.pseudotime again.")
     panel = Panel.of(adata, record)
-    values = panel.prepare(adata, source.layer, source.use_rep).values[:, : len(panel.markers)]
+    measured = adata if source.layer or source.use_rep else as_measured(adata)
+    values = panel.prepare(measured, source.layer, source.use_rep).values[:, : len(panel.markers)]
 
     lineage = adata.obs[slots.lineage].cat.codes.to_numpy(np.intp) + 1 if slots.lineage in adata.obs else 0
     strata = lineage * (_TIME_STRATA + 1) + (time * _TIME_STRATA).astype(np.intp)
@@ -55,10 +58,11 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
     if len(samples.categories) > MOST_SAMPLES:
         logger.warning("The healthy range is that of the %d samples with the most cells.", MOST_SAMPLES)
         samples = samples.set_categories(samples.value_counts().nlargest(MOST_SAMPLES).index)
-    neighbors, novelty = atlas.locate(features.values)
-    placed, lineages = landmarks.inherit(neighbors, novelty > 1, slots, adata.obs_names)
+    found = Placer(atlas, panel.features).place(features.values, panel.features, samples, panel.is_stained, 1)
+    placed, lineages = landmarks.inherit(found.neighbors, found.foreign, slots, adata.obs_names)
     weights = projected_weights(lineages[0].slots["obsm"], slots) if lineages else {}
-    healthy = summarise(placed[slots.pseudotime], samples.codes, weights, values, panel.markers, [0, 1])
+    donors = samples.codes, weights, values, panel.markers, [0.0, 1.0], len(samples.categories)
+    healthy = summarise(placed[slots.pseudotime], *donors)
 
     cells = fingerprint(np.column_stack([values[rows], atlas.points, landmarks.time, landmarks.fates]))
     named = [cells, panel.markers, landmarks.lineages, list(samples.categories), healthy.cells.tolist()]

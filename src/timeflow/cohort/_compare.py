@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +10,21 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.caveats import file_caveats, projection_caveats
 from timeflow.access.columns import own_pseudotime
-from timeflow.access.contrasts import MAX_CONDITIONS, control_condition, group_contrasts, label_samples
+from timeflow.access.contrasts import (
+    MAX_CONDITIONS,
+    Contrast,
+    control_condition,
+    group_contrasts,
+    label_samples,
+)
+from timeflow.access.covariates import Covariates
 from timeflow.access.inputs import require_cells
 from timeflow.access.lineages import LineageChoice
 from timeflow.access.results import Result, store
-from timeflow.access.summaries import read_samples, stored_summaries, summarise_cells
-from timeflow.cohort._compare_tables import compare_summaries
+from timeflow.access.summaries import Samples, read_samples, stored_summaries, summarise_cells
+from timeflow.cohort._compare_tables import Plan, compare_summaries
 from timeflow.cohort._reference import Reference, as_reference
 from timeflow.core.arrays import Seed
 from timeflow.core.cohort.summary import Summary
@@ -28,6 +37,7 @@ def compare(
     condition_key: str | None = None,
     *,
     control: str | None = None,
+    covariates: str | Iterable[str] | None = None,
     pair_key: str | None = None,
     reference: Reference | str | os.PathLike[str] | None = None,
     each_sample: bool = False,
@@ -43,10 +53,10 @@ def compare(
 ) -> AnnData | None:
     """Test where along pseudotime cells accumulate or are missing, and which markers' curves differ.
 
-    The sample is the unit of replication: each gives one curve, however many cells it has. All cells
-    and each lineage are tested. The adjusted p-values allow for all times, markers, lineages and conditions,
-    so the chance of any false finding is `alpha`. A test needs 3 samples on one side, or 3 pairs.
-    With fewer, there is a warning, and effects without p-values.
+    The sample is the unit of replication. Each gives one curve, and counts for less only if it has so few
+    cells that they add noise. All cells and each lineage are tested. The adjusted p-values allow for all
+    times, markers, lineages and conditions, so the chance of any false finding is at most `alpha`. A test
+    needs 3 samples on one side, or 3 pairs. With fewer, there is a warning, and effects without p-values.
 
     Parameters
     ----------
@@ -60,8 +70,14 @@ def compare(
     control
         The control condition. By default one with a name such as ``healthy``, ``mock`` or ``WT``, or else
         the first category.
+    covariates
+        ``obs`` columns to allow for, such as batch, sex or age. Whole numbers are taken as labels if they
+        count up from 0 or 1, or if each one repeats: make the column floats or categories to decide yourself.
+        A covariate that coincides with the condition is refused. After :func:`timeflow.pp.align` without
+        anchors, the measured values are tested, and its batches are added if they cross the conditions.
     pair_key
-        For a paired design, the ``obs`` column of donors who gave a sample in each condition.
+        For a paired design, the ``obs`` column of donors. It is a covariate, for which each donor must have
+        one sample in each condition.
     reference
         The reference on which `adata` was projected. Its samples are then the controls.
     each_sample
@@ -72,7 +88,7 @@ def compare(
     markers
         The markers to test. By default all, or none if there are over 2,000.
     layer
-        The layer with their values. By default ``X``, or the values that :func:`project` placed.
+        The layer with their values. By default ``X``, or the values as :func:`project` preprocessed them.
     alpha
         The adjusted p-value up to which a difference is a finding.
     key_added
@@ -89,8 +105,11 @@ def compare(
     cells without a time) or ``"marker"``. An ``effect`` is case minus control: a log₂ ratio for
     the first two, and in the marker's units for the last. ``lower`` and ``upper`` are its 95% band.
 
+    ``"effects"``
+        Each distinct effect once, by one of its findings, with all the ``lineages`` that show it.
     ``"findings"``
         Each stretch of time that differs, from ``start`` to ``end``, with its clearest ``time``.
+        ``staining`` marks those that a difference in staining between the groups would explain as well.
     ``"tests"``
         Each curve at its clearest time, with ``p_value`` and ``p_adjusted``.
     ``"curves"``
@@ -99,7 +118,7 @@ def compare(
         Each comparison's numbers of samples, its test and its least ``p_adjusted``. ``outside`` is the share
         of all curves' points whose band excludes 0: for one sample, the share outside the healthy range.
     ``"samples"``
-        The samples' labels and sizes.
+        The samples' labels, covariates and sizes, and what their projection noticed.
 
     Examples
     --------
@@ -113,33 +132,27 @@ def compare(
     >>> list(adata.uns["timeflow_compare"]["findings"]["marker"].unique())
     ['CD34']
     """
-    _check_settings(condition_key, control, pair_key, reference is not None, each_sample, alpha)
+    allowed = [covariates] if isinstance(covariates, str) else list(dict.fromkeys(covariates or []))
+    _check_settings(condition_key, control, pair_key, allowed, reference is not None, each_sample, alpha)
     each_sample = each_sample or condition_key is None
     with logged("compare"):
         require_cells(adata)
         pseudotime_key = pseudotime_key or own_pseudotime(adata, key_added)
         samples = read_samples(adata, sample_key)
-        labels = {
-            role: label_samples(adata, samples, key)
-            for role, key in {"condition": condition_key, "pair": pair_key}.items()
-            if key is not None
-        }
-        identity: str | None
+        named = {"condition": condition_key, "pair": pair_key}
+        labels = {role: label_samples(adata, samples, key) for role, key in named.items() if key is not None}
         if keys.SUMMARY in adata.uns:
-            summary, identity, inputs = stored_summaries(adata, samples.codes, markers, lineages)
+            read = stored_summaries(adata, samples, markers, lineages)
         else:
-            summary, identity, inputs = summarise_cells(
-                adata, samples.codes, pseudotime_key, markers, lineages, fate_key, layer
-            )
-        table = pd.DataFrame({"sample": samples.categories, **labels, "cells": summary.cells.astype(int)})
+            read = summarise_cells(adata, samples, pseudotime_key, markers, lineages, fate_key, layer)
 
-        groups = labels.get("condition", pd.Categorical(samples.categories))
+        summary, groups = read.summary, labels.get("condition", pd.Categorical(samples.categories))
         if reference is None:
             control = control_condition(groups, control, str(condition_key))
             controls, groups = np.flatnonzero(groups == control), groups.remove_categories(control)
         else:
-            summary = _with_healthy(summary, list(samples.categories), identity, as_reference(reference))
-            control, controls = keys.REFERENCE, np.arange(len(table), len(summary.cells))
+            summary = _with_healthy(read, list(samples.categories), as_reference(reference))
+            control, controls = keys.REFERENCE, np.arange(len(samples.categories), len(summary.cells))
         if each_sample:
             groups = pd.Categorical(samples.categories).set_categories(samples.categories[groups.codes >= 0])
         elif len(groups.categories) > MAX_CONDITIONS:
@@ -147,28 +160,58 @@ def compare(
                 f"obs[{condition_key!r}] has over {MAX_CONDITIONS} values. Name a column of conditions."
             )
         contrasts = group_contrasts(groups, controls, labels.get("pair"))
+        if read.batch_key and reference is None:
+            allowed = _with_batches(adata, samples, allowed, read.batch_key, contrasts)
+        known = Covariates.read(adata, samples, allowed)
+        adjusted = known if pair_key is None else known.with_labels(pair_key, labels["pair"])
+        designs, n_joint = list(map(adjusted.design, contrasts)), 1 if each_sample else len(contrasts)
+        table = _sample_table(samples, labels, known, read)
+        plan = Plan(contrasts, designs, n_joint, alpha, read.anchored, read.aligned)
+        content = compare_summaries(summary, plan, np.random.default_rng(rng)) | {"samples": table}
 
-        paired, n_joint = pair_key is not None, 1 if each_sample else len(contrasts)
-        tables = compare_summaries(summary, contrasts, paired, n_joint, alpha, np.random.default_rng(rng))
-        params = {"control": control, "alpha": alpha, "paired": paired, "pseudotime_key": pseudotime_key}
-        params |= {
+        params = {"sample_key": sample_key, "condition_key": condition_key, "pair_key": pair_key}
+        inputs = replace(read.inputs, obs=[*read.inputs.obs, *filter(None, params.values()), *allowed])
+        settings = {
+            "control": control,
+            "alpha": alpha,
+            "pseudotime_key": pseudotime_key,
             "span": summary.span,
-            "sample_key": sample_key,
-            "condition_key": condition_key,
-            "pair_key": pair_key,
         }
-        inputs = replace(inputs, obs=[*inputs.obs, *filter(None, (sample_key, condition_key, pair_key))])
-        tables["samples"] = table.rename(index=str)
-        adata = store(
-            adata, Result("compare", keys.Keys(key_added).compare, inputs, {}, tables, params), copy=copy
-        )
+        settings |= {"paired": pair_key is not None, "covariates": allowed or None, "aligned": read.aligned}
+        result = Result("compare", keys.Keys(key_added).compare, inputs, {}, content, params | settings)
+        adata = store(adata, result, copy=copy)
     return adata if copy else None
+
+
+def _with_batches(
+    adata: AnnData, samples: pd.Categorical, covariates: list[str], batch_key: str, contrasts: list[Contrast]
+) -> list[str]:
+    """Add the batches that were aligned to the covariates, if a test can tell them from the conditions."""
+    with suppress(KeyError, ValueError):
+        wider = Covariates.read(adata, samples, names := list(dict.fromkeys([*covariates, batch_key])))
+        if batch_key not in wider.numeric and all(wider.design(contrast).testable for contrast in contrasts):
+            return names
+    return covariates
+
+
+def _sample_table(
+    samples: pd.Categorical, labels: dict[str, pd.Categorical], covariates: Covariates, read: Samples
+) -> pd.DataFrame:
+    """List the samples, and warn again of what their projection noticed."""
+    table = pd.DataFrame({"sample": samples.categories, **labels, "cells": read.summary.cells.astype(int)})
+    own = covariates.table.reset_index(drop=True).rename(columns=keys.storable)
+    table = table.join(read.checks)
+    if not read.checks.empty:
+        for caveat in [*projection_caveats(table, read.aligned), *file_caveats(table)]:
+            logger.warning("%s", caveat)
+    return table.join(own, rsuffix=" (covariate)").rename(index=str)
 
 
 def _check_settings(
     condition_key: str | None,
     control: str | None,
     pair_key: str | None,
+    covariates: list[str],
     has_reference: bool,
     each_sample: bool,
     alpha: float,
@@ -179,16 +222,20 @@ def _check_settings(
         raise ValueError("There is nothing to compare with. Pass condition_key= or reference=.")
     if has_reference and control is not None:
         raise ValueError("The reference's samples are the controls, so leave out control=.")
+    if has_reference and covariates:
+        raise ValueError(
+            "The reference knows no covariates of its samples. Leave out covariates=, or project those "
+            "samples too and name them with control=."
+        )
     if pair_key is not None and (has_reference or each_sample):
         raise ValueError("Only conditions can be compared in pairs, so leave out pair_key=.")
 
 
-def _with_healthy(
-    summary: Summary, samples: list[str], identity: str | None, reference: Reference
-) -> Summary:
+def _with_healthy(read: Samples, samples: list[str], reference: Reference) -> Summary:
     """Add the reference's samples after the others."""
-    if identity != reference.identity:
+    if read.ordering != reference.identity:
         raise ValueError("These cells were not projected on this reference. Run tf.tl.project with it first.")
+    summary = read.summary
     healthy = reference.healthy
     if foreign := [name for name in summary.lineages if name not in healthy.lineages]:
         raise ValueError(f"The reference has no lineages {foreign}. Use its own, under their names.")
@@ -197,5 +244,8 @@ def _with_healthy(
         logger.warning(
             "%s are among the reference's samples, so they are compared with themselves.", own[:20]
         )
+    # To fit the reference better than its own samples do is no finding.
+    timed, usual = summary.counts[:, 0].sum(axis=1), healthy.counts[:, 0].sum() / healthy.cells.sum()
+    summary = replace(summary, cells=np.maximum(summary.cells, timed / usual))
     markers = [name for name in summary.markers if name in healthy.markers]
     return Summary.stack([part.narrowed(summary.lineages, markers) for part in (summary, healthy)])

@@ -1,153 +1,155 @@
 """Run the tests of each contrast, and tabulate them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from timeflow.access.contrasts import Contrast
-from timeflow.core.arrays import Floats
-from timeflow.core.cohort import profiles
-from timeflow.core.cohort.inference import MIN_SAMPLES, Design, Difference, difference, p_values
-from timeflow.core.cohort.summary import Summary
+from timeflow.cohort._findings import CURVE, distinct_effects, findings_of, tests_of
+from timeflow.core.cohort.inference import like_staining
+from timeflow.core.cohort.measures import Measured, compare_measures
+from timeflow.core.cohort.profiles import GRID, undecided
+from timeflow.core.cohort.regression import MIN_SAMPLES, Design
+from timeflow.core.cohort.summary import UNPLACED, Summary
 from timeflow.progress import logger, progress_bar
 
-UNPLACED = "no pseudotime"
 MAX_CURVES = 200_000
-_CURVE = ["contrast", "lineage", "measure", "marker"]
-_AT_PEAK = ["time", "effect", "lower", "upper", "statistic"]
+_FEWEST_DRAWN = 3  # A sample's own curve is left open where fewer cells lie behind it.
 
 
-def compare_summaries(
-    summary: Summary,
-    contrasts: Sequence[Contrast],
-    paired: bool,
-    n_joint: int,
-    alpha: float,
-    rng: np.random.Generator,
-) -> dict[str, pd.DataFrame]:
-    """Give the tables of :func:`timeflow.tl.compare`. `n_joint` contrasts share one `alpha`."""
-    if len(contrasts) * len(summary.lineages) * len(summary.markers) > MAX_CURVES:
+@dataclass(frozen=True)
+class Plan:
+    """What to test. `n_joint` contrasts share one `alpha`.
+
+    `anchored` says that anchor samples have corrected the staining, and `placed_aligned` that it at least
+    did not move the cells along time.
+    """
+
+    contrasts: Sequence[Contrast]
+    designs: Sequence[Design]
+    n_joint: int
+    alpha: float
+    anchored: bool
+    placed_aligned: bool
+
+
+def compare_summaries(summary: Summary, plan: Plan, rng: np.random.Generator) -> dict[str, Any]:
+    """Give the tables of :func:`timeflow.tl.compare`, and each sample's curves."""
+    if len(plan.contrasts) * len(summary.lineages) * len(summary.markers) > MAX_CURVES:
         raise ValueError(f"That is over {MAX_CURVES:,} curves. Choose fewer with markers= or lineages=.")
+    names = _curve_names(summary)
+    own = np.full((len(summary.cells), len(names), len(GRID)), np.nan, np.float32)
     # One seed for all, so that a patient's score does not depend on who else is scored.
-    seed, parts, overview, least = rng.integers(2**63), [], [], 0.0
-    with progress_bar("Comparing", len(contrasts)) as bar:
-        for contrast in contrasts:
-            rows = np.concatenate([contrast.cases, contrast.controls])
-            design = Design.of(
-                np.arange(len(rows)) < len(contrast.cases), paired, np.random.default_rng(seed)
-            )
-            parts.append(_curves(summary.of_samples(rows), design, n_joint).assign(contrast=contrast.name))
-            overview.append((contrast.name, len(contrast.cases), len(contrast.controls), design.method))
-            least = max(least, design.least_p * (design.method != "none"))
-            bar.update()
-    if (least := least * n_joint * (2 if summary.markers else 1)) > alpha:
-        logger.warning(
-            "Some comparisons cannot reach an adjusted p-value below %.2g, which is over alpha.", least
-        )
-    described = pd.DataFrame(overview, columns=["contrast", "cases", "controls", "test"])
-    _warn_of_few_samples(described, parts)
-
-    curves = pd.concat(parts, ignore_index=True)
-    curves = curves.astype({name: pd.CategoricalDtype(curves[name].unique()) for name in _CURVE})
-    curves = curves[[*_CURVE, *curves.columns.drop(_CURVE)]]
-    curve = curves.groupby(_CURVE, observed=True, sort=False).ngroup()
-    outside = ((curves["lower"] > 0) | (curves["upper"] < 0)).astype(float).where(curves["lower"].notna())
-    for name, scores in {
-        "outside": outside.groupby(curves["contrast"], observed=True).mean(),
-        "p_adjusted": curves.groupby("contrast", observed=True)["p_adjusted"].min(),
-    }.items():
-        described[name] = scores.reindex(described["contrast"]).to_numpy()
-    tables = {
-        "findings": _findings(curves, curve, alpha),
-        "tests": _ranked(_peaks(curves, curve))[[*_CURVE, *_AT_PEAK, "p_value", "p_adjusted"]],
-        "curves": curves.drop(columns=["step", "p_value"]),
-        "contrasts": described,
-    }
-    return {name: table.reset_index(drop=True) for name, table in tables.items()}
-
-
-def _curves(summary: Summary, design: Design, n_joint: int) -> pd.DataFrame:
-    """Test one contrast. Cell numbers get half of alpha, so that the many markers do not drown them."""
-    lineages, grid = summary.lineages, np.interp(profiles.GRID, [0, 1], summary.span)
-    families = [
-        {"abundance": profiles.abundance(summary, design.is_case), "share": profiles.shares(summary)},
-        *([{"marker": profiles.expression(summary, design.is_case)}] if summary.markers else []),
-    ]
-    names = {
-        "abundance": [(lineage, "") for lineage in lineages],
-        "share": [(lineage, "") for lineage in [UNPLACED, *lineages[1:]]],
-        "marker": [(lineage, marker) for lineage in lineages for marker in summary.markers],
-    }
-    tables = []
-    for family in families:
-        differences = [difference(member, design) for member in family.values()]
-        for (measure, member), found, (plain, adjusted) in zip(
-            family.items(), differences, p_values(differences), strict=True
-        ):
-            curve, step = np.nonzero(member.supported)
-            table = pd.DataFrame(names[measure], columns=["lineage", "marker"]).iloc[curve]
-            tables.append(
-                table.assign(
-                    measure=measure,
-                    step=step,
-                    time=np.nan if measure == "share" else grid[step],
-                    **{name: v[curve, step] for name, v in _estimates(member.values, found, design).items()},
-                    p_value=plain[curve],
-                    p_adjusted=np.minimum(adjusted[curve, step] * len(families) * n_joint, 1),
+    seed, parts, least_p = rng.integers(2**63), [], 0.0
+    with progress_bar("Comparing", len(plan.contrasts)) as bar:
+        for number, (contrast, design) in enumerate(zip(plan.contrasts, plan.designs, strict=True)):
+            part = summary.of_samples(contrast.rows)
+            results = compare_measures(part, design, plan.alpha, plan.n_joint, np.random.default_rng(seed))
+            for measure, result in results.items():
+                first, values = int((names["measure"] == measure).argmax()), result.profiles.values
+                drawn = np.where(
+                    (result.profiles.cells >= _FEWEST_DRAWN) | (measure == "share"), values, np.nan
                 )
-            )
-    return pd.concat(tables)
+                own[contrast.rows, first : first + values.shape[1], : values.shape[2]] = drawn
+                parts.append(_points(result, measure, part, first, number))
+                least_p = max(least_p, result.least_p * design.testable)
+            bar.update()
+    if least_p > plan.alpha:
+        logger.warning(
+            "Some tests cannot reach an adjusted p-value below %.2g, which is over alpha.", least_p
+        )
+
+    curves = _curves(parts, names, plan, summary)
+    findings = findings_of(curves, plan.alpha, plan.placed_aligned)
+    tables = {
+        "effects": distinct_effects(findings),
+        "findings": findings.drop(columns="undecided"),
+        "tests": tests_of(curves),
+        "curves": curves.drop(columns=["curve", "step", "p_value", "staining", "undecided"]),
+        "contrasts": _contrasts(plan, curves),
+    }
+    sides = np.zeros((len(plan.contrasts), len(own)), np.int8)
+    for side, contrast in zip(sides, plan.contrasts, strict=True):
+        side[contrast.cases], side[contrast.controls] = 1, -1
+    sample_curves = {"curves": names.rename(index=str), "values": own, "sides": sides}
+    return {name: table.reset_index(drop=True) for name, table in tables.items()} | {
+        "sample_curves": sample_curves
+    }
 
 
-def _estimates(values: Floats, found: Difference, design: Design) -> dict[str, Floats]:
-    estimates: dict[str, Floats] = {}
-    for side, own in {"control": values[~design.is_case], "case": values[design.is_case]}.items():
-        spread = own.std(axis=0, ddof=1) if len(own) > 1 else np.full(own.shape[1:], np.nan)
-        estimates |= {side: own.mean(axis=0), f"{side}_sd": spread}
-    band = {"lower": found.effect - found.margin, "upper": found.effect + found.margin}
-    return estimates | {"effect": found.effect, **band, "statistic": found.statistic}
-
-
-def _peaks(curves: pd.DataFrame, groups: pd.Series) -> pd.DataFrame:
-    """Take each group's clearest row, or without a test its largest effect."""
-    return curves.loc[curves["statistic"].fillna(curves["effect"]).abs().groupby(groups).idxmax()]
-
-
-def _ranked(table: pd.DataFrame) -> pd.DataFrame:
-    return table.iloc[
-        np.lexsort([-table["statistic"].abs(), table["p_adjusted"], table["contrast"].cat.codes])
+def _curve_names(summary: Summary) -> pd.DataFrame:
+    rows = [
+        *((lineage, "abundance", "") for lineage in summary.lineages),
+        *((lineage, "share", "") for lineage in [UNPLACED, *summary.lineages[1:]]),
+        *((lineage, "marker", marker) for lineage in summary.lineages for marker in summary.markers),
     ]
+    names = pd.DataFrame(rows, columns=CURVE[1:])
+    return names.astype({name: pd.CategoricalDtype(column.unique()) for name, column in names.items()})
 
 
-def _findings(curves: pd.DataFrame, curve: pd.Series, alpha: float) -> pd.DataFrame:
-    """Join neighbouring times that differ in the same direction."""
-    hits = curves[curves["p_adjusted"] <= alpha]
-    begins = (
-        (curve[hits.index].diff() != 0) | (hits["step"].diff() != 1) | (np.sign(hits["effect"]).diff() != 0)
+def _points(result: Measured, measure: str, summary: Summary, first: int, contrast: int) -> dict[str, Any]:
+    """List the times with enough cells. The measure's curves are numbered from `first`."""
+    found, supported = result.difference, result.profiles.supported
+    neither = np.zeros_like(supported)
+    columns = {
+        "control": found.control,
+        "control_sd": found.control_sd,
+        "case": found.control + found.effect,
+        "case_sd": found.case_sd,
+        "effect": found.effect,
+        "lower": found.effect - found.margin,
+        "upper": found.effect + found.margin,
+        "statistic": found.statistic,
+        "p_value": found.p_value,
+        "p_adjusted": found.p_adjusted,
+        "staining": like_staining(found, len(summary.markers)) if measure == "marker" else neither,
+        "undecided": undecided(summary) if measure == "abundance" else neither,
+    }
+    curve, step = np.nonzero(supported)
+    places = {"contrast": np.full(len(step), contrast), "curve": first + curve, "step": step}
+    return places | {name: values[supported] for name, values in columns.items()}
+
+
+def _curves(parts: list[dict[str, Any]], names: pd.DataFrame, plan: Plan, summary: Summary) -> pd.DataFrame:
+    points = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    contrast = points.pop("contrast")
+    labels = {name: column.array[points["curve"]] for name, column in names.items()}
+    time = np.where(
+        labels["measure"] == "share", np.nan, np.interp(GRID, [0, 1], summary.span)[points["step"]]
     )
-    times = hits["time"].groupby(stretch := begins.cumsum())
-    hits = hits.assign(
-        start=times.transform("min"),
-        end=times.transform("max"),
-        direction=pd.Categorical.from_codes((hits["effect"] > 0).astype(int), ["down", "up"]),
+    points["curve"] += contrast * len(names)
+    points["staining"] &= not plan.anchored
+    contrasts = pd.Categorical.from_codes(contrast, [contrast.name for contrast in plan.contrasts])
+    return pd.DataFrame({"contrast": contrasts, **labels, "time": time, **points})
+
+
+def _contrasts(plan: Plan, curves: pd.DataFrame) -> pd.DataFrame:
+    outside = ((curves["lower"] > 0) | (curves["upper"] < 0)).astype(float).where(curves["lower"].notna())
+    by_contrast = (
+        curves[["p_adjusted", "time"]].assign(outside=outside).groupby(curves["contrast"], observed=False)
     )
-    return _ranked(_peaks(hits, stretch))[[*_CURVE, "direction", "start", "end", *_AT_PEAK, "p_adjusted"]]
-
-
-def _warn_of_few_samples(contrasts: pd.DataFrame, curves: list[pd.DataFrame]) -> None:
-    if len(untested := contrasts[contrasts["test"] == "none"]):
-        listed = [
-            f"{row.contrast} ({row.cases} against {row.controls})" for row in untested.head(5).itertuples()
-        ]
+    table = pd.DataFrame(
+        {
+            "contrast": [contrast.name for contrast in plan.contrasts],
+            "cases": [len(contrast.cases) for contrast in plan.contrasts],
+            "controls": [len(contrast.controls) for contrast in plan.contrasts],
+            "test": ["rotation" if design.testable else "none" for design in plan.designs],
+            "outside": by_contrast["outside"].mean().to_numpy(),
+            "p_adjusted": by_contrast["p_adjusted"].min().to_numpy(),
+        }
+    )
+    if len(untested := table[table["test"] == "none"].head(5)):
         logger.warning(
             "There are too few samples to test %s. The effects have no p-values. A test needs %d samples "
-            "on one side, or as many pairs, and more cells do not make up for that.",
-            ", ".join(listed),
+            "on one side, or as many pairs, and covariates use some up. More cells do not make up for that.",
+            ", ".join(
+                f"{row.contrast} ({row.cases} against {row.controls})" for row in untested.itertuples()
+            ),
             MIN_SAMPLES,
         )
-    bare = [
-        name for name, table in zip(contrasts["contrast"], curves, strict=True) if table["time"].isna().all()
-    ]
-    if bare:
+    if bare := list(table["contrast"][by_contrast["time"].count().to_numpy() == 0]):
         logger.warning("%s have too few cells with a pseudotime for any curve to be tested.", bare[:5])
+    return table

@@ -59,16 +59,16 @@ class Landmarks:
         )
 
     def inherit(
-        self, neighbors: Ints, novel: Mask, slots: keys.Keys, names: pd.Index
+        self, neighbors: Ints, unplaced: Mask, slots: keys.Keys, names: pd.Index
     ) -> tuple[dict[str, Any], list[Result]]:
         """Give the ordering's columns, and any lineages.
 
-        The neighbours' numbers are averaged, and they vote on the rest. `novel` cells get nothing.
+        The neighbours' numbers are averaged, and they vote on the rest. `unplaced` cells get nothing.
         """
         # The paper's single tree has no uncertainty of its own.
         square = self.time**2 + np.nan_to_num(self.sd) ** 2
         numbers = average(neighbors, np.column_stack([self.time, square, self.length]))
-        numbers[novel] = np.nan
+        numbers[unplaced] = np.nan
         time, square, length = numbers.T
         obs = {
             slots.pseudotime: time.clip(0, 1),
@@ -76,14 +76,14 @@ class Landmarks:
             slots.path_length: length.copy(),
         }
         for name, flag in self.flags.items():
-            obs[getattr(slots, name)] = (average(neighbors, flag.astype(np.float32)) >= 0.5) & ~novel
+            obs[getattr(slots, name)] = (average(neighbors, flag.astype(np.float32)) >= 0.5) & ~unplaced
         for name, label in self.labels.items():
-            codes = np.where(novel, -1, _commonest(label["codes"][neighbors.T]))
+            codes = np.where(unplaced, -1, _commonest(label["codes"][neighbors.T]))
             obs[getattr(slots, name)] = pd.Categorical.from_codes(codes, label["names"])
         if not self.lineages:
             return obs, []
         fates, masks = np.hsplit(average(neighbors, np.hstack([self.fates, self.masks])), 2)
-        fates[novel], masks[novel] = np.nan, 0
+        fates[unplaced], masks[unplaced] = np.nan, 0
         tables = {slots.fate_probabilities: fates, slots.branch_masks: masks >= 0.5}
         obsm = {key: pd.DataFrame(table, names, self.lineages) for key, table in tables.items()}
         own = {key: obs.pop(key) for key in (slots.lineage, slots.weakly_attached) if key in obs}

@@ -1,22 +1,22 @@
 """Place new cells on a reference."""
 
 import os
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.caveats import projection_caveats
+from timeflow.access.cleaning import HEAVY_LOSS
 from timeflow.access.inputs import require_cells
+from timeflow.access.measured import as_measured
+from timeflow.access.orderings import ordering_column
 from timeflow.access.results import Result, store
 from timeflow.access.summaries import read_samples
 from timeflow.cohort._reference import Reference, as_reference
-from timeflow.core.cohort.atlas import USUAL_SHARE
-from timeflow.core.cohort.staining import NOTABLE_SHIFT
+from timeflow.core.arrays import Mask
 from timeflow.progress import logged, logger
-
-_NOTABLY_NOVEL = 5 * (1 - USUAL_SHARE)
 
 
 def project(
@@ -24,7 +24,7 @@ def project(
     reference: Reference | str | os.PathLike[str],
     *,
     sample_key: str | None = None,
-    align: bool = False,
+    align: bool | None = None,
     max_novelty: float = 1.0,
     layer: str | None = None,
     use_rep: str | None = None,
@@ -34,8 +34,8 @@ def project(
     """Place cells on a reference's pseudotime and lineages, and score how unlike its cells they are.
 
     Markers are matched by name. They get those steps of the reference's preprocessing that they have not
-    had, so pass files as :func:`timeflow.read` gives them. ``X`` stays as it is. A warning names the samples
-    whose staining has shifted, and those with many novel cells.
+    had, so pass files as :func:`timeflow.read` gives them. ``X`` stays as it is. A sample may lack up to a
+    third of the markers. Warnings name the samples whose staining has shifted, and describe novel cells.
 
     Parameters
     ----------
@@ -47,10 +47,11 @@ def project(
         The ``obs`` column of samples, each of which has its staining checked.
         By default ``"sample"``, if there is one.
     align
-        Shift and stretch each sample's markers to match the reference. This also erases a real change
-        that most cells share.
+        Whether to match each sample's staining to the reference before its cells are placed. By default this
+        is done for markers, and not for an embedding. The values that are stored and tested stay as measured.
     max_novelty
-        Cells above this novelty get no time and no lineage. ``np.inf`` gives every cell one.
+        Cells above this novelty are flagged, and a population of them that is far from the reference in more
+        than one marker gets no time and no lineage. ``np.inf`` gives every cell one.
     layer
         A layer to use instead of ``X``. It is not preprocessed.
     use_rep
@@ -65,16 +66,20 @@ def project(
     ``None``, or the copy, with:
 
     ``obs["timeflow_pseudotime"]``, and the other ``obs`` columns of :func:`pseudotime`
-        On the reference's scale. The numbers are NaN for novel cells.
+        On the reference's scale. The numbers are NaN for foreign cells, and for events that the
+        reference's cleaning would remove.
     ``obs["timeflow_lineage"]``, ``obsm["timeflow_fate_probabilities"]``, ``obsm["timeflow_branch_masks"]``
         If the reference has lineages. Their tree is in ``uns["timeflow_lineages"]``.
     ``obs["timeflow_novelty"]``, ``obs["timeflow_novel"]``
         The distance from the reference, of whose own cells 1% exceed 1, and whether it is over `max_novelty`.
+    ``obs["timeflow_foreign"]``
+        The novel cells that are kept off the trajectory, such as blasts.
     ``layers["timeflow_markers"]``
-        The values that were placed, if they were preprocessed or aligned. Other markers are NaN.
+        The measured values, if they were preprocessed. Markers that the reference lacks are NaN.
     ``uns["timeflow_projection"]``
-        The table ``"samples"``, with each one's share of novel cells and its shifted markers, and the
-        table ``"staining"``, with each marker's ``shift``, and the ``gain`` and ``offset`` that align it.
+        The table ``"samples"``, with each one's shares of novel and of foreign cells, the markers that set
+        those apart, and its shifted and lacking markers. The table ``"staining"``, with each marker's
+        ``shift``, and the ``gain`` and ``offset`` that come nearest to its alignment.
 
     Examples
     --------
@@ -87,8 +92,9 @@ def project(
     """
     slots = keys.Keys(key_added)
     with logged("project"):
-        results = place(adata, as_reference(reference), sample_key, align, max_novelty, layer, use_rep, slots)
-        warn_about(results[0].content["samples"], align)
+        results = place(adata, as_reference(reference), slots, align, max_novelty, sample_key, layer, use_rep)
+        for caveat in projection_caveats(results[0].content["samples"], results[0].content["aligned"]):
+            logger.warning("%s", caveat)
         adata = store(adata, *results, copy=copy)
     return adata if copy else None
 
@@ -96,87 +102,64 @@ def project(
 def place(
     adata: AnnData,
     reference: Reference,
-    sample_key: str | None,
-    align: bool,
-    max_novelty: float,
-    layer: str | None,
-    use_rep: str | None,
     slots: keys.Keys,
+    align: bool | None,
+    max_novelty: float,
+    sample_key: str | None = None,
+    layer: str | None = None,
+    use_rep: str | None = None,
+    *,
+    clean: bool = True,
+    chosen: Mask | bool = True,
 ) -> list[Result]:
-    """Give the projection, and any lineages. Each sample is placed by itself, whatever the others are."""
+    """Give the projection, and any lineages. Only `chosen` cells are placed, and each sample by itself."""
     check_max_novelty(max_novelty)
     require_cells(adata)
-    query = reference.panel.prepare(adata, layer, use_rep)
-    samples = read_samples(adata, sample_key)
-    if align:
-        query = replace(query, values=query.values.copy(), changed=True)
-    order, sizes = np.argsort(samples.codes, kind="stable"), np.bincount(samples.codes)
-    found, stainings, coordinates = [], [], query.coordinates
-    for name, rows in zip(samples.categories, np.split(order, np.cumsum(sizes)[:-1]), strict=True):
-        cells = coordinates[rows]
-        staining = reference.staining_matcher.match(cells)
-        if align:
-            cells = staining.apply(cells)
-            query.values[rows, : query.n_features] = cells
-        found.append(reference.atlas.locate(cells))
-        line = {"gain": staining.gain, "offset": staining.offset, "shift": staining.shift}
-        stainings.append(pd.DataFrame({"sample": name, "marker": reference.markers, **line}))
-    back = np.argsort(order, kind="stable")
-    neighbors, novelty = (np.concatenate(parts)[back] for parts in zip(*found, strict=True))
+    align = reference.panel.is_stained if align is None else bool(align)
+    measured = adata if layer or use_rep else as_measured(adata)
+    query = reference.panel.as_measured(clean=clean).prepare(measured, layer, use_rep, partial=True)
+    features = query.names[: query.n_features]
+    reference.placer.require_enough(features, "The new cells lack")
+    if (left_out := ~(query.kept & chosen)).all():
+        raise ValueError("Cleaning and gating leave none of these cells. Check the files and the gates.")
+    samples = read_samples(adata, sample_key).copy()
+    _warn_of_junk(samples, query.kept)
+    samples[left_out] = np.nan
+    found = reference.placer.place(query.coordinates, features, samples, align, max_novelty)
 
-    del found, cells, coordinates
-    novel = novelty > max_novelty
-    obs, lineages = reference.landmarks.inherit(neighbors, novel, slots, adata.obs_names)
-    placed = {"obs": obs | {slots.novelty: novelty, slots.novel: novel}}
+    obs, lineages = reference.landmarks.inherit(
+        found.neighbors, found.foreign | left_out, slots, adata.obs_names
+    )
+    obs |= {slots.novelty: found.novelty, slots.novel: found.novel, slots.foreign: found.foreign}
+    obs[slots.ordering] = ordering_column(reference.identity, adata.n_obs)
+    # The verdict of the cleaning says why a cell was left out.
+    placed = {"obs": obs | {key: own for key, own in query.obs.items() if key.startswith(keys.TIMEFLOW)}}
     if query.changed and len(query.columns):
         layer = slots.markers
         placed["layers"] = {layer: query.as_layer(adata.n_vars)}
-    shifts = [table.set_index("marker")["shift"].abs() for table in stainings]
-    checks = {
-        "sample": np.asarray(samples.categories),
-        "cells": sizes,
-        "novel_share": np.bincount(samples.codes, novel) / sizes,
-        "shift": [shift.max() for shift in shifts],
-        "shifted_markers": [", ".join(shift.index[shift > NOTABLE_SHIFT]) for shift in shifts],
-    }
     content = {
         "reference": reference.identity,
         "aligned": align,
         "max_novelty": float(max_novelty),
         "markers": list(adata.var_names[query.columns]),
         "reference_markers": query.names[: len(query.columns)],
-        "samples": pd.DataFrame(checks).rename(index=str),
-        "staining": pd.concat(stainings, ignore_index=True).rename(index=str),
+        "samples": found.samples,
+        "staining": found.staining,
     }
     params = {"align": align, "max_novelty": float(max_novelty), "sample_key": sample_key}
     content |= {"layer": layer} if layer else {}
     return [Result("project", slots.projection, query.inputs, placed, content, params), *lineages]
 
 
+def _warn_of_junk(samples: pd.Categorical, kept: Mask) -> None:
+    lost = 1 - np.bincount(samples.codes, kept) / np.bincount(samples.codes)
+    for name, share in zip(samples.categories[lost > HEAVY_LOSS], lost[lost > HEAVY_LOSS], strict=True):
+        logger.warning(
+            "%.0f%% of the events of %s were junk. The rest may not be typical.", 100 * share, name
+        )
+
+
 def check_max_novelty(max_novelty: float) -> None:
     """Refuse a limit that no cell could meet."""
     if not max_novelty > 0:
         raise ValueError(f"max_novelty must be above 0, not {max_novelty}.")
-
-
-def warn_about(samples: pd.DataFrame, aligned: bool) -> None:
-    """Name the samples whose staining has shifted, and those with many novel cells."""
-    if len(shifted := samples[samples["shifted_markers"] != ""]):
-        listed = [f"{row.sample} ({row.shifted_markers})" for row in shifted.head(5).itertuples()]
-        advice = (
-            "They were aligned."
-            if aligned
-            else "If the staining is the cause, and not the biology, align them."
-        )
-        logger.warning(
-            "Markers have shifted in %d sample(s): %s. %s", len(shifted), "; ".join(listed), advice
-        )
-    if len(strange := samples[samples["novel_share"] > _NOTABLY_NOVEL]):
-        listed = [
-            f"{row.sample} ({row.novel_share:.0%})" for row in strange.nlargest(5, "novel_share").itertuples()
-        ]
-        logger.warning(
-            "Many cells of %d sample(s) are unlike the reference's, and have no pseudotime: %s.",
-            len(strange),
-            "; ".join(listed),
-        )

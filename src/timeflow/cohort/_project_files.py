@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Literal
 import pandas as pd
 
 from timeflow import io, keys
-from timeflow.cohort._project import check_max_novelty, warn_about
-from timeflow.cohort._project_job import DONE_BEFORE, Job, project_file, status_rows
+from timeflow.access.caveats import projection_caveats
+from timeflow.cohort._project import check_max_novelty
+from timeflow.cohort._project_job import DONE_BEFORE, METHOD, Job, checksum_of, project_file, status_rows
 from timeflow.cohort._reference import Reference, as_reference
+from timeflow.formats.schemas import CHECKS
 from timeflow.io.panel import plain_panel
 from timeflow.io.results import require_results
 from timeflow.io.sources import AnyPath
@@ -19,7 +21,7 @@ from timeflow.progress import logger, progress_bar
 if TYPE_CHECKING:
     from distributed import Client
 
-_COLUMNS = ["file", "status", "sample", "cells", "novel_share", "shift", "shifted_markers", "error"]
+_COLUMNS = ["file", "status", *CHECKS, "error"]
 
 
 def project_files(
@@ -27,8 +29,12 @@ def project_files(
     reference: Reference | AnyPath,
     out: AnyPath,
     *,
-    align: bool = False,
+    align: bool = True,
     max_novelty: float = 1.0,
+    clean: bool = True,
+    gates: AnyPath | None = None,
+    keep: str | list[str] | None = None,
+    template: str | None = None,
     panel: AnyPath | pd.DataFrame | None = None,
     scale: Literal["linear", "transformed"] | None = None,
     decimal: Literal[".", ","] | None = None,
@@ -54,6 +60,11 @@ def project_files(
         ``csv/NAME.csv`` if the file is one of those.
     align, max_novelty
         As in :func:`project`.
+    clean
+        Whether to clean the files, if the reference's were cleaned.
+    gates, keep, template
+        As in :func:`timeflow.pp.gate`. Events that are not kept, like those that cleaning removes, stay in
+        the written files, without a time, and count in no summary.
     panel, scale, decimal, data_set
         As in :func:`timeflow.read`.
     overwrite
@@ -76,13 +87,21 @@ def project_files(
     reference, folder = as_reference(reference), Path(out).expanduser().absolute()
     if reference.panel.use_rep is not None:
         raise ValueError("The reference was made from an embedding, which files lack. Use tf.tl.project.")
+    if template is not None and gates is None:
+        raise ValueError("template= names a sample of a workspace, so give that workspace as gates=.")
+    gates = None if gates is None else Path(gates).expanduser().absolute()
+    # The limit is text because JSON has no infinity.
+    placing = {"align": bool(align), "max_novelty": str(float(max_novelty)), "method": METHOD}
     settings = {
-        # The limit is text because JSON has no infinity.
-        "projection": {"align": bool(align), "max_novelty": str(float(max_novelty))},
+        "projection": placing | {"clean": bool(clean), "keep": keep},
+        "gating": {"gates": gates and checksum_of(gates), "template": template},
         "reading": {"scale": scale, "decimal": decimal, "data_set": data_set}
         | ({} if panel is None else {"panel": plain_panel(panel)}),
     }
-    jobs = [Job(n, path.absolute(), folder, settings, overwrite) for n, path in io.list_files(paths).items()]
+    jobs = [
+        Job(n, path.absolute(), folder, settings, overwrite, gates)
+        for n, path in io.list_files(paths).items()
+    ]
     _claim(folder, reference, jobs, overwrite)
 
     rows: dict[str, pd.DataFrame] = {}
@@ -97,7 +116,8 @@ def project_files(
                 on_file(result)
             bar.update()
     table = _table([rows[job.name] for job in jobs])
-    warn_about(table, align)
+    for caveat in projection_caveats(table[table["status"] != "failed"], align):
+        logger.warning("%s", caveat)
     return table
 
 
@@ -113,7 +133,7 @@ def with_earlier_files(table: pd.DataFrame, folder: Path) -> pd.DataFrame:
 
 def _table(rows: list[pd.DataFrame]) -> pd.DataFrame:
     table = pd.concat(rows, ignore_index=True).reindex(columns=_COLUMNS)
-    texts = dict.fromkeys(["sample", "shifted_markers", "error"], "string")
+    texts = dict.fromkeys(["sample", *table.filter(like="_markers"), "error"], "string")
     return table.astype(texts | {"cells": "Int64"}).fillna(dict.fromkeys(texts, ""))
 
 

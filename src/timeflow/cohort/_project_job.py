@@ -1,7 +1,12 @@
 """Project one file of a cohort, and write its results."""
 
 import hashlib
-from dataclasses import dataclass, replace
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +14,21 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from timeflow import io, keys
+from timeflow import io, keys, pp
 from timeflow.access.results import store
 from timeflow.access.summaries import read_samples, summarise_cells
 from timeflow.atomic import replacing
 from timeflow.cohort._project import place
 from timeflow.cohort._reference import Reference
-from timeflow.core.cohort.summary import Summary
+from timeflow.core.arrays import Mask
 from timeflow.io.fcs_results import lineage_channels, write_results
 from timeflow.io.sources import FCS, TABLE, file_format, sample_name
 from timeflow.io.summaries import FOLDER, OUTDATED, SUFFIX, FileSummary
+from timeflow.progress import logger
 
 DONE_BEFORE = "done before"
+# Raise it when projection changes so much that earlier results must not be compared with new ones.
+METHOD = 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class Job:
     out: Path
     settings: dict[str, Any]
     overwrite: bool
+    gates: Path | None
 
     @property
     def targets(self) -> dict[str, Path]:
@@ -61,8 +70,7 @@ def project_file(job: Job, reference: Reference | None = None) -> pd.DataFrame:
             # Should this file now fail, its earlier result must not enter a comparison.
             job.targets["summary"].unlink(missing_ok=True)
         reference = reference or Reference.load(job.out / keys.REFERENCE_FILE)
-        with job.source.open("rb") as file:
-            checksum = hashlib.file_digest(file, "sha256").hexdigest()
+        checksum = checksum_of(job.source)
         summary, status = _earlier(job, checksum, reference), DONE_BEFORE
         if summary is None:
             summary, status = _project_and_write(job, checksum, reference), "projected"
@@ -70,6 +78,11 @@ def project_file(job: Job, reference: Reference | None = None) -> pd.DataFrame:
     except Exception as error:  # Whatever is wrong with one file, the others must go on.
         return job.failure(error)
     return status_rows(job.name, status, summary)
+
+
+def checksum_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def status_rows(name: str, status: str, summary: FileSummary) -> pd.DataFrame:
@@ -84,11 +97,10 @@ def _earlier(job: Job, checksum: str, reference: Reference) -> FileSummary | Non
     if earlier.checksum != checksum:
         job.note.parent.mkdir(exist_ok=True)
         job.note.write_text("The input changed after it was projected. Project it again with --overwrite.\n")
-    if (earlier.checksum, earlier.reference, earlier.settings) != (
-        checksum,
-        reference.identity,
-        job.settings,
-    ):
+    same_inputs = (earlier.checksum, earlier.reference) == (checksum, reference.identity)
+    if same_inputs and earlier.settings["projection"]["method"] < METHOD:
+        return None
+    if not same_inputs or earlier.settings != job.settings:
         raise ValueError(
             "There is a result under its name from another file, reference or setting. "
             "Choose another folder, or overwrite."
@@ -98,15 +110,18 @@ def _earlier(job: Job, checksum: str, reference: Reference) -> FileSummary | Non
 
 def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSummary:
     slots, targets, projection = keys.Keys(), job.targets, job.settings["projection"]
-    adata = _read(job, reference)
-    results = place(
-        adata, reference, None, projection["align"], float(projection["max_novelty"]), None, None, slots
-    )
+    with _warnings_about(job.source) as warnings:
+        adata = _read(job, reference)
+        chosen = _gated(adata, job)
+        align, max_novelty = projection["align"], float(projection["max_novelty"])
+        results = place(adata, reference, slots, align, max_novelty, clean=projection["clean"], chosen=chosen)
     store(adata, *results, copy=False)
-    sums, *_ = summarise_cells(adata, read_samples(adata, None).codes, slots.pseudotime)
     checks = {name: c.to_numpy() for name, c in adata.uns[slots.projection]["samples"].items()}
-    sums = _with_markers(sums, reference.panel.markers)
-    summary = FileSummary(job.source.name, checksum, reference.identity, job.settings, checks, sums)
+    sums = summarise_cells(
+        adata, read_samples(adata, None).set_categories(checks["sample"]), slots.pseudotime
+    ).summary
+    sums = sums.narrowed(sums.lineages, reference.panel.markers)
+    summary = FileSummary(job.source.name, checksum, reference.identity, job.settings, checks, warnings, sums)
 
     targets["summary"].unlink(missing_ok=True)
     with replacing(targets["h5ad"], overwrite=True) as draft:
@@ -137,10 +152,31 @@ def _read(job: Job, reference: Reference) -> AnnData:
     return adata
 
 
-def _with_markers(summary: Summary, markers: list[str]) -> Summary:
-    """Give all files the reference's markers. Those that this one lacks are NaN."""
-    columns = pd.Index(summary.markers).get_indexer(markers)
-    totals, scatter = (
-        np.where(columns >= 0, a[..., columns], np.nan) for a in (summary.totals, summary.scatter)
-    )
-    return replace(summary, markers=markers, totals=totals, scatter=scatter)
+def _gated(adata: AnnData, job: Job) -> Mask | bool:
+    """Label the cells with their gates, and tell which to keep. The others keep their rows in the results."""
+    if job.gates is not None:
+        pp.gate(adata, job.gates, template=job.settings["gating"]["template"])
+    if (keep := job.settings["projection"]["keep"]) is None:
+        return True
+    kept = pp.gate(adata, keep=keep, copy=True)
+    assert kept is not None
+    return adata.obs_names.isin(kept.obs_names)
+
+
+@contextmanager
+def _warnings_about(source: Path) -> Iterator[list[str]]:
+    """Collect this thread's warnings, without the file's folder. A worker may run several files at once."""
+    warnings: list[str] = []
+    thread = threading.get_ident()
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.thread == thread and record.levelno >= logging.WARNING:
+            warnings.append(" ".join(record.getMessage().replace(f"{source.parent}{os.sep}", "").split()))
+        return True
+
+    logger.addFilter(note)
+    try:
+        yield warnings
+    finally:
+        # A new list, since other threads may be going through the old one.
+        logger.filters = [other for other in logger.filters if other is not note]

@@ -12,8 +12,8 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.cohort._landmarks import Landmarks
+from timeflow.cohort._samples import Placer
 from timeflow.core.cohort.atlas import Atlas
-from timeflow.core.cohort.staining import Populations
 from timeflow.core.cohort.summary import Summary
 from timeflow.formats.archive import read_archive, write_archive
 from timeflow.formats.schemas import REFERENCE
@@ -98,7 +98,7 @@ class Reference:
 
     @property
     def markers(self) -> list[str]:
-        """The markers that new cells must have."""
+        """The markers that place new cells, of which a sample may lack up to a third."""
         return list(self.panel.features)
 
     @property
@@ -112,9 +112,9 @@ class Reference:
         return {c["lineage"]: pd.DataFrame(c["mean"], self.panel.markers, c["time"]) for c in self.curves}
 
     @cached_property
-    def staining_matcher(self) -> Populations:
-        """The measure of a new sample's staining."""
-        return Populations.of(self.atlas.points)
+    def placer(self) -> Placer:
+        """What places new samples. It keeps its search indices from one call to the next."""
+        return Placer(self.atlas, self.panel.features)
 
     def __repr__(self) -> str:
         return (

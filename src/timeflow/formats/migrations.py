@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from timeflow import keys
-from timeflow.formats.schemas import FILES, RECORD, REFERENCE, SUMMARY, Format
+from timeflow.formats.schemas import FILES, RECORD, REFERENCE, SUMMARY, SUMMARY_TABLE, Format
 
 Stored = Mapping[str, Any]
 ROW_HASHES = "rows:"
@@ -37,12 +37,45 @@ def record_version(name: str, entry: Any) -> int | None:
 
 
 def _reference_1(stored: Stored, _: str) -> Stored:
-    return {**stored, "flow": _flow_1(stored.get("flow"))}
+    return {**stored, "flow": _flow_1(stored.get("flow")), "healthy": _sums_1(stored["healthy"])}
 
 
 def _summary_1(stored: Stored, _: str) -> Stored:
-    # Windows' paths split at either kind of slash.
-    return {**stored, "source": PureWindowsPath(stored["source"]).name}
+    # The method is named so that these are never compared with files that were projected since.
+    projection = {**stored["settings"]["projection"], "method": 1}
+    return {
+        **stored,
+        "source": PureWindowsPath(stored["source"]).name,  # Windows' paths split at either kind of slash.
+        "settings": {**stored["settings"], "projection": projection, "gating": {}},
+        "checks": {**stored["checks"], **_checks_1(stored["checks"])},
+        "warnings": [],
+        "summary": _sums_1(stored["summary"]),
+    }
+
+
+def _summary_table_1(stored: Stored, _: str) -> Stored:
+    shape = len(stored["checks"]), len(stored["layout"]["lineages"]), -1
+    sums = {name: stored["sums"][name].reshape(shape) for name in ("counts", "scatter")}
+    return {
+        "layout": {**stored["layout"], "aligned": False},
+        "sums": _sums_1({**stored["sums"], **sums}),
+        "checks": stored["checks"].assign(**_checks_1(stored["checks"])),
+    }
+
+
+def _sums_1(sums: Stored) -> Stored:
+    """Spread each lineage's scatter evenly over its cells, and assume the most noise for their weights."""
+    counts = sums["counts"]
+    shares = counts / np.maximum(counts.sum(axis=2, keepdims=True), 1e-300)
+    return {**sums, "squared_weights": counts, "scatter": shares[..., None] * sums["scatter"][:, :, None]}
+
+
+def _checks_1(checks: Stored) -> Stored:
+    """Give the columns that version 1 lacked. All novel cells were kept off the trajectory."""
+    texts = dict.fromkeys(
+        ["novel_markers", "foreign_markers", "lacking_markers"], [""] * len(checks["novel_share"])
+    )
+    return {"foreign_share": checks["novel_share"], **texts}
 
 
 def _files_1(stored: Stored, _: str) -> Stored:
@@ -102,6 +135,8 @@ def _record_1(entry: Stored, name: str) -> Stored:
             outputs = {"obs": times, "obsp": named("distances", "connectivities", "weights", "tree")}
         case "project":
             outputs = {"obs": times + named("novelty", "novel"), "layers": named("markers")}
+            if "samples" in entry:
+                record["samples"] = entry["samples"].assign(**_checks_1(entry["samples"]))
         case "lineages":
             inputs = {"obs": named("pseudotime")}
             outputs = {
@@ -142,5 +177,6 @@ _STEPS: dict[tuple[str, int], Callable[[Stored, str], Stored]] = {
     (REFERENCE.name, 1): _reference_1,
     (SUMMARY.name, 1): _summary_1,
     (FILES.name, 1): _files_1,
+    (SUMMARY_TABLE.name, 1): _summary_table_1,
     (RECORD.name, 1): _record_1,
 }

@@ -30,8 +30,21 @@ _SUMS = {
     "span": [float],
     "cells": Array("samples"),
     "counts": Array("samples branches bins"),
+    "squared_weights": Array("samples branches bins"),
     "totals": Array("samples branches bins markers"),
-    "scatter": Array("samples branches markers"),
+    "scatter": Array("samples branches bins markers"),
+}
+# What a projection noticed about each sample.
+CHECKS = {
+    "sample": Names("samples"),
+    "cells": Array("samples", kinds="i"),
+    "novel_share": Array("samples"),
+    "novel_markers": Names("samples"),
+    "foreign_share": Array("samples"),
+    "foreign_markers": Names("samples"),
+    "shift": Array("samples"),
+    "shifted_markers": Names("samples"),
+    "lacking_markers": Names("samples"),
 }
 
 REFERENCE = Format(
@@ -78,14 +91,9 @@ SUMMARY = Format(
         "source": str,  # The file's name, without its folder.
         "checksum": str,
         "reference": str,
-        "settings": {"projection": dict, "reading": dict},
-        "checks": {
-            "sample": Names("samples"),
-            "cells": Array("samples", kinds="i"),
-            "novel_share": Array("samples"),
-            "shift": Array("samples"),
-            "shifted_markers": Names("samples"),
-        },
+        "settings": {"projection": dict, "reading": dict, "gating": dict},
+        "checks": CHECKS,
+        "warnings": [str],  # All that were given while the file was read, preprocessed and projected.
         "summary": _SUMS,
     },
 )
@@ -110,6 +118,13 @@ RECORD = Format(
         "fingerprint": Optional(str),
         "flow": Optional(FLOW),
     },
+)
+
+# An AnnData with a row for each sample: this entry, each of the sums in `obsm`, and the checks in `obs`.
+SUMMARY_TABLE = Format(
+    "table of summaries",
+    version=2,
+    schema={"lineages": [str], "markers": [str], "reference": str, "aligned": bool},
 )
 
 # Beside "order" stand the parameters of each step, under its name.

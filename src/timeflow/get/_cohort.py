@@ -42,7 +42,7 @@ def projection(
 
 def compare(
     adata: AnnData,
-    table: Literal["findings", "tests", "curves", "contrasts", "samples"] = "findings",
+    table: Literal["effects", "findings", "tests", "curves", "contrasts", "samples"] = "findings",
     *,
     key: str = keys.TIMEFLOW,
 ) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """The small file that sums up one projected file, and a folder of these as an AnnData."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -29,6 +30,7 @@ class FileSummary:
     reference: str
     settings: dict[str, Any]
     checks: dict[str, Any]  # columns, with a row for each sample
+    warnings: list[str]
     summary: Summary
 
     def save(self, path: Path) -> None:
@@ -49,6 +51,17 @@ def list_summaries(folder: AnyPath) -> dict[str, Path]:
     return {path.stem: path for path in paths if not path.name.startswith("._")}
 
 
+def with_sample_sheet(
+    obs: pd.DataFrame, sheet: AnyPath | pd.DataFrame, files: Mapping[str, str]
+) -> pd.DataFrame:
+    """Add a sheet's columns to rows that name their file. `files` has each one's name on the disk."""
+    # Where files shared a name, theirs begins with the folder that told them apart.
+    sources = {name: Path(name.removesuffix(Path(own).stem).rstrip("_"), own) for name, own in files.items()}
+    rows = describe_samples(sheet, sources, None, expect_all=True)
+    file_of_row = pd.Index(list(files)).get_indexer(obs[keys.FILE])
+    return obs.assign(**{name: column.array[file_of_row] for name, column in rows.items()})
+
+
 def read_summaries(folder: AnyPath, *, sample_sheet: AnyPath | pd.DataFrame | None = None) -> AnnData:
     """Read the summaries that :func:`timeflow.tl.project_files` wrote, for :func:`timeflow.tl.compare`.
 
@@ -63,7 +76,7 @@ def read_summaries(folder: AnyPath, *, sample_sheet: AnyPath | pd.DataFrame | No
     Returns
     -------
     An AnnData with a row for each sample of each file, and no cells. ``obs`` has the sample sheet's columns,
-    and ``sample``, ``timeflow_file``, ``cells``, ``novel_share``, ``shift`` and ``shifted_markers``.
+    ``timeflow_file``, the columns of the projection's table of samples, and each file's ``warnings``.
 
     Examples
     --------
@@ -88,17 +101,18 @@ def read_summaries(folder: AnyPath, *, sample_sheet: AnyPath | pd.DataFrame | No
             )
         if (file.reference, file.settings["projection"]) != (first.reference, first.settings["projection"]):
             raise ValueError(
-                f"{first_name!r} and {name!r} were projected with different references or settings. "
-                "Project all files alike, into one new folder."
+                f"{first_name!r} and {name!r} were projected with different references, settings or "
+                "releases. Project all files alike, into one new folder."
             )
-    obs = pd.concat([pd.DataFrame(file.checks).assign(**{keys.FILE: name}) for name, file in files.items()])
+    obs = pd.DataFrame(
+        [
+            dict(zip(file.checks, row, strict=True)) | {keys.FILE: name, "warnings": "\n".join(file.warnings)}
+            for name, file in files.items()
+            for row in zip(*file.checks.values(), strict=True)
+        ]
+    )
     if sample_sheet is not None:
-        # Where files shared a name, theirs begins with the folder that told them apart.
-        sources = {
-            n: Path(n.removesuffix(Path(f.source).stem).rstrip("_"), f.source) for n, f in files.items()
-        }
-        sheet = describe_samples(sample_sheet, sources, None, expect_all=True)
-        file_of_row = pd.Index(list(files)).get_indexer(obs[keys.FILE])
-        obs = obs.assign(**{name: column.array[file_of_row] for name, column in sheet.items()})
+        obs = with_sample_sheet(obs, sample_sheet, {name: file.source for name, file in files.items()})
     obs.index = pd.Index(np.arange(len(obs)).astype(str))
-    return summaries_to_adata(Summary.stack([file.summary for file in files.values()]), obs, first.reference)
+    summary = Summary.stack([file.summary for file in files.values()])
+    return summaries_to_adata(summary, obs, first.reference, first.settings["projection"]["align"])

@@ -1,20 +1,21 @@
 """The markers of a reference, and how to bring new cells' values into line with them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.batches import AlignedBatches
 from timeflow.access.checksums import Inputs
-from timeflow.access.inputs import Features, Source, finite, read_features
-from timeflow.access.markers import match_panel
+from timeflow.access.inputs import Features, Source, dense, expression, finite, read_features
+from timeflow.access.markers import match_panel, suggest
 from timeflow.access.records import Record
-from timeflow.access.scale import require_transformed
-from timeflow.access.steps import steps_done
-from timeflow.core.arrays import Floats, Ints, Mask
+from timeflow.access.scale import require_one_scale, require_transformed
+from timeflow.access.steps import steps_done, steps_to_uns
+from timeflow.core.arrays import Floats, Ints, Mask, inspected_rows
 from timeflow.cytometry.channels import spelling_key
 from timeflow.pp._replay import read_source, replayed
 from timeflow.pp._steps import Draft
@@ -72,27 +73,52 @@ class Panel:
         read_source(adata)  # It refuses markers that were renamed since.
         return cls(features, markers, None, adata.uns[keys.PREPROCESSING])
 
-    def prepare(self, adata: AnnData, layer: str | None = None, use_rep: str | None = None) -> Query:
-        """Match the markers, and give them the preprocessing that they lack. A layer is used as it is."""
+    @property
+    def is_stained(self) -> bool:
+        """Whether the features are markers, whose staining can differ, and no embedding."""
+        return self.use_rep is None
+
+    def as_measured(self, *, clean: bool = True) -> Self:
+        """Leave out an alignment without anchors, and unless new cells are to be `clean`, the cleaning."""
+        if self.preprocessing is None:
+            return self
+        steps = steps_done(self.preprocessing)
+        if "align" in steps and not AlignedBatches.from_uns(steps["align"]).anchored:
+            del steps["align"]
+        if not clean:
+            steps.pop("clean", None)
+        return replace(self, preprocessing=steps_to_uns(steps))
+
+    def prepare(
+        self, adata: AnnData, layer: str | None = None, use_rep: str | None = None, *, partial: bool = False
+    ) -> Query:
+        """Match the markers, and give them the preprocessing that they lack. A layer is used as it is.
+
+        A `partial` query may lack features, and have NaN for those that only some samples lack.
+        """
         positions: Ints
         source, draft = Source.of(layer, use_rep, None), Draft(adata)
         if self.use_rep is not None or source.use_rep is not None:
             features, names, positions = self._embedding(adata, source), self.features, np.empty(0, np.intp)
         else:
-            names, positions = self._match(draft.names)
+            names, positions = self._match(draft.names, partial)
             source = Source(layer, None, tuple(own := [draft.names[i] for i in positions]))
-            if self.preprocessing is None or layer is not None:
-                features = read_features(adata, source)
-            else:
+            if self.preprocessing is not None and layer is None:
                 draft = replayed(adata, steps_done(self.preprocessing), names, positions)
-                features = finite(draft.values.take(positions, axis=1), own)
-                if "transform" not in draft.steps:
-                    require_transformed(adata, features.values, None)
+                values = draft.values.take(positions, axis=1)
+            else:
+                values = dense(expression(adata, layer)[:, positions])
+            features = (
+                Features(values, own) if partial and not np.isinf(values).any() else finite(values, own)
+            )
+            if "transform" not in draft.steps or layer is not None:
+                require_transformed(adata, np.nan_to_num(values[inspected_rows(len(values))]), layer)
+            require_one_scale(adata, values)
         inputs = Inputs.of(source, features)
         return Query(
             features.values,
             names,
-            len(self.features),
+            len(set(names) & set(self.features)),
             positions,
             draft.is_changed,
             inputs,
@@ -100,9 +126,14 @@ class Panel:
             draft.obs,
         )
 
-    def _match(self, own: list[str]) -> tuple[list[str], Ints]:
+    def _match(self, own: list[str], partial: bool) -> tuple[list[str], Ints]:
         """Find the features, and those of the other markers that are there, among the cells' `own`."""
-        columns = dict(zip(self.features, match_panel(self.features, own), strict=True))
+        found = match_panel(self.features, own, partial=partial)
+        if max(found) < 0:
+            raise KeyError(
+                f"The new cells lack the markers {self.features[:30]}. {suggest(self.features[0], own)}"
+            )
+        columns = {name: column for name, column in zip(self.features, found, strict=True) if column >= 0}
         spare = {spelling_key(name): i for i, name in enumerate(own) if i not in columns.values()}
         for name in self.markers[len(self.features) :]:
             if spelling_key(name) in spare:

@@ -1,6 +1,6 @@
-from ._cohort import comparison_sections as comparison_sections
 from ._cohort import projection_sections as projection_sections
 from ._cohort import reference_section as reference_section
+from ._comparison import comparison_sections as comparison_sections
 from ._inputs import channel_table as channel_table
 from ._inputs import file_table as file_table
 from ._inputs import input_sections as input_sections

@@ -3,15 +3,13 @@
 from anndata import AnnData
 
 from timeflow import pl
-from timeflow.access.cleaning import STEP, read_counts
+from timeflow.access.cleaning import HEAVY_LOSS, STEP, read_counts
 from timeflow.access.steps import steps_done
 from timeflow.cytometry.junk import PASS, REASONS
 from timeflow.report._page import Section
 
 _MOST_FILES_UNFOLDED = 12
 _MOST_NAMED = 5
-# A file that loses this much was badly prepared or badly run, and what is left of it may be biased.
-_HEAVY_LOSS = 0.5
 
 
 def cleaning_sections(adata: AnnData) -> list[Section]:
@@ -42,7 +40,7 @@ def cleaning_doubts(adata: AnnData) -> list[str]:
         return []
     counts = read_counts(adata)
     lost = (1 - counts[PASS] / counts["events"]).astype(float)
-    heavy = lost[lost > _HEAVY_LOSS].sort_values(ascending=False)
+    heavy = lost[lost > HEAVY_LOSS].sort_values(ascending=False)
     named = ", ".join(f"{file} ({share:.0%})" for file, share in heavy.head(_MOST_NAMED).items())
     more = f" and {len(heavy) - _MOST_NAMED} more files" if len(heavy) > _MOST_NAMED else ""
     return (

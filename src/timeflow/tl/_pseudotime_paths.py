@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import sparse
 
 from timeflow import keys
+from timeflow.access.orderings import ordering_column
 from timeflow.access.results import Slots
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.graph.bridges import bridge
@@ -16,7 +17,7 @@ from timeflow.core.outliers import clip_outliers
 from timeflow.core.paths.methods import Method
 from timeflow.core.paths.ordering import step_lengths
 from timeflow.core.paths.tree import Tree
-from timeflow.core.rows import distinct_rows
+from timeflow.core.rows import distinct_rows, fingerprint
 from timeflow.progress import logger
 
 MAX_LINKS = 1_000_000_000  # Listed from both ends, they must fit 32-bit indices.
@@ -68,6 +69,7 @@ def order_cells(
         slots.pseudotime: ordering.time[point_of],
         slots.pseudotime_sd: ordering.sd[point_of],
         slots.path_length: ordering.length[point_of],
+        slots.ordering: ordering_column(fingerprint(ordering.time[:, None]), len(names)),
         slots.bridged: bridged[point_of],
         slots.origin: pd.Categorical(names[first_roots])[component],
     }
