@@ -148,7 +148,10 @@ def test_the_folder_of_a_run_is_compared(study, tmp_path, timeflow):
 
 def test_the_reference_can_be_the_control(study, tmp_path):
     design = ["--sample-sheet", study / "sheet.csv", "--condition-key", "group", "--control", "reference"]
-    assert run("compare", study / "projected", *design, "--markers", "CD16", "--out", tmp_path) == 0
+    assert (
+        run("compare", study / "projected", *design, "--markers", "CD16", "--alpha", 0.1, "--out", tmp_path)
+        == 0
+    )
     assert set(pd.read_csv(tmp_path / "findings.csv")["contrast"]) == {ILL}
 
 

@@ -98,6 +98,16 @@ def test_markers_are_matched_by_name():
     assert TIME not in lacking.obs
 
 
+def test_a_marker_that_does_not_place_the_cells_is_found_on_another_dye():
+    known, new = patient(1, 300), patient(2, 50)
+    for adata, dye in ((known, "PE"), (new, "APC")):
+        adata.var_names = [*adata.var_names[:-1], f"{dye}-CD11b"]
+    tf.tl.pseudotime(known, 0, markers=known.var_names[:-1], weights="euclidean", method="paper")
+    tf.tl.project(new, tf.Reference.from_adata(known))
+    record = new.uns["timeflow_projection"]
+    assert (record["markers"][-1], record["reference_markers"][-1]) == ("APC-CD11b", "PE-CD11b")
+
+
 def test_a_shifted_sample_is_named_and_aligned_to_place_it_only(caplog):
     clean, shifted = patient(1), patient(1)
     shifted.X[:, 1] += 0.12

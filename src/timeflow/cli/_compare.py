@@ -130,7 +130,7 @@ def _cells_of_run(options: argparse.Namespace, journal: Journal) -> AnnData:
     from timeflow.io.summaries import with_sample_sheet
 
     cells = read_h5ad(options.inputs / RESULT)
-    for warning in [*cells.uns.get(keys.WARNINGS, []), *report.cleaning_doubts(cells)]:
+    for warning in cells.uns.get(keys.WARNINGS, []):
         journal.warn(str(warning))
     if options.sample_sheet:
         files = {file.name: file.path for file in read_files(cells)}

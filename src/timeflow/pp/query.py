@@ -17,6 +17,7 @@ from timeflow.access.scale import require_one_scale, require_transformed
 from timeflow.access.steps import steps_done, steps_to_uns
 from timeflow.core.arrays import Floats, Ints, Mask, inspected_rows
 from timeflow.cytometry.channels import spelling_key
+from timeflow.cytometry.markers import marker_key
 from timeflow.pp._replay import read_source, replayed
 from timeflow.pp._steps import Draft
 
@@ -134,10 +135,14 @@ class Panel:
                 f"The new cells lack the markers {self.features[:30]}. {suggest(self.features[0], own)}"
             )
         columns = {name: column for name, column in zip(self.features, found, strict=True) if column >= 0}
-        spare = {spelling_key(name): i for i, name in enumerate(own) if i not in columns.values()}
-        for name in self.markers[len(self.features) :]:
-            if spelling_key(name) in spare:
-                columns[name] = spare.pop(spelling_key(name))
+        # The same spelling comes first, and then the same marker on another dye.
+        for key in (spelling_key, marker_key):
+            taken = set(columns.values())
+            spare = {key(name): i for i, name in enumerate(own) if i not in taken}
+            for name in self.markers[len(self.features) :]:
+                if name not in columns and key(name) in spare:
+                    columns[name] = spare.pop(key(name))
+        columns = {name: columns[name] for name in self.markers if name in columns}
         return list(columns), np.array(list(columns.values()))
 
     def _embedding(self, adata: AnnData, source: Source) -> Features:

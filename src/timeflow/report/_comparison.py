@@ -38,9 +38,8 @@ def comparison_sections(adata: AnnData) -> list[Section]:
         if row.effects or len(contrasts) <= _MOST_TOLD:
             for paragraph in _paragraphs(row, of[row.contrast], params["control"]):
                 opening.text(paragraph)
-    findings = tf.get.compare(adata, "findings")
-    if findings["staining"].any():
-        opening.warning(_staining(findings[findings["staining"]], params))
+    if effects["staining"].any():
+        opening.warning(_staining(effects[effects["staining"]], params))
     details = [
         _contrast(adata, row, of[row.contrast], len(contrasts) > _MOST_IN_FULL) for row in drawn.itertuples()
     ]
@@ -101,9 +100,10 @@ def _listed(items: list[str], most: int) -> str:
 
 def _staining(marked: pd.DataFrame, params: Mapping[str, Any]) -> str:
     markers = list(map(short_name, marked.loc[marked["measure"] == "marker", "marker"].unique()))
+    named = _listed(markers or ["some markers"], 3 * _MOST_NAMED)
     text = (
-        f"The change in {_listed(markers, 3 * _MOST_NAMED)} is much the same in all cells, as a shift in "
-        "staining would be. From these values alone, a shift and biology cannot be told apart. "
+        f"Another gain and offset in staining would explain the change in {named} as well. "
+        "From these values alone, a shift and biology cannot be told apart. "
     )
     if not params.get("aligned"):
         text += "Such a shift also moves cells along pseudotime, and may have caused the other findings. "
@@ -123,6 +123,9 @@ def _contrast(adata: AnnData, contrast: Any, effects: pd.DataFrame, brief: bool)
     section = Section(f"{name} against {adata.uns[keys.Keys().compare]['params']['control']}")
     if len(effects):
         section.table(_effect_table(effects), f"Effects: {len(effects):,}", folded=len(effects) > 15)
+    tests = tf.get.compare(adata, "tests").query("contrast == @name").drop(columns="contrast")
+    if (tests["measure"] == "share").all():
+        return section.text("There are too few cells with a pseudotime for any curve.")
     lines = "Each thin line is a sample, and the stretches that differ are shaded."
     found = (effects["measure"] != "share").any()
     caption = f"{'The clearest effects' if found else 'The curves that come nearest to differing'}. {lines}"
@@ -134,7 +137,6 @@ def _contrast(adata: AnnData, contrast: Any, effects: pd.DataFrame, brief: bool)
             f"Where each lineage's cells lie. An accumulation at one time lowers the curve elsewhere. {lines}"
         )
         section.plot(caption, tf.pl.compare, adata, [], contrast=name)
-    tests = tf.get.compare(adata, "tests").query("contrast == @name").drop(columns="contrast")
     if (tests["measure"] == "share").any() and (not brief or (effects["measure"] == "share").any()):
         caption = "The size of each lineage, with its 95% interval. Each small dot is a sample."
         section.plot(caption, tf.pl.compare, adata, contrast=name, kind="shares")
