@@ -46,6 +46,16 @@ def test_mouse_embryo(cache, data_dir):
     adata.write_h5ad(cache / "saved.h5ad")
 
 
+def test_worm_embryo(cache, data_dir):
+    adata, known = tf.datasets.worm_embryo(), anndata.read_h5ad(data_dir / "counts/worm.h5ad")
+    assert adata.shape == (1_805, 10_000)
+    timed = adata[adata.obs["capture"].notna(), known.var_names]
+    assert (timed.X != known.X).nnz == 0
+    assert timed.obs["capture"].tolist() == known.obs["time"].tolist()
+    assert timed.obs["cell_type"].tolist() == known.obs["cell_type"].tolist()
+    adata.write_h5ad(cache / "saved.h5ad")
+
+
 def test_a_damaged_copy_is_fetched_again_and_a_failure_names_the_cure(tmp_path, no_network):
     (tmp_path / "sample_masscyt.fcs").write_bytes(b"damaged")
     with pytest.raises(OSError, match=r"Could not download https://.*Put the file in"):

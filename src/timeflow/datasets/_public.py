@@ -1,13 +1,15 @@
-"""Public data from the TimeFlow and DeLorean papers, downloaded once and checked against its hash."""
+"""Public data, downloaded once and checked against its hash."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pooch
 import rdata
 from anndata import AnnData
+from scipy import sparse
 
 from timeflow.io import read
 
@@ -61,6 +63,20 @@ _MOUSE_EMBRYO = _Download(
     _DELOREAN_COMMIT,
     "data/GuoDeLorean.rda",
     "ffed806ea15d57a237a1460df6c4e461ae7dc28dbd08b1e6d380c8b7eba5bbba",
+)
+_WORM_COUNTS, _WORM_CELLS, _WORM_GENES = (
+    _Download(
+        "Packer et al. 2019, Science 365:eaax1971",
+        "cole-trapnell-lab/monocle3",
+        "1336cc97d053d46322148947a3375e2beb2f8652",
+        f"inst/extdata/worm_embryo/worm_embryo_{part}.rds",
+        sha256,
+    )
+    for part, sha256 in {
+        "expression_matrix": "79fef2d296a982a537ea925728b14e4b779bf162536d23f181fa6f711a5f198a",
+        "coldata": "425ee0efdad1af38e18dee109e1a371b5ebefd85365abd5c81e6daa7b57fd6e3",
+        "rowdata": "e93a2ff0f404b0b71a76e75b6c0c23d6deb5ddc196cca9fc333912a747b30950",
+    }.items()
 )
 
 
@@ -137,6 +153,45 @@ def mouse_embryo() -> AnnData:
     adata.obs["capture"] = cells["obstime"].to_numpy()
     adata.obs["cell_type"] = _labels(cells["cell.type"])
     return adata
+
+
+def worm_embryo() -> AnnData:
+    """Load the UMI counts of ciliated neurons as they form in the worm embryo (Packer et al. 2019).
+
+    The files come from the Monocle 3 R package, and are cached as :func:`thymus` is.
+
+    Returns
+    -------
+    1,805 cells × 10,000 genes, as sparse raw counts. ``obs`` has the authors' ``cell_type`` and
+    ``embryo_time`` (their estimate, in minutes), the ``batch``, and its ``capture`` time in minutes, which is
+    missing for embryos of mixed ages. Also ``var["wormbase_id"]`` and ``uns["source"]``.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.worm_embryo()  # doctest: +SKIP
+    >>> sc.pp.normalize_total(adata)  # doctest: +SKIP
+    """
+    counts, cells, genes = map(_read_rds, (_WORM_COUNTS, _WORM_CELLS, _WORM_GENES))
+    minutes = pd.Series(cells["time.point"]).astype(str).str.removesuffix("_minutes")
+    obs = {
+        "cell_type": _labels(cells["cell.type"]),
+        "embryo_time": cells["embryo.time"],
+        "batch": _labels(cells["batch"]),
+        "capture": pd.to_numeric(minutes, errors="coerce").to_numpy(),
+    }
+    return AnnData(
+        # R's genes × cells by column is cells × genes by row.
+        sparse.csr_matrix((counts.x, counts.i, counts.p), counts.Dim[::-1], dtype=np.float32),
+        pd.DataFrame(obs, index=list(map(str, cells["cell"]))),
+        pd.DataFrame({"wormbase_id": list(map(str, genes["id"]))}, list(map(str, genes["gene_short_name"]))),
+        uns={"source": asdict(_WORM_COUNTS)},
+    )
+
+
+def _read_rds(download: _Download) -> Any:
+    """Read a sparse matrix as its slots, or a Bioconductor table as its columns."""
+    classes = {"dgCMatrix": lambda slots, _: slots, "DFrame": lambda slots, _: slots.listData}
+    return rdata.read_rds(download.fetch(), constructor_dict=rdata.conversion.DEFAULT_CLASS_MAP | classes)
 
 
 def _read_rda(download: _Download, prefix: str) -> tuple[AnnData, pd.DataFrame, pd.DataFrame]:
