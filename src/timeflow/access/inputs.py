@@ -29,16 +29,28 @@ class Source:
     layer: str | None = None
     use_rep: str | None = None
     markers: tuple[str, ...] | None = None
+    n_pcs: int | None = None  # the first columns of `use_rep`
 
     @classmethod
-    def of(cls, layer: str | None, use_rep: str | None, markers: str | Iterable[str] | None) -> Self:
+    def of(
+        cls,
+        layer: str | None,
+        use_rep: str | None,
+        markers: str | Iterable[str] | None,
+        n_pcs: int | None = None,
+    ) -> Self:
         """Check a tool's arguments."""
         use_rep = None if use_rep == "X" else use_rep
         if use_rep is not None and (layer is not None or markers is not None):
             raise ValueError("use_rep= replaces the expression values, so leave out layer= and markers=.")
         if isinstance(markers, str):
             markers = [markers]
-        return cls(layer, use_rep, None if markers is None else tuple(map(str, markers)))
+        return cls(
+            layer,
+            use_rep,
+            None if markers is None else tuple(map(str, markers)),
+            int(n_pcs) if use_rep and n_pcs else None,
+        )
 
     def steering(self, adata: AnnData) -> Self:
         """Choose the markers of type, unless markers or an embedding were asked for."""
@@ -52,13 +64,13 @@ class Source:
     def to_uns(self) -> dict[str, Any]:
         """Write the fields that are set, in types that h5ad can hold."""
         markers = None if self.markers is None else list(self.markers)
-        fields = {"layer": self.layer, "use_rep": self.use_rep, "markers": markers}
+        fields = {"layer": self.layer, "use_rep": self.use_rep, "markers": markers, "n_pcs": self.n_pcs}
         return {name: value for name, value in fields.items() if value is not None}
 
     @classmethod
     def from_uns(cls, stored: Mapping[str, Any]) -> Self:
         """Read what :meth:`to_uns` wrote."""
-        return cls.of(stored.get("layer"), stored.get("use_rep"), stored.get("markers"))
+        return cls.of(stored.get("layer"), stored.get("use_rep"), stored.get("markers"), stored.get("n_pcs"))
 
 
 @dataclass(frozen=True)
@@ -89,8 +101,15 @@ def expression(adata: AnnData, layer: str | None = None) -> Any:
     matrix = adata.X if layer is None else entry(adata.layers, layer, "layers")
     if matrix is None:
         raise ValueError("adata.X is empty. Choose the values with layer= or use_rep=.")
+    return in_memory(matrix)
+
+
+def in_memory(matrix: Any) -> Any:
+    """Load a matrix that may be in a file, or a Dask array. A sparse one stays sparse."""
     if isinstance(matrix, CSRDataset | CSCDataset):
-        return matrix.to_memory()
+        matrix = matrix.to_memory()
+    elif hasattr(matrix, "compute"):
+        matrix = matrix.compute()
     return matrix if sparse.issparse(matrix) else np.asarray(matrix)
 
 
@@ -118,8 +137,15 @@ def read_features(adata: AnnData, source: Source) -> Features:
     require_cells(adata)
     if source.use_rep is not None:
         matrix = entry(adata.obsm, source.use_rep, "obsm")
+        if source.n_pcs is not None:
+            if source.n_pcs > matrix.shape[1]:
+                raise ValueError(
+                    f"obsm[{source.use_rep!r}] has {matrix.shape[1]} columns, not n_pcs={source.n_pcs}. "
+                    "Ask for fewer, or run sc.pp.pca with more."
+                )
+            matrix = getattr(matrix, "iloc", matrix)[:, : source.n_pcs]
         _require_width(matrix.shape[1])
-        return finite(dense(matrix), [f"{source.use_rep}[{i}]" for i in range(matrix.shape[1])])
+        return finite(dense(in_memory(matrix)), [f"{source.use_rep}[{i}]" for i in range(matrix.shape[1])])
     _require_width(adata.n_vars if source.markers is None else len(source.markers))
     if source.markers is None:
         features = finite(dense(expression(adata, source.layer)), list(adata.var_names))

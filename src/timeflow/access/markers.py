@@ -11,6 +11,7 @@ from timeflow.cytometry.channels import spelling_key
 from timeflow.cytometry.markers import marker_key
 from timeflow.progress import logger
 
+MAX_PANEL = 100  # No cytometer measures more markers. Wider data are genes.
 _PANEL_SHOWN = 60
 
 
@@ -19,13 +20,14 @@ def matching_markers(wanted: str, names: Sequence[str]) -> list[int]:
 
     From best to worst: the same name, the same in another letter case, the same with a dye, and a name
     that holds ``wanted`` as whole words. So ``CD34`` finds ``148-CD34``, but ``CD4`` never finds ``CD45``.
+    Genes have no dyes, and ``SOX2-OT`` is not ``SOX2``, so among them only the letter case may differ.
     """
     if exact := [i for i, name in enumerate(names) if name == wanted]:
         return exact
     if folded := [i for i, name in enumerate(names) if name.casefold() == wanted.casefold()]:
         return folded
     words = re.findall(r"[^\W_]+", wanted)
-    if not words:
+    if not words or len(names) > MAX_PANEL:
         return []
     whole_words = re.compile(r"(?<![^\W_])" + r"[\W_]*".join(words) + r"(?![^\W_])", re.IGNORECASE)
     holding = [i for i, name in enumerate(names) if whole_words.search(name)]

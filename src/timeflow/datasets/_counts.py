@@ -44,7 +44,8 @@ def simulated_counts(
     n_genes
         The number of genes.
     n_lineages
-        The number of lineages, from 1 to 4. B leaves A at time 0.3, C leaves B at 0.5, and D leaves A at 0.55.
+        The number of lineages, from 1 to 4. B leaves A at time 0.3, C leaves B at 0.5, and D
+        leaves A at 0.55.
     changing
         The share of genes that change. With 0 there is no trajectory.
     depth

@@ -11,8 +11,9 @@ from timeflow import keys
 from timeflow.access.lineages import LineageChoice, read_lineages
 from timeflow.access.signals import Signals
 from timeflow.core.splines.fit import BAND_Z
+from timeflow.get._genes import with_symbols
 from timeflow.get.curves import curve_settings, read_curves, stored_markers
-from timeflow.tl.trend_fit import Trend, rank
+from timeflow.tl.trend_fit import Settings, Trend, rank, with_tests
 
 
 def trends(
@@ -24,6 +25,8 @@ def trends(
     lineages: LineageChoice = None,
     fate_key: str | None = None,
     layer: str | None = None,
+    use_raw: bool | None = None,
+    gene_symbols: str | None = None,
     key: str = keys.TIMEFLOW,
 ) -> pd.DataFrame:
     """Get the markers' curves along pseudotime.
@@ -37,9 +40,11 @@ def trends(
         Cells with a pseudotime.
     markers
         Markers, genes or numeric ``obs`` columns. By default those of the stored curves, or else all markers.
-    pseudotime_key, groupby, lineages, fate_key, layer
+    pseudotime_key, groupby, lineages, fate_key, layer, use_raw
         As in :func:`timeflow.tl.trends`, whose settings are the defaults if it has run.
         ``groupby=False`` sets aside the groups that it used.
+    gene_symbols
+        The ``var`` column in which to look up `markers`. It is added to the table.
     key
         The ``key_added`` of :func:`timeflow.tl.trends`, or else of :func:`timeflow.tl.pseudotime`.
 
@@ -55,15 +60,17 @@ def trends(
     >>> tf.get.trends(adata, ["CD34", "CD38"], pseudotime_key="true_time").shape
     (400, 8)
     """
-    signals, curves = _curves(
+    signals, curves, _ = _curves(
         adata,
         markers,
         key,
         pseudotime_key,
+        gene_symbols,
         groupby=groupby,
         lineages=lineages,
         fate_key=fate_key,
         layer=layer,
+        use_raw=use_raw,
     )
     n_times, names = len(curves[0].grid), pd.Categorical(signals.names, list(dict.fromkeys(signals.names)))
     table = pd.DataFrame(
@@ -76,7 +83,7 @@ def trends(
             "se": np.concatenate([curve.curves.error.ravel() for curve in curves]),
         }
     )
-    return table.assign(
+    return with_symbols(adata, table, gene_symbols).assign(
         lower=table["mean"] - BAND_Z * table["se"], upper=table["mean"] + BAND_Z * table["se"]
     )
 
@@ -90,9 +97,11 @@ def ranking(
     lineages: LineageChoice = None,
     fate_key: str | None = None,
     layer: str | None = None,
+    use_raw: bool | None = None,
+    gene_symbols: str | None = None,
     key: str = keys.TIMEFLOW,
 ) -> pd.DataFrame:
-    """Rank the markers by how much the curves of :func:`trends` change.
+    """Rank the markers by how much the curves of :func:`trends` change, with the test of each.
 
     Parameters
     ----------
@@ -100,9 +109,11 @@ def ranking(
         Cells with a pseudotime.
     markers
         Markers, genes or numeric ``obs`` columns. By default those of the stored curves, or else all markers.
-    pseudotime_key, groupby, lineages, fate_key, layer
+    pseudotime_key, groupby, lineages, fate_key, layer, use_raw
         As in :func:`timeflow.tl.trends`, whose settings are the defaults if it has run.
         ``groupby=False`` sets aside the groups that it used.
+    gene_symbols
+        The ``var`` column in which to look up `markers`. It is added to the table.
     key
         The ``key_added`` of :func:`timeflow.tl.trends`, or else of :func:`timeflow.tl.pseudotime`.
 
@@ -116,24 +127,33 @@ def ranking(
     >>> tf.get.ranking(adata, "CD34", pseudotime_key="true_time")["direction"].tolist()
     ['down']
     """
-    signals, curves = _curves(
+    signals, curves, settings = _curves(
         adata,
         markers,
         key,
         pseudotime_key,
+        gene_symbols,
         groupby=groupby,
         lineages=lineages,
         fate_key=fate_key,
         layer=layer,
+        use_raw=use_raw,
     )
-    return rank(signals, curves)
+    if not curves[0].tests:
+        curves = with_tests(adata, signals, curves, settings)
+    return with_symbols(adata, rank(signals, curves), gene_symbols)
 
 
 def _curves(
-    adata: AnnData, markers: str | Iterable[str] | None, key: str, pseudotime_key: str | None, **given: Any
-) -> tuple[Signals, list[Trend]]:
+    adata: AnnData,
+    markers: str | Iterable[str] | None,
+    key: str,
+    pseudotime_key: str | None,
+    gene_symbols: str | None,
+    **given: Any,
+) -> tuple[Signals, list[Trend], Settings]:
     settings = curve_settings(adata, key, pseudotime_key, **given)
     branches = read_lineages(adata, settings.pseudotime_key, settings.lineages, settings.fate_key)
     if markers is None:
         markers = stored_markers(adata, key, settings)
-    return read_curves(adata, markers, branches, settings, key)
+    return *read_curves(adata, markers, branches, settings, key, gene_symbols), settings

@@ -16,7 +16,7 @@ from timeflow.access.records import Record, find_record, is_current, writer_of
 from timeflow.access.signals import Signals, read_signals
 from timeflow.core.splines.curves import Curves
 from timeflow.cytometry.markers import COPY
-from timeflow.tl.trend_fit import DIRECTIONS, MIN_CELLS, Settings, Trend, fit_trends
+from timeflow.tl.trend_fit import DIRECTIONS, MIN_CELLS, TEST_COLUMNS, Settings, Trend, fit_trends
 
 
 def curve_settings(adata: AnnData, key: str, pseudotime_key: str | None, **given: Any) -> Settings:
@@ -29,6 +29,8 @@ def curve_settings(adata: AnnData, key: str, pseudotime_key: str | None, **given
     changes = {name: value for name, value in given.items() if value is not None}
     if changes.get("groupby") is False:
         changes["groupby"] = None
+    if {"layer", "use_raw"} & changes.keys():
+        changes = {"layer": None, "use_raw": None} | changes
     if "fate_key" in changes:
         changes.setdefault("lineages", stored.lineages or None)
     settings = replace(stored, **changes)
@@ -47,7 +49,8 @@ def stored_markers(adata: AnnData, key: str, settings: Settings) -> list[str] | 
     if record is None or record.params["pseudotime_key"] != settings.pseudotime_key:
         return None
     fitted = set(record["ranking"]["marker"])
-    return [name for name in dict.fromkeys([*adata.var_names, *adata.obs]) if name in fitted] or None
+    in_raw = [] if adata.raw is None else adata.raw.var_names
+    return [name for name in dict.fromkeys([*adata.var_names, *in_raw, *adata.obs]) if name in fitted] or None
 
 
 def read_curves(
@@ -56,9 +59,12 @@ def read_curves(
     lineages: list[Lineage],
     settings: Settings,
     key: str | None,
+    gene_symbols: str | None = None,
 ) -> tuple[Signals, list[Trend]]:
     """Give the curves of the `markers`, or of all. Without a `key`, they are always fitted."""
-    signals = read_signals(adata, markers, settings.layer, settings.pseudotime_key)
+    signals = read_signals(
+        adata, markers, settings.layer, settings.pseudotime_key, settings.use_raw, gene_symbols
+    )
     record = None if key is None else find_record(adata, keys.Keys(key).trends)
     if (
         record is not None
@@ -78,12 +84,13 @@ def curves_to_draw(
     settings: Settings,
     key: str | None,
     n_top: int,
+    gene_symbols: str | None = None,
 ) -> tuple[Signals, list[Trend], list[int]]:
     """Do as :func:`read_curves`, and list the positions of those to draw: by default, the `n_top` best."""
-    signals, trends = read_curves(adata, markers, lineages, settings, key)
+    signals, trends = read_curves(adata, markers, lineages, settings, key, gene_symbols)
     if markers is not None:
         return signals, trends, signals.asked
-    change = np.max([trend.curves.change for trend in trends], axis=0)
+    change = np.max([trend.sure_change for trend in trends], axis=0)
     copies = set(adata.var_names[np.array(marker_roles(adata)) == COPY])
     ranked = [i for i in np.argsort(-change, kind="stable").tolist() if signals.names[i] not in copies]
     return signals, trends, ranked[:n_top]
@@ -122,9 +129,10 @@ def _stored(
         own = (ranking.get("lineage", "") == lineage) & (ranking.get("group", "") == group)
         rows = ranking[np.broadcast_to(own, len(ranking))].set_index("marker").loc[signals.names]
         numbers = {name: rows[name].to_numpy() for name in rows.select_dtypes("number")}
+        tests = {name: numbers.pop(name) for name in TEST_COLUMNS if name in numbers}
         direction = pd.Index(DIRECTIONS).get_indexer(rows["direction"].astype(str)) - 1.0
         curves = Curves(mean, error, np.broadcast_to(supported, mean.shape), direction=direction, **numbers)
         members = cells[lineage] if groups is None else cells[lineage] & (groups == group)
         yield Trend(
-            lineage, group, np.flatnonzero(members), parts[0][0][slot].columns.to_numpy(float), curves
+            lineage, group, np.flatnonzero(members), parts[0][0][slot].columns.to_numpy(float), curves, tests
         )

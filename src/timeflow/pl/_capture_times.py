@@ -21,6 +21,7 @@ def capture_times(
     *,
     color: str | None = None,
     key: str = keys.DELOREAN,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -37,6 +38,9 @@ def capture_times(
         An ``obs`` column or a gene that colours the cells. By default, the capture time.
     key
         DeLorean's `key_added`.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``capture_times`` in the file's name.
     ax
         The axes to draw on.
     show
@@ -76,7 +80,7 @@ def capture_times(
     label(panel, x=axis_name(fit), y="capture time")
     if color is not None:
         coloring.explain(axes, ax)
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "capture_times")
 
 
 def capture_coloring(adata: AnnData, key: str) -> Coloring:

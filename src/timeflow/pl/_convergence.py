@@ -17,7 +17,12 @@ from timeflow.pl._scatter import Coloring, draw_cells
 
 
 def convergence(
-    adata: AnnData, *, key: str = keys.DELOREAN, ax: AxesLike | None = None, show: bool | None = None
+    adata: AnnData,
+    *,
+    key: str = keys.DELOREAN,
+    save: bool | str | None = None,
+    ax: AxesLike | None = None,
+    show: bool | None = None,
 ) -> Drawn:
     """Plot the diagnostics of the inference.
 
@@ -32,6 +37,9 @@ def convergence(
         Cells on which :func:`timeflow.tl.delorean` has run.
     key
         DeLorean's `key_added`.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``convergence`` in the file's name.
     ax
         The axes to draw on: three after MCMC, and otherwise one.
     show
@@ -48,7 +56,7 @@ def convergence(
     if "chains" not in fit:
         axes = panels(1, ax, size=(3.4, 2.4))
         _draw_bound(axes[0], fit)
-        return finish(axes, ax, show)
+        return finish(axes, ax, show, save, "convergence")
 
     genes, log_posterior = fit["diagnostics"]["genes"], fit["chains"]["log_posterior"]
     rhat, ess = read_numbers(adata, slots.rhat), read_numbers(adata, slots.ess)
@@ -69,7 +77,7 @@ def convergence(
     axes[2].axhline(GOOD_RHAT, color=GUIDE, linestyle="dashed", linewidth=0.8)
     label(axes[2], x="effective sample size", y="R-hat", title=f"largest R-hat: {up.max():.3f}")
     coloring.explain(axes, ax)
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "convergence")
 
 
 def _draw_bound(panel: Axes, fit: Mapping[str, Any]) -> None:

@@ -20,6 +20,7 @@ def distribution(
     color: str | None = None,
     stages: StageChoice = None,
     pseudotime_key: str = keys.PSEUDOTIME,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -36,6 +37,9 @@ def distribution(
         The labels of `color` to show, in order. Other cells are grey.
     pseudotime_key
         The ``obs`` column with the pseudotime. The title says how many cells have no finite value.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``distribution`` in the file's name.
     ax
         The axes to draw in.
     show
@@ -58,7 +62,7 @@ def distribution(
     label(axes[0], x=time_label(pseudotime_key))
     if coloring is not None:
         coloring.explain(axes, ax)
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "distribution")
 
 
 def draw_histogram(panel: Axes, time: Floats, coloring: Coloring | None) -> None:

@@ -8,7 +8,10 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+
+from timeflow.progress import logger
 
 AxesLike: TypeAlias = Axes | Sequence[Axes] | np.ndarray
 Drawn: TypeAlias = Axes | list[Axes] | None
@@ -53,12 +56,33 @@ def panels(
     return axes
 
 
-def finish(axes: Sequence[Axes], ax: AxesLike | None, show: bool | None) -> Drawn:
+def finish(
+    axes: Sequence[Axes],
+    ax: AxesLike | None,
+    show: bool | None,
+    save: bool | str | None = None,
+    name: str = "",
+) -> Drawn:
     """Show the figure, or return its axes. By default, it is shown unless the user passed `ax`."""
+    if save:
+        _save(axes[0].figure.figure, name + ("" if save is True else save))
     if ax is None if show is None else show:
         plt.show()
         return None
     return axes[0] if len(axes) == 1 else list(axes)
+
+
+def _save(figure: Figure, name: str) -> None:
+    """Write a figure where scanpy would, and in its format unless the name ends in one."""
+    from scanpy import settings
+
+    stem, _, extension = name.rpartition(".")
+    if not stem or extension not in figure.canvas.get_supported_filetypes():
+        stem, extension = name, settings.file_format_figs
+    path = settings.figdir / f"{stem}{settings.plot_suffix}.{extension}"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, bbox_inches="tight")
+    logger.warning("Saved the figure to %s.", path)
 
 
 def same_limits(axes: Sequence[Axes]) -> None:

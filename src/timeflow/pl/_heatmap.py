@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 
@@ -11,14 +12,14 @@ from timeflow import keys
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.lineages import LineageChoice
 from timeflow.core.arrays import Floats, Mask
-from timeflow.cytometry.markers import short_names
-from timeflow.get.curves import curve_settings, curves_to_draw
+from timeflow.get.curves import curve_settings, read_curves
 from timeflow.pl._colors import COLORMAP, UNLABELLED
 from timeflow.pl._figure import AxesLike, Drawn, colorbar, finish, label, literal, panels, time_label
 from timeflow.pl._staging import StageChoice, Staging, count_in_bins, draw_strip
 from timeflow.tl.trend_fit import Trend
 
 _MARKERS = 40
+_SHARED_DISCOUNT = 0.75  # A change that all lineages share counts a quarter as much as a lineage's own.
 _FLAT = 0.1  # of the colour scale
 _LEAST_SCALE = 8  # standard errors
 _MAX_NAMED = 100
@@ -38,8 +39,11 @@ def heatmap(
     lineages: LineageChoice = None,
     fate_key: str | None = None,
     layer: str | None = None,
+    use_raw: bool | None = None,
+    gene_symbols: str | None = None,
     key: str = keys.TIMEFLOW,
     ncols: int = 4,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -55,11 +59,13 @@ def heatmap(
     adata
         Cells with a pseudotime.
     markers
-        Markers, genes or numeric ``obs`` columns. By default, the 40 markers that change most.
-        Over 100 rows are drawn without their names.
+        Markers, genes or numeric ``obs`` columns. By default, each lineage gets its own 40: those that
+        change most in it, and less in the others. Over 100 rows are drawn without their names.
     color
         An ``obs`` column of labels. A strip above each panel shows their mix at each time.
-    stages, pseudotime_key, groupby, lineages, fate_key, layer, key, ncols, ax, show
+    stages, pseudotime_key, groupby, lineages, fate_key, layer, use_raw, gene_symbols
+        As in :func:`trends`.
+    key, ncols, save, ax, show
         As in :func:`trends`.
 
     Returns
@@ -74,17 +80,25 @@ def heatmap(
     ['CD34', 'CD16']
     """
     settings = curve_settings(
-        adata, key, pseudotime_key, groupby=groupby, lineages=lineages, fate_key=fate_key, layer=layer
+        adata,
+        key,
+        pseudotime_key,
+        groupby=groupby,
+        lineages=lineages,
+        fate_key=fate_key,
+        layer=layer,
+        use_raw=use_raw,
     )
     time = read_pseudotime(adata, settings.pseudotime_key)
     staging = Staging.of_curves(adata, color, stages, settings)
     stored = key if stages is None else None  # Stages choose cells of their own.
-    signals, fitted, positions = curves_to_draw(adata, markers, staging.lineages, settings, stored, _MARKERS)
-    curves = _scaled(fitted, positions)
+    signals, fitted = read_curves(adata, markers, staging.lineages, settings, stored, gene_symbols)
+    rows = _own_markers(fitted) if markers is None else [signals.asked] * len(fitted)
 
-    named = len(positions) <= _MAX_NAMED
-    axes = panels(len(fitted), ax, ncols=ncols, size=(3, 1.1 + 0.14 * len(positions) if named else 6))
-    for panel, trend, scaled in zip(axes, fitted, curves, strict=True):
+    named = len(rows[0]) <= _MAX_NAMED
+    axes = panels(len(fitted), ax, ncols=ncols, size=(3, 1.1 + 0.14 * len(rows[0]) if named else 6))
+    for panel, trend, positions in zip(axes, fitted, rows, strict=True):
+        scaled, names = _scaled(trend, fitted, positions), signals.shown(positions)
         flat = scaled.ptp(axis=1).filled(0) < _FLAT
         order = np.lexsort((trend.curves.switch_time[positions], trend.curves.peak_time[positions], flat))
         half_step = (trend.grid[1] - trend.grid[0]) / 2
@@ -100,9 +114,7 @@ def heatmap(
             interpolation="none",
         )
         shown = order if named else order[:0]
-        panel.set_yticks(
-            range(len(shown)), map(literal, short_names(signals.names[positions[row]] for row in shown))
-        )
+        panel.set_yticks(range(len(shown)), [literal(names[row]) for row in shown])
         panel.tick_params(axis="y", length=0)
         panel.spines["left"].set_visible(False)
         if colors := staging.coloring.colors:
@@ -117,7 +129,16 @@ def heatmap(
             _mark_times(panel, trend, places)
     colorbar(axes, ax, image, "scaled expression")
     staging.explain(axes, ax)
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "heatmap")
+
+
+def _own_markers(fitted: list[Trend]) -> list[list[int]]:
+    """Choose each panel's markers. The groups of a lineage get the same, so that they can be compared."""
+    change = pd.DataFrame([trend.sure_change for trend in fitted]).groupby([t.lineage for t in fitted]).max()
+    own = change - _SHARED_DISCOUNT * (change.sum() - change) / max(len(change) - 1, 1)
+    return [
+        np.argsort(-own.loc[trend.lineage].to_numpy(), kind="stable")[:_MARKERS].tolist() for trend in fitted
+    ]
 
 
 def _without_gaps(trend: Trend) -> tuple[Mask, Floats]:
@@ -138,11 +159,12 @@ def _mark_times(panel: Axes, trend: Trend, places: Floats) -> None:
     panel.xaxis.label.set_text(f"{panel.get_xlabel()}\n(white: no cells, shortened)")
 
 
-def _scaled(fitted: list[Trend], positions: list[int]) -> np.ma.MaskedArray:
+def _scaled(drawn: Trend, fitted: list[Trend], positions: list[int]) -> np.ma.MaskedArray:
     """Scale each marker to [0, 1] over all trends. Neither stray cells nor noise set the scale."""
     mean = np.array([trend.curves.mean[positions] for trend in fitted])
     error = np.array([trend.curves.error[positions] for trend in fitted])
     sound = np.where([trend.curves.supported[positions] for trend in fitted], mean, np.nan)
     low, high = np.nanmin(sound, axis=(0, 2)), np.nanmax(sound, axis=(0, 2))
     scale = np.maximum(high - low, _LEAST_SCALE * np.nanmedian(error, axis=(0, 2)) + 1e-9)
-    return np.ma.masked_array(np.clip((mean - low[:, None]) / scale[:, None], 0, 1), np.isnan(error))
+    scaled = (drawn.curves.mean[positions] - low[:, None]) / scale[:, None]
+    return np.ma.masked_array(np.clip(scaled, 0, 1), np.isnan(drawn.curves.error[positions]))

@@ -44,6 +44,7 @@ def methods(
     stage_key: str | None = None,
     stages: StageChoice = None,
     layer: str | None = None,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -68,6 +69,9 @@ def methods(
         As in :func:`timeflow.metrics.ordering`. Cells of other stages are grey.
     layer
         The layer with the markers' values, instead of ``X``.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``methods`` in the file's name.
     ax
         Axes to draw in, one for each panel, row by row.
     show
@@ -135,7 +139,7 @@ def methods(
         _draw_table(panel, table.rename(columns=_short), title)
     if coloring:
         coloring.explain(axes[: n_rows * len(times)], ax)
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "methods")
 
 
 def _short(key: str) -> str:

@@ -32,7 +32,10 @@ def paths(
     smooth: bool = True,
     color: str | None = None,
     layer: str | None = None,
+    use_raw: bool | None = None,
+    gene_symbols: str | None = None,
     key: str = keys.TIMEFLOW,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -58,10 +61,15 @@ def paths(
         Smooth each path. Otherwise it goes from cell to cell.
     color
         An ``obs`` column or a marker that colours the cells. By default, the pseudotime.
+    use_raw, gene_symbols
+        How a gene that is given as `color` is looked up, as in :func:`trends`.
     layer
         The layer with the markers' values, instead of ``X``.
     key
         The ``key_added`` of :func:`timeflow.tl.pseudotime`.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``paths`` in the file's name.
     ax
         The axes to draw in.
     show
@@ -86,7 +94,7 @@ def paths(
     if color is not None and holds_labels(adata, color):
         coloring = Coloring.of_labels(adata, color, labels_in_time_order(adata, color, slots.pseudotime))
     else:
-        coloring = Coloring.of(adata, color or slots.pseudotime, layer)
+        coloring = Coloring.of(adata, color or slots.pseudotime, layer, use_raw, gene_symbols)
     candidates = np.arange(adata.n_obs) if to is None else _targets(adata, to, slots, layer)
     routes = [_route(parents, end) for end in _spread(plane.points, candidates, n_paths)]
     lines = [_smoothed(plane.points[route]) if smooth else plane.points[route] for route in routes]
@@ -103,7 +111,7 @@ def paths(
     )
     plane.label(panel)
     coloring.explain([panel], ax)
-    return finish([panel], ax, show)
+    return finish([panel], ax, show, save, "paths")
 
 
 def _targets(adata: AnnData, to: Cells, slots: keys.Keys, layer: str | None) -> Ints:

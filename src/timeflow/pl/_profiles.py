@@ -24,6 +24,7 @@ def profiles(
     color: str | None = None,
     key: str = keys.DELOREAN,
     ncols: int = 4,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -44,6 +45,9 @@ def profiles(
         DeLorean's `key_added`.
     ncols
         The number of panels in a row.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``profiles`` in the file's name.
     ax
         The axes to draw on, one for each gene.
     show
@@ -84,4 +88,4 @@ def profiles(
     for panel in axes[::ncols]:
         label(panel, y="expression")
     coloring.explain(axes, ax)
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "profiles")

@@ -18,6 +18,7 @@ def roughness(
     *,
     capture_key: str | None = None,
     genes: GeneChoice = None,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -29,6 +30,9 @@ def roughness(
         The result of :func:`timeflow.metrics.roughness`, or cells to run it on.
     pseudotime_key, capture_key, genes
         Passed to that function, if `data` holds cells.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``roughness`` in the file's name.
     ax
         The axes to draw on.
     show
@@ -60,4 +64,4 @@ def roughness(
     title = f"permutation p = {summary['p_value']:.2g}"
     label(panel, x=f"mean roughness of {genes_used}", y="share of orderings", title=title)
     legend(axes, ax, {**entries, "pseudotime": line})
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "roughness")

@@ -12,7 +12,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_hex, to_rgba_array
 
 from timeflow.access.columns import read_numbers, read_stages
-from timeflow.access.inputs import entry, marker_values
+from timeflow.access.expression import read_expression
+from timeflow.access.inputs import dense, entry, finite
 from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.pl._colors import COLORMAP, UNLABELLED, palette
 from timeflow.pl._figure import AxesLike, colorbar, legend
@@ -36,14 +37,23 @@ class Coloring:
     title: str = ""
 
     @classmethod
-    def of(cls, adata: AnnData, key: str | None, layer: str | None = None) -> Self:
+    def of(
+        cls,
+        adata: AnnData,
+        key: str | None,
+        layer: str | None = None,
+        use_raw: bool | None = None,
+        gene_symbols: str | None = None,
+    ) -> Self:
         """Colour by an ``obs`` column or a marker, or not at all."""
         if key is None:
             return cls(np.full(adata.n_obs, -1))
         require_one_color(key)
         if key not in adata.obs:
             try:
-                return cls.of_numbers(marker_values(adata, key, layer).values[:, 0], key)
+                source = read_expression(adata, layer, use_raw)
+                values = dense(source.values(source.find(key, gene_symbols)))
+                return cls.of_numbers(finite(values, [key]).values[:, 0], key)
             except KeyError:
                 entry(adata.obs, key, "obs")
         if holds_labels(adata, key):

@@ -22,6 +22,7 @@ def stages(
     lineages: LineageChoice = None,
     fate_key: str | None = None,
     ncols: int = 2,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -48,6 +49,9 @@ def stages(
         As in :func:`timeflow.tl.trends`.
     ncols
         The number of panels in a row.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``stages`` in the file's name.
     ax
         Axes to draw in, one for each panel.
     show
@@ -77,7 +81,7 @@ def stages(
     for panel, lineage in zip(axes, staging.lineages, strict=True):
         draw_stage_bars(panel, staging, lineage, time)
     staging.explain(axes, ax)
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "stages")
 
 
 def draw_stage_bars(panel: Axes, staging: Staging, lineage: Lineage, time: Floats) -> None:

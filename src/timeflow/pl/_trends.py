@@ -14,7 +14,6 @@ from timeflow.access.columns import read_pseudotime
 from timeflow.access.lineages import LineageChoice
 from timeflow.core.arrays import Floats
 from timeflow.core.splines.fit import BAND_Z
-from timeflow.cytometry.markers import short_names
 from timeflow.get.curves import curve_settings, curves_to_draw
 from timeflow.pl._colors import palette
 from timeflow.pl._figure import (
@@ -49,8 +48,11 @@ def trends(
     lineages: LineageChoice = None,
     fate_key: str | None = None,
     layer: str | None = None,
+    use_raw: bool | None = None,
+    gene_symbols: str | None = None,
     key: str = keys.TIMEFLOW,
     ncols: int = 4,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -76,12 +78,17 @@ def trends(
     boundaries
         If `color` holds labels, shade each stage's stretch of pseudotime. As in the TimeFlow paper,
         a stage's stretch holds as many cells as the stage has.
-    pseudotime_key, groupby, lineages, fate_key, layer
+    pseudotime_key, groupby, lineages, fate_key, layer, use_raw
         As in :func:`timeflow.tl.trends`. ``groupby=False`` sets aside the groups that it used.
+    gene_symbols
+        The ``var`` column with the names by which genes are looked up and shown.
     key
         The ``key_added`` of :func:`timeflow.tl.trends`, or else of :func:`timeflow.tl.pseudotime`.
     ncols
         The number of panels in a row, unless lineages or groups have rows of their own.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``trends`` in the file's name.
     ax
         Axes to draw in, one for each panel.
     show
@@ -99,18 +106,26 @@ def trends(
     ['CD34', 'CD16']
     """
     settings = curve_settings(
-        adata, key, pseudotime_key, groupby=groupby, lineages=lineages, fate_key=fate_key, layer=layer
+        adata,
+        key,
+        pseudotime_key,
+        groupby=groupby,
+        lineages=lineages,
+        fate_key=fate_key,
+        layer=layer,
+        use_raw=use_raw,
     )
     time = read_pseudotime(adata, settings.pseudotime_key)
     if color is None or stages is not None or holds_labels(adata, color):
         staging = Staging.of_curves(adata, color, stages, settings)
     else:
         staging = replace(
-            Staging.of_curves(adata, None, None, settings), coloring=Coloring.of(adata, color, settings.layer)
+            Staging.of_curves(adata, None, None, settings),
+            coloring=Coloring.of(adata, color, settings.layer, settings.use_raw, gene_symbols),
         )
     stored = key if stages is None else None  # Stages choose cells of their own.
     signals, fitted, positions = curves_to_draw(
-        adata, markers, staging.lineages, settings, stored, _MARKERS_IN_GRID
+        adata, markers, staging.lineages, settings, stored, _MARKERS_IN_GRID, gene_symbols
     )
 
     in_rows = positions[: _MARKERS_IN_ROWS if markers is None else None]
@@ -122,7 +137,7 @@ def trends(
         positions = in_rows
         ncols = ncols if crowded and len(positions) == 1 else len(positions)
     axes = panels(len(rows) * len(positions), ax, ncols=ncols)
-    labels = dict(zip(positions, short_names(signals.names[i] for i in positions), strict=True))
+    labels = dict(zip(positions, signals.shown(positions), strict=True))
     names = dict.fromkeys(trend.group or trend.lineage for trend in fitted)
     colors = palette(adata, settings.groupby or keys.Keys(key).lineage, names)
 
@@ -147,7 +162,7 @@ def trends(
         legend(axes, ax, lines, settings.groupby or "lineage")
     else:
         staging.explain(axes, ax)
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "trends")
 
 
 def _overlay_rows(fitted: list[Trend]) -> dict[str, list[Trend]]:

@@ -1,7 +1,7 @@
 """Marker dynamics along any pseudotime."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,15 +12,17 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.checksums import Inputs
 from timeflow.access.columns import own_pseudotime
+from timeflow.access.expression import CountsChoice
 from timeflow.access.inputs import MAX_FEATURES, dense
 from timeflow.access.lineages import LineageChoice, lineage_tables, read_lineages
+from timeflow.access.measurements import column_names
 from timeflow.access.results import Result, store
 from timeflow.access.scale import require_transformed
 from timeflow.access.signals import Signals, read_signals
 from timeflow.core.arrays import Floats, inspected_rows
 from timeflow.core.splines.fit import N_SPLINES
 from timeflow.progress import logged
-from timeflow.tl.trend_fit import Settings, Trend, fit_trends, rank, require_room
+from timeflow.tl.trend_fit import Settings, Trend, fit_trends, rank, require_room, with_tests
 
 
 def trends(
@@ -31,13 +33,18 @@ def trends(
     groupby: str | None = None,
     lineages: LineageChoice = None,
     fate_key: str | None = None,
+    covariates: str | Sequence[str] | None = None,
+    counts: CountsChoice = None,
+    cross_fit: bool = True,
     layer: str | None = None,
+    use_raw: bool | None = None,
+    gene_symbols: str | None = None,
     smoothness: float | None = None,
     n_splines: int = N_SPLINES,
     key_added: str = keys.TIMEFLOW,
     copy: bool = False,
 ) -> AnnData | None:
-    """Fit a smooth curve to each marker along pseudotime, and rank the markers by how much they change.
+    """Fit a smooth curve to each marker along pseudotime, test whether it changes, and rank the markers.
 
     Each curve is pyGAM's cubic-spline GAM. If `adata` has lineages, each gets its own curves, from
     the cells on its branch weighted by their fate probabilities. Cells without a finite pseudotime
@@ -48,7 +55,7 @@ def trends(
     adata
         Cells with a pseudotime.
     markers
-        Markers, genes or numeric ``obs`` columns, such as a module score. By default, all markers.
+        Markers, genes or numeric ``obs`` columns, such as a module score. By default, all of ``var``.
     pseudotime_key
         The ``obs`` column with the pseudotime, from any tool. By default that of the ordering
         with the same `key_added`, or else ``"timeflow_pseudotime"``.
@@ -59,8 +66,22 @@ def trends(
     fate_key
         The ``obsm`` entry with fate probabilities or branch masks, cells × lineages. By default,
         the fate probabilities of the tool that wrote the pseudotime, or else TimeFlow's.
+    covariates
+        ``obs`` columns that the test allows for, such as the batch. The curves are not adjusted.
+    counts
+        The layer with raw counts, on which genes are tested. By default ``layers["counts"]``, or else the
+        counts behind the log-normalised values, if these give them back. ``False`` tests the values.
+    cross_fit
+        Allow for the pseudotime having been fitted to these same markers. Turn it off only for a time that
+        was not, such as the hour of collection.
     layer
         The layer with the markers' values. By default ``X``, or the values that :func:`project` placed.
+        Genes are fitted as log-normalised values, also if they are stored as counts or z-scores.
+    use_raw
+        Take the values from ``raw``. As in scanpy, that is the default for genes if there is one.
+        ``True`` also fits the genes that only ``raw`` has.
+    gene_symbols
+        The ``var`` column in which to look up `markers`.
     smoothness
         pyGAM's ``lam``. By default, it is chosen for each curve by restricted maximum likelihood.
     n_splines
@@ -83,9 +104,12 @@ def trends(
         For each curve: ``change`` (its range, less what the band leaves in doubt), ``explained``
         (its share of the variance), ``peak_time``, ``switch_time`` (its steepest crossing of half
         its height), the ``direction`` of that crossing, and ``smoothness``. Where ``change`` is 0,
-        the direction is ``"flat"`` and there is no switch time.
+        the direction is ``"flat"`` and there is no switch time. From the test: ``p_value``, ``p_adjusted``
+        (the false discovery rate over the whole table) and ``effect``, which is the log₂ fold change from the
+        lowest to the highest level for counts, and else the difference. ``obs`` columns are not tested.
     ``uns["timeflow_trends"]["obs"]``
-        The curves and standard errors of ``obs`` columns, under the same names as in ``varm``.
+        The curves and standard errors of ``obs`` columns and of genes that only ``raw`` has, under the
+        same names as in ``varm``.
 
     Examples
     --------
@@ -99,13 +123,25 @@ def trends(
     slots = keys.Keys(key_added)
     with logged("trends"):
         pseudotime_key = pseudotime_key or own_pseudotime(adata, key_added)
-        settings = Settings(pseudotime_key, groupby, lineages, fate_key, layer, smoothness, n_splines)
+        settings = Settings(
+            pseudotime_key,
+            groupby,
+            lineages,
+            fate_key,
+            layer,
+            smoothness,
+            n_splines,
+            use_raw,
+            covariates,
+            counts,
+            cross_fit,
+        )
         branches = read_lineages(adata, pseudotime_key, settings.lineages, fate_key)
-        signals = read_signals(adata, markers, layer, pseudotime_key)
-        if len(signals.columns):
+        signals = read_signals(adata, markers, layer, pseudotime_key, use_raw, gene_symbols)
+        if signals.source is not None:
             sample = signals.matrix[inspected_rows(adata.n_obs)][:, :MAX_FEATURES]
-            require_transformed(adata, dense(sample), signals.layer)
-        fitted = fit_trends(adata, signals, branches, settings)
+            require_transformed(adata, dense(sample), signals.source.layer)
+        fitted = with_tests(adata, signals, fit_trends(adata, signals, branches, settings), settings)
         of_markers, of_scores = _tables(adata, signals, fitted, slots)
         content = {
             "ranking": rank(signals, fitted),
@@ -114,10 +150,11 @@ def trends(
             "groups": [trend.group for trend in fitted],
             "supported": np.array([trend.curves.supported.any(axis=0) for trend in fitted]),
         }
-        markers, scores = signals.names[: len(signals.columns)], signals.names[len(signals.columns) :]
         tables = lineage_tables(adata, pseudotime_key, settings.lineages, fate_key)
-        columns = [pseudotime_key, *filter(None, [groupby]), *scores]
-        inputs = Inputs((signals.layer or "") if markers else None, markers, columns, tables)
+        columns = [pseudotime_key, *filter(None, [groupby]), *signals.obs, *column_names(covariates)]
+        inputs = Inputs(obs=columns, obsm=tables)
+        if signals.source is not None:
+            inputs = signals.source.inputs(signals.names[: len(signals.features)], columns, tables)
         # Curves of all cells stay what they are if lineages are found later.
         params = asdict(settings if tables else replace(settings, lineages=False))
         adata = store(
@@ -151,7 +188,7 @@ def _tables(
         if n_markers:
             of_markers[key] = pd.DataFrame(all_markers(mean), adata.var_names, times)
             of_markers[error_key] = all_markers(error)
-        if signals.scores:
+        if len(signals.names) > n_markers:
             of_scores[key] = pd.DataFrame(mean[n_markers:], signals.names[n_markers:], times)
             of_scores[error_key] = error[n_markers:]
     return of_markers, of_scores

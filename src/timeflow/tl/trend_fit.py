@@ -1,8 +1,8 @@
 """Fit the curves of an AnnData's markers, for each lineage and group. Tools and plots share this."""
 
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -10,24 +10,30 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.columns import read_pseudotime, read_stages
+from timeflow.access.expression import CountsChoice
 from timeflow.access.lineages import Lineage, LineageChoice
+from timeflow.access.measurements import column_names, read_measurements
 from timeflow.access.signals import Signals
 from timeflow.core.arrays import Floats, Ints, Mask
+from timeflow.core.association.regression import false_discovery_rates
+from timeflow.core.association.trends import trend_test, with_stable_sizes
 from timeflow.core.splines.bins import bin_cells
 from timeflow.core.splines.curves import GRID_POINTS, Curves, fit_curves
 from timeflow.core.splines.fit import N_SPLINES
 from timeflow.core.splines.strays import stray_cells
 
 MIN_CELLS = 10
+FALSE_DISCOVERY_RATE = 0.05
 MAX_GROUPS = 1_000
 MAX_SPLINES = 100
 MAX_CURVES = 2_000_000
 DIRECTIONS = ("down", "flat", "up")
+TEST_COLUMNS = ("effect", "p_value", "p_adjusted")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of :func:`timeflow.tl.trends` that shape the curves."""
+    """The arguments of :func:`timeflow.tl.trends` that shape the curves and their tests."""
 
     pseudotime_key: str = keys.PSEUDOTIME
     groupby: str | None = None
@@ -36,6 +42,10 @@ class Settings:
     layer: str | None = None
     smoothness: float | None = None
     n_splines: int = N_SPLINES
+    use_raw: bool | None = None
+    covariates: str | Sequence[str] | None = None
+    counts: CountsChoice = None
+    cross_fit: bool = True
 
     def __post_init__(self) -> None:
         if not 4 <= self.n_splines <= MAX_SPLINES:
@@ -45,8 +55,9 @@ class Settings:
         if isinstance(self.lineages, bool | np.bool_):
             # A file gives back NumPy's False, and True can only mean all.
             object.__setattr__(self, "lineages", None if self.lineages else False)
-        elif not isinstance(self.lineages, str | None):
-            object.__setattr__(self, "lineages", [str(name) for name in self.lineages])
+        elif self.lineages is not None:
+            object.__setattr__(self, "lineages", column_names(self.lineages))
+        object.__setattr__(self, "covariates", column_names(self.covariates) or None)
 
 
 @dataclass(frozen=True)
@@ -58,11 +69,17 @@ class Trend:
     rows: Ints  # its cells
     grid: Floats
     curves: Curves
+    tests: Mapping[str, Floats] = field(default_factory=dict)  # TEST_COLUMNS, once they are known
 
     @property
     def name(self) -> str:
         """The lineage and the group, in words."""
         return ", ".join(filter(None, (self.lineage, self.group)))
+
+    @property
+    def sure_change(self) -> Floats:
+        """Each signal's change, or 0 if a test found it in doubt."""
+        return np.where(self.tests.get("p_adjusted", np.nan) > FALSE_DISCOVERY_RATE, 0, self.curves.change)
 
 
 def fit_trends(adata: AnnData, signals: Signals, lineages: list[Lineage], settings: Settings) -> list[Trend]:
@@ -111,6 +128,30 @@ def fit_trends(adata: AnnData, signals: Signals, lineages: list[Lineage], settin
     return trends
 
 
+def with_tests(adata: AnnData, signals: Signals, trends: list[Trend], settings: Settings) -> list[Trend]:
+    """Test whether each marker changes in each trend. ``obs`` columns are not tested."""
+    p, effect = np.full((2, len(trends), len(signals.names)), np.nan)
+    if signals.source is not None:
+        time = read_pseudotime(adata, settings.pseudotime_key)
+        data, wanted = read_measurements(
+            adata,
+            signals.source,
+            signals.features,
+            counts=settings.counts,
+            covariates=settings.covariates,
+            cross_fit=settings.cross_fit,
+        )
+        data = with_stable_sizes(data, [trend.rows for trend in trends], time)
+        for index, trend in enumerate(trends):
+            p[index, : len(wanted)], effect[index, : len(wanted)] = np.take(
+                trend_test(data, trend.rows, time), wanted, axis=1
+            )
+    return [
+        replace(trend, tests=dict(zip(TEST_COLUMNS, columns, strict=True)))
+        for trend, *columns in zip(trends, effect, p, false_discovery_rates(p), strict=True)
+    ]
+
+
 def require_room(n_markers: int, n_trends: int) -> None:
     """Refuse more curves than memory can be expected to hold."""
     if n_markers * n_trends > MAX_CURVES:
@@ -136,6 +177,7 @@ def rank(signals: Signals, trends: list[Trend]) -> pd.DataFrame:
                 "switch_time": curves.switch_time,
                 "direction": np.array(DIRECTIONS)[curves.direction.astype(int) + 1],
                 "smoothness": curves.smoothness,
+                **trend.tests,
             }
         )
         tables.append(table.sort_values(["change", "explained"], ascending=False, kind="stable"))
@@ -161,14 +203,14 @@ def _fit(
     signals: Signals, time: Floats, weights: Floats, rows: Ints, grid: Floats, settings: Settings
 ) -> Curves:
     binned = []
-    if len(signals.columns):
+    if len(signals.features):
         binned.append(bin_cells(time[rows], signals.matrix, weights[rows], rows))
         if len(bad := np.flatnonzero(~np.isfinite(binned[0].mean).all(axis=0))):
             raise ValueError(
                 f"There are NaN or infinite values in {[signals.names[i] for i in bad[:10]]}. "
                 "Drop those cells or markers, or fill the values in."
             )
-    for name, score in zip(signals.names[len(signals.columns) :], signals.scores, strict=True):
+    for name, score in zip(signals.obs, signals.scores, strict=True):
         known = rows[np.isfinite(score[rows])]
         if not _enough(time[known]):
             raise ValueError(

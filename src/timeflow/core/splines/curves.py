@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from timeflow.core.arrays import Floats, Mask
+from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.splines.bins import Bins
 from timeflow.core.splines.fit import BAND_Z, N_SPLINES, fit_splines
 
@@ -53,29 +53,35 @@ def fit_curves(
     # Very small data sets have few cells near any time.
     supported = cells_near >= min(_SUPPORT_CELLS, cells_near.max() / 10)
 
-    parts = []
-    width = max(1, _BLOCK_VALUES // n_splines**2)
-    for start in range(0, bins.mean.shape[1], width):
-        block = slice(start, start + width)
-        splines = fit_splines(
-            replace(bins, mean=bins.mean[:, block], variance=bins.variance[:, block]), n_splines, smoothness
-        )
+    def fit(features: Ints, straight: bool) -> Curves:
+        chosen = replace(bins, mean=bins.mean[:, features], variance=bins.variance[:, features])
+        splines = fit_splines(chosen, n_splines, smoothness, straight=straight)
         mean, error = splines.predict(grid)
         if gap.any():
             (left, left_error), (right, right_error) = splines.predict(before_gap), splines.predict(after_gap)
             mean[:, gap], error[:, gap] = left + (right - left) * across, np.maximum(left_error, right_error)
         landmarks = _landmarks(grid[supported], mean[:, supported], error[:, supported])
         mean[:, ~inside] = error[:, ~inside | gap] = np.nan
-        parts.append(
-            Curves(
-                mean=mean,
-                error=error,
-                supported=np.broadcast_to(supported, mean.shape),
-                explained=splines.explained,
-                smoothness=splines.smoothness,
-                **landmarks,
-            )
+        return Curves(
+            mean=mean,
+            error=error,
+            supported=np.tile(supported, (len(mean), 1)),
+            explained=splines.explained,
+            smoothness=splines.smoothness,
+            **landmarks,
         )
+
+    parts = []
+    n_features = bins.mean.shape[1]
+    for block in np.array_split(np.arange(n_features), -(-n_features * n_splines**2 // _BLOCK_VALUES)):
+        parts.append(curves := fit(block, straight=False))
+        # λ takes the scatter to be the same at all times, so a few counts where cells are few make a peak.
+        # The band knows better: if a level line fits in it, the peak is not drawn.
+        peaked = (curves.peak_time > grid[supported][0]) & (curves.peak_time < grid[supported][-1])
+        if smoothness is None and (false := peaked & (curves.change == 0)).any():
+            lines = fit(block[false], straight=True)
+            for name in ("mean", "error", "explained", "peak_time", "smoothness"):
+                getattr(curves, name)[false] = getattr(lines, name)
     return Curves.stack(parts)
 
 

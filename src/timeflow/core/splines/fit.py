@@ -14,7 +14,7 @@ from scipy import linalg
 
 from timeflow.core.arrays import Floats
 from timeflow.core.splines.bins import Bins
-from timeflow.core.splines.smoothness import UNPENALISED, choose_smoothness
+from timeflow.core.splines.smoothness import STIFFEST, UNPENALISED, choose_smoothness
 
 N_SPLINES = 20
 BAND_Z = 1.96  # standard errors on each side of a 95% band
@@ -37,8 +37,10 @@ class Splines:
         return self.coefficients @ basis.T, np.sqrt(np.maximum(variance, 0))
 
 
-def fit_splines(bins: Bins, n_splines: int = N_SPLINES, smoothness: float | None = None) -> Splines:
-    """Fit each feature. Without `smoothness`, each gets a λ of its own."""
+def fit_splines(
+    bins: Bins, n_splines: int = N_SPLINES, smoothness: float | None = None, *, straight: bool = False
+) -> Splines:
+    """Fit each feature. Without `smoothness`, each gets a λ of its own, or is `straight`."""
     basis = _basis(bins.time, bins.span, n_splines)
     gram = basis.T @ (bins.weight[:, None] * basis)
     penalty = derivative(n_splines, None).toarray()
@@ -57,6 +59,7 @@ def fit_splines(bins: Bins, n_splines: int = N_SPLINES, smoothness: float | None
         times = np.linspace(*bins.span, 4 * n_splines)
         checked = _basis(times[~bins.in_gap(times)], bins.span, n_splines) @ rotation
         relative, closest = choose_smoothness(bins, centred, scores, data_share, checked)
+        relative = np.full_like(relative, STIFFEST) if straight else relative
     else:
         relative = np.full(len(scores), smoothness / unit)
     prior = relative[:, None] * (1 - data_share)

@@ -10,6 +10,7 @@ from timeflow.core.splines.bins import Bins
 
 # The values of λ that are tried, as multiples of the one at which penalty and data weigh the same.
 _RELATIVE_SMOOTHNESS = np.logspace(-6, 6, 73)
+STIFFEST = _RELATIVE_SMOOTHNESS[-1]
 UNPENALISED = 2  # a straight line
 _SCATTER_FREEDOM = 50
 _OVERSHOOT = 0.05  # of the range of the bins' means

@@ -1,0 +1,150 @@
+"""The genes or markers that set each lineage apart."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.access.columns import own_pseudotime, read_pseudotime
+from timeflow.access.expression import CountsChoice, read_expression
+from timeflow.access.inputs import MAX_FEATURES, dense
+from timeflow.access.lineages import Lineage, lineage_tables, read_lineages
+from timeflow.access.measurements import column_names, read_measurements
+from timeflow.access.results import Result, store
+from timeflow.access.scale import require_transformed
+from timeflow.access.signals import placed_values
+from timeflow.core.arrays import Floats, Ints, inspected_rows
+from timeflow.core.association.drivers import MIN_CELLS, Fork, divergence, lean
+from timeflow.core.association.regression import false_discovery_rates
+from timeflow.core.association.sample import Measurements
+from timeflow.core.association.trends import with_stable_sizes
+from timeflow.progress import logged
+from timeflow.tl.trend_fit import FALSE_DISCOVERY_RATE
+
+
+def drivers(
+    adata: AnnData,
+    markers: str | Iterable[str] | None = None,
+    *,
+    pseudotime_key: str | None = None,
+    lineages: Sequence[str] | None = None,
+    fate_key: str | None = None,
+    covariates: str | Sequence[str] | None = None,
+    counts: CountsChoice = None,
+    cross_fit: bool = True,
+    layer: str | None = None,
+    use_raw: bool | None = None,
+    gene_symbols: str | None = None,
+    key_added: str = keys.TIMEFLOW,
+    copy: bool = False,
+) -> AnnData | None:
+    """Find the genes or markers that set each lineage apart, and those that foretell it.
+
+    Each lineage is compared with the cells that have left it, at matching stages after the branch point.
+    A gene that takes the same course on both sides, only sooner on one, is no driver.
+
+    Parameters
+    ----------
+    adata
+        Cells with a pseudotime and at least two lineages.
+    markers
+        The genes or markers to test. By default all, including those that only ``raw`` has.
+    pseudotime_key, fate_key, covariates, counts, cross_fit, layer, use_raw, gene_symbols
+        As in :func:`trends`.
+    lineages
+        The lineages to compare with each other. By default all.
+    key_added
+        The prefix of the slot that is written.
+    copy
+        Return a changed copy, and leave `adata` as it is.
+
+    Returns
+    -------
+    A copy if ``copy=True``, else ``None``, with:
+
+    ``uns["timeflow_drivers"]["ranking"]``
+        A row for each ``lineage`` and ``marker``, from the highest ``score`` down. That is a z-score, and
+        positive if the marker is higher in the lineage. ``p_value`` and ``p_adjusted`` (the false discovery
+        rate over the whole table) test the difference. ``effect`` is its size where it is clearest: a log₂
+        fold change for counts, and else a difference. ``onset`` is the pseudotime at which it reached a
+        quarter of that, and NaN unless ``p_adjusted`` is at most 0.05. ``lean`` is the marker's correlation
+        with the lineage's probability among undecided cells of the same pseudotime, with its ``lean_p_value``
+        and ``lean_p_adjusted``. These are NaN if all such cells have the same probability.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_counts(600, 300)
+    >>> tf.tl.drivers(adata, pseudotime_key="true_time", fate_key="true_branch_masks")
+    >>> top = tf.get.drivers(adata, "A")["marker"].iloc[0]
+    >>> adata.var.loc[top, "lineage"]
+    'A'
+    """
+    slots = keys.Keys(key_added)
+    with logged("drivers"):
+        pseudotime_key = pseudotime_key or own_pseudotime(adata, key_added)
+        branches = read_lineages(adata, pseudotime_key, lineages, fate_key)
+        if len(branches) < 2:
+            raise ValueError(
+                "Drivers need two lineages to compare. Run tf.tl.lineages, or name fates with fate_key=. "
+                "For the genes that change along a single lineage, use tf.tl.trends."
+            )
+        markers, values_layer = placed_values(adata, markers, layer, pseudotime_key)
+        source = read_expression(adata, values_layer, use_raw)
+        features = (
+            np.arange(len(source.var)) if markers is None else np.unique(source.find(markers, gene_symbols))
+        )
+        if not len(features):
+            raise ValueError("There are no markers to test. Name at least one.")
+        sample = source.values(features[:MAX_FEATURES])[inspected_rows(adata.n_obs)]
+        require_transformed(adata, dense(sample), source.layer)
+        settings = {"counts": counts, "covariates": column_names(covariates) or None, "cross_fit": cross_fit}
+        data, wanted = read_measurements(
+            adata, source, features, counts=counts, covariates=covariates, cross_fit=cross_fit
+        )
+        names = source.var.index[features].astype(str)
+        ranking = _rank(data, read_pseudotime(adata, pseudotime_key), branches, wanted, names)
+
+        tables = lineage_tables(adata, pseudotime_key, lineages, fate_key)
+        inputs = source.inputs(list(names), [pseudotime_key, *column_names(covariates)], tables)
+        params = settings | {
+            "pseudotime_key": pseudotime_key,
+            "lineages": column_names(lineages) or None,
+            "fate_key": fate_key,
+            "layer": layer,
+            "use_raw": use_raw,
+        }
+        adata = store(
+            adata, Result("drivers", slots.drivers, inputs, {}, {"ranking": ranking}, params), copy=copy
+        )
+    return adata if copy else None
+
+
+def _rank(
+    data: Measurements, time: Floats, branches: list[Lineage], wanted: Ints, names: pd.Index
+) -> pd.DataFrame:
+    """Test the `wanted` features in each lineage that has enough cells of its own."""
+    masks = np.column_stack([branch.cells for branch in branches])
+    forks = [Fork.of(data, time, masks, index) for index in range(len(branches))]
+    if skipped := [branch.name for branch, fork in zip(branches, forks, strict=True) if fork is None]:
+        problem = f"The lineages {skipped} lack {MIN_CELLS} cells on each side of their branch point"
+        if len(skipped) == len(branches):
+            raise ValueError(f"{problem}. Check them with tf.pl.lineages.")
+        warnings.warn(f"{problem}, and have no drivers.", stacklevel=3)
+    data = with_stable_sizes(data, [np.flatnonzero(cells) for cells in masks.T], time)
+    tables = []
+    for index, (branch, fork) in enumerate(zip(branches, forks, strict=True)):
+        if fork is not None:
+            table = pd.DataFrame(asdict(divergence(data, fork)))
+            table["lean_p_value"], table["lean"] = lean(data, time, masks, index, branch.probability)
+            table = table.iloc[wanted].assign(lineage=branch.name, marker=names)
+            tables.append(table.sort_values(["score", "effect"], ascending=False, kind="stable"))
+    ranking = pd.concat(tables, ignore_index=True).astype({"lineage": "category", "marker": "category"})
+    for test in ("p", "lean_p"):
+        ranking[f"{test}_adjusted"] = false_discovery_rates(ranking[f"{test}_value"].to_numpy())
+    ranking["onset"] = ranking["onset"].where(ranking["p_adjusted"] <= FALSE_DISCOVERY_RATE)
+    columns = ["score", "effect", "onset", "p_value", "p_adjusted", "lean", "lean_p_value", "lean_p_adjusted"]
+    return ranking[["lineage", "marker", *columns]]
