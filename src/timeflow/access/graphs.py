@@ -6,14 +6,15 @@ from anndata import AnnData
 from scipy import sparse
 
 from timeflow import keys
+from timeflow.access.components import SCANPY_PCS
 from timeflow.access.inputs import Source, entry
-from timeflow.access.records import require_fresh
+from timeflow.access.records import find_record, require_fresh
 
 
-def stored_graph(adata: AnnData, neighbors_key: str | None) -> tuple[sparse.csr_matrix | None, Source]:
+def stored_graph(adata: AnnData, neighbors_key: str | None) -> tuple[sparse.csr_matrix | None, Source | None]:
     """Read a graph's distances, and the input that it was built on as far as that is recorded."""
     if neighbors_key is None:
-        return None, Source()
+        return None, None
     if neighbors_key not in adata.uns:
         raise KeyError(
             f"adata.uns has no graph {neighbors_key!r}. Run sc.pp.neighbors, or leave out neighbors_key=."
@@ -28,6 +29,12 @@ def stored_graph(adata: AnnData, neighbors_key: str | None) -> tuple[sparse.csr_
             f"The graph {neighbors_key!r} is stale: many neighbours are missing, as after subsetting. "
             "Run sc.pp.neighbors again, or leave out neighbors_key=."
         )
+    # scanpy notes no use_rep where it took the components by default. Our own graphs have a record.
+    by_default = (
+        "use_rep" not in params and params.get("n_pcs") != 0 and find_record(adata, neighbors_key) is None
+    )
+    if by_default and adata.n_vars > SCANPY_PCS and keys.PCA in adata.obsm:
+        params = {**params, "use_rep": keys.PCA}
     return distances, Source.from_uns(params)
 
 

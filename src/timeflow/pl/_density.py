@@ -20,6 +20,7 @@ def density(
     markers: Sequence[str] | None = None,
     layer: str | None = None,
     key: str = keys.TIMEFLOW,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -36,6 +37,9 @@ def density(
         Where to draw the cells, as in :func:`paths`.
     key
         The ``key_added`` of :func:`timeflow.tl.density`.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``density`` in the file's name.
     ax
         Axes to draw in, one for each panel.
     show
@@ -70,4 +74,4 @@ def density(
     draw_cells(axes[-1], plane.points[:, 0], plane.points[:, 1], coloring)
     plane.label(axes[-1])
     coloring.explain(axes[-1:], ax)
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "density")

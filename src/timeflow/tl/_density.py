@@ -13,7 +13,8 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.checksums import Inputs
 from timeflow.access.columns import read_numbers
-from timeflow.access.inputs import Features, Source, read_cells
+from timeflow.access.components import named_source, read_space
+from timeflow.access.inputs import Features, Source
 from timeflow.access.records import Record, find_record, is_current, require_fresh
 from timeflow.access.results import Result, store
 from timeflow.core.arrays import Floats, Seed
@@ -59,6 +60,7 @@ def density(
     steps: int | None = None,
     layer: str | None = None,
     use_rep: str | None = None,
+    n_pcs: int | None = None,
     markers: str | Iterable[str] | None = None,
     key_added: str = keys.TIMEFLOW,
     rng: Seed = 0,
@@ -70,7 +72,7 @@ def density(
     Parameters
     ----------
     adata
-        Cells with transformed markers, or with principal components in `use_rep`.
+        Cells with transformed markers, or with log-normalised genes.
     model
         ``"realnvp"``, ``"maf"`` (masked autoregressive), ``"nsf"`` (neural spline), or any object with
         scikit-learn's ``fit`` and ``score_samples``, of which a copy is fitted.
@@ -85,7 +87,11 @@ def density(
     layer
         A layer to use instead of ``X``.
     use_rep
-        An ``obsm`` matrix to use instead of ``X``, such as ``"X_pca"``.
+        An ``obsm`` matrix to use instead of ``X``, such as ``"X_scvi"``. A panel is used as it is by default.
+        Over 100 features are taken for genes, whose default is ``"X_pca"``. scanpy computes it if need be.
+    n_pcs
+        The number of principal components, or of columns of `use_rep`. For genes, the default is as many
+        components as carry signal.
     markers
         The markers to use, instead of all.
     key_added
@@ -116,23 +122,23 @@ def density(
     'realnvp'
     """
     with logged("density"):
-        source, slots = Source.of(layer, use_rep, markers), keys.Keys(key_added)
+        named, slots = named_source(layer, use_rep, markers, n_pcs), keys.Keys(key_added)
         if reference is None:
-            source = source.steering(adata)
-            features = read_cells(adata, source)
+            space = read_space(adata, named)
+            source, features = space.source, space.features
             if density_key is None:
                 log_density, content = _fit(features, model, steps, rng, device)
             else:
                 log_density, content = given_density(adata, density_key), {"model": "given"}
             inputs = Inputs.of(source, features, [density_key])
             result = _result(slots, log_density, content, source, features, inputs)
+            adata = space.store(adata, result, copy=copy)
         elif (model, density_key, steps, markers) == (FLOWS[0], None, None, None):
-            result = _transferred(adata, reference, source, slots, device)
+            adata = store(adata, _transferred(adata, reference, named or Source(), slots, device), copy=copy)
         else:
             raise ValueError(
                 "The reference's density is used, so leave out model=, density_key=, steps= and markers=."
             )
-        adata = store(adata, result, copy=copy)
     return adata if copy else None
 
 
