@@ -142,7 +142,7 @@ def test_a_sparse_dask_matrix_gives_the_same_results(logged):
     ("save", "name"), [(True, "trends.pdf"), ("_a.png", "trends_a.png"), ("_1.5", "trends_1.5.pdf")]
 )
 def test_plots_are_saved_where_scanpy_saves_its_own(logged, save, name, tmp_path, monkeypatch):
-    monkeypatch.setattr(sc.settings, "figdir", tmp_path / "figures")
+    monkeypatch.chdir(tmp_path)
     tf.pl.trends(logged, "gene_0", pseudotime_key="true_time", save=save, show=False)
     assert [path.name for path in (tmp_path / "figures").iterdir()] == [name]
 

@@ -11,8 +11,9 @@ from scipy import sparse
 
 from timeflow import keys
 from timeflow.access.checksums import Inputs
-from timeflow.access.inputs import dense, entry, expression, in_memory
+from timeflow.access.inputs import dense, entry, expression
 from timeflow.access.markers import MAX_PANEL, find_markers
+from timeflow.access.matrices import in_memory
 from timeflow.core.arrays import Ints
 from timeflow.core.counts import are_counts, log_normalised, recovered_counts, totals, unscaled
 

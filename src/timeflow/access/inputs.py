@@ -7,11 +7,11 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from anndata.abc import CSCDataset, CSRDataset
 from scipy import sparse
 
 from timeflow import keys
 from timeflow.access.markers import find_markers, listed, suggest
+from timeflow.access.matrices import in_memory
 from timeflow.access.scale import require_one_scale, require_transformed
 from timeflow.core.arrays import Floats
 from timeflow.cytometry.markers import TYPE
@@ -102,15 +102,6 @@ def expression(adata: AnnData, layer: str | None = None) -> Any:
     if matrix is None:
         raise ValueError("adata.X is empty. Choose the values with layer= or use_rep=.")
     return in_memory(matrix)
-
-
-def in_memory(matrix: Any) -> Any:
-    """Load a matrix that may be in a file, or a Dask array. A sparse one stays sparse."""
-    if isinstance(matrix, CSRDataset | CSCDataset):
-        matrix = matrix.to_memory()
-    elif hasattr(matrix, "compute"):
-        matrix = matrix.compute()
-    return matrix if sparse.issparse(matrix) else np.asarray(matrix)
 
 
 def dense(matrix: Any) -> Floats:

@@ -77,7 +77,8 @@ def fit_curves(
         parts.append(curves := fit(block, straight=False))
         # λ takes the scatter to be the same at all times, so a few counts where cells are few make a peak.
         # The band knows better: if a level line fits in it, the peak is not drawn.
-        peaked = (curves.peak_time > grid[supported][0]) & (curves.peak_time < grid[supported][-1])
+        drawn = curves.mean[:, inside]
+        peaked = drawn.max(axis=1) > drawn[:, [0, -1]].max(axis=1)
         if smoothness is None and (false := peaked & (curves.change == 0)).any():
             lines = fit(block[false], straight=True)
             for name in ("mean", "error", "explained", "peak_time", "smoothness"):
