@@ -50,7 +50,7 @@ def test_genes_are_ordered_by_the_components_with_signal_however_many_are_stored
     for options, expected in [({"n_pcs": 12}, 12), ({"use_rep": "X_pca"}, 50), ({"n_pcs": 0}, 400)]:
         tf.tl.pseudotime(logged, **options, **QUICK)
         assert n_features(logged) == expected
-    with pytest.raises(ValueError, match="50 columns, not n_pcs=60"):
+    with pytest.raises(ValueError, match="50 columns, and 60 are needed"):
         tf.tl.pseudotime(logged, n_pcs=60)
 
 
@@ -60,6 +60,9 @@ def test_missing_components_are_computed_and_kept_unless_the_call_fails(logged):
     ordered = tf.tl.pseudotime(logged, copy=True, **QUICK)
     assert "X_pca" not in logged.obsm
     tf.tl.lineages(ordered)
+    logged.obsm["X_pca"] = ordered.obsm["X_pca"]
+    tf.tl.project(logged, ordered, use_rep="X_pca")
+    assert logged.obs[TIME].corr(ordered.obs[TIME]) > 0.95
     tf.tl.pseudotime(ordered, **QUICK)
     assert ordered.obsm["X_pca"].shape == (500, 50)
     assert ordered.varm["PCs"].shape == (400, 50)

@@ -131,8 +131,8 @@ def read_features(adata: AnnData, source: Source) -> Features:
         if source.n_pcs is not None:
             if source.n_pcs > matrix.shape[1]:
                 raise ValueError(
-                    f"obsm[{source.use_rep!r}] has {matrix.shape[1]} columns, not n_pcs={source.n_pcs}. "
-                    "Ask for fewer, or run sc.pp.pca with more."
+                    f"obsm[{source.use_rep!r}] has {matrix.shape[1]} columns, and {source.n_pcs} are needed. "
+                    "Run sc.pp.pca with more, or lower n_pcs=."
                 )
             matrix = getattr(matrix, "iloc", matrix)[:, : source.n_pcs]
         _require_width(matrix.shape[1])
