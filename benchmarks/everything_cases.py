@@ -32,6 +32,8 @@ CASES = {
     "datasets.thymus": lambda: tf.datasets.thymus(),
     "datasets.arabidopsis": lambda: tf.datasets.arabidopsis(),
     "datasets.mouse_embryo": lambda: tf.datasets.mouse_embryo(),
+    "datasets.worm_embryo": lambda: tf.datasets.worm_embryo(),
+    "datasets.simulated_counts": lambda shape: tf.datasets.simulated_counts(shape.n_cells, shape.n_features),
     "io.read": lambda fcs: tf.read(fcs),
     "io.list_files": lambda fcs: tf.io.list_files(fcs),
     "io.panel_table": lambda raw: tf.io.panel_table(raw),
@@ -55,6 +57,8 @@ CASES = {
     "tl.rename_lineages": rename_one,
     "tl.embed": lambda ordered: tf.tl.embed(ordered),
     "tl.trends": lambda ordered: tf.tl.trends(ordered),
+    "tl.drivers": lambda ordered: tf.tl.drivers(ordered),
+    "tl.modules": lambda explained: tf.tl.modules(explained),
     "tl.delorean": lambda course: tf.tl.delorean(course, "hour"),
     "tl.delorean_to_arviz": lambda fitted: tf.tl.delorean_to_arviz(fitted),
     "tl.project": lambda cells, reference: tf.tl.project(cells, reference),
@@ -70,6 +74,8 @@ CASES = {
     "get.fates": lambda ordered: tf.get.fates(ordered),
     "get.trends": lambda ordered: tf.get.trends(ordered),
     "get.ranking": lambda ordered: tf.get.ranking(ordered),
+    "get.drivers": lambda explained: tf.get.drivers(explained),
+    "get.modules": lambda explained: tf.get.modules(explained),
     "get.compare": lambda compared: tf.get.compare(compared),
     "get.delorean": lambda fitted: tf.get.delorean(fitted),
     "get.genes": lambda fitted: tf.get.genes(fitted),
@@ -81,6 +87,7 @@ CASES = {
     "metrics.roughness": lambda fitted: tf.metrics.roughness(fitted, genes=fitted.var_names),
     "metrics.precocity": lambda fitted: tf.metrics.precocity(fitted),
     "pl.trends": lambda ordered: drawn("trends", ordered, color="stage"),
+    "pl.modules": lambda explained: drawn("modules", explained),
     "pl.heatmap": lambda ordered: drawn("heatmap", ordered, color="stage"),
     "pl.lineages": lambda ordered: drawn("lineages", ordered, color="stage"),
     "pl.populations": lambda ordered: drawn("populations", ordered),
@@ -111,7 +118,7 @@ CASES = {
     ),
     "timeflow compare": lambda projected, out: command("compare", projected, "--out", out),
 }
-DOWNLOADS = {"datasets.thymus", "datasets.arabidopsis", "datasets.mouse_embryo"}
+DOWNLOADS = {"datasets.thymus", "datasets.arabidopsis", "datasets.mouse_embryo", "datasets.worm_embryo"}
 
 
 def readfcs(fcs):

@@ -92,6 +92,12 @@ class Inputs:
         tf.tl.lineages(adata)
         return adata
 
+    def explained(self, _):
+        adata = tf.tl.trends(self["ordered"], copy=True)
+        tf.tl.drivers(adata)
+        tf.tl.modules(adata)
+        return adata
+
     def compared(self, _):
         return tf.tl.compare(self["ordered"], "sample", "condition", copy=True)
 

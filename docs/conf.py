@@ -36,8 +36,8 @@ nb_execution_show_tb = True
 nb_output_stderr = "remove"
 nb_merge_streams = True
 if "TIMEFLOW_CACHE" not in os.environ:
-    nb_execution_excludepatterns = ["cytometry.ipynb", "time_course.ipynb"]
-    print("Two tutorials are not run: they need TIMEFLOW_CACHE, a folder for public data.", file=sys.stderr)
+    nb_execution_excludepatterns = ["cytometry.ipynb", "rna.ipynb", "time_course.ipynb"]
+    print("Three tutorials are not run: they need TIMEFLOW_CACHE, a folder for public data.", file=sys.stderr)
 
 html_theme = "sphinx_book_theme"
 html_title = project

@@ -8,6 +8,8 @@ DELOREAN = "delorean"
 
 # Names that scanpy and readfcs gave.
 SCANPY_ROOT = "iroot"
+COUNTS = "counts"  # layers
+PCA = "X_pca"  # obsm
 READFCS_META = "meta"
 
 # Written when files are read and preprocessed.
@@ -27,6 +29,7 @@ GATES = "timeflow_gates"  # obsm
 GATING = "timeflow_gating"  # uns
 KEPT = "timeflow_kept"  # uns
 QC = "timeflow_qc"  # obs: why each event is junk, if it is; uns: some events to draw
+SCANPY_STEPS = "timeflow_scanpy_steps"  # uns: what the command line did to raw counts
 CELL_SIZE = "cell_size"  # obs
 WARNINGS = "timeflow_warnings"  # uns: those of the command that wrote a result
 SUMMARY = "timeflow_summary"  # obsm and uns, where each row stands for a sample
@@ -79,6 +82,9 @@ class Keys:
 
     map = _Slot()  # obsm and uns
     trends = _Slot()  # varm and uns
+    drivers = _Slot()  # uns
+    module = _Slot()  # var
+    modules = _Slot()  # uns
     novelty = _Slot()  # obs
     novel = _Slot()  # obs
     foreign = _Slot()  # obs
@@ -94,7 +100,14 @@ class Keys:
     @property
     def along_pseudotime(self) -> list[tuple[str, str]]:
         """The slots of cells that mean nothing beside another pseudotime."""
-        columns = [self.lineage, self.weakly_attached, self.fate_entropy, self.novelty, self.novel, self.foreign]
+        columns = [
+            self.lineage,
+            self.weakly_attached,
+            self.fate_entropy,
+            self.novelty,
+            self.novel,
+            self.foreign,
+        ]
         return [
             *(("obs", key) for key in columns),
             ("obsm", self.fate_probabilities),

@@ -12,6 +12,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from timeflow import keys
+from timeflow.access.matrices import in_memory
 from timeflow.access.steps import steps_done
 from timeflow.core.arrays import Floats, inspected_rows
 from timeflow.cytometry import channels, value_scale
@@ -166,8 +167,8 @@ def value_sample(adata: AnnData) -> Floats:
     """Take a few thousand rows of ``X``, to judge it by."""
     if adata.X is None:
         return np.empty((0, adata.n_vars))
-    sample = adata.X[inspected_rows(adata.n_obs)]
-    return sample.toarray() if sparse.issparse(sample) else np.asarray(sample)
+    sample = in_memory(adata.X[inspected_rows(adata.n_obs)])
+    return sample.toarray() if sparse.issparse(sample) else sample
 
 
 def _marker_sample(adata: AnnData) -> Floats:

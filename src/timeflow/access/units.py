@@ -11,6 +11,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.columns import read_numbers
 from timeflow.access.conditions import COMPARISONS, Limit
+from timeflow.access.expression import read_expression
 from timeflow.access.files import MASS, read_files, read_panel, var_channels
 from timeflow.access.inputs import MAX_FEATURES, dense, expression
 from timeflow.access.markers import find_markers, matching_markers
@@ -93,6 +94,14 @@ def read_channel(adata: AnnData, name: str, layer: str | None = None) -> Reading
     name = str(name)
     if name not in adata.var_names and name in adata.obs:
         return _from_obs(adata, name)
+    if (
+        name not in adata.var_names
+        and layer is None
+        and adata.raw is not None
+        and name in adata.raw.var_names
+    ):
+        genes = read_expression(adata, use_raw=True)
+        return Readings(name, dense(genes.values(genes.find(name)))[:, 0])
     panel = {channel.name: channel.detector for channel in read_panel(adata) if channel.name in adata.obs}
     names = [*map(str, adata.var_names), *panel]
     detectors = [*map(str, adata.var.get(keys.CHANNEL, adata.var_names)), *panel.values()]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import timeflow as tf
 from timeflow import keys, report
-from timeflow.cli import _inputs, _preprocessing, _root
+from timeflow.cli import _counts, _inputs, _preprocessing, _root
 from timeflow.cli._journal import Journal
 from timeflow.cli._output import add_output
 from timeflow.cli._results import Results, finished_page
@@ -74,7 +74,10 @@ def prepare(files: dict[str, Path], options: argparse.Namespace, journal: Journa
     adata = _inputs.load(files, options, journal, markers, labels)
     n_events, prepared = adata.n_obs, bool(options.use_rep) or _preprocessing.is_prepared(adata, options)
     with journal.step("Preprocessing"):
-        _preprocessing.preprocess(adata, options, prepared=prepared)
+        if _counts.holds_counts(adata):
+            _counts.preprocess(adata, options, journal)
+        else:
+            _preprocessing.preprocess(adata, options, prepared=prepared)
     if adata.n_obs < n_events:
         journal.say(f"  {adata.n_obs:,} cells remain")
     return adata
@@ -100,7 +103,9 @@ def order(adata: AnnData, options: argparse.Namespace, journal: Journal) -> None
             tf.tl.rename_lineages(adata, dict(options.rename))
         tf.tl.embed(adata)
     with journal.step("Fitting marker trends"):
-        tf.tl.trends(adata)
+        batch = options.batch_key if keys.SCANPY_STEPS in adata.uns else None
+        tf.tl.trends(adata, covariates=batch)
+    _counts.explain_lineages(adata, batch, journal)
 
 
 def draw(adata: AnnData, options: argparse.Namespace, journal: Journal) -> list[report.Section]:

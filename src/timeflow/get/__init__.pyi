@@ -3,6 +3,8 @@ from ._cohort import projection as projection
 from ._delorean import delorean as delorean
 from ._delorean import genes as genes
 from ._delorean import profiles as profiles
+from ._genes import drivers as drivers
+from ._genes import modules as modules
 from ._ordering import density as density
 from ._ordering import fates as fates
 from ._ordering import lineages as lineages

@@ -9,6 +9,7 @@ from ._fates import fates as fates
 from ._heatmap import heatmap as heatmap
 from ._lineages import lineages as lineages
 from ._methods import methods as methods
+from ._modules import modules as modules
 from ._paths import paths as paths
 from ._populations import populations as populations
 from ._profiles import profiles as profiles

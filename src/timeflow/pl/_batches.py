@@ -22,6 +22,7 @@ def batches(
     adata: AnnData,
     markers: str | Iterable[str] | None = None,
     *,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -36,6 +37,9 @@ def batches(
         Cells that were aligned.
     markers
         The markers to show. By default the four that moved most.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``batches`` in the file's name.
     ax
         Two axes for each marker: first all those for before, then those for after.
     show
@@ -63,7 +67,7 @@ def batches(
     axes = panels(2 * len(names), ax, ncols=len(names), size=(2.2, 1.5))
     if entries := draw_batches(adata, names, axes):
         legend(axes, ax, entries, aligned.batch_key)
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "batches")
 
 
 def batch_markers(adata: AnnData, markers: str | Iterable[str] | None = None) -> list[str]:

@@ -39,6 +39,7 @@ def cells(
     color: str | None = None,
     layer: str | None = None,
     key: str | None = keys.TIMEFLOW,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -63,6 +64,9 @@ def cells(
         The layer with the markers' values, instead of ``X``.
     key
         The ``key_added`` of the ordering whose root and terminal states are marked. ``None`` marks nothing.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``cells`` in the file's name.
     ax
         The axes to draw in.
     show
@@ -102,7 +106,7 @@ def cells(
         coloring.explain([panel], ax)
     if shading and coloring.scale and coloring.scale.colorbar:
         _graduate(coloring.scale.colorbar.ax.yaxis, shading)
-    return finish([panel], ax, show)
+    return finish([panel], ax, show, save, "cells")
 
 
 def _on_axis(adata: AnnData, name: str, layer: str | None) -> Readings:

@@ -43,6 +43,7 @@ def compare(
     lineages: str | Iterable[str] | Literal[False] | None = None,
     n_top: int = 3,
     key: str = keys.TIMEFLOW,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -68,6 +69,9 @@ def compare(
         How many markers to draw, if none are named, or how many effects in a summary.
     key
         The ``key_added`` of the comparison.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``compare`` in the file's name.
     ax
         Axes to draw in, one for each panel.
     show
@@ -91,18 +95,20 @@ def compare(
         raise ValueError(f'kind must be "curves", "summary", "effects", "map" or "shares", not {kind!r}.')
     view = View(adata, key, contrast)
     if kind == "shares":
-        return finish(_draw_shares(view, ax), ax, show)
+        return finish(_draw_shares(view, ax), ax, show, save, "compare")
     if kind == "summary":
-        return finish(_draw_curves(view, view.clearest(n_top), 4, kind, ax), ax, show)
+        return finish(_draw_curves(view, view.clearest(n_top), 4, kind, ax), ax, show, save, "compare")
     rows = {
         lineage: ["", *view.markers(lineage, markers, _MOST_MAP_ROWS if kind == "map" else n_top)]
         for lineage in view.lineages(ALL_CELLS if lineages is False else lineages)
     }
     if kind == "map":
-        return finish(_draw_maps(view, rows, ax), ax, show)
+        return finish(_draw_maps(view, rows, ax), ax, show, save, "compare")
     width = max(map(len, rows.values()), default=0)
     cells = [(name, own[i]) if i < len(own) else None for name, own in rows.items() for i in range(width)]
-    return finish(_draw_curves(view, cells, width if len(rows) > 1 < width else 4, kind, ax), ax, show)
+    return finish(
+        _draw_curves(view, cells, width if len(rows) > 1 < width else 4, kind, ax), ax, show, save, "compare"
+    )
 
 
 def _draw_curves(

@@ -25,6 +25,7 @@ def fates(
     layer: str | None = None,
     key: str = keys.TIMEFLOW,
     ncols: int = 4,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -49,6 +50,9 @@ def fates(
         The ``key_added`` of :func:`timeflow.tl.lineages`.
     ncols
         The number of panels in a row.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``fates`` in the file's name.
     ax
         The axes to draw in, one for each panel.
     show
@@ -84,7 +88,7 @@ def fates(
         plane.label(panel)
         label(panel, title=title)
     coloring.explain(axes, ax)
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "fates")
 
 
 def _on_unit_scale(values: Floats) -> Coloring:

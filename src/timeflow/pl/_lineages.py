@@ -43,6 +43,7 @@ def lineages(
     color: str | None = None,
     key: str = keys.TIMEFLOW,
     layer: str | None = None,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -64,6 +65,9 @@ def lineages(
         The prefix of the slots read.
     layer
         The layer with the marker's values, instead of ``X``.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``lineages`` in the file's name.
     ax
         The axes to draw on.
     show
@@ -129,7 +133,7 @@ def lineages(
     label(panel, x=time_label(slots.pseudotime))
     if color is not None:
         coloring.explain(axes, ax)
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "lineages")
 
 
 def _mark_joint(panel: Axes, time: float, height: float, resolved: bool) -> None:

@@ -28,6 +28,7 @@ def populations(
     markers: str | Iterable[str] | None = None,
     *,
     layer: str | None = None,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -46,6 +47,9 @@ def populations(
         Markers or genes. By default, the 40 that differ most, grouped by where they are brightest.
     layer
         The layer with their values. By default ``X``, or the values that :func:`timeflow.tl.project` placed.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``populations`` in the file's name.
     ax
         The axes to draw in.
     show
@@ -93,7 +97,7 @@ def populations(
     panel.tick_params(length=0)
     panel.spines[:].set_visible(False)
     colorbar(axes, ax, image, "scaled mean")
-    return finish(axes, ax, show)
+    return finish(axes, ax, show, save, "populations")
 
 
 def _some_of_each(codes: Ints, count: int) -> Ints:

@@ -29,6 +29,7 @@ def qc(
     file: str | None = None,
     *,
     batches: bool = True,
+    save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
@@ -45,6 +46,9 @@ def qc(
         The file whose events are shown. By default the one that lost the greatest share.
     batches
         Whether to add the three markers that :func:`~timeflow.pp.align` moved most, as in :func:`batches`.
+    save
+        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
+        ``"_day2.png"`` that follows ``qc`` in the file's name.
     ax
         Axes to draw in, one for each panel.
     show
@@ -82,7 +86,7 @@ def qc(
             legend(cleaning[:_COLUMNS], cleaning if markers else ax, found, title)
     if markers and (entries := draw_batches(adata, markers, before + after)):
         legend(before, before if cleaning else ax, entries, "batch")
-    return finish(cleaning + before + after, ax, show)
+    return finish(cleaning + before + after, ax, show, save, "qc")
 
 
 def _rows(sizes: list[int], ax: AxesLike | None) -> list[list[Axes]]:

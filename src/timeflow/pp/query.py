@@ -154,7 +154,9 @@ class Panel:
                 "by a joint embedding or with sc.tl.ingest, and name it with use_rep=. An embedding of the "
                 "new cells alone has other axes."
             )
-        embedding = read_features(adata, source)
+        # The reference may have used only the first of its principal components.
+        n_pcs = len(self.features) if self.use_rep == keys.PCA else None
+        embedding = read_features(adata, Source(use_rep=source.use_rep, n_pcs=n_pcs))
         if len(embedding.names) != len(self.features):
             raise ValueError(
                 f"obsm[{source.use_rep!r}] has {len(embedding.names)} columns, and the reference has "

@@ -9,7 +9,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.files import RNA, read_panel, var_channels
 from timeflow.access.inputs import marker_roles
-from timeflow.access.markers import matching_markers
+from timeflow.access.markers import MAX_PANEL, matching_markers
 from timeflow.cytometry import channels
 from timeflow.cytometry.channels import Channel
 from timeflow.cytometry.instruments import lacks_unmixing, names_mass_cytometry
@@ -27,6 +27,8 @@ def input_sections(adata: AnnData, markers: Collection[str] | None = None) -> li
     if keys.FILES in adata.uns:
         files = file_table(adata)
         section.table(files, "Files", folded=len(files) > _MOST_FILES_UNFOLDED)
+    if adata.n_vars > MAX_PANEL:
+        return [section]
     return [section.table(channel_table(adata, markers), "Channels", folded=True)]
 
 
@@ -87,6 +89,8 @@ def _named(markers: Collection[str], panel: list[Channel]) -> set[str]:
 
 def preprocessing_steps(adata: AnnData) -> dict[str, str]:
     """Put each recorded step into words."""
+    if keys.SCANPY_STEPS in adata.uns:
+        return dict(step.split(": ", 1) for step in adata.uns[keys.SCANPY_STEPS])
     steps = adata.uns.get(keys.PREPROCESSING, {})
     compensation = steps.get("compensate", {})
     n_compensated = len(compensation.get("files", []))

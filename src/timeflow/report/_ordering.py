@@ -9,9 +9,10 @@ from anndata import AnnData
 import timeflow as tf
 from timeflow import keys
 from timeflow.access.inputs import marker_values
-from timeflow.access.markers import matching_markers
+from timeflow.access.markers import MAX_PANEL, matching_markers
 from timeflow.core.arrays import inspected_rows
 from timeflow.report._doubts import doubts, finding
+from timeflow.report._genes import gene_sections
 from timeflow.report._page import DOUBTS, Section
 from timeflow.report._study import study_sections
 
@@ -34,7 +35,7 @@ def ordering_sections(
     sections = [_result(adata, stage_key, has_lineages), _doubts(adata), _root(adata, root_markers)]
     if has_lineages:
         sections.append(_lineages(adata))
-    sections.append(_markers(adata, stage_key, markers))
+    sections += [_markers(adata, stage_key, markers), *gene_sections(adata)]
     if stage_key is not None:
         sections.append(_stages(adata, stage_key, stages))
     if stage_key != keys.SAMPLE and keys.SAMPLE in adata.obs and adata.obs[keys.SAMPLE].nunique() > 1:
@@ -122,7 +123,9 @@ def _markers(adata: AnnData, stage_key: str | None, markers: Sequence[str] | Non
     section.plot(
         "Each marker's curve, in the order of the peaks.", tf.pl.heatmap, adata, color=stage_key, ncols=3
     )
-    ranking = tf.get.ranking(adata).drop(columns="smoothness")
+    ranking = tf.get.ranking(adata).drop(columns=["smoothness", "p_value"])
+    if adata.n_vars > MAX_PANEL:
+        ranking = ranking.groupby(ranking.get("lineage", lambda _: 0), observed=True).head(MAX_PANEL)
     return section.table(ranking, "Markers by how much they change", folded=True)
 
 

@@ -1,6 +1,6 @@
 """Order cells by their paths from a root."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from anndata import AnnData
@@ -9,9 +9,11 @@ from timeflow import keys
 from timeflow.access.checksums import Inputs
 from timeflow.access.cleaning import require_clean
 from timeflow.access.comparable import require_comparable
+from timeflow.access.components import named_source, read_space
+from timeflow.access.expression import by_names
 from timeflow.access.graphs import graph_entry, stored_graph
-from timeflow.access.inputs import Features, Source, read_cells, require_cells
-from timeflow.access.results import Result, store
+from timeflow.access.inputs import Features, Source, require_cells
+from timeflow.access.results import Result
 from timeflow.access.selection import FORMS, Cells, select_cells
 from timeflow.core.arrays import Ints, Seed
 from timeflow.core.paths.methods import METHODS
@@ -38,7 +40,9 @@ def pseudotime(
     density_key: str | None = None,
     layer: str | None = None,
     use_rep: str | None = None,
+    n_pcs: int | None = None,
     markers: str | Iterable[str] | None = None,
+    gene_symbols: str | None = None,
     check_input: bool = True,
     key_added: str = keys.TIMEFLOW,
     rng: Seed = 0,
@@ -50,7 +54,7 @@ def pseudotime(
     Parameters
     ----------
     adata
-        Cells with transformed markers, or with principal components in `use_rep`.
+        Cells with transformed markers, or with log-normalised genes.
     root
         Where time starts: a cell's name, a position, a list of either, a boolean mask, a value in
         ``obs`` such as ``{"stage": "HSC"}``, or a signature such as ``{"CD34": "high", "CD38": "low"}``.
@@ -69,8 +73,11 @@ def pseudotime(
     density_key
         An ``obs`` column of log densities. By default the result of :func:`density` is used, and
         refused if the values have changed since. Without one, a flow is fitted.
-    layer, use_rep, markers
-        The input, as in :func:`density`. By default that of a density which you fitted, or else ``X``.
+    layer, use_rep, n_pcs, markers
+        The input, as in :func:`density`. By default that of a density which you fitted, or of the stored
+        graph. Otherwise it is ``X`` for a panel, and for genes the principal components that carry signal.
+    gene_symbols
+        The ``var`` column in which to look up the genes of `markers` and of a signature.
     check_input
         Whether to stop if a few markers dwarf the others, or if staining alone parts the samples in
         ``obs["batch"]``, ``obs["sample"]`` or the files, or if uncleaned events show beads or dead cells.
@@ -121,12 +128,13 @@ def pseudotime(
         if check_input:
             require_clean(adata)
         links, source = stored_graph(adata, neighbors_key)
-        if layer or use_rep or markers is not None:
-            source = Source.of(layer, use_rep, markers)
+        if named := named_source(layer, use_rep, by_names(adata, markers, gene_symbols), n_pcs):
+            source = named
         elif chosen := chosen_density(adata, slots):
             source = chosen.source
-        source = source.steering(adata)
-        features = read_cells(adata, source)
+        space = read_space(adata, source)
+        source, features = space.source, space.features
+        root = by_names(adata, root, gene_symbols) if isinstance(root, Mapping) else root
         if check_input and source.use_rep is None:
             require_comparable(adata, features)
         roots = _roots(adata, root, features, source)
@@ -153,7 +161,7 @@ def pseudotime(
                 "only a distance from the root. Check the markers, and that the sample spans several stages."
             )
         inputs = Inputs.of(source, features, [density_key])
-        adata = store(
+        adata = space.store(
             adata, *fitted, Result("pseudotime", key_added, inputs, ordered, content, params), copy=copy
         )
     return adata if copy else None
