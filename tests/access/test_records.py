@@ -157,3 +157,26 @@ def test_checksums_go_by_values_and_names_alone(seed, container):
     np.testing.assert_array_equal(inputs.checksums(other), before[rows])
     adata.X[3] = np.where(values[3] == 0, 1, -values[3])
     assert np.flatnonzero(inputs.checksums(adata) != before).tolist() == [3]
+
+
+def test_joined_cells_are_refused_in_words_and_can_be_ordered_again(adata):
+    halves = anndata.concat([adata[:300], adata[300:]], uns_merge="same")
+    pd.testing.assert_frame_equal(tf.get.ranking(halves), tf.get.ranking(adata))
+    parts = [adata[start::2].copy() for start in range(2)]
+    for part in parts:
+        tf.tl.pseudotime(part, int(part.obs["true_time"].argmin()))
+        tf.tl.lineages(part)
+    joined = anndata.concat(parts, uns_merge="same")
+    with pytest.raises(ValueError, match="stale"):
+        tf.get.lineages(joined)
+    tf.tl.pseudotime(joined, adata.uns["root"])
+    assert joined.obs[TIME].corr(adata.obs[TIME]) > 0.99
+
+
+def test_a_key_that_belongs_to_another_tool_is_refused(adata):
+    with pytest.raises(ValueError, match="another key_added"):
+        tf.tl.pseudotime(adata, 0, weights="euclidean", key_added="timeflow_lineages")
+
+
+def test_the_order_of_the_markers_does_not_bar_a_reference(adata):
+    assert tf.Reference.from_adata(adata[:, ::-1].copy()).markers == list(adata.var_names)

@@ -84,3 +84,11 @@ def test_mistakes_are_named_before_the_ordering(timeflow, study, tmp_path, optio
     assert status == 1
     assert message in messages
     assert "Ordering" not in messages
+
+
+def test_a_run_on_its_own_fcs_copies_keeps_no_earlier_fates(timeflow, out, tmp_path):
+    options = ["--root", "CD34 high", "--terminals", "Only: CD16 high", "--no-checks", "--out", tmp_path]
+    assert timeflow("run", out / "fcs" / "day0.fcs", *options)[0] == 0
+    channels = flowio.FlowData(tmp_path / "fcs" / "day0.fcs").pnn_labels
+    assert channels[-3:] == [TIME, "timeflow_lineage", "timeflow_fate_1 Only"]
+    assert "Erythroid" not in "".join([*channels, *pd.read_csv(tmp_path / "cells.csv")])

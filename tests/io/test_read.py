@@ -1,4 +1,5 @@
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 import readfcs
@@ -250,3 +251,20 @@ def test_a_sample_sheet_is_not_joined_on_its_row_numbers(tmp_path, numbers, suff
     else:
         with pytest.raises(ValueError, match="'mouse' and 'file' both hold"):
             tf.read(tmp_path / "files", sample_sheet=tmp_path / "sheet.csv")
+
+
+def test_a_label_that_is_merged_over_rows_holds_for_each(folder):
+    book = openpyxl.Workbook()
+    for row in (["file", "diet"], ["day 2", "fat"], ["day 10", None]):
+        book.active.append(row)
+    book.active.merge_cells("B2:B3")
+    book.save(folder / "sheet.xlsx")
+    assert set(tf.read(folder, sample_sheet=folder / "sheet.xlsx").obs["diet"]) == {"fat"}
+
+
+def test_contaminants_and_dyes_are_set_aside_and_antibodies_on_bead_metals_are_not(tmp_path):
+    stains = ["138Ba_Environ", "131Xe_Xenon", "151Eu_CD14_EQ", "165Ho_CD19 (EQ)", "140Ce_EQ", "89Y_CD45_BC1"]
+    stains += ["Helix NP", "Fixable Blue", "LDNIR", "FMO"]
+    panel = {f"P{n}": stain for n, stain in enumerate(stains)}
+    adata = tf.read(write_fcs(tmp_path / "a.fcs", np.random.default_rng(0).lognormal(5, 2, (300, 10)), panel))
+    assert list(adata.var_names) == stains[2:4]

@@ -72,15 +72,18 @@ def stated(record: FileRecord, scale: str | None) -> FileRecord:
 
 def files_to_uns(files: list[FileRecord], panel: list[channels.Channel]) -> dict[str, Any]:
     """Build ``uns["timeflow_files"]``."""
-    # People share these cells, and a folder's name may be a patient's.
-    parts = {
-        "files": [replace(file, path=PureWindowsPath(file.path).name) for file in files],
-        "channels": panel,
-    }
+    parts = {"files": files, "channels": panel}
     rows = {name: conformed(parts[name], [row], name) for name, row in FILES.schema.items()}
     return {"version": FILES.version} | {
         name: pd.DataFrame(own).rename(index=str) for name, own in rows.items()
     }
+
+
+def forget_folders(adata: AnnData) -> None:
+    """Leave only the names of the files, in cells that will be shared. A folder's name may be a patient's."""
+    if (files := adata.uns.get(keys.FILES, {}).get("files")) is not None:
+        names = [PureWindowsPath(path).name for path in files["path"]]  # It splits at either slash.
+        adata.uns[keys.FILES] = {**adata.uns[keys.FILES], "files": files.assign(path=names)}
 
 
 def record_lost(adata: AnnData) -> bool:

@@ -1,6 +1,7 @@
 """The record that each result keeps in ``uns``, and whether the result still follows from the cells."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from timeflow.core.arrays import inspected_rows
 from timeflow.core.checksums import Hashes
 from timeflow.formats.migrations import ROW_HASHES, record_version, upgraded
 from timeflow.formats.schema import conformed
-from timeflow.formats.schemas import RECORD
+from timeflow.formats.schemas import FLOW, RECORD
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,16 @@ class Record:
     entry: Mapping[str, Any]
 
     def __getitem__(self, name: str) -> Any:
+        if name not in self.entry:  # anndata.concat drops what its parts do not share.
+            raise stale(self)
         return self.entry[name]
+
+    @property
+    def flow(self) -> dict[str, Any] | None:
+        """The weights of a density, if it is a flow and a join has left them whole."""
+        with suppress(ValueError):
+            return conformed(self.entry.get("flow"), FLOW, "flow")
+        return None
 
     @property
     def source(self) -> Source:

@@ -1,5 +1,6 @@
 """Store results with their records, and remove those that a change outdates."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,6 +38,11 @@ def store(adata: AnnData, *results: Result, copy: bool) -> AnnData:
     Call it after all that can fail, so that a failure changes nothing.
     """
     earlier = all_records(adata)
+    tools = {result.name: result.tool for result in results}
+    if taken := next(
+        (record for record in earlier if tools.get(record.name, record.tool) != record.tool), None
+    ):
+        raise ValueError(f"uns[{taken.name!r}] holds a result of {taken.tool}. Choose another key_added.")
     adata = writable(adata, copy)
     values = {(p, key): v for result in results for p, own in result.slots.items() for key, v in own.items()}
     same = {slot for slot, value in values.items() if _holds(adata, slot, value)}
@@ -102,7 +108,11 @@ def _orphans(adata: AnnData, records: list[Record], times: list[str]) -> list[Re
     orphans, known = [], {slot for record in records for slot in record.outputs}
     for time in times:
         slots = keys.Keys.of_pseudotime(time)
-        if own := {slot for slot in slots.along_pseudotime if has_slot(adata, slot)} - known:
+        # An FCS copy brings its fates back as columns.
+        fates = [
+            ("obs", key) for key in adata.obs if re.match(rf"{re.escape(slots.prefix)}_fate_\d+ ", str(key))
+        ]
+        if own := {slot for slot in [*slots.along_pseudotime, *fates] if has_slot(adata, slot)} - known:
             orphans.append(Record(slots.lineages, "lineages", {}, Inputs(obs=[time]), own, None, None, {}))
     return orphans
 

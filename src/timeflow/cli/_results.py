@@ -49,12 +49,15 @@ class Results:
 
     def write(self, adata: AnnData, page: report.Page, times: pd.DataFrame, journal: Journal) -> None:
         """Write all files or none. `times` has a row for each cell, and is added to the FCS files."""
-        from timeflow.io.fcs_results import lineage_channels, write_results  # Here, to keep --help quick.
+        # Here, to keep --help quick.
+        from timeflow.access.files import forget_folders
+        from timeflow.io.fcs_results import lineage_channels, write_results
 
         journal.say("Writing ...")
         with self.folder.draft() as draft:
             blocks = [block for section in page.sections for block in section.blocks]
             adata.uns[keys.WARNINGS] = [block["text"] for block in blocks if block["kind"] == "warning"]
+            forget_folders(adata)
             adata.write_h5ad(draft / RESULT)
             tf.io.write_table(cell_table(adata), draft / CELLS)
             rows = adata.obs.groupby(keys.FILE, observed=False).indices if self.fcs_inputs else {}

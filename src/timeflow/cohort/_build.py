@@ -12,7 +12,7 @@ from anndata import AnnData
 
 from timeflow import keys, tl
 from timeflow.access.columns import read_pseudotime
-from timeflow.access.inputs import read_cells
+from timeflow.access.inputs import Source, read_cells
 from timeflow.access.lineages import projected_weights
 from timeflow.access.measured import as_measured
 from timeflow.access.records import find_record, follows, read_record, require_fresh, stale
@@ -40,6 +40,8 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
     require_fresh(adata, ("uns", slots.lineages))
     source, time = record.source, read_pseudotime(adata, slots.pseudotime)
     features = read_cells(adata, source)
+    if features.names != list(record["features"]) and set(features.names) >= set(record["features"]):
+        features = read_cells(adata, Source.of(source.layer, None, record["features"]))
     if features.names != list(record["features"]) or not follows(adata, record):
         raise stale(record)
     if not ((time >= 0) & (time <= 1)).all():
@@ -83,7 +85,7 @@ def stored_flow(adata: AnnData, slots: keys.Keys, panel: Panel) -> dict[str, Any
     """Find the weights of the density that was fitted on the panel's features, if it is a flow."""
     density = find_record(adata, slots.density) or find_record(adata, keys.Keys().density)
     usable = density and list(density["features"]) == panel.features and follows(adata, density)
-    return density.entry.get("flow") if density and usable else None
+    return density.flow if density and usable else None
 
 
 def ordered_together(parts: Sequence[AnnData], sample_key: str | None, slots: keys.Keys) -> AnnData:

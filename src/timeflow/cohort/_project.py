@@ -9,6 +9,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.caveats import projection_caveats
 from timeflow.access.cleaning import HEAVY_LOSS
+from timeflow.access.files import forget_folders
 from timeflow.access.inputs import require_cells
 from timeflow.access.measured import as_measured
 from timeflow.access.orderings import ordering_column
@@ -96,6 +97,7 @@ def project(
         for caveat in projection_caveats(results[0].content["samples"], results[0].content["aligned"]):
             logger.warning("%s", caveat)
         adata = store(adata, *results, copy=copy)
+        forget_folders(adata)
     return adata if copy else None
 
 

@@ -15,6 +15,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import io, keys, pp
+from timeflow.access.files import forget_folders
 from timeflow.access.results import store
 from timeflow.access.summaries import read_samples, summarise_cells
 from timeflow.atomic import replacing
@@ -115,7 +116,7 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
         chosen = _gated(adata, job)
         align, max_novelty = projection["align"], float(projection["max_novelty"])
         results = place(adata, reference, slots, align, max_novelty, clean=projection["clean"], chosen=chosen)
-    store(adata, *results, copy=False)
+    forget_folders(store(adata, *results, copy=False))
     checks = {name: c.to_numpy() for name, c in adata.uns[slots.projection]["samples"].items()}
     sums = summarise_cells(
         adata, read_samples(adata, None).set_categories(checks["sample"]), slots.pseudotime

@@ -16,12 +16,15 @@ _MEASURED = _table({
     channels.SCATTER: r"\d*(?:[vbry]|uv)?[fsb]sc\d*(?:[ahw]|par|perp)?|^(?:fs|ss|ev)\d?|\d*[lms]als|scatter"
     r"|(?:forward|side|back)scatter|light ?loss|extinction|^ext$",
     channels.VIABILITY: r"viab\w*|live|dead|livedead\w*|^l d|l d$|ld|cisplatin|cispt|zombie\w*|7 ?aad"
-    r"|propidium|fv[sd]\d*|sytox|draq ?7|ghost|viakrome|viadye|viobility|to ?pro ?3|^pi$|^(?:aqua|vivid)$",
+    r"|propidium|fv[sd]\d*|sytox|draq ?7|ghost|viakrome|viadye|viobility|to ?pro ?3|^pi$|^(?:aqua|vivid)$"
+    r"|fixable|helix ?np|^ld ?(?:n?ir|aqua|blue|violet|red|yellow|green)",
     channels.DNA: r"^dna ?\d?(?! ?pk)|dna ?\d?$|intercalator|iridium|hoechst\d*|dapi"
     r"|draq ?5|(?:dye|fx) ?cycle",
     channels.BEADS: r"beads?\d*|beaddist|eq\d?|\d*bckg\w*|background|barcod(?:e|ing)\d*|mcb\d*"
     r"|^(?:cd45 ?|cd298 ?|b2m ?)?bc ?\d\d?$|^bc$|^bc (?:separation|neg|pos)|mahalanobis",
-    channels.UNSTAINED: r"^af\d?$|auto ?fluo\w*|^(?:empty|blank|unstained|unused|none|na|n a) ?\d*$",
+    channels.UNSTAINED: r"^af\d?$|auto ?fluo\w*|^(?:empty|blank|unstained|unused|none|na|n a|fmo) ?\d*$"
+    # A mass cytometer watches for contaminants on these.
+    r"|environ\w*|contam\w*|^(?:xenon|argon|tin|iodine|cesium|caesium|barium|lead)$",
     channels.IMAGE: r"eccentricity|diffusivity|moment|cent(?:er|re) of mass|delta com|^size|centroid\w*"
     r"|(?:max|total) intensity [a-z].*|^correlation|solidity|perimeter|circularity|aspect ratio|gradient"
     r"|(?:major|minor|long|short) ?axis\w*|diameter|orientation|convex|euler|roundness|pixel"
@@ -46,6 +49,7 @@ _NOTED = _table({
     channels.COUNTER: r"^(?:absolute |orig |original )?(?:event|cell|row|file|object)s? ?"
     r"(?:num(?:ber)?|no|nr|id|index|count)?$|index|id$|number ?\d?$|^unnamed \d+$",
 })  # fmt: skip
+_BARCODE = re.compile(r"barcod|mcb|bc")
 # These are results even if they name an antigen, as a lineage does.
 _RESULT = re.compile("^(?:timeflow|delorean)|classification$", re.IGNORECASE)
 
@@ -56,6 +60,9 @@ def measured_kind(name: str) -> str | None:
     for spelling in dict.fromkeys([name, short_name(name), dyes.split_measure(name)[0]]):
         words = _words(spelling)
         found = [kind for kind, pattern in _MEASURED.items() if pattern.search(words)]
+        # Beads share their metals with antibodies, and panels note that beside the antigen.
+        if found == [channels.BEADS] and names_an_antigen(name) and not _BARCODE.search(words):
+            return None
         # "Size (FSC)" is a feature of the scatter's image.
         if found:
             return channels.IMAGE if channels.IMAGE in found else found[0]

@@ -90,8 +90,10 @@ def _flow_1(flow: Stored | None) -> Stored | None:
     """Give numbers to the linear layers, which had zuko's names. Its other buffers follow from the model."""
     if flow is None:
         return None
-    weights = {name: array for name, array in flow["weights"].items() if not name.startswith("joint.flow.")}
-    for name, array in flow["weights"].items():
+    weights = {
+        name: array for name, array in flow.get("weights", {}).items() if not name.startswith("joint.flow.")
+    }
+    for name, array in flow.get("weights", {}).items():
         if found := re.fullmatch(r"joint\.flow\.transform\.transforms\.(\d)\.hyper\.(\d)\.(\w+)", name):
             weights[f"linear_{3 * int(found[1]) + int(found[2]) // 2}.{found[3]}"] = array
     return {**flow, "weights": weights}

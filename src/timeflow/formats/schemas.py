@@ -116,7 +116,6 @@ RECORD = Format(
         "outputs": Each([str]),  # From "obs", "obsm" and so on to their keys.
         "n_cells": Optional(int),
         "fingerprint": Optional(str),
-        "flow": Optional(FLOW),
     },
 )
 
@@ -137,7 +136,7 @@ FILES = Format(
     schema={
         "files": {
             "name": str,
-            "path": str,  # The file's name, without its folder.
+            "path": str,  # As it was given. In projected cells and in results, only its name.
             "format": str,
             "events": int,
             "instrument": str,

@@ -9,6 +9,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.checksums import has_slot
 from timeflow.access.columns import read_stages
 from timeflow.access.inputs import marker_roles
 from timeflow.access.lineages import Lineage, read_lineages
@@ -99,7 +100,8 @@ def curves_to_draw(
 def _is_current(adata: AnnData, record: Record) -> bool:
     """Curves that did not count their cells are as current as their pseudotime."""
     dated = record if record.n_cells else writer_of(adata, ("obs", record.params["pseudotime_key"]))
-    return dated is not None and is_current(adata, dated)
+    whole = all(has_slot(adata, slot) for slot in record.outputs)  # anndata.concat drops varm.
+    return whole and dated is not None and is_current(adata, dated)
 
 
 def _stored(

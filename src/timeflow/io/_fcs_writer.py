@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from timeflow import keys
 from timeflow.atomic import replacing
 from timeflow.io._fcs import DataSet, open_data_set
 from timeflow.io._fcs_events import LINEAR_KEYWORD, proof_of_linearity, read_amplifiers
@@ -72,6 +73,11 @@ def extend_fcs(
         data = open_data_set(Path(source), data_set)
         stored, keywords = _as_floats(data)
     names = data.channel_keywords("N")
+    if keys.PSEUDOTIME in channels:
+        # The lineages and fates of an earlier run would stand beside times that they do not belong to.
+        while len(names) > 1 and names[-1].startswith(f"{keys.TIMEFLOW}_"):
+            keywords = {k: v for k, v in keywords.items() if not re.match(rf"\$?P{len(names)}[A-Z]", k)}
+            names, stored = names[:-1], stored[:, :-1]
     added = {}
     for name, values in channels.items():
         filler = missing.get(name) if isinstance(missing, Mapping) else missing

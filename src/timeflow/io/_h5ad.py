@@ -98,7 +98,7 @@ def _read_one(sample: str, path: Path, choices: Choices, scale: str | None) -> A
 
     records = [stated(record, scale) for record in read_files(adata)]
     if keys.FILES not in adata.uns or lost:
-        records = [replace(records[0], name=sample, path=path.name, format="h5ad")]
+        records = [replace(records[0], name=sample, path=str(path), format="h5ad")]
         adata.obs[keys.FILE] = by_file
     panel = var_channels(adata)
     in_obs = [channel for channel in read_panel(adata) if channel.name in adata.obs]

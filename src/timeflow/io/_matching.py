@@ -43,7 +43,8 @@ def in_order_of(first: Events, other: Events) -> Events:
         ]
         raise ValueError(
             f"The panels differ. {' '.join(differences)} "
-            "Read these files apart, or name the markers that they share with markers=."
+            "Read these files apart, name the markers that they share with markers=, or name each channel's "
+            "marker with panel=."
         )
     order = [theirs[key] for key in ours]
     for channel, position in zip(first.markers, order, strict=True):

@@ -135,7 +135,7 @@ def _read_events(
                 markers = [replace(channel, scale="") for channel in events.markers]
                 others = {replace(channel, scale=""): values for channel, values in events.others.items()}
                 events = replace(events, markers=markers, others=others)
-            read[sample] = replace(events, record=replace(stated(events.record, scale), path=path.name))
+            read[sample] = replace(events, record=replace(stated(events.record, scale), path=str(path)))
             bar.update()
     return read
 

@@ -10,10 +10,13 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from bs4.dammit import UnicodeDammit
 
 from timeflow.progress import logger
+
+_LARGEST_SHEET = 300_000  # bytes: some thousands of rows
 
 
 def decode(data: bytes) -> str:
@@ -45,10 +48,15 @@ def _first_sheet(path: Path) -> str:
 
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # It warns of styles that it cannot keep.
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        # Only a workbook that is loaded whole shows its merged cells, and tables of events have none.
+        large = path.stat().st_size > _LARGEST_SHEET
+        book = openpyxl.load_workbook(file, read_only=large, data_only=True)
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         for sheet in visible:
-            sheet.reset_dimensions()  # Some writers state wrong ones.
+            if large:
+                sheet.reset_dimensions()  # Some writers state wrong ones.
+            else:
+                _fill_merged_rows(sheet)
         filled = [sheet for sheet in visible if _has_table(sheet.values)]
         if len(filled) > 1:
             logger.warning(
@@ -57,6 +65,15 @@ def _first_sheet(path: Path) -> str:
         text = io.StringIO()
         csv.writer(text).writerows(map(_as_typed, row) for sheet in filled[:1] for row in sheet.values)
     return text.getvalue()
+
+
+def _fill_merged_rows(sheet: Any) -> None:
+    """Repeat a label in each row that it was merged over."""
+    for merged in list(sheet.merged_cells.ranges):
+        if merged.min_col == merged.max_col:
+            sheet.unmerge_cells(merged.coord)
+            for row in range(merged.min_row + 1, merged.max_row + 1):
+                sheet.cell(row, merged.min_col, sheet.cell(merged.min_row, merged.min_col).value)
 
 
 def _has_table(rows: Iterable[tuple[object, ...]]) -> bool:

@@ -29,8 +29,8 @@ NONE = "none"
 _COLUMNS = {
     "channel": ("channel", "fcscolname", "detector"),
     "marker": ("marker", "antigen", "stain"),
-    "role": ("role", "markerclass"),
-    "cofactor": ("cofactor",),
+    "role": ("role", "markerclass", "class", "type", "markertype"),
+    "cofactor": ("cofactor", "cofactors"),
 }
 _ROLES = {role.casefold(): role for role in ("", *ROLES, NONE, *sorted(channels.KINDS))} | {"marker": TYPE}
 
@@ -95,7 +95,11 @@ def read_panel_table(source: PanelSource) -> list[PanelRow]:
         return _rows(source if isinstance(source.index, pd.RangeIndex) else source.reset_index())
     path = Path(source).expanduser()
     with blaming(path):
-        return _rows(read_table(path, None, is_text=lambda position, name: spelling_key(name) != "cofactor"))
+        return _rows(
+            read_table(
+                path, None, is_text=lambda position, name: spelling_key(name) not in _COLUMNS["cofactor"]
+            )
+        )
 
 
 def apply_panel(rows: Sequence[PanelRow], inferred: list[Channel]) -> tuple[list[Channel], dict[str, str]]:
@@ -123,6 +127,10 @@ def _rows(table: pd.DataFrame) -> list[PanelRow]:
         raise ValueError(
             f"A panel table needs a column 'channel' or 'marker', and may have 'role' and 'cofactor'. "
             f"This one has {list(table.columns)[:20]}."
+        )
+    if unused := [name for name in table if name not in found.values() and name not in ("evidence", "")]:
+        logger.warning(
+            "The panel table's columns %s are not used. It may have %s.", unused[:10], list(_COLUMNS)
         )
     text = table[list(found.values())].set_axis(list(found), axis=1).reindex(columns=list(_COLUMNS))
     # `write_table` puts an apostrophe before text that a spreadsheet would take for a formula.

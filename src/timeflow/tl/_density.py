@@ -238,7 +238,7 @@ def _transferred(
 
     if isinstance(reference, AnnData):
         record = find_record(reference, slots.density) or find_record(reference, keys.Keys().density)
-        panel, flow = (Panel.of(reference, record), record.entry.get("flow")) if record else (None, None)
+        panel, flow = (Panel.of(reference, record), record.flow) if record else (None, None)
     elif isinstance(reference, str | os.PathLike):
         stored = read_archive(Path(reference).expanduser(), REFERENCE)
         panel, flow = Panel(**stored["panel"]), stored["flow"]
