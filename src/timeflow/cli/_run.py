@@ -96,9 +96,14 @@ def order(adata: AnnData, options: argparse.Namespace, journal: Journal) -> None
         settings = {"method": options.method, "check_input": not options.no_checks, "rng": options.seed}
         tf.tl.pseudotime(adata, root, **settings, **source)
     with journal.step("Finding lineages"):
-        guides = {name: _cells(adata, pairs) for name in ("via", "avoid") if (pairs := vars(options)[name])}
-        guides |= {name: value for name in ("n_lineages", "groups") if (value := vars(options)[name])}
-        tf.tl.lineages(adata, options.terminals and _cells(adata, options.terminals), **guides)
+        tf.tl.lineages(
+            adata,
+            options.terminals and _cells(adata, options.terminals),
+            n_lineages=options.n_lineages,
+            groups=options.groups,
+            via=options.via and _cells(adata, options.via),
+            avoid=options.avoid and _cells(adata, options.avoid),
+        )
         if options.rename:
             tf.tl.rename_lineages(adata, dict(options.rename))
         tf.tl.embed(adata)

@@ -5,10 +5,9 @@ from anndata import AnnData
 
 import timeflow as tf
 from timeflow import keys
+from timeflow.core.lineages.branching import SUPPORTED
 from timeflow.report._cleaning import cleaning_doubts
 
-# Branches with this support recur in fresh samples of the cells. See docs/lineages.md.
-_FIRM_SUPPORT = 0.8
 _ONE_SOURCE = 0.9
 
 
@@ -32,7 +31,7 @@ def doubts(adata: AnnData) -> list[str]:
         return found
     lineages, tree = tf.get.lineages(adata).set_index("lineage"), tf.get.tree(adata)
     support = lineages.get("support", pd.Series(dtype=float))
-    if unsure := [f"{name} ({value:.2f})" for name, value in support[support < _FIRM_SUPPORT].items()]:
+    if unsure := [f"{name} ({value:.2f})" for name, value in support[support < SUPPORTED].items()]:
         found.append(
             f"These lineages have low support, so another sample may not show them: {_listed(unsure)}."
         )

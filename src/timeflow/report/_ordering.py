@@ -112,6 +112,9 @@ def _lineages(adata: AnnData) -> Section:
         "Unless you named them, lineages go by the markers of their last cells."
     )
     section.plot("Each cell's lineage on the map.", tf.pl.cells, adata, color=keys.Keys().lineage)
+    if len(tf.get.lineages(adata)) > 1:
+        caption = "Each cell's probability of each fate. A high entropy means that its fate is still open."
+        section.plot(caption, tf.pl.fates, adata)
     caption = "The markers of each lineage, and of the shared cells before the last branch point."
     return section.plot(caption, tf.pl.populations, adata)
 

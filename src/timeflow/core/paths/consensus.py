@@ -112,7 +112,7 @@ def consensus_ordering(
 
     # Denoising shortens paths, so the trees are brought to one scale before they vote.
     sizes = np.array([max(length.mean(), 1e-30) for length in lengths])
-    length = np.zeros(len(points))
+    length: Floats = np.zeros(len(points))
     for size, own in zip(sizes, lengths, strict=True):
         length += own * (sizes.mean() / size)
     del lengths
