@@ -24,7 +24,7 @@ def coverage(adata):
             pd.Series(make_interp_spline(*means.to_numpy().T, k=1)(cells["true_time"]), cells.index)
         )
     error = obs[TIME] - pd.concat(expected, axis=1).mean(axis=1)
-    return (error.abs() <= 1.645 * obs[f"{TIME}_sd"]).mean()
+    return error.abs().le(1.645 * obs[f"{TIME}_sd"]).mean()
 
 
 def score(shape, noise):
