@@ -117,7 +117,7 @@ def consensus_ordering(
         length += own * (sizes.mean() / size)
     del lengths
     length = walk.smooth(length / len(sizes), recipe.smoothing).astype(float)
-    sd = np.full(len(length), np.nan)
+    sd: Floats = np.full(len(length), np.nan)
     if recipe.curves:
         length, sd = times_on_curves(graph, points, length, sources)
     length[roots] = sd[roots] = 0
