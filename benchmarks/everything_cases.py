@@ -89,6 +89,7 @@ CASES = {
     "pl.trends": lambda ordered: drawn("trends", ordered, color="stage"),
     "pl.modules": lambda explained: drawn("modules", explained),
     "pl.heatmap": lambda ordered: drawn("heatmap", ordered, color="stage"),
+    "pl.fates": lambda ordered: drawn("fates", ordered),
     "pl.lineages": lambda ordered: drawn("lineages", ordered, color="stage"),
     "pl.populations": lambda ordered: drawn("populations", ordered),
     "pl.cells": lambda ordered: drawn("cells", ordered, *ordered.var_names[:2], color="stage"),
