@@ -205,6 +205,16 @@ def power():
         )
 
 
+def plain_differences(cells, marker, weights):
+    """Compare the groups' weighted means within bins of time, and regardless of time."""
+    sums = pd.DataFrame({"cells": weights, "total": weights * cells.to_df("timeflow_markers")[marker]})
+    sums = sums.groupby([cells.obs["group"].astype(str), cells.obs[TIME] * 50 // 1]).sum()
+    infected, mock = sums.loc["infected"].align(sums.loc["mock"], join="inner")
+    gaps = (infected["total"] / infected["cells"] - mock["total"] / mock["cells"]).dropna()
+    overall = [own["total"].sum() / own["cells"].sum() for own in (infected, mock)]
+    return np.average(gaps, weights=infected["cells"][gaps.index]), overall[0] - overall[1]
+
+
 def mice():
     """Project all mice on the mock-infected ones, and compare what is found with what was measured."""
     adata = tf.read(data_folder() / "cohort")
@@ -224,14 +234,16 @@ def mice():
         curves = tf.get.compare(cells, "curves").query("lineage == @monocytes")
         effect = curves.loc[(curves["measure"] == "abundance") & (curves["time"] >= late), "effect"].mean()
         print(f"{name}: late monocytes, log₂ {effect:.2f}")
-        own = cells[cells.obs["timeflow_lineage"] == monocytes]
-        means = own.to_df("timeflow_markers").groupby(own.obs["group"], observed=True).mean()
+        weights = (cells.obsm["timeflow_fate_probabilities"] * cells.obsm["timeflow_branch_masks"])[monocytes]
         cells_at = 2 ** curves.query("measure == 'abundance'").set_index("time")["case"]
         for marker in ("PECy7.CD80", "BV711.SCA.1"):
             curve = curves[curves["marker"] == marker].set_index("time")
             found = np.average(curve["effect"], weights=cells_at.reindex(curve.index, fill_value=0))
-            measured = means.loc["infected", marker] - means.loc["mock", marker]
-            print(f"  {marker}: {found:.3f}, measured {measured:.3f}, p {curve['p_adjusted'].min():.3f}")
+            alike, overall = plain_differences(cells, marker, weights)
+            print(
+                f"  {marker}: {found:.3f}, p {curve['p_adjusted'].min():.3f}. "
+                f"The cells differ by {alike:.3f} at equal times, and by {overall:.3f} overall."
+            )
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ def place(adata, **options):
 
 def test_cells_get_the_mean_of_their_nearest_reference_cells():
     placed, cells = place(patient(1, 200), max_novelty=np.inf, align=False), healthy()
+    placed = placed[placed.obs["timeflow_novelty"] <= 1]  # The others may be placed with a marker dimmed.
     distances = np.linalg.norm(placed.layers["timeflow_markers"][:, None] - cells.X, axis=2)
     nearest = distances.argsort(axis=1)[:, :10]
     np.testing.assert_allclose(placed.obs[TIME], cells.obs[TIME].to_numpy()[nearest].mean(axis=1))
@@ -30,6 +31,7 @@ def test_blasts_stand_out_and_get_no_time(caplog):
     assert blasts[TIME].isna().all()
     assert blasts["timeflow_lineage"].isna().all()
     assert not placed.obsm["timeflow_branch_masks"][:400].any(axis=None)
+    assert placed.obs["timeflow_fate_entropy"].isna().equals(placed.obs[TIME].isna())
     assert rest["timeflow_novel"].mean() < 0.04
     sample = tf.get.projection(placed).iloc[0]
     assert sample["foreign_share"] == placed.obs["timeflow_foreign"].mean() == pytest.approx(0.2, abs=0.002)
