@@ -38,6 +38,7 @@ def out(study, tmp_path_factory):
     out, (folder, _) = tmp_path_factory.mktemp("out"), study
     options = ["--sample-sheet", folder / "sheet.csv", "--batch-key", "day", "--keep", "FSC-A > 45000"]
     options += ["--terminals", "Neutrophil: CD16 high", "Red: CD235a high", "--rename", "Red: Erythroid"]
+    options += ["--keep", "CD45 > -1000000"]  # A second condition must not replace the first.
     options += ["--plot-markers", "CD71", "--root", "CD34 high, CD38 low", "--out", out]
     assert main(["run", str(folder), *map(str, options)]) == 0
     return out

@@ -252,6 +252,16 @@ def test_bad_designs_are_named(options, message):
     assert not adata.uns
 
 
+def test_a_covariate_that_nearly_coincides_with_the_condition_is_named(caplog):
+    adata = simple([0] * 12, 200)
+    odd, case = adata.obs["sample"].astype(int) % 3 / 10, adata.obs["group"] == "a"
+    adata.obs["weight"], adata.obs["age"] = odd, odd + case
+    compare(adata, "group", covariates="weight")
+    assert "explain" not in caplog.text
+    compare(adata, "group", covariates="age")
+    assert "['age'] explain 97%" in caplog.text
+
+
 def test_a_level_that_cannot_be_reached_is_named(caplog):
     compare(simple([0] * 12, 200), "group", alpha=0.0001)
     assert "cannot reach an adjusted p-value below 0.00016" in caplog.text

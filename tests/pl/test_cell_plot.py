@@ -1,7 +1,7 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from fcs_files import FLOW_PANEL, flow_events, write_fcs
+from fcs_files import FLOW_PANEL, flow_events, write_fcs, write_spilled
 
 import timeflow as tf
 
@@ -28,6 +28,21 @@ def test_ticks_are_in_the_instruments_units_after_every_step(raw):
             assert {"0", "10³", "10⁴"} <= ticks.keys()
             for text, at in ticks.items():
                 assert np.sum(places > at) == np.sum(true > DECADES[text])
+
+
+def test_raw_files_are_drawn_compensated_as_thresholds_take_them(tmp_path):
+    write_spilled(tmp_path / "a.fcs")
+    adata = tf.read(tmp_path)
+    measured = adata.X.copy()
+    drawn = [
+        tf.pl.cells(cells, "CD3", "LIVE/DEAD", show=False).collections[0].get_offsets()
+        for cells in (adata, tf.pp.compensate(adata, copy=True))
+    ]
+    np.testing.assert_allclose(*drawn)
+    np.testing.assert_array_equal(adata.X, measured)
+    assert "timeflow_pp" not in adata.uns
+    with pytest.raises(ValueError, match="pass 'CD3 > 10, FSC-A > 10'"):
+        tf.pp.gate(adata, keep=["CD3 > 10", "FSC-A > 10"])
 
 
 def test_scatter_stays_linear_and_a_channels_colours_are_in_decades(raw):

@@ -40,8 +40,12 @@ def select_cells(adata: AnnData, cells: Cells, points: Floats, layer: str | None
 
 def select_subset(adata: AnnData, cells: Cells, role: str) -> tuple[Mask, list[str]]:
     """Flag all of `cells`, and word the conditions. A level becomes the threshold that it stands for."""
-    if isinstance(cells, list | tuple) and cells and _are_gates(adata, cells):
-        cells = {GATE: cells}
+    if isinstance(cells, list | tuple) and cells:
+        if _are_gates(adata, cells):
+            cells = {GATE: cells}
+        elif isinstance(cells[0], str) and _conditions(adata, cells[0]):
+            joined = ", ".join(map(str, cells))
+            raise ValueError(f"A list cannot hold conditions. For cells that meet all, pass {joined!r}.")
     conditions = _conditions(adata, cells)
     if not conditions:
         return np.isin(np.arange(adata.n_obs), _listed(adata, cells, role)), []

@@ -47,7 +47,16 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--gates", metavar="FILE", help="a FlowJo workspace or a Gating-ML file")
     group.add_argument("--gate-template", metavar="SAMPLE", help="give all files the gates of this sample")
-    group.add_argument("--keep", metavar="CELLS", help='a gate, or conditions such as "CD45 > 1000, CD3 low"')
+    conditions = 'a gate, or conditions such as "CD45 > 1000, CD3 low"; cells must meet all'
+    group.add_argument("--keep", action=_AllOf, metavar="CELLS", help=conditions)
+
+
+class _AllOf(argparse.Action):
+    """Join the conditions of an option that is given several times."""
+
+    def __call__(self, _: object, options: argparse.Namespace, text: object, flag: str | None = None) -> None:
+        earlier = getattr(options, self.dest)
+        setattr(options, self.dest, f"{earlier}, {text}" if earlier else text)
 
 
 def asks_for_preprocessing(options: argparse.Namespace) -> bool:

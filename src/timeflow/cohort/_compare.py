@@ -27,6 +27,7 @@ from timeflow.access.summaries import Samples, read_samples, stored_summaries, s
 from timeflow.cohort._compare_tables import Plan, compare_summaries
 from timeflow.cohort._reference import Reference, as_reference
 from timeflow.core.arrays import Seed
+from timeflow.core.cohort.regression import Design
 from timeflow.core.cohort.summary import Summary
 from timeflow.progress import logged, logger
 
@@ -165,6 +166,7 @@ def compare(
         known = Covariates.read(adata, samples, allowed)
         adjusted = known if pair_key is None else known.with_labels(pair_key, labels["pair"])
         designs, n_joint = list(map(adjusted.design, contrasts)), 1 if each_sample else len(contrasts)
+        _warn_of_overlap(contrasts, designs, allowed)
         table = _sample_table(samples, labels, known, read)
         plan = Plan(contrasts, designs, n_joint, alpha, read.anchored, read.aligned)
         content = compare_summaries(summary, plan, np.random.default_rng(rng)) | {"samples": table}
@@ -192,6 +194,18 @@ def _with_batches(
         if batch_key not in wider.numeric and all(wider.design(contrast).testable for contrast in contrasts):
             return names
     return covariates
+
+
+def _warn_of_overlap(contrasts: list[Contrast], designs: list[Design], covariates: list[str]) -> None:
+    """Say so if the covariates cost as much power as half of the samples would."""
+    contrast, design = min(zip(contrasts, designs, strict=True), key=lambda pair: pair[1].tolerance)
+    if design.tolerance < 0.5:
+        logger.warning(
+            "The covariates %s explain %.0f%% of which samples are %r, so true differences can go unfound.",
+            covariates,
+            100 * (1 - design.tolerance),
+            contrast.name,
+        )
 
 
 def _sample_table(

@@ -13,7 +13,7 @@ from scipy.ndimage import gaussian_filter
 
 from timeflow import keys
 from timeflow.access.gates import gate_names, in_gates
-from timeflow.access.inputs import require_cells
+from timeflow.access.inputs import MAX_FEATURES, require_cells
 from timeflow.access.records import find_record
 from timeflow.access.units import Readings, is_mass_cytometry, read_channel
 from timeflow.core.arrays import Floats
@@ -23,6 +23,7 @@ from timeflow.pl._colors import PALETTE
 from timeflow.pl._figure import INK, SMALL_TEXT_SIZE, AxesLike, Drawn, finish, literal, panels
 from timeflow.pl._plane import Plane
 from timeflow.pl._scatter import Coloring, draw_cells, holds_labels
+from timeflow.pp.views import as_compensated
 
 _DENSITY_BINS = 100
 _MOST_STARS = 10
@@ -46,7 +47,8 @@ def cells(
     """Plot the cells on two channels or on an embedding, with the root and the terminal states.
 
     Channels are labelled in the instrument's units, before and after preprocessing, so a threshold can be
-    read off an axis. Stray events lie on the edges. A star marks the root, and a ring each terminal state.
+    read off an axis. Raw files are shown compensated by their own matrix. Stray events lie on the edges.
+    A star marks the root, and a ring each terminal state.
 
     Parameters
     ----------
@@ -85,14 +87,15 @@ def cells(
     require_cells(adata)
     if (x is None) != (y is None) or (x is not None and basis is not None):
         raise ValueError("Name two channels, as in tf.pl.cells(adata, 'CD34', 'CD38'), or else a basis=.")
-    channels = [_on_axis(adata, name, layer) for name in (x, y) if name is not None]
+    shown = adata if layer or adata.n_vars > MAX_FEATURES else as_compensated(adata)
+    channels = [_on_axis(shown, name, layer) for name in (x, y) if name is not None]
     if channels:
         points = np.column_stack([_within_range(channel) for channel in channels])
         plane = Plane(points, [channel.name for channel in channels], has_units=True)
     else:
         plane = Plane.of(adata, basis, None, layer)
     coloring, shading = (
-        (_crowding(plane.points), None) if color is None else _coloring(adata, color, layer, key)
+        (_crowding(plane.points), None) if color is None else _coloring(adata, shown, color, layer, key)
     )
     roots, terminals = _landmarks(adata, key)
 
@@ -122,7 +125,7 @@ def _within_range(channel: Readings) -> Floats:
 
 
 def _coloring(
-    adata: AnnData, color: str, layer: str | None, key: str | None
+    adata: AnnData, shown: AnnData, color: str, layer: str | None, key: str | None
 ) -> tuple[Coloring, Readings | None]:
     """Also give the channel that the colours stand for, if they do."""
     if holds_labels(adata, color):
@@ -134,7 +137,7 @@ def _coloring(
         if column in (fates := adata.obsm.get(keys.Keys(key or keys.TIMEFLOW).fate_probabilities, ())):
             return Coloring.of_numbers(fates[column].to_numpy(), f"probability of {color}"), None
     try:
-        channel = _on_axis(adata, color, layer)
+        channel = _on_axis(shown, color, layer)
     except KeyError:
         return Coloring.of(adata, color, layer), None  # Its error lists the columns of obs.
     return Coloring.of_numbers(_within_range(channel), channel.name), channel

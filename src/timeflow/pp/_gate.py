@@ -12,16 +12,15 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.checksums import Inputs
 from timeflow.access.files import FileRecord, read_files
-from timeflow.access.inputs import expression, require_cells
-from timeflow.access.records import find_record
+from timeflow.access.inputs import require_cells
 from timeflow.access.results import Result, store, write
 from timeflow.access.selection import Cells, needs_values, select_subset
-from timeflow.access.steps import steps_done
 from timeflow.core.arrays import Ints, Mask
 from timeflow.cytometry.gating import GatePath, GateTree, deepest_gates, gate_titles
 from timeflow.io.workspace import SampleGates, read_gates
-from timeflow.pp._compensate import compensate, own_spillover
+from timeflow.pp._compensate import compensate
 from timeflow.pp._gate_signals import GATE_FIRST, Measurements, Signals
+from timeflow.pp.views import awaits_compensation, without_results
 from timeflow.progress import logged, logger, progress_bar
 
 UNGATED = "ungated"
@@ -189,13 +188,11 @@ def _check_counts(table: pd.DataFrame, path: Path) -> None:
 
 def _kept(adata: AnnData, results: list[Result], keep: Cells) -> tuple[Mask, Result]:
     """Choose the cells, as if the `results` were stored and the values compensated."""
-    uns = {name: entry for name, entry in adata.uns.items() if find_record(adata, name) is None}
-    gated = AnnData(expression(adata), adata.obs.copy(deep=False), adata.var, uns)
+    gated = without_results(adata)
     write(gated, {"obsm": {key: adata.obsm[key] for key in {keys.GATES} & set(adata.obsm)}})
     for result in results:
         write(gated, result.slots)
-    untouched = not steps_done(adata).keys() & {"compensate", "transform", "scale"}
-    if untouched and needs_values(gated, keep) and any(map(own_spillover, read_files(adata))):
+    if needs_values(gated, keep) and awaits_compensation(adata):
         compensate(gated)
     kept, conditions = select_subset(gated, keep, "subset to keep")
     text = ", ".join(conditions) or "listed cells"

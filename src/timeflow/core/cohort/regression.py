@@ -49,10 +49,16 @@ class Design:
         return self.freedom >= 2 and max(self.is_case.sum(), (~self.is_case).sum()) >= MIN_SAMPLES
 
     @property
+    def tolerance(self) -> float:
+        """The share of the condition's variance that the blocks and covariates leave unexplained."""
+        cases = self.centred(self.is_case[:, None].astype(float), np.ones((len(self.is_case), 1)))
+        left = cases - self.covariates @ (self.covariates.T @ cases)
+        return float(np.mean(left**2) / (self.is_case.var() or 1))
+
+    @property
     def confounded(self) -> bool:
         """Whether the blocks and covariates tell which samples are cases."""
-        cases = self.centred(self.is_case[:, None].astype(float), np.ones((len(self.is_case), 1)))
-        return bool(np.abs(cases - self.covariates @ (self.covariates.T @ cases)).max() < 1e-6)
+        return self.tolerance < 1e-12
 
     def centred(self, values: Floats, weights: Floats) -> Floats:
         """Take each block's weighted mean out of samples × points."""

@@ -1,0 +1,6 @@
+"""``python -m timeflow`` runs the command line."""
+
+from timeflow.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())
