@@ -72,7 +72,7 @@ def tree():
         print(f"seed {seed}", *row, sep=" | ", flush=True)
 
 
-def tested(seed, known_order=False, **settings):
+def analysed(seed, known_order=False, **settings):
     """Order and test, and give both tables with the truth of each row."""
     adata = prepared(tf.datasets.simulated_counts(2_000, 1_000, depth=1_500, rng=seed, **settings))
     if known_order:
@@ -99,7 +99,7 @@ def errors():
     for case, settings in CASES.items():
         rows = []
         for seed in range(20 if case == "no trajectory" else 5):
-            for name, table in tested(seed, **settings)[1].items():
+            for name, table in analysed(seed, **settings)[1].items():
                 true = table["true"][table["p_adjusted"] <= 0.05]
                 power = true.sum() / max(table["true"].sum(), 1)
                 rows.append({"test": name, "any": len(true) > 0, "false": (~true).mean(), "power": power})
@@ -107,7 +107,7 @@ def errors():
 
 
 def power_at(p, true, rate=0.05):
-    """Give the share of true rows that are found by the last cut-off at which `rate` of the found are false."""
+    """Give the share of true rows that are found at the last cut-off with this false discovery rate."""
     true = np.asarray(true)[np.argsort(np.nan_to_num(np.asarray(p, float), nan=1), kind="stable")]
     hits = np.cumsum(true)
     return np.max(hits, where=hits >= (1 - rate) * np.arange(1, len(true) + 1), initial=0) / true.sum()
@@ -129,7 +129,7 @@ def fit_tradeseq(adata, genes, time_key=TIME, masks=MASKS):
 
 def power(n_genes=300):
     for case, known_order in [("true order", True), ("estimated order", False)]:
-        adata, tables = tested(0, known_order, depth_spread=0.5)
+        adata, tables = analysed(0, known_order, depth_spread=0.5)
         along, between = fit_tradeseq(adata, np.arange(n_genes))
         genes, lineages = adata.var_names[:n_genes], adata.obsm[MASKS].columns
         ours = (

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from forks import fork
 from simulated_rna import counts
-from sklearn.metrics import silhouette_score
 
 import timeflow as tf
 from timeflow.core.splines import modules
@@ -32,14 +31,6 @@ def test_planted_modules_are_found_in_the_order_of_their_peaks(planted, tmp_path
     axes = tf.pl.modules(read, show=False)
     assert [len(panel.lines) for panel in axes] == [2, 2, 2]
     plt.close()
-
-
-def test_the_silhouette_is_that_of_scikit_learn():
-    rng = np.random.default_rng(0)
-    points, labels = rng.normal(size=(30, 1)), np.r_[rng.integers(3, size=29), 3]
-    assert modules._silhouette(np.abs(points - points.T), labels) == pytest.approx(
-        silhouette_score(points, labels)
-    )
 
 
 def test_bad_requests_are_named(planted):

@@ -82,6 +82,7 @@ def read_signals(
     in_var = np.arange(len(source.var))
     if not source.var.index.equals(adata.var_names):
         in_var = adata.var_names.get_indexer(source.var.index)
+    features: Ints
     if markers is None:
         features = np.flatnonzero((in_var >= 0) | bool(use_raw))
         is_score = np.zeros(len(features), dtype=bool)

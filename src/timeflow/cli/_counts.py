@@ -61,7 +61,7 @@ def explain_lineages(adata: AnnData, batch_key: str | None, journal: Journal) ->
         return
     with journal.step("Finding drivers and modules"):
         tools = [partial(tf.tl.drivers, covariates=batch_key)] if len(tf.get.lineages(adata)) > 1 else []
-        for tool in [*tools, tf.tl.modules]:
+        for tool in [*tools, partial(tf.tl.modules)]:
             try:
                 tool(adata)
             except ValueError as error:

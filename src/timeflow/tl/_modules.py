@@ -35,7 +35,7 @@ def modules(
     markers
         Those to group. By default, all that change in some lineage at a false discovery rate of 5%.
     n_modules
-        The number of modules. By default it is chosen from 2 to 12, by the silhouette.
+        The number of modules. By default, modules are split while a split explains 1.5% of the variance.
     key_added
         The prefix of the slots written, and of the curves that are grouped.
     copy

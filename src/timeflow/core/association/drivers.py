@@ -32,7 +32,7 @@ class Fork:
         own, rest = masks[:, lineage], masks.any(axis=1) & ~masks[:, lineage]
         if not rest.any():
             return None
-        start = np.quantile(time[rest], _STRAYS, method="lower")
+        start = float(np.quantile(time[rest], _STRAYS, method="lower"))
         parted = ~masks.all(axis=1) & (time >= start)
         parts = [data.thinned(np.flatnonzero(c), time) for c in (own & parted, rest & parted, own & ~parted)]
         if min(map(len, parts[:2])) < MIN_CELLS:

@@ -111,7 +111,7 @@ class Sample:
 
     def _stand_ins(self, target: Floats) -> Iterator[Floats]:
         """Predict the target without each fold. No cell's own target enters its prediction."""
-        predictors = self.values[:, self._ranked[:_PREDICTORS]].astype(np.float32)
+        predictors: Any = self.values[:, self._ranked[:_PREDICTORS]].astype(np.float32)
         if self.counted:
             predictors = log_normalised(predictors, self.sizes)
         rows = inspected_rows(len(target))
