@@ -61,7 +61,7 @@ def test_missing_components_are_computed_and_kept_unless_the_call_fails(logged):
     assert "X_pca" not in logged.obsm
     tf.tl.lineages(ordered)
     logged.obsm["X_pca"] = ordered.obsm["X_pca"]
-    tf.tl.project(logged, ordered, use_rep="X_pca")
+    tf.tl.project(logged, tf.Reference.from_adata(ordered), use_rep="X_pca")
     assert logged.obs[TIME].corr(ordered.obs[TIME]) > 0.95
     tf.tl.pseudotime(ordered, **QUICK)
     assert ordered.obsm["X_pca"].shape == (500, 50)

@@ -16,9 +16,8 @@ def test_genes_change_as_their_truth_says(tmp_path):
         ratio = np.log2((late + 1) / late[flat].sum() * early[flat].sum() / (early + 1))
         assert np.abs(ratio[~changes & (early > 200)]).max() < 0.7
         drivers = changes & (genes["kind"] == "driver")
-        assert (
-            np.corrcoef(ratio[drivers], genes["log2_fold_change"][drivers])[0, 1] > 0.6
-        )  # Some are transient.
+        # Some drivers are transient, and others have not finished rising.
+        assert np.median(ratio[drivers] / genes["log2_fold_change"][drivers]) == pytest.approx(0.85, abs=0.2)
     adata.write_h5ad(tmp_path / "saved.h5ad")
 
 
