@@ -98,7 +98,7 @@ def analysed(seed, known_order=False, **settings):
 def errors():
     for case, settings in CASES.items():
         rows = []
-        for seed in range(20 if case == "no trajectory" else 5):
+        for seed in range(100, 120 if case == "no trajectory" else 105):
             for name, table in analysed(seed, **settings)[1].items():
                 true = table["true"][table["p_adjusted"] <= 0.05]
                 power = true.sum() / max(table["true"].sum(), 1)
@@ -127,7 +127,7 @@ def fit_tradeseq(adata, genes, time_key=TIME, masks=MASKS):
     return tradeseq.association_test(cells, lineages=True), tradeseq.pattern_test(cells)
 
 
-def power(n_genes=300):
+def power(n_genes=200):
     for case, known_order in [("true order", True), ("estimated order", False)]:
         adata, tables = analysed(0, known_order, depth_spread=0.5)
         along, between = fit_tradeseq(adata, np.arange(n_genes))

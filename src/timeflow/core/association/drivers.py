@@ -13,6 +13,7 @@ from timeflow.core.association.trends import STAGES, effect, waves
 
 MIN_CELLS = 10  # on each side of a comparison, in each stage
 _SLIP = 2  # Times on different branches may be out of step by this many stages.
+_MOST_STRETCH = 1.25  # With more, a lineage that ends early would be compared with mature cells.
 _STRAYS = 0.02  # The share of cells that may lie before a branch's start, or after its end.
 _ONSET_SHARE = 0.25  # of the greatest difference
 
@@ -34,12 +35,14 @@ class Fork:
             return None
         start = float(np.quantile(time[rest], _STRAYS, method="lower"))
         parted = ~masks.all(axis=1) & (time >= start)
-        parts = [data.thinned(np.flatnonzero(c), time) for c in (own & parted, rest & parted, own & ~parted)]
+        progress = _progress(time, masks, lineage, start)
+        sides = (own & parted, rest & parted & (progress <= 1 + 1 / STAGES), own & ~parted)
+        parts = [data.thinned(np.flatnonzero(cells), time) for cells in sides]
         if min(map(len, parts[:2])) < MIN_CELLS:
             return None
         rows, later = np.concatenate(parts), np.concatenate(parts[:2])
         stage = np.zeros(len(rows), np.intp)
-        stage[: len(later)] = 1 + _stages(_progress(time, masks, later, start), own[later])
+        stage[: len(later)] = 1 + _stages(progress[later], own[later])
         stages = stage[: len(parts[0])] - 1
         return cls(
             rows, own[rows], stage, np.r_[start, np.bincount(stages, time[parts[0]]) / np.bincount(stages)]
@@ -108,11 +111,16 @@ def lean(data: Measurements, time: Floats, masks: Mask, lineage: int, fate: Floa
     return p, z[:, 0] / np.sqrt(len(rows))
 
 
-def _progress(time: Floats, masks: Mask, rows: Ints, start: float) -> Floats:
-    """Scale time from 0 at the branch point to 1 at the end of each cell's lineages."""
-    ends = np.array([np.quantile(time[cells], 1 - _STRAYS) for cells in masks.T])
-    length = masks[rows] @ ends / masks[rows].sum(axis=1) - start
-    return np.clip((time[rows] - start) / np.maximum(length, np.finfo(np.float32).tiny), 0, 1)
+def _progress(time: Floats, masks: Mask, lineage: int, start: float) -> Floats:
+    """Scale time from 0 at the branch point to 1 at the end of each cell's lineages.
+
+    Lengths that differ far more than speeds do mean that one lineage ends earlier, and are not evened out.
+    """
+    lengths = np.array([np.quantile(time[cells], 1 - _STRAYS) for cells in masks.T]) - start
+    own = max(lengths[lineage], np.finfo(np.float32).tiny)
+    lengths = np.clip(lengths, own / _MOST_STRETCH, own * _MOST_STRETCH)
+    length = np.where(masks[:, lineage], own, masks @ lengths / np.maximum(masks.sum(axis=1), 1))
+    return (time - start) / np.where(length > 0, length, np.inf)
 
 
 def _stages(progress: Floats, own: Mask) -> Ints:
