@@ -156,11 +156,11 @@ def test_the_neutrophils_drivers_and_the_curves_of_sparse_genes_in_real_counts(d
     sc.pp.log1p(adata)
     adata.X = adata.X.toarray()
     sc.pp.scale(adata, max_value=10)
-    tf.tl.pseudotime(adata, {"time": 2}, **QUICK)
+    tf.tl.pseudotime(adata, {"time": 2})
     tf.tl.lineages(adata, {"cell_type": ["Neutrophil", "Monocyte", "Baso", "Meg"]})
     tf.tl.drivers(adata)
     assert {"Elane", "Mpo", "Ngp"} <= set(tf.get.drivers(adata, "Neutrophil")["marker"][:25])
     curve = tf.get.trends(adata, "Ngp", lineages="Meg")["mean"]
-    assert curve.max() <= max(curve.iloc[[0, -1]]) + 0.05
+    assert np.abs(np.diff(curve)).sum() < 1.1 * np.ptp(curve) < 1
     with pytest.raises(KeyError, match="no marker 'Slfn10'"):
         tf.get.trends(adata, "Slfn10")

@@ -12,6 +12,7 @@ from timeflow.core.splines.fit import BAND_Z, N_SPLINES, fit_splines
 
 GRID_POINTS = 200
 _BLOCK_VALUES = 500_000
+_PEAK_Z = 3  # A peak could lie at any of about 20 times, so this is its 95% level.
 # A time is supported if this many cells lie within this share of the span from it.
 _SUPPORT_CELLS, _SUPPORT_REACH = 5, 0.025
 
@@ -75,15 +76,22 @@ def fit_curves(
     n_features = bins.mean.shape[1]
     for block in np.array_split(np.arange(n_features), -(-n_features * n_splines**2 // _BLOCK_VALUES)):
         parts.append(curves := fit(block, straight=False))
-        # λ takes the scatter to be the same at all times, so a few counts where cells are few make a peak.
-        # The band knows better: if a level line fits in it, the peak is not drawn.
-        drawn = curves.mean[:, inside]
-        peaked = drawn.max(axis=1) > drawn[:, [0, -1]].max(axis=1)
-        if smoothness is None and (false := peaked & (curves.change == 0)).any():
+        if smoothness is None and (false := _false_peaks(curves, inside, supported)).any():
             lines = fit(block[false], straight=True)
-            for name in ("mean", "error", "explained", "peak_time", "smoothness"):
-                getattr(curves, name)[false] = getattr(lines, name)
+            for field in fields(Curves):
+                getattr(curves, field.name)[false] = getattr(lines, field.name)
     return Curves.stack(parts)
+
+
+def _false_peaks(curves: Curves, inside: Mask, supported: Mask) -> Mask:
+    """Find the curves with a peak that nowhere stand clearly above their lowest level.
+
+    λ takes the scatter to be the same at all times, so a few counts where cells are few make a peak.
+    The standard errors know better.
+    """
+    drawn, mean, error = curves.mean[:, inside], curves.mean[:, supported], curves.error[:, supported]
+    peaked = drawn.max(axis=1) > drawn[:, [0, -1]].max(axis=1)
+    return peaked & (np.fmax.reduce(mean - _PEAK_Z * error, 1) <= np.fmin.reduce(mean + BAND_Z * error, 1))
 
 
 def _landmarks(time: Floats, mean: Floats, error: Floats) -> dict[str, Floats]:
