@@ -98,7 +98,7 @@ def analysed(seed, known_order=False, **settings):
 def errors():
     for case, settings in CASES.items():
         rows = []
-        for seed in range(100, 120 if case == "no trajectory" else 105):
+        for seed in range(20 if case == "no trajectory" else 5):
             for name, table in analysed(seed, **settings)[1].items():
                 true = table["true"][table["p_adjusted"] <= 0.05]
                 power = true.sum() / max(table["true"].sum(), 1)
