@@ -176,10 +176,10 @@ def speed():
 
 
 def extrapolated(name, run):
-    """Time 2 genes and then 6, each as dense as those of `large`, and extend the line."""
+    """Warm up, time 2 genes and then 10, each as dense as those of `large`, and extend the line."""
     adata = tf.datasets.simulated_counts(50_000, 200, depth=15)
-    few, more = (seconds(lambda: run(adata, np.arange(n))) for n in (2, 6))  # noqa: B023
-    print(f"{name}: {(more - few) / 4:.2f} s a gene, so {(more - few) / 4 * 20_000:,.0f} s")
+    _, few, more = (seconds(lambda: run(adata, np.arange(n))) for n in (2, 2, 10))  # noqa: B023
+    print(f"{name}: {(more - few) / 8:.2f} s a gene, so {(more - few) / 8 * 20_000:,.0f} s")
 
 
 def tradeseq():
