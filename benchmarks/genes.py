@@ -123,7 +123,7 @@ def fit_tradeseq(adata, genes, time_key=TIME, masks=MASKS):
     cells.obsm["pseudotime"] = np.tile(adata.obs[[time_key]].to_numpy(float), adata.obsm[masks].shape[1])
     # To its advantage, it gets the size factors of the genes that are truly flat.
     flat = counts @ (adata.var["kind"] == "flat").to_numpy(float)
-    tradeseq.fit_gam(cells, offset=np.log(flat), verbose=False)
+    tradeseq.fit_gam(cells, offset=np.log(np.maximum(flat, 1)), verbose=False)
     return tradeseq.association_test(cells, lineages=True), tradeseq.pattern_test(cells)
 
 
