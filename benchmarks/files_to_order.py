@@ -21,7 +21,7 @@ PSEUDOTIME = "timeflow_pseudotime"
 
 def run(path, *arguments):
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "timeflow.cli", "run", path, *arguments, "--out", out, "--quiet"]
+        command = [sys.executable, "-m", "timeflow", "run", path, *arguments, "--out", out, "--quiet"]
         start = time.perf_counter()
         subprocess.run(command, check=True)
         seconds = time.perf_counter() - start

@@ -70,7 +70,7 @@ def main(n_events):
                 lambda method=method: tf.pp.transform(adata, method, copy=True), 1
             )
         seconds["FlowUtils' logicle"] = fastest(lambda: flowutils.transforms.logicle(adata.X, None), 1)
-        seconds["timeflow --help"] = in_new_process("-m", "timeflow.cli", "--help")
+        seconds["timeflow --help"] = in_new_process("-m", "timeflow", "--help")
     print(f"{n_events:,} events × {N_MARKERS + 3} channels, in seconds")
     print(pd.Series(seconds).round(3).to_string())
     print(f"tf.read is {seconds['readfcs.read'] / seconds['tf.read']:.1f} times as fast as readfcs")

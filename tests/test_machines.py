@@ -150,7 +150,7 @@ def test_kernels_run_where_they_cannot_be_cached():
 
 def test_names_print_in_a_narrow_encoding(tmp_path):
     path = write_fcs(tmp_path / "a.fcs", flow_events(), FLOW_PANEL | {"PE-A": "IFNγ"})
-    command = [sys.executable, "-m", "timeflow.cli", "inspect", path]
+    command = [sys.executable, "-m", "timeflow", "inspect", path]
     printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, cwd=tmp_path)
     assert b"IFN\\u03b3" in printed
 

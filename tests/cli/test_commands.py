@@ -11,7 +11,7 @@ from timeflow.cli._root import RootText
 
 
 def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "timeflow.cli", "--help"]
+    command = [sys.executable, "-X", "importtime", "-m", "timeflow", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "inspect" in done.stdout
     assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"numpy", "pandas"}

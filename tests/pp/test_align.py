@@ -124,8 +124,8 @@ def test_a_reference_of_aligned_cells_places_known_and_new_batches(tmp_path):
     tf.Reference.from_adata(adata).save(tmp_path / "cells.tfref")
     reference = tf.Reference.load(tmp_path / "cells.tfref")
     known, new = stained(marrow(2, batch="b")), stained(marrow(3), 1)
-    for cells, align in ((known, False), (new, True)):
-        tf.tl.project(cells, reference, align=align)
+    for cells in (known, new):
+        tf.tl.project(cells, reference)
         assert cells.obs["timeflow_novel"].mean() < 0.05
         assert cells.obs["timeflow_pseudotime"].corr(cells.obs["true_time"]) > 0.9
 

@@ -83,6 +83,8 @@ def _with_components(adata: AnnData, n_pcs: int | None) -> AnnData:
     matrix = expression(adata)
     require_transformed(adata, dense(matrix[inspected_rows(adata.n_obs)][:_CELLS_INSPECTED]), None)
     finite((np.ones(adata.n_obs, np.float32) @ matrix)[None], list(adata.var_names))
+    if matrix.min() == matrix.max():
+        raise ValueError("No gene varies in adata.X, so the cells cannot be ordered. Check the matrix.")
     holder = AnnData(matrix)
     if "highly_variable" in adata.var:
         holder.var["highly_variable"] = adata.var["highly_variable"].to_numpy()
