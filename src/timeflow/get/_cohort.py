@@ -8,8 +8,10 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.markers import suggest
 from timeflow.access.records import Record, read_current, read_record
+from timeflow.get.descriptions import described
 
 
+@described
 def projection(
     adata: AnnData, table: Literal["samples", "staining"] = "samples", *, key: str = keys.TIMEFLOW
 ) -> pd.DataFrame:
@@ -21,8 +23,7 @@ def projection(
         Cells on which :func:`timeflow.tl.project` has run.
     table
         One of the tables that :func:`timeflow.tl.project` describes.
-    key
-        The ``key_added`` of that tool.
+    {key}
 
     Returns
     -------
@@ -40,6 +41,7 @@ def projection(
     return _table(read_record(adata, keys.Keys(key).projection, "project"), table)
 
 
+@described
 def compare(
     adata: AnnData,
     table: Literal["effects", "findings", "tests", "curves", "contrasts", "samples"] = "findings",
@@ -54,8 +56,7 @@ def compare(
         The cells or summaries on which :func:`timeflow.tl.compare` has run, all of them.
     table
         One of the tables that :func:`timeflow.tl.compare` describes.
-    key
-        The ``key_added`` of that tool.
+    {key}
 
     Returns
     -------

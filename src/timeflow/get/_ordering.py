@@ -7,17 +7,17 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.records import read_record, writer_of
 from timeflow.get._cells import cell_table
+from timeflow.get.descriptions import described
 
 
+@described
 def density(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     """Get each cell's log density.
 
     Parameters
     ----------
-    adata
-        Cells on which :func:`timeflow.tl.density` or :func:`timeflow.tl.pseudotime` has run.
-    key
-        The ``key_added`` of that tool.
+    {density_input}
+    {key}
 
     Returns
     -------
@@ -33,15 +33,14 @@ def density(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     return cell_table(adata, read_record(adata, keys.Keys(key).density, "density"), key)
 
 
+@described
 def training(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     """Get the training curve of a flow.
 
     Parameters
     ----------
-    adata
-        Cells on which :func:`timeflow.tl.density` or :func:`timeflow.tl.pseudotime` has run.
-    key
-        The ``key_added`` of that tool.
+    {density_input}
+    {key}
 
     Returns
     -------
@@ -59,6 +58,7 @@ def training(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     return pd.DataFrame(record.entry.get("curve"), columns=["step", "train", "held_out"])
 
 
+@described
 def pseudotime(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     """Get each cell's pseudotime.
 
@@ -66,8 +66,7 @@ def pseudotime(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     ----------
     adata
         Cells on which :func:`timeflow.tl.pseudotime` or :func:`timeflow.tl.project` has run.
-    key
-        The ``key_added`` of that tool.
+    {key}
 
     Returns
     -------
@@ -89,15 +88,14 @@ def pseudotime(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     return pd.concat([cell_table(adata, record, key) for record in records], axis=1)
 
 
+@described
 def lineages(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     """Get the lineages.
 
     Parameters
     ----------
-    adata
-        Cells with lineages, from :func:`timeflow.tl.lineages` or a projection.
-    key
-        The ``key_added`` of that tool.
+    {lineages_input}
+    {key}
 
     Returns
     -------
@@ -118,15 +116,14 @@ def lineages(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     return terminals.assign(n_cells=sizes).reset_index(names="lineage")
 
 
+@described
 def tree(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     """Get the tree of lineages.
 
     Parameters
     ----------
-    adata
-        Cells with lineages, from :func:`timeflow.tl.lineages` or a projection.
-    key
-        The ``key_added`` of that tool.
+    {lineages_input}
+    {key}
 
     Returns
     -------
@@ -147,15 +144,14 @@ def tree(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     return record["segments"].assign(lineages=[tuple(names[row]) for row in record["leads_to"]])
 
 
+@described
 def fates(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     """Get each cell's fate probabilities.
 
     Parameters
     ----------
-    adata
-        Cells with lineages, from :func:`timeflow.tl.lineages` or a projection.
-    key
-        The ``key_added`` of that tool.
+    {lineages_input}
+    {key}
 
     Returns
     -------

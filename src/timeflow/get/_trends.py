@@ -13,9 +13,11 @@ from timeflow.access.signals import Signals
 from timeflow.core.splines.fit import BAND_Z
 from timeflow.get._genes import with_symbols
 from timeflow.get.curves import curve_settings, read_curves, stored_markers
+from timeflow.get.descriptions import described
 from timeflow.tl.trend_fit import Settings, Trend, rank, with_tests
 
 
+@described
 def trends(
     adata: AnnData,
     markers: str | Iterable[str] | None = None,
@@ -36,17 +38,10 @@ def trends(
 
     Parameters
     ----------
-    adata
-        Cells with a pseudotime.
-    markers
-        Markers, genes or numeric ``obs`` columns. By default those of the stored curves, or else all markers.
-    pseudotime_key, groupby, lineages, fate_key, layer, use_raw
-        As in :func:`timeflow.tl.trends`, whose settings are the defaults if it has run.
-        ``groupby=False`` sets aside the groups that it used.
-    gene_symbols
-        The ``var`` column in which to look up `markers`. It is added to the table.
-    key
-        The ``key_added`` of :func:`timeflow.tl.trends`, or else of :func:`timeflow.tl.pseudotime`.
+    {curves_input}
+    {curve_settings}
+    {symbols_in_table}
+    {curves_key}
 
     Returns
     -------
@@ -88,6 +83,7 @@ def trends(
     )
 
 
+@described
 def ranking(
     adata: AnnData,
     markers: str | Iterable[str] | None = None,
@@ -105,17 +101,10 @@ def ranking(
 
     Parameters
     ----------
-    adata
-        Cells with a pseudotime.
-    markers
-        Markers, genes or numeric ``obs`` columns. By default those of the stored curves, or else all markers.
-    pseudotime_key, groupby, lineages, fate_key, layer, use_raw
-        As in :func:`timeflow.tl.trends`, whose settings are the defaults if it has run.
-        ``groupby=False`` sets aside the groups that it used.
-    gene_symbols
-        The ``var`` column in which to look up `markers`. It is added to the table.
-    key
-        The ``key_added`` of :func:`timeflow.tl.trends`, or else of :func:`timeflow.tl.pseudotime`.
+    {curves_input}
+    {curve_settings}
+    {symbols_in_table}
+    {curves_key}
 
     Returns
     -------

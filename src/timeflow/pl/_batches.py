@@ -11,6 +11,7 @@ from timeflow import keys
 from timeflow.access.batches import BeforeAndAfter, before_and_after, read_alignment
 from timeflow.access.markers import find_markers
 from timeflow.core.arrays import Floats
+from timeflow.get.descriptions import described
 from timeflow.pl._colors import PALETTE, palette
 from timeflow.pl._figure import AxesLike, Drawn, finish, label, legend, panels
 
@@ -18,6 +19,7 @@ _N_MARKERS = 4
 _BINS, _SMOOTHING = 120, 2.0
 
 
+@described
 def batches(
     adata: AnnData,
     markers: str | Iterable[str] | None = None,
@@ -37,17 +39,10 @@ def batches(
         Cells that were aligned.
     markers
         The markers to show. By default the four that moved most.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``batches`` in the file's name.
+    {save}
     ax
         Two axes for each marker: first all those for before, then those for after.
-    show
-        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
-
-    Returns
-    -------
-    If the figure is not shown, its axes.
+    {show}
 
     Examples
     --------

@@ -19,6 +19,7 @@ from timeflow.access.units import Readings, is_mass_cytometry, read_channel
 from timeflow.core.arrays import Floats
 from timeflow.core.ranges import robust_range
 from timeflow.cytometry.axes import decade_ticks
+from timeflow.get.descriptions import described
 from timeflow.pl._colors import PALETTE
 from timeflow.pl._figure import INK, SMALL_TEXT_SIZE, AxesLike, Drawn, finish, literal, panels
 from timeflow.pl._plane import Plane
@@ -31,6 +32,7 @@ _NAME_SIZE = (0.4, 0.045)  # as shares of the panel
 _SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
+@described
 def cells(
     adata: AnnData,
     x: str | None = None,
@@ -62,21 +64,10 @@ def cells(
     color
         An ``obs`` column, a channel, a gate, or a lineage, which shows the probability of that fate.
         By default, how crowded the cells are in the plot.
-    layer
-        The layer with the markers' values, instead of ``X``.
+    {layer}
     key
         The ``key_added`` of the ordering whose root and terminal states are marked. ``None`` marks nothing.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``cells`` in the file's name.
-    ax
-        The axes to draw in.
-    show
-        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
-
-    Returns
-    -------
-    If the figure is not shown, its axes.
+    {output}
 
     Examples
     --------

@@ -15,6 +15,7 @@ from scipy import stats
 from timeflow import keys
 from timeflow.core.arrays import Floats
 from timeflow.core.cohort.summary import ALL_CELLS
+from timeflow.get.descriptions import described
 from timeflow.pl._compare_view import View
 from timeflow.pl._figure import (
     GUIDE,
@@ -34,6 +35,7 @@ _SHADE = "#f4e9c1"
 _MOST_MAP_ROWS = 40
 
 
+@described
 def compare(
     adata: AnnData,
     markers: str | Iterable[str] | None = None,
@@ -69,17 +71,7 @@ def compare(
         How many markers to draw, if none are named, or how many effects in a summary.
     key
         The ``key_added`` of the comparison.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``compare`` in the file's name.
-    ax
-        Axes to draw in, one for each panel.
-    show
-        Whether to show the figure. By default it is shown, unless `ax` is given.
-
-    Returns
-    -------
-    If the figure is not shown, its axes.
+    {output}
 
     Examples
     --------

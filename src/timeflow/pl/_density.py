@@ -7,12 +7,14 @@ from anndata import AnnData
 
 from timeflow import get, keys
 from timeflow.core.scores import histogram
+from timeflow.get.descriptions import described
 from timeflow.pl._colors import PALETTE
 from timeflow.pl._figure import SMALL_TEXT_SIZE, AxesLike, Drawn, finish, label, panels
 from timeflow.pl._plane import Plane
 from timeflow.pl._scatter import Coloring, draw_cells
 
 
+@described
 def density(
     adata: AnnData,
     *,
@@ -37,17 +39,7 @@ def density(
         Where to draw the cells, as in :func:`paths`.
     key
         The ``key_added`` of :func:`timeflow.tl.density`.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``density`` in the file's name.
-    ax
-        Axes to draw in, one for each panel.
-    show
-        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
-
-    Returns
-    -------
-    If the figure is not shown, a list of its axes.
+    {output}
 
     Examples
     --------

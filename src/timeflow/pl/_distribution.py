@@ -8,12 +8,14 @@ from timeflow import keys
 from timeflow.access.columns import read_pseudotime
 from timeflow.core.arrays import Floats
 from timeflow.core.scores import entropy, histogram
+from timeflow.get.descriptions import described
 from timeflow.pl._colors import PALETTE, UNLABELLED
 from timeflow.pl._figure import AxesLike, Drawn, finish, label, panels, time_label
 from timeflow.pl._scatter import Coloring
 from timeflow.pl._staging import StageChoice, Staging, count_in_bins, draw_stack, draw_strip
 
 
+@described
 def distribution(
     adata: AnnData,
     *,
@@ -37,17 +39,7 @@ def distribution(
         The labels of `color` to show, in order. Other cells are grey.
     pseudotime_key
         The ``obs`` column with the pseudotime. The title says how many cells have no finite value.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``distribution`` in the file's name.
-    ax
-        The axes to draw in.
-    show
-        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
-
-    Returns
-    -------
-    If the figure is not shown, its axes.
+    {output}
 
     Examples
     --------

@@ -10,11 +10,13 @@ from scipy.special import entr
 from timeflow import get, keys
 from timeflow.access.markers import suggest
 from timeflow.core.arrays import Floats
+from timeflow.get.descriptions import described
 from timeflow.pl._figure import AxesLike, Drawn, finish, label, panels
 from timeflow.pl._plane import Plane
 from timeflow.pl._scatter import Coloring, draw_cells
 
 
+@described
 def fates(
     adata: AnnData,
     lineages: str | Sequence[str] | None = None,
@@ -33,34 +35,17 @@ def fates(
 
     Parameters
     ----------
-    adata
-        Cells with lineages, from :func:`timeflow.tl.lineages` or a projection.
+    {lineages_input}
     lineages
         The lineages to draw. By default all.
-    basis
-        An ``obsm`` entry, with or without its ``X_``. By default UMAP, t-SNE or PCA, whichever is
-        stored, or else the first two principal components of the markers.
-    markers
-        Two markers to draw on, instead of `basis`.
+    {plane}
     entropy
         Add a panel of how undecided each cell is: the entropy of its fates, as a share of the most possible.
-    layer
-        The layer with the markers' values, instead of ``X``.
+    {layer}
     key
         The ``key_added`` of :func:`timeflow.tl.lineages`.
-    ncols
-        The number of panels in a row.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``fates`` in the file's name.
-    ax
-        The axes to draw in, one for each panel.
-    show
-        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
-
-    Returns
-    -------
-    If the figure is not shown, its axes.
+    {ncols}
+    {output}
 
     Examples
     --------

@@ -13,6 +13,7 @@ from timeflow.access.columns import read_pseudotime
 from timeflow.access.lineages import LineageChoice
 from timeflow.core.arrays import Floats, Mask
 from timeflow.get.curves import curve_settings, read_curves
+from timeflow.get.descriptions import described
 from timeflow.pl._colors import COLORMAP, UNLABELLED
 from timeflow.pl._figure import AxesLike, Drawn, colorbar, finish, label, literal, panels, time_label
 from timeflow.pl._staging import StageChoice, Staging, count_in_bins, draw_strip
@@ -28,6 +29,7 @@ _TICKS = 4
 _STRIP_ROWS, _STRIP_BINS = 1.6, 60
 
 
+@described
 def heatmap(
     adata: AnnData,
     markers: str | Iterable[str] | None = None,
@@ -65,12 +67,9 @@ def heatmap(
         An ``obs`` column of labels. A strip above each panel shows their mix at each time.
     stages, pseudotime_key, groupby, lineages, fate_key, layer, use_raw, gene_symbols
         As in :func:`trends`.
-    key, ncols, save, ax, show
-        As in :func:`trends`.
-
-    Returns
-    -------
-    If the figure is not shown, its axes, or a list of them if there are several.
+    {curves_key}
+    {ncols}
+    {output}
 
     Examples
     --------

@@ -14,6 +14,7 @@ from timeflow.access.columns import read_pseudotime
 from timeflow.access.inputs import entry
 from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.lineages.branching import SUPPORTED
+from timeflow.get.descriptions import described
 from timeflow.pl._colors import UNLABELLED
 from timeflow.pl._figure import (
     GUIDE,
@@ -37,6 +38,7 @@ _PALE = 0.35
 _BEND = 0.08  # The pseudotime over which a branch leaves its parent.
 
 
+@described
 def lineages(
     adata: AnnData,
     *,
@@ -63,19 +65,8 @@ def lineages(
         By default the lineage.
     key
         The prefix of the slots read.
-    layer
-        The layer with the marker's values, instead of ``X``.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``lineages`` in the file's name.
-    ax
-        The axes to draw on.
-    show
-        Show the figure. By default it is shown unless `ax` is given.
-
-    Returns
-    -------
-    The axes, if the figure is not shown.
+    {layer}
+    {output}
 
     Examples
     --------

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from timeflow import keys, metrics
 from timeflow.access.columns import read_pseudotime
 from timeflow.access.signals import read_signals
+from timeflow.get.descriptions import described
 from timeflow.pl._distribution import draw_histogram
 from timeflow.pl._figure import (
     INK,
@@ -36,6 +37,7 @@ _SCORES = {
 }
 
 
+@described
 def methods(
     adata: AnnData,
     pseudotime_keys: Sequence[str] | None = None,
@@ -67,19 +69,8 @@ def methods(
         The ``obs`` column with known stages. Without it, there are no stage bars or scores.
     stages
         As in :func:`timeflow.metrics.ordering`. Cells of other stages are grey.
-    layer
-        The layer with the markers' values, instead of ``X``.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``methods`` in the file's name.
-    ax
-        Axes to draw in, one for each panel, row by row.
-    show
-        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
-
-    Returns
-    -------
-    If the figure is not shown, a list of its axes.
+    {layer}
+    {output}
 
     Examples
     --------

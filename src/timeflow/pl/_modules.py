@@ -5,12 +5,14 @@ from matplotlib.lines import Line2D
 
 from timeflow import get, keys
 from timeflow.access.records import read_record
+from timeflow.get.descriptions import described
 from timeflow.pl._colors import palette
 from timeflow.pl._figure import AxesLike, Drawn, finish, label, legend, panels, same_limits, time_label
 
 _NAMED = 3
 
 
+@described
 def modules(
     adata: AnnData,
     *,
@@ -31,12 +33,9 @@ def modules(
         Cells on which :func:`timeflow.tl.modules` has run.
     key
         The ``key_added`` of :func:`timeflow.tl.modules`.
-    gene_symbols, ncols, save, ax, show
-        As in :func:`trends`.
-
-    Returns
-    -------
-    If the figure is not shown, its axes, or a list of them if there are several.
+    {gene_symbols}
+    {ncols}
+    {output}
 
     Examples
     --------

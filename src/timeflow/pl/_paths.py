@@ -13,6 +13,7 @@ from timeflow.access.inputs import read_features
 from timeflow.access.records import read_record
 from timeflow.access.selection import Cells, select_cells
 from timeflow.core.arrays import Floats, Ints
+from timeflow.get.descriptions import described
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, panels
 from timeflow.pl._plane import Plane
 from timeflow.pl._scatter import Coloring, draw_cells, holds_labels
@@ -22,6 +23,7 @@ MAX_PATHS = 500
 _CANDIDATES = 5_000
 
 
+@described
 def paths(
     adata: AnnData,
     *,
@@ -47,11 +49,7 @@ def paths(
     ----------
     adata
         Cells on which :func:`timeflow.tl.pseudotime` has run.
-    basis
-        An ``obsm`` entry, with or without its ``X_``. By default UMAP, t-SNE, our map or PCA,
-        whichever is stored, or else the first two principal components of the markers.
-    markers
-        Two markers to draw on, instead of `basis`.
+    {plane}
     to
         The cells at which paths may end, in any form that ``root`` takes, such as
         ``{"stage": "Monocyte"}``. By default, all cells.
@@ -61,23 +59,12 @@ def paths(
         Smooth each path. Otherwise it goes from cell to cell.
     color
         An ``obs`` column or a marker that colours the cells. By default, the pseudotime.
-    use_raw, gene_symbols
-        How a gene that is given as `color` is looked up, as in :func:`trends`.
-    layer
-        The layer with the markers' values, instead of ``X``.
+    {use_raw}
+    {gene_symbols}
+    {layer}
     key
         The ``key_added`` of :func:`timeflow.tl.pseudotime`.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``paths`` in the file's name.
-    ax
-        The axes to draw in.
-    show
-        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
-
-    Returns
-    -------
-    If the figure is not shown, its axes.
+    {output}
 
     Examples
     --------

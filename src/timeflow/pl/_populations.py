@@ -13,6 +13,7 @@ from timeflow.access.records import require_fresh
 from timeflow.access.signals import read_signals
 from timeflow.core.arrays import Ints
 from timeflow.cytometry.markers import short_names
+from timeflow.get.descriptions import described
 from timeflow.pl._colors import COLORMAP
 from timeflow.pl._figure import AxesLike, Drawn, colorbar, finish, literal, panels
 from timeflow.pl._scatter import MAX_LABELS
@@ -22,6 +23,7 @@ _CELLS = 1_000  # of each population, enough for its mean
 _MOST_VALUES = 20_000_000
 
 
+@described
 def populations(
     adata: AnnData,
     groupby: str = keys.Keys().lineage,
@@ -47,17 +49,7 @@ def populations(
         Markers or genes. By default, the 40 that differ most, grouped by where they are brightest.
     layer
         The layer with their values. By default ``X``, or the values that :func:`timeflow.tl.project` placed.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``populations`` in the file's name.
-    ax
-        The axes to draw in.
-    show
-        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
-
-    Returns
-    -------
-    If the figure is not shown, its axes.
+    {output}
 
     Examples
     --------

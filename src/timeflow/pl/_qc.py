@@ -12,6 +12,7 @@ from timeflow.access.cleaning import STEP, read_counts, read_views
 from timeflow.access.steps import steps_done
 from timeflow.cytometry.junk import PASS, REASONS
 from timeflow.cytometry.junk_views import View
+from timeflow.get.descriptions import described
 from timeflow.pl._batches import batch_markers, draw_batches
 from timeflow.pl._colors import PALETTE
 from timeflow.pl._figure import SMALL_TEXT_SIZE, AxesLike, Drawn, finish, label, legend, literal, panels
@@ -24,6 +25,7 @@ _COLUMNS = 3
 _OUTSIDE = 0.001
 
 
+@described
 def qc(
     adata: AnnData,
     file: str | None = None,
@@ -46,17 +48,7 @@ def qc(
         The file whose events are shown. By default the one that lost the greatest share.
     batches
         Whether to add the three markers that :func:`~timeflow.pp.align` moved most, as in :func:`batches`.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``qc`` in the file's name.
-    ax
-        Axes to draw in, one for each panel.
-    show
-        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
-
-    Returns
-    -------
-    If the figure is not shown, its axes.
+    {output}
 
     Examples
     --------

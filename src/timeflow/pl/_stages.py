@@ -9,10 +9,12 @@ from timeflow.access.columns import read_pseudotime
 from timeflow.access.lineages import Lineage, LineageChoice
 from timeflow.core.arrays import Floats
 from timeflow.core.scores import cell_accuracy, stage_composition, stage_cutoffs
+from timeflow.get.descriptions import described
 from timeflow.pl._figure import SMALL_TEXT_SIZE, AxesLike, Drawn, finish, label, literal, panels
 from timeflow.pl._staging import StageChoice, Staging
 
 
+@described
 def stages(
     adata: AnnData,
     stage_key: str,
@@ -47,19 +49,8 @@ def stages(
         The ``obs`` column with the pseudotime. Cells without a finite value are left out.
     lineages, fate_key
         As in :func:`timeflow.tl.trends`.
-    ncols
-        The number of panels in a row.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``stages`` in the file's name.
-    ax
-        Axes to draw in, one for each panel.
-    show
-        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
-
-    Returns
-    -------
-    If the figure is not shown, its axes, or a list of them if there are several.
+    {ncols}
+    {output}
 
     Examples
     --------

@@ -15,6 +15,7 @@ from timeflow.access.lineages import LineageChoice
 from timeflow.core.arrays import Floats
 from timeflow.core.splines.fit import BAND_Z
 from timeflow.get.curves import curve_settings, curves_to_draw
+from timeflow.get.descriptions import described
 from timeflow.pl._colors import palette
 from timeflow.pl._figure import (
     INK,
@@ -36,6 +37,7 @@ _MARKERS_IN_GRID, _MARKERS_IN_ROWS = 8, 4
 _MOST_OVERLAID_LINEAGES = 6
 
 
+@described
 def trends(
     adata: AnnData,
     markers: str | Iterable[str] | None = None,
@@ -78,25 +80,12 @@ def trends(
     boundaries
         If `color` holds labels, shade each stage's stretch of pseudotime. As in the TimeFlow paper,
         a stage's stretch holds as many cells as the stage has.
-    pseudotime_key, groupby, lineages, fate_key, layer, use_raw
-        As in :func:`timeflow.tl.trends`. ``groupby=False`` sets aside the groups that it used.
-    gene_symbols
-        The ``var`` column with the names by which genes are looked up and shown.
-    key
-        The ``key_added`` of :func:`timeflow.tl.trends`, or else of :func:`timeflow.tl.pseudotime`.
+    {curve_settings}
+    {gene_symbols}
+    {curves_key}
     ncols
         The number of panels in a row, unless lineages or groups have rows of their own.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``trends`` in the file's name.
-    ax
-        Axes to draw in, one for each panel.
-    show
-        Show the figure, or return its axes. By default, it is shown unless `ax` is given.
-
-    Returns
-    -------
-    If the figure is not shown, its axes, or a list of them if there are several.
+    {output}
 
     Examples
     --------
