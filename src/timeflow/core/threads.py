@@ -1,15 +1,20 @@
 """Compile kernels, and spread their work over the cores."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from threading import Lock
 from typing import Any, TypeVar
 
 import numba
+from threadpoolctl import ThreadpoolController
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+_lock = Lock()
+_limits: list[Any] = []  # One for each block that is running, in any thread. The first knows the usual count.
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
@@ -43,3 +48,22 @@ def in_threads(work: Callable[[Job], Result], jobs: Iterable[Job]) -> list[Resul
 def over_rows(work: Callable[..., None], n_rows: int, *arguments: object, chunk: int = 8_192) -> None:
     """Call ``work(start, stop, *arguments)`` for each chunk of rows."""
     in_threads(lambda start: work(start, min(start + chunk, n_rows), *arguments), range(0, n_rows, chunk))
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Multiply matrices in the calling thread. On small ones, BLAS's threads only spin and take our cores."""
+    with _lock:
+        _limits.append(_limits[0] if _limits else _blas().limit(limits=1))
+    try:
+        yield
+    finally:
+        with _lock:
+            limit = _limits.pop()
+            if not _limits:
+                limit.restore_original_limits()
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")

@@ -18,6 +18,7 @@ from timeflow.access.inputs import Features, Source
 from timeflow.access.records import Record, find_record, is_current, require_fresh
 from timeflow.access.results import Result, store
 from timeflow.core.arrays import Floats, Seed
+from timeflow.core.density.estimate import Density, default_steps, fit_density
 from timeflow.formats.archive import read_archive
 from timeflow.formats.schema import conformed
 from timeflow.formats.schemas import CURVE, FLOW, REFERENCE
@@ -82,7 +83,7 @@ def density(
         Take the flow's weights from a :class:`timeflow.Reference`, its file, or an AnnData with a density,
         instead of training. Markers are matched and preprocessed as in :func:`project`.
     steps
-        The most training steps: by default 600, or fewer below 40,000 cells. Training stops sooner
+        The most training steps: by default 600, or fewer below 42,000 cells. Training stops sooner
         when the likelihood of held-out cells stops rising.
     layer
         A layer to use instead of ``X``.
@@ -99,7 +100,7 @@ def density(
     rng
         A seed or generator.
     device
-        The torch device on which the flow runs.
+        The torch device on which the flow runs. On ``"cpu"``, the default flow runs in NumPy.
     copy
         Return a changed copy, instead of changing `adata`.
 
@@ -203,9 +204,6 @@ def _fit(
     if steps is not None and steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}.")
 
-    # Imported here, so that densities from other sources do not wait for torch.
-    from timeflow.core.density.estimate import default_steps, fit_density
-
     steps = steps or default_steps(len(features.values))
     flow, curve = fit_density(features.values, model, steps, np.random.default_rng(rng), device)
     content = {"curve": conformed(curve, CURVE, "curve"), "flow": conformed(flow, FLOW, "flow")}
@@ -234,8 +232,6 @@ def _transferred(
     device: "str | torch.device",
 ) -> Result:
     """Evaluate another sample's flow on these cells."""
-    from timeflow.core.density.estimate import Density
-
     if isinstance(reference, AnnData):
         record = find_record(reference, slots.density) or find_record(reference, keys.Keys().density)
         panel, flow = (Panel.of(reference, record), record.flow) if record else (None, None)

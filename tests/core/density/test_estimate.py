@@ -1,16 +1,24 @@
 import numpy as np
 import pytest
-import torch
 from scipy import stats
 
 from timeflow.core.density.estimate import fit_density
-from timeflow.core.density.flows import Flow
+from timeflow.core.density.flows import RealNVP, flow_of
+from timeflow.core.density.torch_flows import TorchFlow
 
 MODELS = ["realnvp", "maf", "nsf"]
 
 
 def fit(values, model="realnvp", steps=150):
     return fit_density(values.astype(np.float32), model, steps, np.random.default_rng(0))
+
+
+def any_weights(flow, n_features, spread):
+    rng = np.random.default_rng(0)
+    return {
+        name: array if array.dtype == bool else rng.normal(array, spread).astype(np.float32)
+        for name, array in flow.start(n_features, rng).items()
+    }
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -28,13 +36,35 @@ def test_flows_recover_a_curved_two_peaked_density(model):
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("n_features", [1, 2])
 def test_a_flow_with_any_weights_integrates_to_one(model, n_features):
-    flow, generator = Flow(model, n_features, seed=0), torch.Generator().manual_seed(0)
-    axis = torch.linspace(-25, 25, 300)
-    with torch.no_grad():
-        for weights in flow.parameters():
-            weights += 0.03 * torch.randn(weights.shape, generator=generator)
-        mass = flow(torch.cartesian_prod(*[axis] * n_features).reshape(-1, n_features)).exp().sum()
+    flow, axis = flow_of(model, n_features), np.linspace(-25, 25, 300, dtype=np.float32)
+    grid = np.reshape(np.meshgrid(*[axis] * n_features), (n_features, -1))
+    mass = np.exp(flow.log_density(any_weights(flow, n_features, 0.03), grid)).sum()
     assert mass * (axis[1] - axis[0]) ** n_features == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("n_features", [1, 2, 7])
+def test_the_written_gradient_is_autograds(n_features):
+    weights = any_weights(RealNVP(), n_features, 0.1)
+    cells = 2 * np.random.default_rng(1).standard_normal((n_features, 50), np.float32)
+    ours, theirs = ({name: np.full_like(array, np.nan) for name, array in weights.items()} for _ in range(2))
+    np.testing.assert_allclose(
+        RealNVP().gradient(weights, cells, ours),
+        TorchFlow("realnvp", n_features, "cpu").gradient(weights, cells, theirs),
+        rtol=1e-4,
+    )
+    for name in weights:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=1e-2, equal_nan=False)
+
+
+def test_many_features_get_the_density_of_their_leading_axes_and_round_noise():
+    rng = np.random.default_rng(0)
+    spreads = np.r_[[10] * 5, [1] * 145]
+    plain = rng.normal(size=(6_000, 150)) * spreads
+    truth = stats.norm.logpdf(plain, scale=spreads).sum(axis=1)[5_000:]
+    cells = plain @ stats.ortho_group.rvs(150, random_state=rng)
+    estimate = fit(cells[:5_000], steps=20)[0].log_density(cells[5_000:])
+    assert abs(np.mean(truth - estimate)) < 3
+    assert np.corrcoef(truth, estimate)[0, 1] > 0.95
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from timeflow.core.arrays import Floats
-from timeflow.core.density.flows import Flow
+from timeflow.core.density.flows import Flow, Weights
 from timeflow.progress import progress_bar
 
-BATCH = 384
-_LEARNING_RATE = 0.015
+_BATCH = 384
+_LEARNING_RATE = 0.02
 _WARP_SPEEDUP, _MIXING_SPEEDUP = 4.0, 0.5
 _MAX_GRADIENT = 5.0
 _CHECK_EVERY, _PATIENCE = 20, 5
@@ -26,69 +24,74 @@ class Curve:
     held_out: Floats
 
 
-def train(flow: Flow, cells: Tensor, jitter: Tensor, n_held_out: int, steps: int, seed: int) -> Curve:
-    """Fit `flow`, and leave it with the weights that did best on the first `n_held_out` of the cells.
+def train(
+    flow: Flow, cells: Floats, jitter: Floats, n_held_out: int, steps: int, rng: np.random.Generator
+) -> tuple[Weights, Curve]:
+    """Fit `flow`, and give the weights that did best on the first `n_held_out` of the cells.
 
     `jitter` is the standard deviation of the noise that is added to each value to break ties.
     """
-    generator = torch.Generator().manual_seed(seed)
+    size = min(_BATCH, len(cells))
+    # Drawing noise for each batch would take a tenth of the time. Random cells meet it in new ways anyhow.
+    noise = rng.standard_normal((max(n_held_out, size), cells.shape[1]), np.float32)
 
-    def jittered(rows: Tensor) -> Tensor:
-        noise = torch.randn(len(rows), cells.shape[1], generator=generator, dtype=cells.dtype)
-        rows = rows.to(cells.device)
-        return torch.addcmul(cells[rows], jitter[rows], noise.to(cells.device))
+    def jittered(rows: np.ndarray) -> Floats:
+        return np.ascontiguousarray((cells.take(rows, 0) + jitter.take(rows, 0) * noise[: len(rows)]).T)
 
-    held_out = jittered(torch.arange(n_held_out))
-    optimizer = _Adam(flow, _LEARNING_RATE * min(1, (40 / cells.shape[1]) ** 0.5))
+    held_out = jittered(np.arange(n_held_out))
+    adam = _Adam(flow.start(cells.shape[1], rng), _LEARNING_RATE * min(1, (40 / cells.shape[1]) ** 0.5))
     checks: list[tuple[int, float, float]] = []
-    best, best_step, best_weights = -np.inf, 0, _weights(flow)
-    with progress_bar("Fitting the density", steps) as bar, torch.enable_grad():
+    best, best_step, best_weights = -np.inf, 0, adam.snapshot()
+    with progress_bar("Fitting the density", steps) as bar:
         for step in range(1, steps + 1):
-            rows = torch.randint(n_held_out, len(cells), (BATCH,), generator=generator)
-            likelihood = flow(jittered(rows)).mean()
-            optimizer.ascend(
-                likelihood, pace=min(step / (0.08 * steps), 1, (steps + 1 - step) / (0.7 * steps))
-            )
+            batch = jittered(rng.integers(n_held_out, len(cells), size))
+            likelihood = flow.gradient(adam.weights, batch, adam.gradients)
+            adam.ascend(size, pace=min(step / (0.08 * steps), 1, (steps + 1 - step) / (0.7 * steps)))
             bar.update()
             if step % _CHECK_EVERY and step < steps:
                 continue
-            with torch.no_grad():
-                scores = flow(held_out)
+            scores = flow.log_density(adam.weights, held_out)
             # One wild held-out cell must not decide when to stop.
-            score = scores.clamp(min=scores.quantile(0.01, interpolation="higher")).mean().item()
-            checks.append((step, likelihood.item(), score))
+            score = float(scores.clip(min=np.quantile(scores, 0.01, method="higher")).mean())
+            checks.append((step, likelihood.mean(), score))
             if score > best:
-                best, best_step, best_weights = score, step, _weights(flow)
+                best, best_step, best_weights = score, step, adam.snapshot()
             elif step - best_step >= max(_PATIENCE * _CHECK_EVERY, steps // 4):
                 break
-    flow.load_state_dict(best_weights)
-    return Curve(*np.transpose(checks))
-
-
-def _weights(flow: Flow) -> dict[str, Tensor]:
-    return {name: tensor.clone() for name, tensor in flow.state_dict().items()}
+    return best_weights, Curve(*np.transpose(checks))
 
 
 class _Adam:
-    """Adam on one flat vector. torch.optim imports a compiler, which takes longer than the training."""
+    """Adam (Kingma & Ba 2015) on one flat vector, of which the `weights` and `gradients` are views."""
 
-    def __init__(self, flow: Flow, rate: float) -> None:
-        names, self._parameters = zip(*flow.named_parameters(), strict=True)
-        speedups = [
-            _WARP_SPEEDUP if "warp" in name else _MIXING_SPEEDUP if "mixing" in name else 1 for name in names
-        ]
-        self._rates = torch.cat(
-            [torch.full_like(p, rate * s).ravel() for p, s in zip(self._parameters, speedups, strict=True)]
-        )
-        self._flat = torch.nn.utils.parameters_to_vector(self._parameters).detach()
-        torch.nn.utils.vector_to_parameters(self._flat, self._parameters)
-        self._mean, self._square, self._steps = torch.zeros_like(self._flat), torch.zeros_like(self._flat), 0
+    def __init__(self, start: Weights, rate: float) -> None:
+        learned = {name: array for name, array in start.items() if array.dtype.kind == "f"}
+        self._flat = np.concatenate([array.ravel() for array in learned.values()], dtype=np.float32)
+        self._gradient, self._mean, self._square, self._rates = np.zeros((4, len(self._flat)), np.float32)
+        self._steps = 0
 
-    def ascend(self, objective: Tensor, pace: float) -> None:
-        gradient = torch.cat([part.ravel() for part in torch.autograd.grad(objective, self._parameters)])
-        gradient = (gradient * (_MAX_GRADIENT / gradient.norm()).clamp(max=1)).nan_to_num()
+        def views(flat: Floats) -> dict[str, Floats]:
+            parts = np.split(flat, np.cumsum([array.size for array in learned.values()])[:-1])
+            return {name: p.reshape(learned[name].shape) for name, p in zip(learned, parts, strict=True)}
+
+        self.weights, self.gradients = {**start, **views(self._flat)}, views(self._gradient)
+        for name, rates in views(self._rates).items():
+            rates[:] = rate * (
+                _WARP_SPEEDUP if "warp" in name else _MIXING_SPEEDUP if "mixing" in name else 1
+            )
+
+    def snapshot(self) -> Weights:
+        return {name: array.copy() for name, array in self.weights.items()}
+
+    def ascend(self, n_cells: int, pace: float) -> None:
+        """Step along the `gradients`, which are sums over `n_cells`, unless a wild cell spoilt them."""
+        gradient = self._gradient
+        norm = float(np.linalg.norm(gradient))
+        if not np.isfinite(norm):
+            return
+        gradient /= max(n_cells, norm / _MAX_GRADIENT)
         self._steps += 1
-        self._mean.lerp_(gradient, 0.1)
-        self._square.lerp_(gradient * gradient, 0.05)
+        self._mean += 0.1 * (gradient - self._mean)
+        self._square += 0.05 * (gradient * gradient - self._square)
         debias = (1 - 0.95**self._steps) ** 0.5 / (1 - 0.9**self._steps)
-        self._flat.addcdiv_(self._mean * self._rates, self._square.sqrt() + 1e-8, value=pace * debias)
+        self._flat += pace * debias * self._rates * self._mean / (np.sqrt(self._square) + 1e-8)
