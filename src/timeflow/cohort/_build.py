@@ -26,6 +26,7 @@ from timeflow.core.cohort.summary import ALL_CELLS, summarise
 from timeflow.core.rows import fingerprint
 from timeflow.core.splines.bins import bin_cells
 from timeflow.core.splines.curves import GRID_POINTS, fit_curves
+from timeflow.core.splines.strays import stray_cells
 from timeflow.pp.query import Panel
 from timeflow.progress import logger
 
@@ -121,6 +122,7 @@ def _curves(time: Floats, values: Floats, weights: dict[str, Floats]) -> list[di
     for name, weight in (weights or {ALL_CELLS: np.ones(len(time))}).items():
         rows = np.flatnonzero(weight > 0)
         if values.shape[1] and len(rows) >= _FEWEST_FOR_A_CURVE and np.ptp(time[rows]):
+            rows = rows[~stray_cells(time[rows])]
             grid = np.linspace(time[rows].min(), time[rows].max(), GRID_POINTS)
             mean = fit_curves(bin_cells(time[rows], values, weight[rows], rows), grid).mean
             curves.append({"lineage": name, "time": grid, "mean": mean.astype(np.float32)})
