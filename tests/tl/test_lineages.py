@@ -77,6 +77,10 @@ def test_entropy_falls_as_cells_commit(adata):
 def test_the_number_of_lineages_can_be_set_up_to_the_ends_that_there_are(adata):
     tf.tl.lineages(adata, n_lineages=2)
     assert tf.get.lineages(adata).shape[0] == 2
+    mature = adata.obs[adata.obs["stage"].str.endswith("mature")]
+    labelled = pd.crosstab(mature["lineage"], mature[LABEL])
+    assert labelled.shape == (2, 2)
+    assert np.count_nonzero(labelled) == 2
     with pytest.raises(ValueError, match="distinct ends"):
         tf.tl.lineages(adata, n_lineages=30)
 
@@ -89,6 +93,43 @@ def test_the_tree_joins_the_users_clusters(adata):
     adata.obs["coarse"] = adata.obs["stage"].astype(str).str.replace("Monocyte", "Neutrophil")
     tf.tl.lineages(adata, groups="coarse")
     assert adata.obsm[FATES].shape[1] == 3
+
+
+def test_labels_that_are_no_clusters_are_refused(adata):
+    adata.obs["dealt"] = np.random.default_rng(0).choice(list("abcdef"), adata.n_obs)
+    with pytest.raises(ValueError, match="no clusters"):
+        tf.tl.lineages(adata, groups="dealt")
+
+
+@pytest.mark.parametrize(
+    ("option", "stage", "support"),
+    [
+        ("via", "B early", 1),
+        ("via", "Erythroid intermediate", 0),
+        ("avoid", "Erythroid early", 1),
+        ("avoid", "B early", 0),
+    ],
+)
+def test_a_route_has_support_only_if_the_cells_take_it(adata, option, stage, support):
+    tf.tl.lineages(adata, {"B": {"stage": "B mature"}}, **{option: {"B": {"stage": stage}}})
+    assert tf.get.lineages(adata)["support"].item() == pytest.approx(support, abs=0.2)
+
+
+def test_separate_clusters_are_not_joined(caplog):
+    rng, cluster = np.random.default_rng(5), np.repeat(np.arange(4), 150)
+    adata = with_lineages(AnnData(rng.normal(0, 4, (4, 20))[cluster] + rng.normal(size=(600, 20))), 0)
+    assert np.count_nonzero(pd.crosstab(cluster, adata.obs[LABEL])) == 4
+    assert tf.get.lineages(adata)["support"].tolist() == [0] * 4
+    np.testing.assert_array_equal(adata.obs["timeflow_weakly_attached"], cluster > 0)
+    assert "4 separate clusters" in caplog.text
+
+
+def test_the_rims_of_a_ribbon_are_no_lineages():
+    rng = np.random.default_rng(0)
+    values = rng.normal(0, 1, (2_000, 4)) * [1, 1, 3, 1]
+    angle = np.sort(rng.uniform(0, np.pi, 2_000))
+    values[:, :2] += 8 * np.column_stack([np.cos(angle), np.sin(angle)])
+    assert with_lineages(AnnData(values), 0).obsm[FATES].shape[1] == 1
 
 
 def test_a_lineage_takes_the_side_of_a_loop_that_it_is_told_to():

@@ -30,6 +30,7 @@ from timeflow.progress import logged, logger
 from timeflow.tl._lineage_guides import read_guides
 
 MAX_LINEAGES, MAX_GROUPS = 50, 200
+_CLUSTERED = 0.2  # Cohen's kappa between the labels of neighbours, up to which agreement is called slight.
 
 
 def lineages(
@@ -57,7 +58,8 @@ def lineages(
         mapping from their names, such as ``{"B": {"CD20": "high"}, "Mono": "cell_9"}``.
         ``{"stage": ["B", "Mono"]}`` gives one for each label. By default they are found.
     n_lineages
-        Find this many lineages, the most prominent ones, instead of as many as the data support.
+        Find this many lineages, the most prominent ones, instead of as many as the data support. The cells
+        on a branch that is left out get no lineage.
     groups
         An ``obs`` column of clusters, such as ``"leiden"``, which the tree then joins.
     via, avoid
@@ -103,24 +105,20 @@ def lineages(
         features = read_features(adata, ordering.source)
         time = read_pseudotime(adata, slots.pseudotime)
         names, guides = read_guides(adata, terminals, via, avoid, features.values, ordering.source.layer)
-        clusters = None if groups is None else _read_groups(adata, groups)
-        structured = ordering.entry.get("has_trajectory", True)
-
         graph, values = _stored_graph(adata, slots), clip_outliers(features.values)
+        clusters = None if groups is None else _read_groups(adata, groups, graph)
         forest = Forest(
             graph, values, time, without_strays(np.flatnonzero(time == 0), graph, values), clusters
         )
-        fates = find_fates(
-            forest, n_lineages=n_lineages or (None if structured or guides else 1), guides=guides
-        )
+        is_noise = not ordering.entry.get("has_trajectory", True)
+        fates = find_fates(forest, n_lineages=n_lineages, guides=guides, is_noise=is_noise)
         if n_lineages and len(fates.support) < n_lineages:
             raise ValueError(
                 f"These cells have only {len(fates.support)} distinct ends, not n_lineages={n_lineages}. "
                 "Ask for fewer, or name the terminal states."
             )
-        if not structured:
-            logger.warning("These cells show no trajectory, so no lineage has any support.")
-            fates = fates.unsupported()
+        if fates.doubt:
+            logger.warning("These cells %s, so no lineage has any support.", fates.doubt)
 
         names = _checked(
             names or _default_names(adata, ordering.source, features, forest.states, fates, time)
@@ -180,7 +178,7 @@ def _check_count(n_lineages: int | None, terminals: object) -> None:
         raise ValueError(f"n_lineages must be a whole number from 1 to {MAX_LINEAGES}, not {n_lineages!r}.")
 
 
-def _read_groups(adata: AnnData, key: str) -> Ints:
+def _read_groups(adata: AnnData, key: str, graph: Graph) -> Ints:
     labels = read_stages(adata, key)
     if not 2 <= len(labels.categories) <= MAX_GROUPS:
         raise ValueError(
@@ -189,7 +187,14 @@ def _read_groups(adata: AnnData, key: str) -> Ints:
         )
     if n_missing := labels.isna().sum():
         raise ValueError(f"{n_missing:,} cells have no cluster in obs[{key!r}]. Give each cell one.")
-    return labels.codes.astype(np.intp)
+    codes = labels.codes.astype(np.intp)
+    by_chance = np.sum((np.bincount(codes) / len(codes)) ** 2)
+    if np.mean(codes == codes[graph.targets[graph.starts[:-1]]]) - by_chance < _CLUSTERED * (1 - by_chance):
+        raise ValueError(
+            f"The labels in obs[{key!r}] are no clusters: a cell's neighbours share its label hardly more "
+            "often than other cells do. Name a column of clusters, or leave out groups=."
+        )
+    return codes
 
 
 def _stored_graph(adata: AnnData, slots: keys.Keys) -> Graph:

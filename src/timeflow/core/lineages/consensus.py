@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.lineages.forest import PrunedTree
+from timeflow.core.lineages.forest import PrunedTree, Terminal
 from timeflow.core.lineages.pruning import PROMINENT
 
 MAJORITY = 0.5
@@ -55,18 +55,41 @@ def recurring_lineages(trees: Sequence[PrunedTree], size: Ints, n_lineages: int 
         tips, present, ends = (np.delete(table, short[-1], axis=1) for table in (tips, present, ends))
 
 
+def most_prominent(trees: Sequence[PrunedTree], consensus: Consensus, count: int) -> Consensus:
+    """Keep `count` lineages. The others' own states are then on the way to none."""
+    prominence = [
+        [tree.tips.get(tip, 0) for tip in tips] for tree, tips in zip(trees, consensus.tips, strict=True)
+    ]
+    kept = np.sort(np.lexsort((-np.median(prominence, axis=0), -consensus.support))[:count])
+    votes, unnamed = consensus.votes[:, kept], np.delete(consensus.votes, kept, axis=1).max(axis=1)
+    return Consensus(
+        consensus.tips[:, kept], consensus.support[kept], consensus.ends[:, kept], votes, unnamed
+    )
+
+
 def named_lineages(
-    trees: Sequence[PrunedTree], unguided: Sequence[PrunedTree], size: Ints, n_named: int
+    trees: Sequence[PrunedTree], unguided: Sequence[PrunedTree], size: Ints, terminals: Sequence[Terminal]
 ) -> Consensus:
-    """Take each tree's first tips. One is supported where an `unguided` tree gives it a lineage alone."""
-    tips = np.array([list(tree.tips)[:n_named] for tree in trees])
+    """Take each tree's first tips, which are the `terminals`."""
+    tips = np.array([list(tree.tips)[: len(terminals)] for tree in trees])
     ends = np.mean([_ends(tree, list(row), size) for tree, row in zip(trees, tips, strict=True)], axis=0)
-    alone = []
+    return Consensus(tips, own_support(unguided, ends, terminals), ends, *_votes(trees, tips, named=True))
+
+
+def own_support(unguided: Sequence[PrunedTree], ends: Floats, terminals: Sequence[Terminal] = ()) -> Floats:
+    """Give the share of `unguided` trees in which each end has a lineage alone, on the route asked for."""
+    found = []
     for tree in unguided:
-        overlap = ends.T @ tree.membership(list(tree.tips))
+        on_route = tree.membership(list(tree.tips))
+        overlap = ends.T @ on_route
         likeliest = overlap >= _MOSTLY * overlap.max(axis=1, keepdims=True)
-        alone.append((likeliest.sum(axis=1) == 1) & (likeliest & (likeliest.sum(axis=0) == 1)).any(axis=1))
-    return Consensus(tips, np.mean(alone, axis=0), ends, *_votes(trees, tips, named=True))
+        alone = (likeliest.sum(axis=1) == 1) & (likeliest & (likeliest.sum(axis=0) == 1)).any(axis=1)
+        for lineage, terminal in enumerate(terminals):
+            passed = on_route[:, overlap[lineage].argmax()] >= ON_ROUTE
+            for against in (~passed[terminal.via], passed[terminal.avoid]):
+                alone[lineage] &= against.sum() <= MAJORITY * len(against)
+        found.append(alone)
+    return np.mean(found, axis=0)
 
 
 def _alike(overlap: Floats, tree_of: Ints, n_lineages: int | None) -> list[Ints]:

@@ -8,8 +8,18 @@ import numpy as np
 
 from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.lineages.branching import Segment, find_segments
-from timeflow.core.lineages.consensus import MAJORITY, ON_ROUTE, Consensus, named_lineages, recurring_lineages
+from timeflow.core.lineages.clusters import separate_clusters
+from timeflow.core.lineages.consensus import (
+    MAJORITY,
+    ON_ROUTE,
+    Consensus,
+    most_prominent,
+    named_lineages,
+    own_support,
+    recurring_lineages,
+)
 from timeflow.core.lineages.forest import Forest, PrunedTree, Terminal
+from timeflow.core.lineages.rims import without_rims
 
 _TREES = 30
 _SMOOTHING = 2
@@ -35,25 +45,70 @@ class Fates:
     """States × lineages: where each ends."""
     support: Floats
     segments: list[Segment]
+    doubt: str | None = None
 
-    def unsupported(self) -> Self:
+    def unsupported(self, doubt: str) -> Self:
         """Withdraw all support: resamples of noise agree too, since they share its cells."""
         segments = [replace(segment, support=0.0) for segment in self.segments]
-        return replace(self, support=np.zeros(len(self.support)), segments=segments)
+        return replace(self, support=np.zeros(len(self.support)), segments=segments, doubt=doubt)
 
 
-def find_fates(forest: Forest, *, n_lineages: int | None = None, guides: Sequence[Guide] = ()) -> Fates:
+def find_fates(
+    forest: Forest, *, n_lineages: int | None = None, guides: Sequence[Guide] = (), is_noise: bool = False
+) -> Fates:
     """Find the lineages that the `guides` describe, or else those that the resampled trees agree on."""
     forest.discount_doublets()
-    size = forest.states.size
-    trees = forest.grow(_TREES, n_tips=n_lineages)
-    if guides:
-        unguided, trees = trees, forest.grow(_TREES, terminals=_terminals(forest, guides))
-        consensus = named_lineages(trees, unguided, size, len(guides))
+    unguided = _grow(forest, n_tips=1 if is_noise else None)
+    clusters = separate_clusters(unguided[0].skeleton, forest.states, forest.values)
+    if clusters is None or n_lineages or guides or forest.groups is not None:
+        fates = _fates(forest, *_consensus(forest, unguided, n_lineages, guides), guides)
     else:
-        consensus = recurring_lineages(trees, size, n_lineages)
+        fates = _of_clusters(forest, clusters)
+    if clusters is not None:
+        return fates.unsupported(f"form {clusters.max() + 1} separate clusters, with no path through them")
+    return fates.unsupported("show no trajectory") if is_noise else fates
 
-    weak, weak_lineages = _weakly_attached(forest, trees, consensus, named=bool(guides))
+
+def _grow(forest: Forest, *, n_tips: int | None = None, groups: Ints | None = None) -> list[PrunedTree]:
+    trees = forest.grow(_TREES, n_tips=n_tips, groups=groups)
+    return [without_rims(tree, forest.states, forest.time, n_kept=n_tips or 1) for tree in trees]
+
+
+def _consensus(
+    forest: Forest, unguided: list[PrunedTree], n_lineages: int | None, guides: Sequence[Guide]
+) -> tuple[list[PrunedTree], Consensus]:
+    """Follow the user's guidance, which never raises a lineage's support."""
+    size, groups = forest.states.size, forest.groups
+    if guides:
+        terminals = _terminals(forest, guides)
+        trees = forest.grow(_TREES, terminals=terminals, groups=groups)
+        return trees, named_lineages(trees, unguided, size, terminals)
+    trees = unguided if groups is None else _grow(forest, groups=groups)
+    consensus = recurring_lineages(trees, size)
+    if n_lineages and n_lineages > len(consensus.support):
+        trees = _grow(forest, n_tips=n_lineages, groups=groups)
+        consensus = recurring_lineages(trees, size, n_lineages)
+    if groups is not None:
+        support = np.minimum(consensus.support, own_support(unguided, consensus.ends))
+        consensus = replace(consensus, support=support)
+    if n_lineages and n_lineages < len(consensus.support):
+        consensus = most_prominent(trees, consensus, n_lineages)
+    return trees, consensus
+
+
+def _of_clusters(forest: Forest, clusters: Ints) -> Fates:
+    """Make a lineage of each cluster of states. All but the first, the root's, are weakly attached."""
+    members = clusters[:, None] == np.arange(clusters.max() + 1)
+    masks, sizes = members[forest.states.of_cell], members * forest.states.size[:, None]
+    times = [forest.time[states] for states in members.T]
+    segments = [Segment((index,), time.min(), time.max(), 0, None) for index, time in enumerate(times)]
+    return Fates(
+        masks.astype(float), masks, ~masks[:, 0], sizes / sizes.sum(0), np.zeros(len(times)), segments
+    )
+
+
+def _fates(forest: Forest, trees: list[PrunedTree], consensus: Consensus, guides: Sequence[Guide]) -> Fates:
+    weak, weak_lineages = _weakly_attached(forest, trees, consensus)
     # A weakly attached lineage shares no cells with the root's descendants.
     votes = consensus.votes * np.where(weak[:, None] == weak_lineages, 1, 1e-3) + 1e-9
     votes = np.column_stack([votes, consensus.unnamed])
@@ -72,15 +127,13 @@ def find_fates(forest: Forest, *, n_lineages: int | None = None, guides: Sequenc
     return Fates(probabilities, masks, by_cell[:, -1] > MAJORITY, consensus.ends, consensus.support, segments)
 
 
-def _weakly_attached(
-    forest: Forest, trees: Sequence[PrunedTree], consensus: Consensus, *, named: bool
-) -> tuple[Mask, Mask]:
+def _weakly_attached(forest: Forest, trees: Sequence[PrunedTree], consensus: Consensus) -> tuple[Mask, Mask]:
     """Flag the states, and the lineages, that are weakly attached in most trees."""
     share = np.mean([tree.skeleton.weak[tree.skeleton.populations.of_state] for tree in trees], axis=0)
     share *= not forest.is_series
     lineages = share @ consensus.ends > MAJORITY
     # A few stray cells make no population.
-    return (share > MAJORITY) & (lineages.any() or named), lineages
+    return (share > MAJORITY) & (lineages.any() or consensus.unnamed.any()), lineages
 
 
 def _terminals(forest: Forest, guides: Sequence[Guide]) -> list[Terminal]:

@@ -68,11 +68,11 @@ class Forest:
     def __init__(
         self, graph: Graph, values: Floats, time: Floats, roots: Ints, groups: Ints | None = None
     ) -> None:
-        self.walk = Walk(graph)
+        self.walk, self.values = Walk(graph), values
         self.states: States = find_states(self.walk, values, cells_per_state=_CELLS_PER_STATE, groups=groups)
         self.time = self.states.means(time)
         self._roots = np.bincount(self.states.of_cell[roots], minlength=len(self.time))
-        self._groups = None if groups is None else commonest(self.states.of_cell, groups)
+        self.groups = None if groups is None else commonest(self.states.of_cell, groups)
         self._tallies = Tallies.by_fold(graph, values, self.states)
         self._doublets = np.zeros(len(self.time))
 
@@ -87,16 +87,29 @@ class Forest:
         return bool(np.median(votes))
 
     def grow(
-        self, n_trees: int, *, n_tips: int | None = None, terminals: Sequence[Terminal] = ()
+        self,
+        n_trees: int,
+        *,
+        n_tips: int | None = None,
+        terminals: Sequence[Terminal] = (),
+        groups: Ints | None = None,
     ) -> list[PrunedTree]:
-        """Grow trees with `n_tips` each, or with `terminals` as their first tips, or as the data have it."""
-        return [self._grow(draw, self.is_series, n_tips, terminals) for draw in range(n_trees)]
+        """Grow trees with `n_tips` each, or with `terminals` as their first tips, or as the data have it.
+
+        They join the `groups` of states, or else clusters of their own.
+        """
+        return [self._grow(draw, self.is_series, n_tips, terminals, groups) for draw in range(n_trees)]
 
     def _grow(
-        self, draw: int, series: bool, n_tips: int | None = None, terminals: Sequence[Terminal] = ()
+        self,
+        draw: int,
+        series: bool,
+        n_tips: int | None = None,
+        terminals: Sequence[Terminal] = (),
+        labels: Ints | None = None,
     ) -> PrunedTree:
         rng = np.random.default_rng(draw)
-        tallies, labels = self._tallies.resampled(rng), self._groups
+        tallies = self._tallies.resampled(rng)
         if labels is None:
             at_least = _POPULATIONS_PER_LINEAGE * (n_tips or 1)
             labels = tallies.clustered(rng, islands=series, at_least=at_least)

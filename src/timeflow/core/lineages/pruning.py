@@ -16,7 +16,7 @@ PROMINENT = 0.75
 _USUAL_LEAK, _LEAST_LEAK = 0.15, 0.03  # Shares of a branch's edges that leave it.
 _ONWARD = 5  # An edge to later cells counts this many times more: a terminal state leads nowhere.
 _RAREST, _FEWEST_CELLS = 0.003, 10
-_SHORTEST = 0.1  # Of the time that the connected cells span, so that a far island does not shrink all others.
+SHORTEST = 0.1  # Of the time that the connected cells span, so that a far island does not shrink all others.
 _LEAST_STEP = 0.5  # In units of the noise.
 _LEAST_NOISE = 0.05  # Of their extent. With few features, populations are narrower than their cloud.
 _MOST_DOUBLETS = 0.4
@@ -59,7 +59,7 @@ def _progress(tree: Skeleton, time: Floats) -> Floats:
     It has if it is later, or farther from the fork's parent. The side of a cloud is neither.
     """
     latest = max(time[tree.beyond_gap < 0.5].max(), np.median(time), 1e-9)
-    later = (time - time[:, None]) / np.maximum(time, latest) / _SHORTEST
+    later = (time - time[:, None]) / np.maximum(time, latest) / SHORTEST
     farther = (
         (tree.populations.distances[tree.parent] - tree.step[:, None]) / tree.populations.noise / _LEAST_STEP
     )

@@ -16,12 +16,12 @@ from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.lineages.populations import Populations
 
 GAP = 0.012  # Populations that share fewer of their edges have hardly a cell between them.
-_VOID = GAP / 4  # With fewer still, the path to the parent counts twice.
+VOID = GAP / 4  # With fewer still, the path to the parent counts twice.
 _MOST_DETOUR = 3  # So a parent that is half as far as any other is always chosen.
 _LINK_FLOOR, _LINK_POWER = 0.002, 0.15  # Links make a step up to two times cheaper.
 _WEAK = 0.0005  # A subtree is weakly attached if less than this share of its edges leaves it,
 _WIDE = 2.0  # its gap is this many times the noise,
-_CLEAR = 1.5  # and the root is not this many times as far as its parent.
+CLEAR = 1.5  # and the root is not this many times as far as its parent.
 _STRAIGHT = 1.5  # Within this many times the noise, a path's turns are detours through one cloud.
 
 
@@ -98,7 +98,7 @@ class Skeleton:
         populations = self.populations
         from_root = populations.distances[self.is_root].min(axis=0)
         cut_off = self.leaving.sum(axis=1) < _WEAK * self.totals(populations.volume)
-        cut_off &= (self.step > _WIDE * populations.noise) & (from_root < _CLEAR * self.step)
+        cut_off &= (self.step > _WIDE * populations.noise) & (from_root < CLEAR * self.step)
         weak = (self.routes & cut_off).any(axis=1)
         # The root's own cloud is no trajectory yet: what lies past it are its descendants.
         return weak & (from_root[~weak].max() > _WIDE * populations.noise)
@@ -166,7 +166,7 @@ def _with_gaps(populations: Populations, squared: Floats, roots: Ints) -> Floats
     from_root = unit * dijkstra(costs / unit, indices=roots, min_only=True)
     # A large population that sends few of its edges on is an end, however many they are to the child.
     link = np.minimum(populations.connectivity, populations.edges / populations.volume[:, None])
-    detour = from_root[:, None] * (_gap_share(link, GAP) + _gap_share(link, _VOID))
+    detour = from_root[:, None] * (_gap_share(link, GAP) + _gap_share(link, VOID))
     return costs + np.minimum(detour, _MOST_DETOUR * costs)
 
 
