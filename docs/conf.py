@@ -20,6 +20,7 @@ extensions = [
 exclude_patterns = ["_build", "**/.ipynb_checkpoints"]
 default_role = "literal"
 myst_heading_anchors = 3
+myst_fence_as_directive = ["math"]  # GitHub draws these fences too.
 
 autodoc_typehints = "none"  # The docstrings say in words what each parameter takes.
 autodoc_default_options = {"members": True, "member-order": "bysource"}
