@@ -91,7 +91,7 @@ def speed():
 
 
 def figure():
-    """Draw the image of docs/gating.md."""
+    """Draw the image of docs/guides/gating.md."""
     lymphocytes = gated(tf.read(GATES / "68983.fcs"), "gating.wsp")
     ends = ["B cells", "NK cells", "NK T cells", "CD4 T cells", "CD8 T cells", "gd T cells"]
     lymphocytes.obs["gate"] = lymphocytes.obs["timeflow_gate"].cat.set_categories(ends)

@@ -3,7 +3,7 @@
 Two estimates of log density take part. The choice between two routes is a jump, and a jump that hangs on
 the training seed would change the result from run to run. So routes mostly follow `knn_density`, which
 comes from the spacing of the neighbours, and the flow's `density` sets the pace along them.
-docs/timeflow.md shows what each part adds.
+benchmarks/ablation.py shows what each part adds.
 """
 
 from dataclasses import dataclass
