@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scanpy as sc
+from anndata import AnnData
 from forks import fork
 from simulated_rna import changes, counts, found, principal_components
 
@@ -18,6 +19,7 @@ def test_discoveries_are_true_although_a_few_genes_take_over_the_counts(settings
     table = tf.get.ranking(adata)
     true = changes(adata, found(table))
     assert true.mean() > 0.92
+    assert "flat" not in set(found(table)["direction"])
     assert true.sum() > 0.6 * changes(adata, table).sum()
     size = adata.var["log2_fold_change"].abs()[found(table)["marker"]].to_numpy()
     assert np.corrcoef(found(table)["effect"], size)[0, 1] > 0.6
@@ -36,6 +38,16 @@ def test_a_time_that_was_fitted_to_noise_gives_no_discoveries():
     for cross_fit, allowed in [(False, range(10, 300)), (True, [0])]:
         tf.tl.trends(adata, lineages=False, cross_fit=cross_fit)
         assert len(found(tf.get.ranking(adata))) in allowed
+
+
+@pytest.mark.parametrize("n_markers", [2, 3])
+def test_a_time_that_follows_one_of_a_few_markers_of_noise_gives_no_discoveries(n_markers):
+    rng, n_runs_with_any = np.random.default_rng(0), 0
+    for _ in range(12):
+        adata = AnnData(rng.random((300, n_markers)))
+        adata.obs[TIME] = adata.X[:, 0]
+        n_runs_with_any += not found(tf.get.ranking(adata)).empty
+    assert n_runs_with_any <= 2
 
 
 def test_a_shuffled_time_gives_no_discoveries():

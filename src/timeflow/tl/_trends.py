@@ -104,9 +104,10 @@ def trends(
         For each curve: ``change`` (its range, less what the band leaves in doubt), ``explained``
         (its share of the variance), ``peak_time``, ``switch_time`` (its steepest crossing of half
         its height), the ``direction`` of that crossing, and ``smoothness``. Where ``change`` is 0,
-        the direction is ``"flat"`` and there is no switch time. From the test: ``p_value``, ``p_adjusted``
-        (the false discovery rate over the whole table) and ``effect``, which is the log₂ fold change from the
-        lowest to the highest level for counts, and else the difference. ``obs`` columns are not tested.
+        there is no switch time, and the direction is ``"flat"`` unless the test finds a change. From the
+        test: ``p_value``, ``p_adjusted`` (the false discovery rate over the whole table) and ``effect``,
+        which is the log₂ fold change from the lowest to the highest level for counts, and else the
+        difference. ``obs`` columns are not tested.
     ``uns["timeflow_trends"]["obs"]``
         The curves and standard errors of ``obs`` columns and of genes that only ``raw`` has, under the
         same names as in ``varm``.

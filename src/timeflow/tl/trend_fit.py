@@ -166,6 +166,8 @@ def rank(signals: Signals, trends: list[Trend]) -> pd.DataFrame:
     tables = []
     for trend in trends:
         curves = trend.curves
+        # The test pools all times, so it finds changes that the band at any one time leaves in doubt.
+        changes = (curves.change > 0) | (trend.tests.get("p_adjusted", np.nan) <= FALSE_DISCOVERY_RATE)
         table = pd.DataFrame(
             {
                 "lineage": trend.lineage,
@@ -175,7 +177,7 @@ def rank(signals: Signals, trends: list[Trend]) -> pd.DataFrame:
                 "explained": curves.explained,
                 "peak_time": curves.peak_time,
                 "switch_time": curves.switch_time,
-                "direction": np.array(DIRECTIONS)[curves.direction.astype(int) + 1],
+                "direction": np.array(DIRECTIONS)[curves.direction.astype(int) * changes + 1],
                 "smoothness": curves.smoothness,
                 **trend.tests,
             }

@@ -68,9 +68,12 @@ class Sample:
         if self.cross_fit and len(p) == 1:
             return p + np.nan
         if self.cross_fit:
-            tested = [columns(stand_in) for stand_in in self._stand_ins(target)]
+            tested = [None if stand_in is None else columns(stand_in) for stand_in in self._stand_ins(target)]
             for fold, features, values, weights in self._blocks():
-                p[features] = smooth_test(regress(values, self.sizes, weights, self.nuisance, tested[fold]).z)
+                if (these := tested[fold]) is None:
+                    p[features] = 1
+                else:
+                    p[features] = smooth_test(regress(values, self.sizes, weights, self.nuisance, these).z)
         return p
 
     @cached_property
@@ -109,8 +112,10 @@ class Sample:
             weights = self.sizes / (1 + _OVERDISPERSIONS[level] * self.sizes)
             yield fold, features, self.values[:, features].astype(np.float64), weights
 
-    def _stand_ins(self, target: Floats) -> Iterator[Floats]:
-        """Predict the target without each fold. No cell's own target enters its prediction."""
+    def _stand_ins(self, target: Floats) -> Iterator[Floats | None]:
+        """Predict the target without each fold, if the others can. No cell sees its own target."""
+        allowed_for = orthonormal(self.nuisance)[0]
+        unexplained = target - allowed_for @ (allowed_for.T @ target)
         predictors: Any = self.values[:, self._ranked[:_PREDICTORS]].astype(np.float32)
         if self.counted:
             predictors = log_normalised(predictors, self.sizes)
@@ -127,7 +132,9 @@ class Sample:
             components = predictors @ loadings
             basis, _ = orthonormal(np.hstack([self.nuisance, components - components.mean(axis=0)]))
             leverage = np.minimum(np.sum(basis**2, axis=1), 0.99)
-            yield (basis @ (basis.T @ target) - leverage * target) / (1 - leverage)
+            stand_in = (basis @ (basis.T @ target) - leverage * target) / (1 - leverage)
+            # With nothing to go by, it is the mean of the other cells, which mirrors the cell's own target.
+            yield stand_in if stand_in @ unexplained > 0 else None
 
 
 def _main_axes(centred: Floats, n_axes: int) -> Floats:

@@ -42,17 +42,17 @@ def _apart(tree: PrunedTree, tips: list[int], states: States, time: Floats) -> l
         feet = _feet(skeleton, populations.distances**2, others)[1]
         offsets = (populations.centre - feet @ populations.centre)[routes[index]]
         offset = offsets[np.linalg.norm(offsets, axis=1).argmax()]
-        length, weights = max(np.linalg.norm(offset), 1e-30), states.size * others[step] + 1e-9
+        length, weights = max(np.linalg.norm(offset), 1e-30), states.size * np.take(others, step) + 1e-9
         variance = np.average((residuals @ offset / length) ** 2, weights=weights)
         scatter = np.sqrt(variance + states.noise**2 / len(offset)) + 1e-30
         apart.append(float(length / scatter + (times[tip] - feet[tip] @ times) / SHORTEST))
     return apart
 
 
-def _feet(skeleton: Skeleton, squared: Floats, steps: Mask) -> tuple[Ints, Floats]:
+def _feet(skeleton: Skeleton, squared: Floats, steps: Mask | np.bool_) -> tuple[Ints, Floats]:
     """Give each point's nearest of some `steps`, and its foot there as weights of the populations."""
     distance, before = skeleton.project(squared)
     step = np.where(steps, distance, np.inf).argmin(axis=1)
     share = (before[np.arange(len(step)), step] / np.maximum(skeleton.step[step], 1e-30)).clip(0, 1)[:, None]
-    unit = np.eye(len(steps))
+    unit = np.eye(len(skeleton.parent))
     return step, (1 - share) * unit[step] + share * unit[skeleton.parent[step]]

@@ -28,7 +28,7 @@ class Curves:
     explained: Floats
     peak_time: Floats
     switch_time: Floats  # the steepest crossing of the level halfway between the lowest and the highest
-    direction: Floats  # of that crossing: 1, −1, or 0 if `change` is 0
+    direction: Floats  # of that crossing: 1, −1, or 0 for a constant
     smoothness: Floats
 
     @classmethod
@@ -103,10 +103,10 @@ def _landmarks(time: Floats, mean: Floats, error: Floats) -> dict[str, Floats]:
     crosses = (excess[:, :-1] > 0) != (excess[:, 1:] > 0)
     slopes = np.diff(mean, axis=1) / np.diff(time)
     rows, steepest = np.arange(len(mean)), (np.abs(slopes) * crosses).argmax(axis=1)
-    slope = np.where(varies & (change > 0), slopes[rows, steepest], np.nan)
+    slope = np.where(varies, slopes[rows, steepest], np.nan)
     return {
         "change": np.maximum(change, 0) * varies,
         "peak_time": np.where(varies, time[mean.argmax(axis=1)], np.nan),
-        "switch_time": time[steepest] - excess[rows, steepest] / slope,
+        "switch_time": np.where(change > 0, time[steepest] - excess[rows, steepest] / slope, np.nan),
         "direction": np.sign(np.nan_to_num(slope)),
     }
