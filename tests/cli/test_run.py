@@ -127,7 +127,7 @@ def test_earlier_results_come_back_if_one_is_locked(timeflow, tubes, tmp_path, m
         (["--root", "CD99 high"], "There is no marker 'CD99'. Choose from ['CD34'"),
         (["--root", "stem cells"], "--root 'stem cells' is not understood"),
         (["--root", "gate=HSC"], "has no gates"),
-        (["--root", "kind=HSC"], "The columns are"),
+        (["--root", "kind=HSC"], "'kind' is not in obs"),
         (["--root", "sample=HSC"], "'HSC'"),
         (["--root", "a:0", "--markers", "CD99"], "=1+1.fcs: There is no marker 'CD99'"),
         (["--root", "a:0", "--stage-key", "gate"], "no column 'gate'"),
