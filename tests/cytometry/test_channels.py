@@ -13,7 +13,7 @@ KINDS = {
     "time": "Time|TIME|Time (10.24 sec.)|TLSW",
     "event counter": "EventNum|Event #|cell_id|FileNo|Original_ID|EventNumber0",
     "pulse shape": "Event_length|Center|Residual|Width|PE-W|Trigger Pulse Width",
-    "DNA": "191Ir_DNA1|193-DNA|Hoechst 33342",
+    "DNA": "191Ir_DNA1|191Ir|Ir193Di|193-DNA|Hoechst 33342",
     "viability": "LIVE/DEAD|LiveDead.Blue|Zombie NIR-A|7-AAD|195Pt_Cisplatin|L/D",
     "beads or barcode": "140Ce_EQ|BCKG190Di|102Pd_BC1|CD45BC3",
     "unstained": "PE-Cy7-A|Qdot525-A|Comp.V.750.A|FL3-H|Nd142Di|142Nd|YG582-A|B1-A|ArAr80Di|530/30 Blue|AF-A",

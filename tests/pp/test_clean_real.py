@@ -32,7 +32,9 @@ def test_real_mass_doublets_hold_the_markers_of_two_cells(data_dir):
     adata = tf.read(data_dir / "batches")
     reason, both = flagged(adata), (adata.to_df()[["CD3", "CD66"]] > 30).all(axis=1)
     assert both[reason == "doublet"].mean() > 0.4
-    assert both[reason == "pass"].mean() < 0.02
+    assert both[reason == "pass"].mean() < 0.01
+    files = adata.obs["sample"].to_numpy(str)
+    assert min(np.mean(reason[both & (files == name)] == "doublet") for name in set(files)) > 1 / 3
 
 
 @pytest.mark.parametrize("name", ["originals/sample_masscyt.fcs", "cohort", "marrow_fcs", "gates/68983.fcs"])

@@ -157,6 +157,29 @@ def test_high_and_low_part_the_same_cells_after_every_step(study):
     assert tf.pp.gate(adata, keep=conditions, copy=True).obs_names.equals(expected)
 
 
+def test_a_gate_is_found_however_its_dot_is_written(study):
+    adata, path, (cd3, _, _) = study
+    tf.pp.gate(adata, path)
+    assert tf.pp.gate(adata, keep="T.NK", copy=True).n_obs == np.sum(cd3 >= 1_000)
+
+
+def test_a_viability_dye_is_not_cut_between_two_kinds_of_live_cells(tmp_path):
+    rng, values = np.random.default_rng(0), flow_events(3_000)
+    values[:, :2] = rng.normal(50_000, 5_000, (3_000, 2))
+    values[:, 4] = rng.lognormal(np.log(np.repeat([200, 600, 20_000], [2_000, 940, 60])), 0.15)
+    write_fcs(tmp_path / "a.fcs", values, FLOW_PANEL)
+    kept = tf.pp.gate(tf.read(tmp_path / "a.fcs"), keep={list(FLOW_PANEL.values())[4]: "low"}, copy=True)
+    assert kept.n_obs == pytest.approx(2_940, abs=5)
+
+
+@pytest.mark.parametrize("n_saturated", [0, 100])
+def test_one_peak_is_not_parted(n_saturated):
+    values = np.random.default_rng(0).normal(5, 0.7, (3_000, 2))
+    values[:n_saturated] = 7
+    with pytest.raises(ValueError, match="one peak"):
+        tf.pp.gate(anndata.AnnData(values, var=pd.DataFrame(index=["CD19", "CD3"])), keep="CD19 high")
+
+
 def test_gates_are_roots_stages_and_terminals(tmp_path):
     adata = tf.datasets.simulated_marrow(600, n_lineages=2)
     marks = {"HSC": ("CD34", 0.7), "Red": ("CD235a", 0.5), "White": ("CD16", 0.6)}

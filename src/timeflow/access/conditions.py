@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from timeflow import keys
+from timeflow.access.gates import find_gate
 from timeflow.access.markers import matching_markers
 
 Conditions: TypeAlias = list[tuple[str, Any]]
@@ -81,7 +81,7 @@ def parse_conditions(
 def _gates(text: str, gates: Collection[str]) -> Conditions:
     text = re.sub(rf"^{GATE}\s*=\s*", "", text)
     for names in ([text], text.split(" or ")):
-        if all(keys.storable(name) in gates for name in names):
+        if all(find_gate(name, gates) for name in names):
             return [(GATE, names if len(names) > 1 else text)]
     return []
 

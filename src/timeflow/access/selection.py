@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from timeflow import keys
 from timeflow.access.columns import read_stages
 from timeflow.access.conditions import GATE, Conditions, parse_conditions, read_level, read_limits
-from timeflow.access.gates import gate_names, in_gates
+from timeflow.access.gates import find_gate, gate_names, in_gates
 from timeflow.access.markers import suggest
 from timeflow.access.signatures import level_threshold, typical_cell
 from timeflow.access.units import read_channel
@@ -140,7 +139,7 @@ def _labelled(adata: AnnData, key: str, wanted: Any) -> Mask:
 
 
 def _are_gates(adata: AnnData, names: Sequence[Any]) -> bool:
-    return all(isinstance(name, str) and keys.storable(name) in gate_names(adata) for name in names)
+    return all(isinstance(name, str) and find_gate(name, gate_names(adata)) for name in names)
 
 
 def _is_measured(adata: AnnData, key: str, wanted: Any) -> bool:

@@ -5,12 +5,16 @@ from dataclasses import replace
 import numpy as np
 from anndata import AnnData
 
+from timeflow.access.acquisitions import acquisitions
 from timeflow.access.conditions import HIGH, Conditions, Limit, read_level
+from timeflow.access.files import read_panel
 from timeflow.access.inputs import MAX_FEATURES, dense, expression, finite
 from timeflow.access.units import Readings, is_mass_cytometry, read_channel
 from timeflow.core.arrays import Floats, Mask
 from timeflow.core.levels import CELLS_SAMPLED, boundary, population_levels, without_marker
 from timeflow.core.signature import match_signature
+from timeflow.cytometry.channels import VIABILITY
+from timeflow.cytometry.junk import DEAD, find_junk
 from timeflow.progress import logger
 
 _CURE = "Look at the cells with tf.pl.cells, and name other markers, or thresholds such as '> 500'."
@@ -66,15 +70,38 @@ def level_threshold(adata: AnnData, name: str, level: str) -> str:
             points = dense(expression(adata)[cells][:, :MAX_FEATURES])
         return without_marker(np.nan_to_num(points).astype(np.float32), values)
 
-    levels = population_levels(values, 0, others) if len(values) and np.ptp(values) else None
-    if levels is None:
+    cut, levels = None, None
+    if len(values) and np.ptp(values) and (cut := _dead_level(adata, channel)) is None:
+        levels = population_levels(values, 0, others)
+        cut = boundary(values, levels) if levels else None
+    if cut is None:
+        fault = (
+            "they form one peak, of stain or of background" if levels else "no population is positive for it"
+        )
         raise ValueError(
-            f"'{name} {read_level(level)}' parts no cells: no population is positive for it. Leave it out, "
+            f"'{name} {read_level(level)}' parts no cells: {fault}. Leave it out, "
             f"or give a threshold such as '{name} < 500'. tf.pl.cells shows where one belongs."
         )
     # Two digits are all that the data tell, and a user can type them.
-    number = float(f"{channel.measured(np.array([boundary(values, levels)]))[0]:.2g}")
+    number = float(f"{channel.measured(np.array([cut]))[0]:.2g}")
     return str(Limit(">=" if read_level(level) == HIGH else "<", number))
+
+
+def _dead_level(adata: AnnData, channel: Readings) -> float | None:
+    """For a viability dye, part as many cells as cleaning calls dead: live ones may have two peaks too."""
+    if not any(own.name == channel.name and own.kind == VIABILITY for own in read_panel(adata)):
+        return None
+    dead = [
+        (found.mean(), len(rows))
+        for _, rows, events in acquisitions(adata)
+        if (found := find_junk(events, [DEAD]).get(DEAD)) is not None
+    ]
+    if not dead:
+        return None
+    shares, sizes = np.transpose(dead)
+    share = np.average(shares, weights=sizes)
+    values = channel.values[np.isfinite(channel.values)]
+    return float(np.quantile(values, 1 - share) if share else values.max() + 0.1)
 
 
 def _on_even_scale(adata: AnnData, channel: Readings) -> Readings:

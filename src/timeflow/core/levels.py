@@ -27,6 +27,7 @@ CELLS_SAMPLED = 120_000
 _NEIGHBORS = 10
 _BASE_QUANTILE = 0.1
 _BINS, _BANDWIDTH = 120, 4
+_TAIL = 0.02  # Without a valley, fewer cells than this share are the tail of the others.
 
 
 @dataclass(frozen=True)
@@ -68,15 +69,32 @@ def population_levels(values: Floats, zero: float, others: Callable[[], Floats])
     return _levels_among_like_cells(values, points) if points.shape[1] else measured
 
 
-def boundary(values: Floats, levels: Levels) -> float:
-    """Split the cells at the deepest valley between the two levels, or else half way."""
-    counts, edges = np.histogram(levels.share(values), _BINS, (0, 1))
+def boundary(values: Floats, levels: Levels) -> float | None:
+    """Split the cells at the deepest valley between the two levels, or else half way.
+
+    None if that would leave their one peak whole or cut through it: it may be stain as well as background.
+    """
+    shares, unsaturated = levels.share(values), values < values.max()
+    # Counts of zero and saturated events pile up at one value, beside which there is always a valley.
+    share = _deepest_valley(shares[unsaturated & (values != 0)]) or _deepest_valley(shares[unsaturated])
+    if share is None:
+        share, density = 0.5, _density(shares)
+        in_peak = density[_BINS // 2] > density.max() / 2 and density[-1] < density.max() / 4
+        if in_peak or np.mean(shares < share) < _TAIL:
+            return None
+    return float(levels.negative + share * (levels.positive - levels.negative))
+
+
+def _density(shares: Floats) -> Floats:
+    return gaussian_filter1d(np.histogram(shares, _BINS, (0, 1))[0].astype(float), _BANDWIDTH)
+
+
+def _deepest_valley(shares: Floats) -> float | None:
     # The square root gives all counts the same sampling error, of a half.
-    height = np.sqrt(gaussian_filter1d(counts.astype(float), _BANDWIDTH))
+    height = np.sqrt(_density(shares))
     valleys, found = find_peaks(-height, prominence=0.5)
     depth = found["prominences"] / (height[valleys] + found["prominences"])
-    share = edges[valleys[depth.argmax()]] + 0.5 / _BINS if len(valleys) else 0.5
-    return float(levels.negative + share * (levels.positive - levels.negative))
+    return float((valleys[depth.argmax()] + 0.5) / _BINS) if len(valleys) else None
 
 
 def without_marker(points: Floats, values: Floats) -> Floats:

@@ -66,7 +66,7 @@ def measured_kind(name: str) -> str | None:
         # "Size (FSC)" is a feature of the scatter's image.
         if found:
             return channels.IMAGE if channels.IMAGE in found else found[0]
-    return None
+    return channels.DNA if dyes.isotope_mass(name) in dyes.IRIDIUM and dyes.names_a_detector(name) else None
 
 
 @dyes.remembered

@@ -68,6 +68,7 @@ _LASER_AND_FILTER = re.compile(rf"(?!cd|f.?480)[a-z]{{1,3}}{_GAP}{_NANOMETRES}",
 _ARRAY_ELEMENT = re.compile(
     rf"(uv|v|b|yg|y|r|ir|{_NANOMETRES}(?:nm)?(?=[ _-]?ch))[ _-]?(?:ch)?\d{{1,3}}(?: \(\d+\))?", re.IGNORECASE
 )
+IRIDIUM = (191, 193)  # It labels no antibody, only the DNA intercalator.
 # No cytometer with a filter for each dye has this many detectors behind one laser.
 _FEWEST_IN_ARRAY = 10
 

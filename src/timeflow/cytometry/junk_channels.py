@@ -12,7 +12,6 @@ BEAD_MASSES = ((140, 151, 153, 165, 175), (89, 115, 140, 159, 175, 209), (139, 1
 # Beads also show in their metals' other isotopes, and in cerium's oxide.
 BEAD_SIDE_MASSES = (113, 142, 156, 176)
 CERIUM = 140  # Panels leave it free for the beads.
-_IRIDIUM = (191, 193)
 _CISPLATIN = 195
 
 _FORWARD = re.compile(r"(?<![a-z])(?:fsc|fs(?![a-z])|forward)", re.IGNORECASE)
@@ -55,12 +54,13 @@ def flow_channels(panel: Sequence[Channel]) -> JunkChannels:
 
 
 def mass_channels(panel: Sequence[Channel]) -> JunkChannels:
-    """Assign the channels of a mass cytometer. Iridium and cisplatin are often left without a name."""
+    """Assign the channels of a mass cytometer. Cisplatin is often left without a name."""
     unnamed = {isotope_mass(c): c for c in _of_kind(panel, channels.UNSTAINED)}
-    dna = _of_kind(panel, channels.DNA) + [unnamed[mass] for mass in _IRIDIUM if mass in unnamed]
     return JunkChannels(
         time=next(iter(_of_kind(panel, channels.TIME)), None),
-        size=min(dna, key=lambda c: isotope_mass(c) not in _IRIDIUM, default=None),
+        size=min(
+            _of_kind(panel, channels.DNA), key=lambda c: isotope_mass(c) not in dyes.IRIDIUM, default=None
+        ),
         width=next((c for c in _of_kind(panel, channels.PULSE) if "length" in c.detector.lower()), None),
         viability=next(iter(_of_kind(panel, channels.VIABILITY)), unnamed.get(_CISPLATIN)),
     )

@@ -5,7 +5,8 @@ from scipy.special import logit, ndtri
 
 from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.cleaning.modes import OUTLIER_SDS, evenly, find_modes, sampled
-from timeflow.core.graph.index import kmeans, nearest_centre
+from timeflow.core.graph.index import Index, kmeans, nearest_centre
+from timeflow.core.lineages.states import spread_seeds
 
 # Two cells in a row make a pulse of light at least this much wider than one does.
 _WIDER = np.log(1.25)
@@ -22,7 +23,10 @@ _LONGER = np.log([1.15, 2])
 _MODEST = np.log(1.35)
 _DNA_BANDWIDTH = 0.08
 _DNA_WEIGHT = 4  # so that twice the DNA counts like a marker that is switched on
-_EVENTS_PER_GROUP, _MOST_GROUPS = 40, 128
+_EVENTS_PER_GROUP, _MOST_GROUPS = 12, 128
+_SUMMED, _ASKED, _NEIGHBORS = 1_000, 2_500, 10
+# Sums make half of any neighbourhood by chance. Over this range, a group turns into one of two types at once.
+_AMONG_SUMS = 0.7, 0.9
 _POSTERIOR = np.array([0.5, 0.85])
 
 
@@ -69,12 +73,12 @@ def fused_clouds(dna: Floats, length: Floats, left: Mask, signals: Floats, noise
 
     A cell in G2 has twice the DNA too, but an ordinary length. One event's length says little, so the rich
     events are grouped by their `signals`. A group's mean length gives its share of doublets, which is the
-    prior in Bayes' rule for each of its events.
+    prior in Bayes' rule for each of its events. So does having the markers of two types of cell.
     """
     flagged = np.zeros(len(dna), bool)
     log_dna, log_length = np.log(dna), np.log(length)
     known = np.flatnonzero(left & np.isfinite(log_dna + log_length))
-    if len(known) < 2 * _EVENTS_PER_GROUP:
+    if len(known) < 4 * _FEWEST_EVENTS:
         return flagged
     sample = known[evenly(len(known))]
     modes = find_modes(log_dna[sample], bandwidth=_DNA_BANDWIDTH)
@@ -94,21 +98,40 @@ def fused_clouds(dna: Floats, length: Floats, left: Mask, signals: Floats, noise
     sizes = np.bincount(group)
     # Less one standard error, so that a few long events prove nothing.
     longer = (np.bincount(group, excess) / sizes - np.sqrt(variance / sizes)).clip(0)[group]
-    if not longer.any():
-        return flagged
+    mixed = _of_two_types(signals, rich, group, sample[log_dna[sample] <= most], noise)[group]
     # The longest groups hold only doublets, and show how much longer these are.
-    shift = np.clip(np.average(longer, weights=longer), *_LONGER)
+    shift = np.clip(np.average(longer, weights=longer + 1e-9), *_LONGER)
     # Large cells have somewhat more DNA and longer events too, so a group like that must be longer still.
     modest = (np.bincount(group, log_dna[rich]) / sizes < most + _MODEST)[group]
     shift = np.where(modest, max(shift, _MODEST), shift)
-    log_odds = logit(np.fmin(longer / shift, 0.99)) + shift * (excess - shift / 2) / variance
+    log_odds = logit(np.fmin(np.fmax(longer / shift, mixed), 0.99)) + shift * (excess - shift / 2) / variance
     # The more a length tells, the surer we can afford to be.
     flagged[rich] = log_odds > np.clip(shift**2 / (2 * variance), *logit(_POSTERIOR))
     return flagged
 
 
+def _of_two_types(signals: Floats, rich: Ints, group: Ints, usual: Ints, noise: float) -> Floats:
+    """Tell, from 0 to 1, if each group is more like two `usual` events added up than like one grown larger.
+
+    This is how Scrublet (Wolock et al. 2019) finds doublets among transcriptomes.
+    """
+    rng, one = np.random.default_rng(0), signals[usual[evenly(len(usual), _SUMMED)]]
+    made = np.vstack([one * rng.uniform(1, 2, (len(one), 1)), one + rng.permutation(one)])
+    asked = evenly(len(rich), _ASKED)
+    index = Index(_finite(np.arcsinh(made / noise)))
+    nearest = index.search(_finite(np.arcsinh(signals[rich[asked]] / noise)), _NEIGHBORS).indices
+    sums = np.bincount(group[asked], (nearest >= len(one)).mean(axis=1), group.max() + 1)
+    counts = np.bincount(group[asked], minlength=len(sums))
+    return np.interp(sums / np.maximum(counts, _EVENTS_PER_GROUP / 2), _AMONG_SUMS, [0, 1])
+
+
 def _groups(points: Floats) -> Ints:
-    points = np.nan_to_num(points.astype(np.float32, copy=False), copy=False, posinf=0, neginf=0)
+    points = _finite(points)
+    sample = points[evenly(len(points), 10_000)]
     n_groups = np.clip(len(points) // _EVENTS_PER_GROUP, 1, _MOST_GROUPS)
-    centres = kmeans(points[evenly(len(points), 10_000)], points[evenly(len(points), n_groups)])
+    centres = kmeans(sample, spread_seeds(sample, n_groups, np.random.default_rng(0)))
     return np.unique(nearest_centre(centres, points), return_inverse=True)[1]
+
+
+def _finite(points: Floats) -> Floats:
+    return np.nan_to_num(points.astype(np.float32, copy=False), copy=False, posinf=0, neginf=0)
