@@ -131,6 +131,15 @@ def test_genes_that_only_raw_has_are_found_by_name_or_symbol(logged, tmp_path):
     axes = tf.pl.trends(adata, [symbol, "Sym0"], color=symbol, gene_symbols="symbol", show=False)
     assert [panel.get_ylabel() for panel in axes] == [symbol, "Sym0"]
 
+    by_symbol = {"gene_symbols": "symbol", "use_raw": True}
+    tf.tl.lineages(adata, **by_symbol)
+    assert tf.get.lineages(adata)["lineage"].str.startswith("Sym").all()
+    rising = logged.var.query("lineage == 'B'").nlargest(1, "log2_fold_change")["symbol"].item()
+    tf.tl.lineages(adata, {"B": {rising: "high"}}, **by_symbol)
+    assert adata.obs["fate"][tf.get.lineages(adata)["cell"]].item() == "B"
+    assert tf.pl.lineages(adata, color=symbol, show=False, **by_symbol).figure.axes[1].get_ylabel() == symbol
+    assert tf.pl.cells(adata, symbol, "Sym0", color=rising, show=False, **by_symbol).get_xlabel() == symbol
+
 
 def test_a_sparse_dask_matrix_gives_the_same_results(logged):
     lazy = logged.copy()

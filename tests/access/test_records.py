@@ -166,9 +166,10 @@ def test_joined_cells_are_refused_in_words_and_can_be_ordered_again(adata):
     for part in parts:
         tf.tl.pseudotime(part, int(part.obs["true_time"].argmin()))
         tf.tl.lineages(part)
-    joined = anndata.concat(parts, uns_merge="same")
-    with pytest.raises(ValueError, match="stale"):
-        tf.get.lineages(joined)
+    for merge in ("same", "first"):
+        joined = anndata.concat(parts, uns_merge=merge)
+        with pytest.raises(ValueError, match="2 different orderings"):
+            tf.get.lineages(joined)
     tf.tl.pseudotime(joined, adata.uns["root"])
     assert joined.obs[TIME].corr(adata.obs[TIME]) > 0.99
 

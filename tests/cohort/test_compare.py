@@ -17,7 +17,13 @@ def simple(levels, sizes=None, times=None):
     values = time[:, None] + rng.normal(0, 0.05, (len(time), 2))
     values[:, 0] += np.asarray(levels)[sample]
     half = len(levels) // 2
-    obs = {"sample": sample, "group": np.where(sample < half, "a", "b"), "donor": sample % half, TIME: time}
+    obs = {
+        "sample": sample,
+        "group": np.where(sample < half, "a", "b"),
+        "donor": sample % half,
+        "timeflow_ordering": "simulated",
+        TIME: time,
+    }
     obs = pd.DataFrame(obs, index=np.arange(len(time)).astype(str))
     return anndata.AnnData(values.astype(np.float32), obs, pd.DataFrame(index=["CD80", "pERK1/2"]))
 
@@ -284,6 +290,15 @@ def test_projected_cells_that_lost_their_record_are_refused():
     with pytest.raises(ValueError, match="uns_merge"):
         compare(anndata.concat(halves), "group")
     assert len(compare(anndata.concat(halves, uns_merge="same"), "group", control="well")["findings"])
+
+
+def test_times_that_lost_the_name_of_their_scale_are_refused():
+    cells = projected()[::30]
+    bare = anndata.AnnData(cells.X, cells.obs[["sample", "group", TIME]].copy(), cells.var)
+    with pytest.raises(ValueError, match="on one scale"):
+        compare(bare, "group")
+    bare.obs["timeflow_ordering"] = "one"
+    assert len(compare(bare, "group", control="well")["tests"])
 
 
 def test_a_condition_that_is_spelled_two_ways_is_refused():

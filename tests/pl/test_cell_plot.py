@@ -83,3 +83,11 @@ def test_mistakes_leave_no_figure(raw, names, options, error, message):
     with pytest.raises(error, match=message):
         tf.pl.cells(raw, *names, **options)
     assert not plt.get_fignums()
+
+
+def test_numbered_batches_get_a_legend():
+    adata = tf.datasets.simulated_marrow(300)
+    adata.obs["batch"] = np.arange(300) % 3 + 1
+    figure = tf.pl.cells(adata, "CD34", "CD38", color="batch", show=False).figure
+    assert len(figure.axes) == 1
+    assert [text.get_text() for text in figure.legends[0].texts] == ["1", "2", "3"]

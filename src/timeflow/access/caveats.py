@@ -8,6 +8,7 @@ from timeflow.core.cohort.atlas import USUAL_SHARE
 
 _NOTABLY_NOVEL = 5 * (1 - USUAL_SHARE)
 _NOTABLY_FOREIGN = 0.002  # Healthy samples have about a tenth of this.
+_FEWEST_CELLS = 10  # Fewer are strays, however small the sample.
 _MOST_NAMED = 8
 
 
@@ -23,10 +24,10 @@ def projection_caveats(samples: pd.DataFrame, aligned: bool) -> list[str]:
     )
     sentences = {
         "A population that the reference lacks has no pseudotime, in {}.": _populations(
-            foreign[foreign["share"] > _NOTABLY_FOREIGN]
+            foreign, _NOTABLY_FOREIGN
         ),
         "Many cells are unlike the reference's, but keep their pseudotime, in {}.": _populations(
-            novel[novel["share"] > _NOTABLY_NOVEL]
+            novel, _NOTABLY_NOVEL
         ),
         "Markers have shifted in {}. " + remedy: _markers(samples, "shifted_markers"),
         "Some of the reference's markers are missing in {}. The other markers placed their cells, less "
@@ -56,11 +57,12 @@ def _named(items: list[str]) -> str:
     return f"{len(items):,} sample{'s' * (len(items) > 1)}: {'; '.join(items[:_MOST_NAMED])}{more}"
 
 
-def _populations(samples: pd.DataFrame) -> list[str]:
+def _populations(samples: pd.DataFrame, notable: float) -> list[str]:
     return [
         f"{row.sample} ({row.share * row.cells:,.0f} cells, {row.share:.1%}"
         + (f": {row.markers})" if row.markers else ")")
         for row in samples.sort_values("share", ascending=False).itertuples()
+        if row.share > notable and round(row.share * row.cells) >= _FEWEST_CELLS
     ]
 
 

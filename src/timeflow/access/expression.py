@@ -11,6 +11,7 @@ from scipy import sparse
 
 from timeflow import keys
 from timeflow.access.checksums import Inputs
+from timeflow.access.conditions import read_level, read_limits
 from timeflow.access.inputs import dense, entry, expression
 from timeflow.access.markers import MAX_PANEL, find_markers
 from timeflow.access.matrices import in_memory
@@ -104,7 +105,7 @@ def read_counts(
 
 
 def by_names(adata: AnnData, wanted: Any, gene_symbols: str | None) -> Any:
-    """Replace the gene symbols in a list, or among the keys of a mapping, with the genes' names."""
+    """Replace gene symbols with the genes' names: in a list of markers, or in conditions on their levels."""
     if gene_symbols is None or wanted is None:
         return wanted
     genes = read_expression(adata)
@@ -112,9 +113,14 @@ def by_names(adata: AnnData, wanted: Any, gene_symbols: str | None) -> Any:
     def name(symbol: str) -> str:
         return symbol if symbol in adata.obs else str(genes.var.index[genes.find(symbol, gene_symbols)[0]])
 
-    if isinstance(wanted, Mapping):
-        return {name(symbol): level for symbol, level in wanted.items()}
-    return [name(symbol) for symbol in ([wanted] if isinstance(wanted, str) else wanted)]
+    if not isinstance(wanted, Mapping):
+        return [name(symbol) for symbol in ([wanted] if isinstance(wanted, str) else wanted)]
+    return {
+        name(key) if isinstance(value, str) and (read_level(value) or read_limits(value)) else key: (
+            by_names(adata, value, gene_symbols) if isinstance(value, Mapping) else value
+        )
+        for key, value in wanted.items()
+    }
 
 
 def _has_raw_genes(adata: AnnData) -> bool:

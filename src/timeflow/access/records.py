@@ -11,6 +11,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.checksums import ALL_ROWS, Inputs, Slot
 from timeflow.access.inputs import Source, read_features
+from timeflow.access.orderings import one_ordering
 from timeflow.core.arrays import inspected_rows
 from timeflow.core.checksums import Hashes
 from timeflow.formats.migrations import ROW_HASHES, record_version, upgraded
@@ -74,6 +75,9 @@ def read_record(adata: AnnData, name: str, tool: str) -> Record:
             f"adata.uns has no {name!r}. Run tf.tl.{tool} first, or name the key_added that it had."
         )
     require_fresh(adata, ("uns", name))
+    # anndata.concat(uns_merge="first") keeps one part's result for the cells of all.
+    for key in record.inputs.obs:
+        one_ordering(adata, key)
     return record
 
 

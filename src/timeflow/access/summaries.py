@@ -17,7 +17,7 @@ from timeflow.access.lineages import LineageChoice, lineage_tables, projected_we
 from timeflow.access.markers import find_markers, suggest
 from timeflow.access.measured import as_measured
 from timeflow.access.orderings import one_ordering, shared_span
-from timeflow.access.records import require_fresh
+from timeflow.access.records import require_fresh, writer_of
 from timeflow.access.signals import read_projection
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.cohort.summary import ALL_CELLS, N_BINS, SUMS, Summary, summarise
@@ -75,6 +75,11 @@ def summarise_cells(
     if projection and not (ordering := ordering or projection.get("reference")):
         raise ValueError("The cells were projected on different references. Project them all on one.")
     is_projected = bool(projection) or (pseudotime_key == slots.pseudotime and slots.foreign in adata.obs)
+    if pseudotime_key == keys.PSEUDOTIME and not (ordering or writer_of(adata, ("obs", pseudotime_key))):
+        raise ValueError(
+            f"obs[{slots.ordering!r}] is gone, so nothing tells whether all these times are on one scale. If "
+            f"they are from one ordering or one reference, say so: adata.obs[{slots.ordering!r}] = 'one'."
+        )
     if is_projected and fate_key is None:
         require_fresh(adata, ("obs", pseudotime_key))
         # A patient may lack a lineage, or have no cell that fits the reference at all.

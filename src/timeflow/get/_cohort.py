@@ -7,7 +7,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.markers import suggest
-from timeflow.access.records import Record, read_current, read_record
+from timeflow.access.records import Record, read_current, read_record, stale
 from timeflow.get.descriptions import described
 
 
@@ -38,7 +38,10 @@ def projection(
     >>> tf.get.projection(patient)["cells"].tolist()
     [500]
     """
-    return _table(read_record(adata, keys.Keys(key).projection, "project"), table)
+    record = read_record(adata, keys.Keys(key).projection, "project")
+    if (record.n_cells or 0) < adata.n_obs:  # A join keeps the tables of one part at most.
+        raise stale(record)
+    return _table(record, table)
 
 
 @described

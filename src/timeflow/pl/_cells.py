@@ -1,6 +1,7 @@
 """The cells on two channels or on an embedding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -12,8 +13,10 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from scipy.ndimage import gaussian_filter
 
 from timeflow import keys
-from timeflow.access.gates import gate_names, in_gates
-from timeflow.access.inputs import MAX_FEATURES, require_cells
+from timeflow.access.expression import read_expression
+from timeflow.access.gates import find_gate, gate_names, in_gates
+from timeflow.access.inputs import MAX_FEATURES, dense, entry, require_cells
+from timeflow.access.markers import MAX_PANEL
 from timeflow.access.records import find_record
 from timeflow.access.units import Readings, is_mass_cytometry, read_channel
 from timeflow.core.arrays import Floats
@@ -41,6 +44,8 @@ def cells(
     basis: str | None = None,
     color: str | None = None,
     layer: str | None = None,
+    use_raw: bool | None = None,
+    gene_symbols: str | None = None,
     key: str | None = keys.TIMEFLOW,
     save: bool | str | None = None,
     ax: AxesLike | None = None,
@@ -65,6 +70,8 @@ def cells(
         An ``obs`` column, a channel, a gate, or a lineage, which shows the probability of that fate.
         By default, how crowded the cells are in the plot.
     {layer}
+    {use_raw}
+    {gene_symbols}
     key
         The ``key_added`` of the ordering whose root and terminal states are marked. ``None`` marks nothing.
     {output}
@@ -79,14 +86,15 @@ def cells(
     if (x is None) != (y is None) or (x is not None and basis is not None):
         raise ValueError("Name two channels, as in tf.pl.cells(adata, 'CD34', 'CD38'), or else a basis=.")
     shown = adata if layer or adata.n_vars > MAX_FEATURES else as_compensated(adata)
-    channels = [_on_axis(shown, name, layer) for name in (x, y) if name is not None]
+    read = partial(_on_axis, shown, layer, use_raw, gene_symbols)
+    channels = [read(name) for name in (x, y) if name is not None]
     if channels:
         points = np.column_stack([_within_range(channel) for channel in channels])
         plane = Plane(points, [channel.name for channel in channels], has_units=True)
     else:
         plane = Plane.of(adata, basis, None, layer)
     coloring, shading = (
-        (_crowding(plane.points), None) if color is None else _coloring(adata, shown, color, layer, key)
+        (_crowding(plane.points), None) if color is None else _coloring(adata, read, color, key)
     )
     roots, terminals = _landmarks(adata, key)
 
@@ -103,8 +111,16 @@ def cells(
     return finish([panel], ax, show, save, "cells")
 
 
-def _on_axis(adata: AnnData, name: str, layer: str | None) -> Readings:
-    channel = read_channel(adata, name, layer)
+def _on_axis(
+    adata: AnnData, layer: str | None, use_raw: bool | None, gene_symbols: str | None, name: str
+) -> Readings:
+    if name not in adata.obs and (
+        use_raw or gene_symbols or (adata.n_vars > MAX_PANEL and keys.FILES not in adata.uns)
+    ):
+        genes = read_expression(adata, layer, use_raw)
+        channel = Readings(name, dense(genes.values(genes.find(name, gene_symbols)))[:, 0])
+    else:
+        channel = read_channel(adata, name, layer)
     if not np.isfinite(channel.values).any():
         raise ValueError(f"{channel.name!r} has no finite values. Name another channel.")
     transformed_here = channel.is_intensity and channel.is_transformed
@@ -116,21 +132,22 @@ def _within_range(channel: Readings) -> Floats:
 
 
 def _coloring(
-    adata: AnnData, shown: AnnData, color: str, layer: str | None, key: str | None
+    adata: AnnData, read: Callable[[str], Readings], color: str, key: str | None
 ) -> tuple[Coloring, Readings | None]:
     """Also give the channel that the colours stand for, if they do."""
     if holds_labels(adata, color):
         return Coloring.of(adata, color), None
     if color not in adata.obs and color not in adata.var_names:
         column = keys.storable(color)
-        if column in gate_names(adata):
+        if find_gate(color, gate_names(adata)):
             return Coloring(in_gates(adata, [color]) - 1, PALETTE[:1], [color], title="gate"), None
         if column in (fates := adata.obsm.get(keys.Keys(key or keys.TIMEFLOW).fate_probabilities, ())):
             return Coloring.of_numbers(fates[column].to_numpy(), f"probability of {color}"), None
     try:
-        channel = _on_axis(shown, color, layer)
+        channel = read(color)
     except KeyError:
-        return Coloring.of(adata, color, layer), None  # Its error lists the columns of obs.
+        entry(adata.obs, color, "obs")  # Its error lists the columns of obs.
+        raise
     return Coloring.of_numbers(_within_range(channel), channel.name), channel
 
 

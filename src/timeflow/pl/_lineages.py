@@ -45,6 +45,8 @@ def lineages(
     color: str | None = None,
     key: str = keys.TIMEFLOW,
     layer: str | None = None,
+    use_raw: bool | None = None,
+    gene_symbols: str | None = None,
     save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
@@ -66,6 +68,8 @@ def lineages(
     key
         The prefix of the slots read.
     {layer}
+    {use_raw}
+    {gene_symbols}
     {output}
 
     Examples
@@ -79,7 +83,7 @@ def lineages(
     segments, terminals = get.tree(adata, key=key), get.lineages(adata, key=key).set_index("lineage")
     leads_to = np.array([terminals.index.isin(names) for names in segments["lineages"]])
     time = read_pseudotime(adata, slots.pseudotime)
-    coloring = Coloring.of(adata, color or slots.lineage, layer)
+    coloring = Coloring.of(adata, color or slots.lineage, layer, use_raw, gene_symbols)
     if color is None:
         shades = [
             UNLABELLED if name == keys.SHARED else c

@@ -15,7 +15,7 @@ from timeflow.access.columns import read_numbers, read_stages
 from timeflow.access.expression import read_expression
 from timeflow.access.inputs import dense, entry, finite
 from timeflow.core.arrays import Floats, Ints, Mask
-from timeflow.pl._colors import COLORMAP, UNLABELLED, palette
+from timeflow.pl._colors import COLORMAP, PALETTE, UNLABELLED, palette
 from timeflow.pl._figure import AxesLike, colorbar, legend
 
 MAX_DOTS = 20_000
@@ -102,9 +102,12 @@ def require_one_color(key: object) -> None:
 
 
 def holds_labels(adata: AnnData, key: str) -> bool:
-    """Tell whether `key` is an ``obs`` column of anything but numbers."""
+    """Tell whether `key` is an ``obs`` column of anything but numbers, or of a few whole ones."""
     require_one_color(key)
-    return key in adata.obs and adata.obs[key].dtype.kind not in "iuf"
+    if key not in adata.obs:
+        return False
+    kind = adata.obs[key].dtype.kind
+    return kind != "f" and (kind not in "iu" or adata.obs[key].nunique() <= len(PALETTE))
 
 
 def draw_cells(

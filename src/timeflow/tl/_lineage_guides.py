@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
+from timeflow.access.expression import by_names
 from timeflow.access.markers import suggest
 from timeflow.access.selection import Cells, select_cells, select_terminals
 from timeflow.core.arrays import Floats, Ints
@@ -19,8 +20,14 @@ def read_guides(
     avoid: Mapping[str, Cells] | None,
     points: Floats,
     layer: str | None,
+    gene_symbols: str | None,
 ) -> tuple[list[str] | None, list[Guide]]:
     """Give the lineages' names, if they have any, and a guide for each terminal state."""
+
+    def by_name(cells: Any) -> Any:
+        return by_names(adata, cells, gene_symbols) if isinstance(cells, Mapping) else cells
+
+    terminals = list(map(by_name, terminals)) if isinstance(terminals, list) else by_name(terminals)
     names, ends = select_terminals(adata, terminals, points, layer)
 
     def by_lineage(option: str, cells: Mapping[str, Cells] | None) -> list[Ints]:
@@ -32,7 +39,7 @@ def read_guides(
                 f"{option}= goes by the lineages' names, so give both as mappings: "
                 f'terminals={{"B": ...}}, {option}={{"B": ...}}.'
             )
-        for name, these in cells.items():
+        for name, these in by_name(cells).items():
             if name not in names:
                 raise KeyError(f"{option}= names {name!r}, which terminals= does not. {suggest(name, names)}")
             chosen[names.index(name)] = select_cells(adata, these, points, layer, f"{option}= of {name!r}")

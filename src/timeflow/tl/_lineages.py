@@ -12,7 +12,8 @@ from scipy.special import entr
 from timeflow import keys
 from timeflow.access.checksums import Inputs
 from timeflow.access.columns import read_pseudotime, read_stages
-from timeflow.access.inputs import Features, Source, entry, expression, read_features
+from timeflow.access.expression import read_expression
+from timeflow.access.inputs import Features, Source, entry, read_features
 from timeflow.access.markers import suggest
 from timeflow.access.records import read_current, read_record
 from timeflow.access.results import Result, store
@@ -41,6 +42,8 @@ def lineages(
     groups: str | None = None,
     via: Mapping[str, Cells] | None = None,
     avoid: Mapping[str, Cells] | None = None,
+    use_raw: bool | None = None,
+    gene_symbols: str | None = None,
     key_added: str = keys.TIMEFLOW,
     copy: bool = False,
 ) -> AnnData | None:
@@ -65,6 +68,10 @@ def lineages(
     via, avoid
         Cells that a lineage must pass, or must not pass, by its name in `terminals`:
         ``via={"B": {"stage": "Pre-B"}}``.
+    use_raw
+        Name the lineages after the genes in ``raw``. As in scanpy, that is the default if there is one.
+    gene_symbols
+        The ``var`` column in which to look up the genes of conditions, and by which lineages are named.
     key_added
         The prefix of the slots written, and of the ordering that is split.
     copy
@@ -104,7 +111,9 @@ def lineages(
         ordering = read_current(adata, slots.prefix, "pseudotime")
         features = read_features(adata, ordering.source)
         time = read_pseudotime(adata, slots.pseudotime)
-        names, guides = read_guides(adata, terminals, via, avoid, features.values, ordering.source.layer)
+        names, guides = read_guides(
+            adata, terminals, via, avoid, features.values, ordering.source.layer, gene_symbols
+        )
         graph, values = _stored_graph(adata, slots), clip_outliers(features.values)
         clusters = None if groups is None else _read_groups(adata, groups, graph)
         forest = Forest(
@@ -120,9 +129,10 @@ def lineages(
         if fates.doubt:
             logger.warning("These cells %s, so no lineage has any support.", fates.doubt)
 
-        names = _checked(
-            names or _default_names(adata, ordering.source, features, forest.states, fates, time)
-        )
+        if not names:
+            levels, markers = _levels(adata, ordering.source, features, forest.states, use_raw, gene_symbols)
+            names = marker_names(fates.ends.T @ levels, levels[forest.states.of_cell[time.argmin()]], markers)
+        names = _checked(names)
         params = {"n_lineages": n_lineages, "groups": groups}
         adata = store(adata, _result(adata, slots, forest.states, fates, names, params), copy=copy)
     return adata if copy else None
@@ -205,16 +215,21 @@ def _stored_graph(adata: AnnData, slots: keys.Keys) -> Graph:
     return Graph(links.indptr, links.indices)
 
 
-def _default_names(
-    adata: AnnData, source: Source, features: Features, states: States, fates: Fates, time: Floats
-) -> list[str]:
-    levels, markers = states.centre, features.names
-    if source.use_rep is not None:
-        # Components make no names, but genes do.
-        levels, markers = levels[:, :0], []
-        if adata.X is not None and adata.n_vars:
-            levels, markers = np.nan_to_num(states.means(expression(adata))), list(adata.var_names)
-    return marker_names(fates.ends.T @ levels, levels[states.of_cell[time.argmin()]], markers)
+def _levels(
+    adata: AnnData,
+    source: Source,
+    features: Features,
+    states: States,
+    use_raw: bool | None,
+    symbols: str | None,
+) -> tuple[Floats, list[str]]:
+    """Give each state's level of the markers that can name a lineage. Components cannot, but genes can."""
+    if source.use_rep is None and not (use_raw or symbols):
+        return states.centre, features.names
+    if adata.X is None or not adata.n_vars:
+        return states.centre[:, :0], []
+    genes = read_expression(adata, source.layer, use_raw)
+    return np.nan_to_num(states.means(genes.values())), list(map(str, genes.labels(symbols)))
 
 
 def _checked(names: list[str]) -> list[str]:
