@@ -4,13 +4,17 @@ numba's own vectoriser keeps running sums in memory. These stay in registers, an
 any processor. Positions are flat ones in a contiguous array, and are not checked.
 """
 
+import math
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core.cgutils import get_or_insert_function
 from numba.extending import models, overload, register_model
+
+from timeflow.core.arrays import Floats
 
 intrinsic: Any = extending.intrinsic  # Its stubs count the typing context as an argument.
 
@@ -25,6 +29,12 @@ class Vector(types.Type):
 
 _vector = Vector("Vector")
 register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+def aligned(shape: tuple[int, ...]) -> Floats:
+    """Make an empty array that starts with a line of the cache, so that no vector straddles more than it must."""
+    spare = np.empty(math.prod(shape) + LANES, np.float32)
+    return spare[-spare.ctypes.data // spare.itemsize % LANES :][: math.prod(shape)].reshape(shape)
 
 
 @intrinsic

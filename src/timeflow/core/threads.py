@@ -10,44 +10,60 @@ from typing import Any, TypeVar
 import numba
 from threadpoolctl import ThreadpoolController
 
+from timeflow.progress import progress_bar
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
+_compile: Any = partial(numba.njit, nogil=True, no_cfunc_wrapper=True, error_model="numpy")
 _lock = Lock()
 _limits: list[Any] = []  # One for each block that is running, in any thread. The first knows the usual count.
 
 
-def kernel(function: Callable[..., Any], **options: Any) -> Any:
+def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that releases the GIL, and cache it if there is a place to write to."""
     try:
-        return numba.njit(function, cache=True, nogil=True, **options)
+        return _compile(function, cache=True)
     except RuntimeError:
-        return numba.njit(function, nogil=True, **options)
+        return _compile(function)
 
 
-inlined = partial(kernel, forceinline=True)
+def inlined(function: Callable[..., Any]) -> Any:
+    """Compile a part of a kernel. Python cannot call it, and it makes no arrays, so it counts no references."""
+    return _compile(function, forceinline=True, no_cpython_wrapper=True, _nrt=False)
 
 
-def in_threads(work: Callable[[Job], Result], jobs: Iterable[Job]) -> list[Result]:
+def in_threads(work: Callable[[Job], Result], jobs: Iterable[Job], task: str | None = None) -> list[Result]:
     """Map `work`, which must release the GIL, over `jobs` on ``numba.get_num_threads()`` threads.
 
     Unlike numba's own thread pool, this is safe after a fork and when callers are threads themselves.
+    A `task` that takes long gets a progress bar of that name.
     """
-    jobs, n_threads, inherit = list(jobs), numba.config.NUMBA_NUM_THREADS, None  # type: ignore[attr-defined]
-    # Asking for the number would start numba's pool. If that has not started, none was set.
-    with suppress(ValueError):
-        numba.threading_layer()
-        n_threads = numba.get_num_threads()
-        inherit = partial(numba.set_num_threads, n_threads)
+    jobs, (n_threads, inherit) = list(jobs), _threads()
     if len(jobs) == 1 or n_threads == 1:
-        return list(map(work, jobs))
+        return _gathered(map(work, jobs), task, len(jobs))
     with ThreadPoolExecutor(n_threads, initializer=inherit) as pool:
-        return list(pool.map(work, jobs))
+        return _gathered(pool.map(work, jobs), task, len(jobs))
 
 
-def over_rows(work: Callable[..., None], n_rows: int, *arguments: object, chunk: int = 8_192) -> None:
+@contextmanager
+def meanwhile(work: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
+    """Do `work` beside the block, or with one thread before it. What is yielded waits for its result."""
+    n_threads, inherit = _threads()
+    if n_threads == 1:
+        result = work()
+        yield lambda: result
+    else:
+        with ThreadPoolExecutor(1, initializer=inherit) as pool:
+            yield pool.submit(work).result
+
+
+def over_rows(
+    work: Callable[..., None], n_rows: int, *arguments: object, chunk: int = 8_192, task: str | None = None
+) -> None:
     """Call ``work(start, stop, *arguments)`` for each chunk of rows."""
-    in_threads(lambda start: work(start, min(start + chunk, n_rows), *arguments), range(0, n_rows, chunk))
+    starts = range(0, n_rows, chunk)
+    in_threads(lambda start: work(start, min(start + chunk, n_rows), *arguments), starts, task)
 
 
 @contextmanager
@@ -67,3 +83,23 @@ def one_blas_thread() -> Iterator[None]:
 @cache
 def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
+
+
+def _threads() -> tuple[int, Callable[[], None] | None]:
+    """Give the number of threads, and what hands it on to a new thread."""
+    # Asking for the number would start numba's pool. If that has not started, none was set.
+    with suppress(ValueError):
+        numba.threading_layer()
+        return numba.get_num_threads(), partial(numba.set_num_threads, numba.get_num_threads())
+    return numba.config.NUMBA_NUM_THREADS, None  # type: ignore[attr-defined]
+
+
+def _gathered(results: Iterable[Result], task: str | None, total: int) -> list[Result]:
+    if task is None:
+        return list(results)
+    gathered = []
+    with progress_bar(task, total) as bar:
+        for result in results:
+            gathered.append(result)
+            bar.update()
+    return gathered

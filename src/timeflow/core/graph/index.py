@@ -14,11 +14,12 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.graph.scan import FAR, Lists, merge, no_matches, points_of, scan, squares_of
+from timeflow.core.graph.scan import FAR, NO_BOUNDS, Lists, in_blocks, merge, no_matches, points_of, scan, squares_of
 from timeflow.core.simd import LANES
 from timeflow.core.threads import in_threads
 
 EXACT_PAIRS = 20_000**2
+_TASK = "Finding neighbours"
 _LIST_SIZE = 512
 _BATCH = 512
 # The queries of several lists go together, so that a far list is fetched from memory for more than a few.
@@ -57,17 +58,14 @@ class Index:
             centres = np.zeros((home[-1] + 1, n_features))
         self.order: Ints = np.argsort(home, kind="stable").astype(np.int32)
         """The points, list by list: an order in which neighbours lie close together in memory."""
-        self.points: Floats = points[self.order].astype(np.float32, copy=False)
+        self.points: Floats = np.ascontiguousarray(points.take(self.order, 0), np.float32)
         """The points in that order."""
         sizes = np.bincount(home)
         centres, sizes = centres[np.flatnonzero(sizes)].astype(np.float32), sizes[sizes > 0]
         self._home = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
         starts, first_blocks = (np.r_[0, np.cumsum(counts)] for counts in (sizes, -(-sizes // LANES)))
         places = np.arange(self.n_points) + (first_blocks * LANES - starts)[self._home]
-        # Spare places hold a point that is never near.
-        blocks = np.full((first_blocks[-1], n_features, LANES), FAR, np.float32)
-        blocks[places // LANES, :, places % LANES] = self.points
-        self._lists = Lists(centres, starts, first_blocks, blocks)
+        self._lists = Lists(centres, starts, first_blocks, in_blocks(self.points, places, first_blocks[-1]))
 
     def search(self, queries: Floats, k: int) -> Neighbors:
         """Find the `k` nearest points of each query."""
@@ -92,9 +90,14 @@ class Index:
         return not self._partitioned or len(queries) * self.n_points <= EXACT_PAIRS
 
     def _exact(self, queries: Floats, k: int) -> Ints:
-        matches, everything = no_matches(len(queries), k), np.arange(len(self._lists.centres))
-        batches = _split(np.arange(len(queries)), _BATCH)
-        in_threads(lambda rows: self._scan_whole(queries, rows, everything, matches), batches)
+        matches, centres = no_matches(len(queries), k), self._lists.centres
+
+        def search_batch(rows: Ints) -> None:
+            # If the batch lies together, near lists first leave few matches to displace.
+            nearest_first = np.argsort(np.square(centres - queries[rows[len(rows) // 2]]).sum(axis=1))
+            self._scan_whole(queries, rows, nearest_first, matches)
+
+        in_threads(search_batch, _split(np.arange(len(queries)), _BATCH), _TASK)
         return matches
 
     def _approximate(self, queries: Floats, home: Ints, k: int, mutual: bool) -> Ints:
@@ -106,12 +109,12 @@ class Index:
         matches, by_home = no_matches(len(queries), k), np.argsort(home, kind="stable")
         groups = np.split(by_home, np.flatnonzero(np.diff(home[by_home])) + 1)
         batches = [rows for group in groups for rows in _split(group, _WIDE_BATCH)]
-        in_threads(lambda rows: self._scan_whole(queries, rows, home[rows[:1]], matches), batches)
+        in_threads(lambda rows: self._scan_whole(queries, rows, home[rows[:1]], matches), batches, _TASK)
 
         radius = squares_of(matches)[:, -1].clip(min=1e-30)
         slack, n_lists = self._calibrate(queries, home, radius, k, mutual)
         # Scans read the bounds while merges tighten them. A stale one only lets more offers through.
-        bounds, merging = radius.copy() if mutual else None, Lock()
+        bounds, merging = radius.copy() if mutual else NO_BOUNDS, Lock()
 
         def search_batch(rows: Ints) -> None:
             batch, own = np.ascontiguousarray(queries[rows], np.float32), home[rows]
@@ -121,19 +124,19 @@ class Index:
             chosen = self._lists_around(np.unique(own), n_lists)
             offers = scan(batch, own, reach.astype(np.float32), self._lists, chosen, found, bounds)
             with merging:
-                if bounds is None:
-                    matches[rows] = found
-                else:
+                if mutual:
                     merge(matches, bounds, rows[0], found, offers)
+                else:
+                    matches[rows] = found
 
         size = min(max(len(queries) // _WIDE_BATCHES, _WIDE_BATCH), _WIDEST_BATCH)
-        in_threads(search_batch, _split(by_home, size))
+        in_threads(search_batch, _split(by_home, size), _TASK)
         return matches
 
     def _scan_whole(self, queries: Floats, rows: Ints, chosen: Ints, matches: Ints) -> None:
         batch, found = np.ascontiguousarray(queries[rows], np.float32), matches[rows]
         nowhere, unlimited = np.full(len(rows), -1, np.int32), np.full(len(rows), np.inf, np.float32)
-        scan(batch, nowhere, unlimited, self._lists, chosen.astype(np.intp), found, None)
+        scan(batch, nowhere, unlimited, self._lists, chosen.astype(np.intp), found)
         matches[rows] = found
 
     def _calibrate(

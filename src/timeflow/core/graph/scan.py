@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.simd import LANES, at_most, first_lane, lane, load, prefetch, zeros
-from timeflow.core.threads import inlined, kernel
+from timeflow.core.simd import LANES, aligned, at_most, first_lane, lane, load, prefetch, zeros
+from timeflow.core.threads import inlined, kernel, over_rows
 
 FAR = np.float32(1e30)
+NO_BOUNDS = np.empty(0, np.float32)
 _ANY_POINT = 2**31 - 1
 
 
@@ -41,7 +42,14 @@ def squares_of(matches: Ints) -> Floats:
     return matches.view(np.float32)[:, 1::2]
 
 
-@kernel
+def in_blocks(points: Floats, places: Ints, n_blocks: int) -> Floats:
+    """Put points at their `places` in blocks. Spare places hold a point that is never near."""
+    blocks = aligned((n_blocks, points.shape[1], LANES))
+    blocks[:] = FAR
+    over_rows(_lay_out, len(points), points, places, blocks)
+    return blocks
+
+
 def scan(
     queries: Floats,
     home: Ints,
@@ -49,7 +57,7 @@ def scan(
     lists: Lists,
     chosen: Ints,
     matches: Ints,
-    bounds: Floats | None,
+    bounds: Floats = NO_BOUNDS,
 ) -> Ints:
     """Improve each query's `matches`, nearest first, with the points of the `chosen` lists.
 
@@ -57,21 +65,43 @@ def scan(
     It may in turn be near a point: within the squared distance that `bounds` has for it. Such
     offers are returned, as rows of the point and its match with the query.
     """
+    by_feature = in_blocks(queries, np.arange(len(queries)), -(-len(queries) // LANES))
+    asking = np.empty(len(queries) + 3, np.uint64)
+    return _scan(queries, by_feature, home, reach, lists, chosen, matches, bounds, asking)
+
+
+@kernel
+def _lay_out(start: int, stop: int, points: Floats, places: Ints, blocks: Floats) -> None:
+    for point in range(start, stop):
+        for feature in range(points.shape[1]):
+            blocks[places[point] // LANES, feature, places[point] % LANES] = points[point, feature]
+
+
+# The kernels copy in loops, since numba takes seconds to compile an assignment to a slice.
+@kernel
+def _scan(
+    queries: Floats,
+    by_feature: Floats,
+    home: Ints,
+    reach: Floats,
+    lists: Lists,
+    chosen: Ints,
+    matches: Ints,
+    bounds: Floats,
+    asking: Ints,
+) -> Ints:
     centres, starts, first_blocks, blocks = lists
-    n_queries, n_features = queries.shape
-    by_feature = np.zeros((-(-n_queries // LANES), n_features, LANES), np.float32)
-    for query in range(n_queries):
-        by_feature[query // LANES, :, query % LANES] = queries[query]
-    asking = np.empty(n_queries + 3, np.uint64)
-    offers, n_offers = np.empty((0, 2), np.int64), 0
+    n_features, offers, n_offers = queries.shape[1], np.empty((0, 2), np.int64), np.intp(0)
     for other in chosen:
         n_asking = _find_askers(by_feature, home, reach, centres, other, asking)
-        asking[n_asking : n_asking + 3] = asking[max(n_asking - 1, 0)]
+        asking[n_asking] = asking[n_asking + 1] = asking[n_asking + 2] = asking[max(n_asking - 1, 0)]
+        size = starts[other + 1] - starts[other]
         # Four queries at a time, so that each point is loaded a quarter as often.
         for i in range(0, n_asking, 4):
-            if bounds is not None and len(offers) < n_offers + 4 * (starts[other + 1] - starts[other]):
-                spare = np.empty((n_offers + 32 * (starts[other + 1] - starts[other]), 2), np.int64)
-                offers = np.concatenate((offers[:n_offers], spare))
+            if len(bounds) and len(offers) < n_offers + 4 * size:
+                full, offers = offers, np.empty((2 * n_offers + 32 * size, 2), np.int64)
+                for row in range(n_offers):
+                    offers[row, 0], offers[row, 1] = full[row, 0], full[row, 1]
             a, b, c, d = asking[i], asking[i + 1], asking[i + 2], asking[i + 3]
             for block in range(first_blocks[other], first_blocks[other + 1]):
                 to_a = to_b = to_c = to_d = zeros()
@@ -128,7 +158,7 @@ def _find_askers(
 
 @inlined
 def _collect(
-    squares: Any, first: int, query: int, matches: Ints, bounds: Floats | None, offers: Ints, n_offers: int
+    squares: Any, first: int, query: int, matches: Ints, bounds: Floats, offers: Ints, n_offers: int
 ) -> int:
     """Keep the near ones of a block's points, and offer the query to those that it is near."""
     near = at_most(squares, _square_of(matches[query, -1]))
@@ -136,7 +166,7 @@ def _collect(
         position = first_lane(near)
         _insert(matches, query, _match(lane(squares, position), first + position))
         near &= (near - 1) & at_most(squares, _square_of(matches[query, -1]))
-    if bounds is not None:
+    if len(bounds):
         near = at_most(squares, load(bounds, first, min(LANES, len(bounds) - first)))
         while near:
             position = first_lane(near)
