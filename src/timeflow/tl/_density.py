@@ -2,7 +2,7 @@
 
 import copy as copying
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, runtime_checkable
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 FLOWS = ("realnvp", "maf", "nsf")
 _CACHED = "cached_for_seed"
+Fit = Callable[[], tuple[Floats | None, list[Result]]]
+"""Gives the log densities for an ordering, and the result to store if they are new."""
 
 
 @runtime_checkable
@@ -156,8 +158,8 @@ def density_for_ordering(
     slots: keys.Keys,
     rng: Seed,
     device: "str | torch.device",
-) -> tuple[Floats, list[Result]]:
-    """Take a stored density of these features, or else fit one, and give it as a result too."""
+) -> Fit:
+    """Find a stored density of these features, or else say how to fit one."""
     # A density that the user did not ask for is only a cache. One that they chose is never swapped unasked.
     model, cached = FLOWS[0], {_CACHED: rng if isinstance(rng, int) else -1}
     for own in (slots, keys.Keys()):
@@ -166,7 +168,7 @@ def density_for_ordering(
         chosen = _CACHED not in record.entry
         alike = record.source.layer == source.layer and set(record["features"]) == set(features.names)
         if alike and (chosen or record[_CACHED] == rng) and is_current(adata, record):
-            return given_density(adata, own.log_density), []
+            return ready(given_density(adata, own.log_density))
         if chosen and (alike or own == slots):
             if record.n_cells == adata.n_obs or record["model"] not in FLOWS:
                 raise ValueError(
@@ -175,10 +177,18 @@ def density_for_ordering(
                 )
             model, cached = record["model"], {}
             break
-    log_density, content = _fit(features, model, None, rng, device)
-    return log_density, [
-        _result(slots, log_density, content | cached, source, features, Inputs.of(source, features))
-    ]
+
+    def fit() -> tuple[Floats, list[Result]]:
+        log_density, content = _fit(features, model, None, rng, device)
+        inputs = Inputs.of(source, features)
+        return log_density, [_result(slots, log_density, content | cached, source, features, inputs)]
+
+    return fit
+
+
+def ready(log_density: Floats | None) -> Fit:
+    """Wrap log densities that need no fitting, or the lack of any."""
+    return lambda: (log_density, [])
 
 
 def given_density(adata: AnnData, key: str) -> Floats:

@@ -18,9 +18,10 @@ from timeflow.access.selection import FORMS, Cells, select_cells
 from timeflow.core.arrays import Ints, Seed
 from timeflow.core.paths.methods import METHODS
 from timeflow.core.structure import has_structure
+from timeflow.core.threads import meanwhile, one_blas_thread
 from timeflow.progress import logged, logger
 from timeflow.tl._auto_root import automatic_root
-from timeflow.tl._density import chosen_density, density_for_ordering, given_density
+from timeflow.tl._density import chosen_density, density_for_ordering, given_density, ready
 from timeflow.tl._pseudotime_paths import cell_graph, order_cells
 
 if TYPE_CHECKING:
@@ -138,22 +139,24 @@ def pseudotime(
         if check_input and source.use_rep is None:
             require_comparable(adata, features)
         roots = _roots(adata, root, features, source)
-        log_density = None if density_key is None else given_density(adata, density_key)
+        if weights == "density" and density_key is None:
+            fit = density_for_ordering(adata, source, features, slots, rng, device)
+        else:
+            fit = ready(None if density_key is None else given_density(adata, density_key))
 
-        fitted: list[Result] = []
-        if weights == "density" and log_density is None:
-            log_density, fitted = density_for_ordering(adata, source, features, slots, rng, device)
-        cells = cell_graph(features.values, links, n_neighbors, METHODS[method])
         content: dict[str, Any] = {"method": method, "weights": weights, "features": features.names}
-        if roots is None:
-            roots, content["auto_root"] = automatic_root(adata, cells, source.layer)
-        ordered = order_cells(cells, log_density, roots, METHODS[method], adata.obs_names, slots)
+        with one_blas_thread(), meanwhile(fit) as density:
+            cells = cell_graph(features.values, links, n_neighbors, METHODS[method])
+            content["has_trajectory"] = has_structure(cells.points)
+            if roots is None:
+                roots, content["auto_root"] = automatic_root(adata, cells, source.layer)
+            log_density, fitted = density()
+            ordered = order_cells(cells, log_density, roots, METHODS[method], adata.obs_names, slots)
 
         graph, params = graph_entry(slots, round(cells.distances.nnz / len(cells.points)), source)
         content |= graph | {
             "roots": adata.obs_names[roots].to_numpy(dtype=object),
             "n_bridged": int(ordered["obs"][slots.bridged].sum()),
-            "has_trajectory": has_structure(cells.points),
         }
         if not content["has_trajectory"]:
             logger.warning(

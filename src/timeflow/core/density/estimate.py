@@ -42,7 +42,7 @@ class Density:
             cells, unseen = reduced(self.weights, cells)
             exact[start:stop] = flow.log_density(self.weights, np.ascontiguousarray(cells.T)) + unseen
 
-        over_rows(evaluate, len(values), chunk=_CHUNK)
+        over_rows(evaluate, len(values), chunk=_CHUNK, task="Evaluating the density")
         exact -= np.log(self.spread).sum()
         shortfall = np.nan_to_num(self.floor - exact, nan=np.finfo(float).max)
         return np.where(shortfall > 0, self.floor - np.log1p(np.maximum(shortfall, 0)), exact)
