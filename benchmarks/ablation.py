@@ -16,13 +16,11 @@ from timeflow.core.rows import distinct_rows
 RECIPES = {
     "default": RECIPE,
     "no slowdown": replace(RECIPE, routes=tuple(replace(route, slowdown=0) for route in RECIPE.routes)),
-    "no density in routes": replace(
-        RECIPE, routes=tuple(replace(r, ridge=0, contour=0) for r in RECIPE.routes)
-    ),
+    "no ridge": replace(RECIPE, routes=tuple(replace(route, ridge=0) for route in RECIPE.routes)),
+    "no contour": replace(RECIPE, routes=tuple(replace(route, contour=0) for route in RECIPE.routes)),
     "no density in denoising": replace(RECIPE, spread=0),
-    "no denoising": replace(RECIPE, scales=(0, 0, 0, 0), smoothing=0),
-    "one tree": replace(RECIPE, scales=(12,), routes=RECIPE.routes[:1], jitter=0),
-    "no jitter": replace(RECIPE, jitter=0),
+    "no denoising": replace(RECIPE, scales=(0,)),
+    "one tree": replace(RECIPE, scales=(12,), routes=RECIPE.routes[:1]),
     "no curves": replace(RECIPE, curves=False),
     "power 1": replace(RECIPE, routes=tuple(replace(route, power=1) for route in RECIPE.routes)),
 }

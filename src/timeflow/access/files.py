@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -145,8 +146,13 @@ def var_channels(adata: AnnData) -> list[channels.Channel]:
     if recorded.keys() >= set(detectors):
         described = [recorded[detector] for detector in detectors]
     else:
-        described = describe_channels(list(map(Column, detectors, names)))
+        described = _by_names(tuple(detectors), tuple(names))
     return [replace(channel, name=name) for channel, name in zip(described, names, strict=True)]
+
+
+@lru_cache(8)  # One call of a tool asks several times, and on few cells that is a fifth of its time.
+def _by_names(detectors: tuple[str, ...], names: tuple[str, ...]) -> list[channels.Channel]:
+    return describe_channels(list(map(Column, detectors, names)))
 
 
 def in_file(panel: Sequence[channels.Channel], file: FileRecord) -> list[channels.Channel]:

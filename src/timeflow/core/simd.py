@@ -32,7 +32,7 @@ register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind
 
 
 def aligned(shape: tuple[int, ...]) -> Floats:
-    """Make an empty array that starts with a line of the cache, so that no vector straddles more than it must."""
+    """Make an empty array that starts on a line of the cache, so that no vector straddles a spare one."""
     spare = np.empty(math.prod(shape) + LANES, np.float32)
     return spare[-spare.ctypes.data // spare.itemsize % LANES :][: math.prod(shape)].reshape(shape)
 

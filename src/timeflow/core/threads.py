@@ -29,7 +29,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """Compile a part of a kernel. Python cannot call it, and it makes no arrays, so it counts no references."""
+    """Compile a part of a kernel. Python cannot call it. It makes no arrays, so counts no references."""
     return _compile(function, forceinline=True, no_cpython_wrapper=True, _nrt=False)
 
 

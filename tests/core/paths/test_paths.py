@@ -25,13 +25,13 @@ def test_paths_cost_what_scipys_do(n_points, n_roots, with_zeros, seed):
 def test_priced_paths_are_the_cheapest_by_the_formula(power, seed):
     rng = np.random.default_rng(seed)
     lengths, level, node_weight = rng.random((40, 40)), *rng.random((2, 40))
-    costs = ((lengths + abs(level - level[:, None]) + 0.1) * np.outer(node_weight, node_weight)) ** power
-    graph, edge_cost = sparse.csr_array(lengths), EdgeCost(level, node_weight, 0.1, power)
+    costs = ((lengths + abs(level - level[:, None])) * np.outer(node_weight, node_weight)) ** power
+    graph, edge_cost = sparse.csr_array(lengths), EdgeCost(level, node_weight, power)
     tree = shortest_paths(graph.indptr, graph.indices, graph.data, np.array([0]), edge_cost)
     found = tree.accumulate(costs[tree.parents, np.arange(40)])
     np.testing.assert_allclose(found, dijkstra(sparse.csr_array(costs), indices=0), rtol=1e-5)
     np.testing.assert_allclose(
-        edge_cost.costs(graph.indptr, graph.indices, graph.data), costs.ravel(), rtol=1e-5
+        edge_cost.costs(graph.indptr, graph.indices, graph.data), costs.ravel(), atol=1e-5
     )
 
 

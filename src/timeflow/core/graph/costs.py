@@ -12,14 +12,13 @@ _POINT = np.dtype([("reached", np.float64), ("level", np.float32), ("node_weight
 
 
 class EdgeCost(NamedTuple):
-    """An edge costs ((length + |Δ level| + base) · the node weights at both ends) ** power.
+    """An edge costs ((length + |Δ level|) · the node weights at both ends) ** power.
 
     With a log density as the `level`, edges along its gradient cost more than those along a contour.
     """
 
     level: Floats | float = 0.0
     node_weight: Floats | float = 1.0
-    base: float = 0.0
     power: int = 1
 
     def costs(self, starts: Ints, targets: Ints, lengths: Floats) -> Floats:
@@ -27,25 +26,25 @@ class EdgeCost(NamedTuple):
         over_rows(_costs, len(starts) - 1, starts, targets, lengths, *self.packed(len(starts) - 1))
         return lengths
 
-    def packed(self, n_points: int) -> tuple[np.ndarray, Any, int]:
-        """Give the points' records, none of them reached, and the other two terms."""
+    def packed(self, n_points: int) -> tuple[np.ndarray, int]:
+        """Give the points' records, none of them reached, and the power."""
         points = np.empty(n_points, _POINT)
         points["reached"], points["level"], points["node_weight"] = np.inf, self.level, self.node_weight
-        return points, np.float32(self.base), self.power
+        return points, self.power
 
 
 @inlined
-def cost(length: float, one: Any, other: Any, base: float, power: int) -> float:
+def cost(length: float, one: Any, other: Any, power: int) -> float:
     """Give the cost of an edge between two points' records."""
-    step = (length + abs(one.level - other.level) + base) * (one.node_weight * other.node_weight)
+    step = (length + abs(one.level - other.level)) * (one.node_weight * other.node_weight)
     unit = np.float32(1)
     return step * (step if power > 1 else unit) * (step if power > 2 else unit)
 
 
 @kernel
 def _costs(
-    start: int, stop: int, starts: Ints, targets: Ints, lengths: Floats, points: Any, base: float, power: int
+    start: int, stop: int, starts: Ints, targets: Ints, lengths: Floats, points: Any, power: int
 ) -> None:
     for point in range(start, stop):
         for edge in range(starts[point], starts[point + 1]):
-            lengths[edge] = cost(lengths[edge], points[point], points[targets[edge]], base, power)
+            lengths[edge] = cost(lengths[edge], points[point], points[targets[edge]], power)

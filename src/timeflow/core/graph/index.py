@@ -14,7 +14,17 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.graph.scan import FAR, NO_BOUNDS, Lists, in_blocks, merge, no_matches, points_of, scan, squares_of
+from timeflow.core.graph.scan import (
+    FAR,
+    NO_BOUNDS,
+    Lists,
+    in_blocks,
+    merge,
+    no_matches,
+    points_of,
+    scan,
+    squares_of,
+)
 from timeflow.core.simd import LANES
 from timeflow.core.threads import in_threads
 

@@ -83,8 +83,10 @@ class Forest:
     @cached_property
     def is_series(self) -> bool:
         """Tell whether the data are islands in a row, as are the samples of a sparse time course."""
-        votes = [_is_row_of_islands(self._grow(draw, series=True)) for draw in range(_SERIES_VOTES)]
-        return bool(np.median(votes))
+        votes: list[bool] = []
+        while max(votes.count(True), votes.count(False)) <= _SERIES_VOTES // 2:
+            votes.append(_is_row_of_islands(self._grow(len(votes), series=True)))
+        return votes[-1]
 
     def grow(
         self,

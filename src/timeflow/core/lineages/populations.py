@@ -15,8 +15,9 @@ from scipy.spatial.distance import cdist
 
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.graph.graph import Graph
-from timeflow.core.lineages.states import States, spread_seeds
+from timeflow.core.lineages.states import States
 from timeflow.core.rows import row_hashes
+from timeflow.core.seeds import spread_seeds
 
 _FOLDS = 8
 _LEFT_OUT = 0.02  # The weight of the cells outside a resample, so that no state is ever empty.

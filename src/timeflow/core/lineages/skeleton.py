@@ -161,9 +161,10 @@ def _distinct_roots(populations: Populations, counts: Ints) -> Ints:
 def _with_gaps(populations: Populations, squared: Floats, roots: Ints) -> Floats:
     """Give the cost of each parent (rows) for each child."""
     costs = squared * (populations.connectivity + _LINK_FLOOR) ** -_LINK_POWER
-    # Sparse graphs take tiny entries for missing edges.
-    unit = populations.noise**2 * 1e-6
-    from_root = unit * dijkstra(costs / unit, indices=roots, min_only=True)
+    # Bellman-Ford, since scipy takes longer to check so small a graph.
+    from_root = np.where(np.isin(np.arange(len(costs)), roots), 0, np.inf)
+    while ((relaxed := (from_root[:, None] + costs).min(axis=0)) < from_root).any():
+        from_root = np.minimum(from_root, relaxed)
     # A large population that sends few of its edges on is an end, however many they are to the child.
     link = np.minimum(populations.connectivity, populations.edges / populations.volume[:, None])
     detour = from_root[:, None] * (_gap_share(link, GAP) + _gap_share(link, VOID))

@@ -10,6 +10,7 @@ from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.graph.index import group_means, kmeans, nearest_centre
 from timeflow.core.graph.walk import Walk
 from timeflow.core.rows import row_hashes
+from timeflow.core.seeds import spread_seeds
 
 _MAX_STATES = 300
 _SMALLEST = 0.2  # A state with less than this share of the usual size is dissolved.
@@ -92,18 +93,3 @@ def commonest(state: Ints, groups: Ints) -> Ints:
     shape = int(state.max()) + 1, int(groups.max()) + 1
     counts = np.bincount(np.ravel_multi_index((state, groups), shape), minlength=shape[0] * shape[1])
     return counts.reshape(shape).argmax(axis=1)
-
-
-def spread_seeds(
-    points: Floats, n_seeds: int, rng: np.random.Generator, weights: Floats | None = None
-) -> Floats:
-    """Seed k-means as k-means++ does, which gives a rare lineage more than its share of the clusters."""
-    weights = np.ones(len(points)) if weights is None else weights
-    seeds: list[int] = []
-    squared, odds = np.full(len(points), np.inf), np.cumsum(weights)
-    while len(seeds) < n_seeds and odds[-1] > 0:
-        seeds.append(int(np.searchsorted(odds, rng.random() * odds[-1])))
-        offsets = points - points[seeds[-1]]
-        squared = np.minimum(squared, np.einsum("ij,ij->i", offsets, offsets))
-        odds = np.cumsum(squared * weights)
-    return points[seeds]

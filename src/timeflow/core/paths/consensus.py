@@ -21,11 +21,9 @@ from timeflow.core.paths.refinement import times_on_curves
 from timeflow.core.paths.roots import without_strays
 from timeflow.core.paths.scaling import unit_scale
 from timeflow.core.paths.tree import Tree, shortest_paths
-from timeflow.core.rows import row_hashes
 from timeflow.core.threads import in_threads
 from timeflow.progress import progress_bar
 
-_LEAST_STEP = 0.03  # Of the mean length: without it, paths meander through tight clumps for free.
 _FLOW_IN_LEVEL = 0.25  # Against 1 for knn_density. With more, the seed can decide where a gap is crossed.
 _OUTLIER_SPACING = 4  # Times the spacing that 95% of cells stay within.
 
@@ -48,24 +46,18 @@ class Route:
 class Recipe:
     """The method's settings. There is one set for all data; benchmarks vary them to see what each adds."""
 
-    scales: tuple[int, ...] = (2, 6, 12, 24)
+    scales: tuple[int, ...] = (2, 6, 12)
     """After how many steps of denoising trees are grown."""
     routes: tuple[Route, ...] = (
-        Route(power=2, ridge=0.5, contour=0.7, slowdown=0.65),
-        Route(power=2, ridge=0, contour=0, slowdown=0.1),
         Route(power=3, ridge=0.2, contour=0.7, slowdown=0.35),
-        Route(power=3, ridge=0.7, contour=0, slowdown=0.9),
+        Route(power=2, ridge=0, contour=0, slowdown=0.1),
     )
-    """The trees at each scale, from nearly geometric to strongly density-driven, since no one suits all data.
+    """The trees at each scale: one density-driven and one nearly geometric, since neither suits all data.
 
     The first at the last scale is the one that is stored.
     """
-    jitter: float = 0.3
-    """The spread of each cell's random log weight in each tree, so that no one cell carries all paths."""
     spread: float = 1.0
     """How much denoising favours sparse neighbours, which keeps rare states from sinking into dense ones."""
-    smoothing: int = 2
-    """Steps of averaging of the times over neighbours."""
     curves: bool = True
     """Whether the times are then refined on a curve for each lineage."""
 
@@ -87,14 +79,8 @@ def consensus_ordering(
         density, knn_density = _standardised(log_density), _standardised(-np.log(spacing))
     sources = without_strays(roots, graph, points)
     # A cell far from all others must not drag its neighbours along.
-    inlier_weight = (
-        np.clip(_OUTLIER_SPACING * np.quantile(spacing, 0.95) / spacing.astype(float), 1e-3, 1) ** 2
-    )
-    walk = Walk(
-        graph, inlier_weight * np.exp(-recipe.spread * Walk(graph).average(knn_density, 2)) / graph.degrees
-    )
-    # Jitter goes with a cell's values, so it is the same in any subset, order of cells or order of markers.
-    identities = row_hashes(np.sort(points, axis=1))
+    weights = np.clip(_OUTLIER_SPACING * np.quantile(spacing, 0.95) / spacing.astype(float), 1e-3, 1) ** 2
+    walk = Walk(graph, weights * np.exp(-recipe.spread * Walk(graph).average(knn_density, 2)) / graph.degrees)
 
     lengths: list[Floats] = []
     state, done = np.column_stack([points, density, knn_density]), 0
@@ -103,20 +89,18 @@ def consensus_ordering(
         for scale in recipe.scales:
             state, done = walk.smooth(state, scale - done), scale
             denoised = _Denoised(graph, state, edges)
-            jitter = [recipe.jitter * _noise(identities, len(lengths) + i) for i in range(len(recipe.routes))]
-            grown = in_threads(partial(denoised.grow, sources), zip(recipe.routes, jitter, strict=True))
+            grown = in_threads(partial(denoised.grow, sources), recipe.routes)
             lengths += [length for _, length in grown]
             bar.update()
-    costs = denoised.edge_cost(recipe.routes[0], jitter[0]).costs(graph.starts, graph.targets, edges)
+    costs = denoised.edge_cost(recipe.routes[0]).costs(graph.starts, graph.targets, edges)
     del state, denoised
 
     # Denoising shortens paths, so the trees are brought to one scale before they vote.
     sizes = np.array([max(length.mean(), 1e-30) for length in lengths])
     length: Floats = np.zeros(len(points))
     for size, own in zip(sizes, lengths, strict=True):
-        length += own * (sizes.mean() / size)
+        length += own * (sizes.mean() / size / len(sizes))
     del lengths
-    length = walk.smooth(length / len(sizes), recipe.smoothing).astype(float)
     sd: Floats = np.full(len(length), np.nan)
     if recipe.curves:
         length, sd = times_on_curves(graph, points, length, sources)
@@ -131,12 +115,6 @@ def _standardised(values: Floats) -> Floats:
     if clipped.std() <= 1e-6 * np.abs(clipped).max():
         return np.zeros(len(values), np.float32)
     return ((values - clipped.mean()) / clipped.std()).clip(-3, 3).astype(np.float32)
-
-
-def _noise(identities: Ints, tree: int) -> Floats:
-    """Turn hashes into uniform noise of variance 1, different for each tree."""
-    odd = np.random.default_rng(tree).integers(2**63, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
-    return ((identities * odd).astype(np.float32) / np.float32(2**64) - 0.5) * 12**0.5
 
 
 class _Denoised:
@@ -154,12 +132,11 @@ class _Denoised:
         self.lengths = edge_lengths(*self.edges, state, self.n_markers, out=lengths)
         self.lengths /= max(self.lengths.mean(), 1e-30)
 
-    def edge_cost(self, route: Route, jitter: Floats) -> EdgeCost:
-        node_weights = np.exp((jitter - route.ridge * self.knn_density) / 2)
-        return EdgeCost(route.contour * self.level, node_weights, _LEAST_STEP, route.power)
+    def edge_cost(self, route: Route) -> EdgeCost:
+        return EdgeCost(route.contour * self.level, np.exp(-route.ridge / 2 * self.knn_density), route.power)
 
-    def grow(self, sources: Ints, job: tuple[Route, Floats]) -> tuple[Tree, Floats]:
-        tree = shortest_paths(*self.edges, self.lengths, sources, self.edge_cost(*job))
-        slowness = np.exp(job[0].slowdown / 2 * (self.density + self.density[tree.parents]))
+    def grow(self, sources: Ints, route: Route) -> tuple[Tree, Floats]:
+        tree = shortest_paths(*self.edges, self.lengths, sources, self.edge_cost(route))
+        slowness = np.exp(route.slowdown / 2 * (self.density + self.density[tree.parents]))
         steps = step_lengths(tree, self.state, self.n_markers) * slowness
         return tree, tree.accumulate(steps).astype(np.float32)

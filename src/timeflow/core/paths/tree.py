@@ -57,7 +57,6 @@ def _dijkstra(
     targets: Ints,
     lengths: Floats,
     points: Any,
-    base: float,
     power: int,
     roots: Ints,
     keys: Floats,
@@ -90,7 +89,7 @@ def _dijkstra(
         for edge in edges:
             target = targets[edge]
             there = points[np.uint64(target)]
-            total = here.reached + cost(lengths[edge], here, there, base, power)
+            total = here.reached + cost(lengths[edge], here, there, power)
             if total < there.reached:
                 there.reached, parents[target] = total, point
                 slot = place[target]
