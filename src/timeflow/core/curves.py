@@ -20,7 +20,7 @@ _FULL_BIN = 5  # Bins with many more cells than this weigh alike, so that crowde
 _SHRINKAGE = 0.15  # Of the covariance, towards a sphere.
 _SAMPLE = 5_000
 _NEWTON_STEPS = 3
-_CHUNK = 50_000
+_CHUNK = 10_000
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class Curve:
         bins = ((time - first) / span * _BINS).clip(0, _BINS - 1).astype(np.intp)
         members = sparse.csc_array((weights, bins, np.arange(len(bins) + 1)), (_BINS, len(bins)))
         size = members.sum(axis=1)
-        bin_times, bin_means = ((members @ x)[size > 0].T / size[size > 0] for x in (time, values))
+        # In chunks, since the product makes a copy in double precision.
+        sums = sum(members[:, i : i + _CHUNK] @ values[i : i + _CHUNK] for i in range(0, len(bins), _CHUNK))
+        bin_times, bin_means = (x[size > 0].T / size[size > 0] for x in (members @ time, sums))
 
         offsets = (bin_times - times.clip(first, last)[:, None]) / (bandwidth * span)
         # The kernel's long tails carry the curve across gaps.
@@ -56,7 +58,7 @@ class Curve:
         )
         mean = kernel @ bin_means.T + trend * (times - middle)[:, None]
 
-        some = np.argsort(time, kind="stable")[:: -(-len(time) // _SAMPLE)]
+        some = np.argsort(time)[:: -(-len(time) // _SAMPLE)]
         residuals = values[some] - mean[_nearest(times, time[some])]
         covariance = (residuals.T * weights[some]) @ residuals / weights[some].sum()
         sphere = max(np.trace(covariance) / len(covariance), 1e-30) * np.eye(len(covariance))
@@ -80,7 +82,7 @@ class Curve:
             rows = slice(start, start + _CHUNK)
             for step in range(_NEWTON_STEPS):
                 node = _nearest(self.times, time[rows])
-                score = np.einsum("ij,ij->i", values[rows], direction[node]) + intercept[node]
+                score = np.einsum("ij,ij->i", values[rows], direction.take(node, 0)) + intercept[node]
                 variance[rows] = variances[node]
                 target = (score + prior[rows] / prior_sd**2) * variance[rows]
                 # Later steps are halved, since a cell beside a bend would jump to and fro.

@@ -73,12 +73,15 @@ def order_cells(
         slots.bridged: bridged[point_of],
         slots.origin: pd.Categorical(names[first_roots])[component],
     }
+    # Memory peaks here, so each array goes as soon as its matrix is made.
     obsp = {
-        slots.connectivities: cells.connectivities(neighbors),
-        slots.distances: cells.between_cells(cells.distances),
-        slots.weights: cells.between_cells(graph.matrix(ordering.costs), symmetric=True),
         slots.tree: _tree_matrix(cells, ordering.tree),
+        slots.weights: cells.between_cells(graph.matrix(ordering.costs), symmetric=True),
     }
+    del ordering, graph
+    obsp[slots.connectivities] = cells.connectivities(neighbors)
+    del neighbors
+    obsp[slots.distances] = cells.between_cells(cells.distances)
     return {"obs": obs, "obsp": obsp}
 
 

@@ -1,11 +1,12 @@
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
 from timeflow.core.graph.bridges import bridge
 from timeflow.core.graph.graph import Graph
-from timeflow.core.graph.neighbors import nearest_neighbors
+from timeflow.core.graph.neighbors import links_between, nearest_neighbors
 from timeflow.core.graph.walk import Walk
 from timeflow.core.rows import distinct_rows
 
@@ -43,6 +44,22 @@ def test_bridging_leaves_one_component_for_each_rooted_one(n_clusters, n_roots, 
         joined.components.max() + 1 == len(set(graph.components[roots])) == len(set(joined.components[roots]))
     )
     np.testing.assert_array_equal(flagged, ~np.isin(graph.components, graph.components[roots]))
+
+
+@given(st.integers(1, 60), st.integers(0, 70), st.integers(0, 99))
+def test_components_are_scipys(n_points, n_links, seed):
+    links = links_between(*np.random.default_rng(seed).integers(n_points, size=(2, n_links)), n_points)
+    expected = connected_components(links, directed=False)[1]
+    np.testing.assert_array_equal(Graph.undirected(links).components, expected)
+
+
+def test_equal_cells_are_linked_both_ways():
+    values = np.random.default_rng(0).integers(5, size=(80, 2)).astype(np.float32)
+    cells = nearest_neighbors(values, distinct_rows(values), 3)
+    edges = Graph.undirected(cells.distances).matrix()
+    one_way = cells.between_cells(edges).toarray()
+    both_ways = cells.between_cells(edges, symmetric=True).toarray()
+    np.testing.assert_array_equal(both_ways, np.maximum(one_way, one_way.T))
 
 
 def test_a_bridge_joins_the_closest_pair():

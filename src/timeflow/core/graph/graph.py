@@ -6,10 +6,9 @@ from typing import Self
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.simd import LANES, load, sum_lanes, zeros
+from timeflow.core.simd import LANES, load, sum_lanes
 from timeflow.core.threads import kernel, over_rows
 
 
@@ -50,9 +49,9 @@ class Graph:
     @cached_property
     def components(self) -> Ints:
         """Number each point's connected component."""
-        # On a symmetric matrix strong components are the same as weak ones, and need no transpose.
-        edges = self.matrix(np.broadcast_to(1.0, len(self.targets)))
-        return connected_components(edges, connection="strong")[1]
+        parents = np.arange(self.n_points, dtype=np.int32)
+        _unite(self.starts, self.targets, parents)
+        return (np.cumsum(parents == np.arange(self.n_points), dtype=np.int32) - 1)[parents]
 
     def lengths(self, points: Floats) -> Floats:
         """Measure each edge between the rows of `points`."""
@@ -74,15 +73,31 @@ def edge_lengths(
 
 
 @kernel
+def _unite(starts: Ints, targets: Ints, parents: Ints) -> None:
+    """Make each point's parent the first of its component. Unlike a search, this reads the edges in order."""
+    for point in range(len(parents)):
+        own = parents[point]
+        for edge in range(starts[point], starts[point + 1]):
+            other = parents[min(targets[edge], point)]
+            while other != parents[other]:
+                parents[other] = parents[parents[other]]
+                other = parents[other]
+            if other != own:
+                parents[max(own, other)] = own = min(own, other)
+    for point in range(len(parents)):
+        parents[point] = parents[parents[point]]
+
+
+@kernel
 def _measure(
     start: int, stop: int, starts: Ints, targets: Ints, points: Floats, n_columns: int, lengths: Floats
 ) -> None:
     width = points.shape[1]
     for point in range(start, stop):
-        for edge in range(np.uint64(starts[point]), np.uint64(starts[point + 1])):
-            squares = zeros()
-            for column in range(0, n_columns, LANES):
-                here = load(points, point * width + column, n_columns - column)
+        for column in range(0, n_columns, LANES):
+            here = load(points, point * width + column, n_columns - column)
+            for edge in range(np.uint64(starts[point]), np.uint64(starts[point + 1])):
                 offset = load(points, targets[edge] * width + column, n_columns - column) - here
-                squares += offset * offset
-            lengths[edge] = np.sqrt(sum_lanes(squares))
+                lengths[edge] = sum_lanes(offset * offset) + (lengths[edge] if column else np.float32(0))
+    for edge in range(np.uint64(starts[start]), np.uint64(starts[stop])):
+        lengths[edge] = np.sqrt(lengths[edge])

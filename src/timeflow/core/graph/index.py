@@ -18,15 +18,16 @@ from timeflow.core.graph.scan import (
     FAR,
     NO_BOUNDS,
     Lists,
-    in_blocks,
+    lay_out,
     merge,
     no_matches,
     points_of,
     scan,
     squares_of,
 )
-from timeflow.core.simd import LANES
-from timeflow.core.threads import in_threads
+from timeflow.core.rows import inverse_permutation
+from timeflow.core.simd import LANES, aligned
+from timeflow.core.threads import in_threads, over_rows
 
 EXACT_PAIRS = 20_000**2
 _TASK = "Finding neighbours"
@@ -61,12 +62,13 @@ class Index:
         if self._partitioned:
             n_lists = self.n_points // _LIST_SIZE
             centres = kmeans(points[: n_lists * _KMEANS_POINTS_PER_LIST], points[:n_lists])
-            centres = centres[_neighborly_order(centres)]
-            home = nearest_centre(centres, points)
+            # Centres are searched before they are sorted, or each would displace the one before as a match.
+            order = _neighborly_order(centres)
+            centres, home = centres[order], inverse_permutation(order)[nearest_centre(centres, points)]
         else:
             home = np.arange(self.n_points) // _LIST_SIZE
             centres = np.zeros((home[-1] + 1, n_features))
-        self.order: Ints = np.argsort(home, kind="stable").astype(np.int32)
+        self.order: Ints = _by_list(home).astype(np.int32)
         """The points, list by list: an order in which neighbours lie close together in memory."""
         self.points: Floats = np.ascontiguousarray(points.take(self.order, 0), np.float32)
         """The points in that order."""
@@ -75,7 +77,10 @@ class Index:
         self._home = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
         starts, first_blocks = (np.r_[0, np.cumsum(counts)] for counts in (sizes, -(-sizes // LANES)))
         places = np.arange(self.n_points) + (first_blocks * LANES - starts)[self._home]
-        self._lists = Lists(centres, starts, first_blocks, in_blocks(self.points, places, first_blocks[-1]))
+        blocks = aligned((first_blocks[-1], n_features, LANES))
+        blocks[first_blocks[1:] - 1] = FAR  # Spare places hold a point that is never near.
+        over_rows(lay_out, self.n_points, self.points, places, blocks)
+        self._lists = Lists(centres, starts, first_blocks, blocks)
 
     def search(self, queries: Floats, k: int) -> Neighbors:
         """Find the `k` nearest points of each query."""
@@ -116,7 +121,7 @@ class Index:
         If the queries are the points, a comparison can be `mutual` and serve both. A pair is then found if
         either side looks, which takes a quarter of the comparisons.
         """
-        matches, by_home = no_matches(len(queries), k), np.argsort(home, kind="stable")
+        matches, by_home = no_matches(len(queries), k), _by_list(home)
         groups = np.split(by_home, np.flatnonzero(np.diff(home[by_home])) + 1)
         batches = [rows for group in groups for rows in _split(group, _WIDE_BATCH)]
         in_threads(lambda rows: self._scan_whole(queries, rows, home[rows[:1]], matches), batches, _TASK)
@@ -146,7 +151,7 @@ class Index:
     def _scan_whole(self, queries: Floats, rows: Ints, chosen: Ints, matches: Ints) -> None:
         batch, found = np.ascontiguousarray(queries[rows], np.float32), matches[rows]
         nowhere, unlimited = np.full(len(rows), -1, np.int32), np.full(len(rows), np.inf, np.float32)
-        scan(batch, nowhere, unlimited, self._lists, chosen.astype(np.intp), found)
+        scan(batch, nowhere, unlimited, self._lists, chosen.astype(np.intp), found, NO_BOUNDS)
         matches[rows] = found
 
     def _calibrate(
@@ -187,6 +192,10 @@ class Index:
 
 def _within_range(values: Floats) -> Floats:
     return values if max(values.max(), -values.min()) <= _LARGEST else values.clip(-_LARGEST, _LARGEST)
+
+
+def _by_list(home: Ints) -> Ints:
+    return np.argsort(home.astype(np.min_scalar_type(home.max())), kind="stable")  # 16 bits sort by radix.
 
 
 def _split(rows: Ints, size: int) -> list[Ints]:

@@ -10,6 +10,7 @@ from timeflow.core.graph.costs import EdgeCost
 from timeflow.core.graph.graph import Graph, edge_lengths
 from timeflow.core.graph.index import Index
 from timeflow.core.rows import Distinct
+from timeflow.core.threads import over_rows
 
 _TINY = np.finfo(np.float32).tiny
 
@@ -43,16 +44,24 @@ class CellGraph:
         """
         rows = matrix[self.distinct.points]
         np.maximum(rows.data, _TINY, out=rows.data)
-        for part in np.array_split(rows.indices, 32):  # In place, since this is when memory peaks.
-            part[:] = self.distinct.cells[part]
+
+        def rename(start: int, stop: int) -> None:  # In place, since this is when memory peaks.
+            rows.indices[start:stop] = self.distinct.cells.take(rows.indices[start:stop])
+
+        over_rows(rename, rows.nnz, chunk=200_000)
         n_cells = len(self.distinct.points)
         cells = sparse.csr_matrix((rows.data, rows.indices, rows.indptr), (n_cells, n_cells))
-        return cells.maximum(cells.T) if symmetric and n_cells > len(self.points) else cells
+        if not symmetric or n_cells == len(self.points):
+            return cells
+        # One cell stands for each point, so the links of its equals are still one-way.
+        equals = np.flatnonzero(self.distinct.cells[self.distinct.points] != np.arange(n_cells))
+        links = cells[equals].tocoo()
+        return cells + sparse.csr_matrix((links.data, (links.col, equals[links.row])), cells.shape)
 
 
 def nearest_neighbors(values: Floats, distinct: Distinct, k: int) -> CellGraph:
     """List the `k` nearest other points of each point."""
-    index = Index(values[distinct.cells])
+    index = Index(values.take(distinct.cells, 0))
     found = index.link(k)
     starts = np.arange(0, found.indices.size + 1, k, dtype=np.int32)
     distances = sparse.csr_array(
@@ -67,7 +76,7 @@ def given_neighbors(values: Floats, distinct: Distinct, links: sparse.csr_matrix
     sources, targets = distinct.points[entries.row], distinct.points[entries.col]
     apart = sources != targets
     pattern = links_between(sources[apart], targets[apart], len(distinct.cells))
-    points = values[distinct.cells]
+    points = values.take(distinct.cells, 0)
     lengths = edge_lengths(pattern.indptr, pattern.indices, points)
     return CellGraph(
         points, distinct, sparse.csr_array((lengths, pattern.indices, pattern.indptr), pattern.shape)

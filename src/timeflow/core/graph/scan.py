@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.simd import LANES, aligned, at_most, first_lane, lane, load, prefetch, zeros
-from timeflow.core.threads import inlined, kernel, over_rows
+from timeflow.core.simd import LANES, at_most, first_lane, lane, load, prefetch, zeros
+from timeflow.core.threads import inlined, kernel
 
 FAR = np.float32(1e30)
 NO_BOUNDS = np.empty(0, np.float32)
@@ -42,56 +42,31 @@ def squares_of(matches: Ints) -> Floats:
     return matches.view(np.float32)[:, 1::2]
 
 
-def in_blocks(points: Floats, places: Ints, n_blocks: int) -> Floats:
-    """Put points at their `places` in blocks. Spare places hold a point that is never near."""
-    blocks = aligned((n_blocks, points.shape[1], LANES))
-    blocks[:] = FAR
-    over_rows(_lay_out, len(points), points, places, blocks)
-    return blocks
+# The kernels copy in loops, since numba takes seconds to compile an assignment to a slice.
+@kernel
+def lay_out(start: int, stop: int, points: Floats, places: Ints, blocks: Floats) -> None:
+    """Put some of the points at their `places` in the blocks."""
+    for point in range(start, stop):
+        _place(points, point, places[point], blocks)
 
 
+@kernel
 def scan(
-    queries: Floats,
-    home: Ints,
-    reach: Floats,
-    lists: Lists,
-    chosen: Ints,
-    matches: Ints,
-    bounds: Floats = NO_BOUNDS,
+    queries: Floats, home: Ints, reach: Floats, lists: Lists, chosen: Ints, matches: Ints, bounds: Floats
 ) -> Ints:
     """Improve each query's `matches`, nearest first, with the points of the `chosen` lists.
 
     A query skips its `home`, and lists whose centres are beyond the squared distance `reach`.
-    It may in turn be near a point: within the squared distance that `bounds` has for it. Such
+    It may in turn be near a point: within the squared distance that `bounds`, if any, has for it. Such
     offers are returned, as rows of the point and its match with the query.
     """
-    by_feature = in_blocks(queries, np.arange(len(queries)), -(-len(queries) // LANES))
-    asking = np.empty(len(queries) + 3, np.uint64)
-    return _scan(queries, by_feature, home, reach, lists, chosen, matches, bounds, asking)
-
-
-@kernel
-def _lay_out(start: int, stop: int, points: Floats, places: Ints, blocks: Floats) -> None:
-    for point in range(start, stop):
-        for feature in range(points.shape[1]):
-            blocks[places[point] // LANES, feature, places[point] % LANES] = points[point, feature]
-
-
-# The kernels copy in loops, since numba takes seconds to compile an assignment to a slice.
-@kernel
-def _scan(
-    queries: Floats,
-    by_feature: Floats,
-    home: Ints,
-    reach: Floats,
-    lists: Lists,
-    chosen: Ints,
-    matches: Ints,
-    bounds: Floats,
-    asking: Ints,
-) -> Ints:
     centres, starts, first_blocks, blocks = lists
-    n_features, offers, n_offers = queries.shape[1], np.empty((0, 2), np.int64), np.intp(0)
+    n_queries, n_features = queries.shape
+    by_feature = np.empty((-(-n_queries // LANES), n_features, LANES), np.float32)
+    for place in range(len(by_feature) * LANES):
+        _place(queries, min(place, n_queries - 1), place, by_feature)
+    asking = np.empty(n_queries + 3, np.uint64)
+    offers, n_offers = np.empty((0, 2), np.int64), np.intp(0)
     for other in chosen:
         n_asking = _find_askers(by_feature, home, reach, centres, other, asking)
         asking[n_asking] = asking[n_asking + 1] = asking[n_asking + 2] = asking[max(n_asking - 1, 0)]
@@ -134,6 +109,12 @@ def merge(matches: Ints, bounds: Floats, first_query: int, found: Ints, offers: 
         prefetch(matches, soon * matches.shape[1])
         prefetch(matches, (soon + 1) * matches.shape[1] - 1)
         _admit(matches, bounds, offers[i, 0], offers[i, 1] + first_query)
+
+
+@inlined
+def _place(points: Floats, point: int, place: int, blocks: Floats) -> None:
+    for feature in range(points.shape[1]):
+        blocks[place // LANES, feature, place % LANES] = points[point, feature]
 
 
 @inlined

@@ -10,6 +10,7 @@ from timeflow.core.graph.graph import Graph
 from timeflow.core.lineages.consensus import recurring_lineages
 from timeflow.core.lineages.forest import Forest, PrunedTree
 from timeflow.core.paths.scaling import unit_scale
+from timeflow.core.threads import in_threads
 
 _TREES = 24
 _SMOOTHING = 4
@@ -28,14 +29,15 @@ def times_on_curves(graph: Graph, points: Floats, length: Floats, roots: Ints) -
     prior, unit = unit_scale(length)
 
     votes = recurring_lineages(trees, forest.states.size).votes
-    total, first, second = np.zeros((3, len(points)))
-    for lineage in (votes * (votes >= _FEWEST_VOTES)).T:
-        cells = np.flatnonzero(lineage[forest.states.of_cell])
-        if not len(cells):
-            continue
-        values, weights = points[cells], lineage[forest.states.of_cell[cells]]
+
+    def place(lineage: Floats) -> tuple[Ints, Floats, Floats, Floats]:
+        cells = np.flatnonzero((lineage >= _FEWEST_VOTES)[forest.states.of_cell])
+        values, weights = points.take(cells, 0), lineage[forest.states.of_cell[cells]]
         curve = Curve.fit(values, prior[cells], weights)
-        time, variance = curve.place(values, prior[cells], _PRIOR_SD * curve.span)
+        return cells, weights, *curve.place(values, prior[cells], _PRIOR_SD * curve.span)
+
+    total, first, second = np.zeros((3, len(points)))
+    for cells, weights, time, variance in in_threads(place, votes.T[votes.max(axis=0) >= _FEWEST_VOTES]):
         total[cells] += weights
         first[cells] += weights * time
         second[cells] += weights * (variance + time**2)
