@@ -1,8 +1,8 @@
 """Tell the branches of a tree that are lineages from the lobes of a wide cloud.
 
 A branch's prominence is its greatest distance from the rest of the tree, in units of the noise. It is
-raised if few edges leave the branch, and lowered if they lead on to later cells, if the branch has few
-cells, or if it ends no later than it starts.
+raised if few edges leave the branch, and lowered if they lead on to later cells or the branch has few cells.
+Doublets end no lineage, and nor do cells that are no later than the root's.
 """
 
 from collections.abc import Sequence
@@ -16,9 +16,6 @@ PROMINENT = 0.75
 _USUAL_LEAK, _LEAST_LEAK = 0.15, 0.03  # Shares of a branch's edges that leave it.
 _ONWARD = 5  # An edge to later cells counts this many times more: a terminal state leads nowhere.
 _RAREST, _FEWEST_CELLS = 0.003, 10
-SHORTEST = 0.1  # Of the time that the connected cells span, so that a far island does not shrink all others.
-_LEAST_STEP = 0.5  # In units of the noise.
-_LEAST_NOISE = 0.05  # Of their extent. With few features, populations are narrower than their cloud.
 _MOST_DOUBLETS = 0.4
 
 
@@ -32,7 +29,6 @@ def prune(
     off_step = tree.project(tree.populations.distances**2)[0]
     weight = _weights(tree, time, doublets)
     tips = list(dict.fromkeys([*kept, *np.flatnonzero(tree.routes.sum(axis=0) == 1).tolist()]))
-    progress = _progress(tree, time)
     while len(tips) > 1:
         routes = tree.routes[tips]
         n_routes = routes.sum(axis=0)
@@ -42,28 +38,13 @@ def prune(
         squared[tip, on_branch] = np.where((n_routes > 0) & ~own[tip], off_step[on_branch], np.inf).min(
             axis=1
         )
-        shared = np.where(routes & ~own, tree.routes.sum(axis=1), 0)
-        onward = np.where(shared.any(axis=1), (progress[shared.argmax(axis=1)] * own).max(axis=1), 1)
-        prominence = np.sqrt(squared.max(axis=1)) * (own * weight).max(axis=1) * onward
+        prominence = np.sqrt(squared.max(axis=1)) * (own * weight).max(axis=1)
         prominence[: len(set(kept))] = np.inf
         least = prominence.argmin()
         if len(tips) <= n_tips if n_tips else prominence[least] > PROMINENT:
             return dict(zip(tips, prominence.tolist(), strict=True))
         tips.pop(least)
     return {tips[0]: np.inf}
-
-
-def _progress(tree: Skeleton, time: Floats) -> Floats:
-    """Tell, from about 0 to 1, how far each population (columns) has moved on from each fork (rows).
-
-    It has if it is later, or farther from the fork's parent. The side of a cloud is neither.
-    """
-    latest = max(time[tree.beyond_gap < 0.5].max(), np.median(time), 1e-9)
-    later = (time - time[:, None]) / np.maximum(time, latest) / SHORTEST
-    farther = (
-        (tree.populations.distances[tree.parent] - tree.step[:, None]) / tree.populations.noise / _LEAST_STEP
-    )
-    return np.maximum(later, farther * ~tree.is_root[:, None]).clip(0.05, 1)
 
 
 def _weights(tree: Skeleton, time: Floats, doublets: Floats) -> Floats:
@@ -76,9 +57,8 @@ def _weights(tree: Skeleton, time: Floats, doublets: Floats) -> Floats:
 
     later = time > mean(time)[:, None]
     leak = (tree.leaving * (1 + _ONWARD * later)).sum(axis=1) / tree.totals(populations.volume)
-    from_root = populations.distances[tree.is_root].min(axis=0)
-    extent = from_root[tree.beyond_gap < 0.5].max()
-    variance = mean(populations.variance) + (_LEAST_NOISE * extent) ** 2 + 1e-30
+    variance = mean(populations.variance) + 1e-30
     enough = np.minimum(1, size / max(_FEWEST_CELLS, _RAREST * populations.size.sum()))
     isolation = (_USUAL_LEAK + _LEAST_LEAK) / (leak + _LEAST_LEAK)
-    return np.sqrt(isolation / variance) * enough * (mean(doublets) < _MOST_DOUBLETS)
+    can_end = (mean(doublets) < _MOST_DOUBLETS) & (mean(time) > time[tree.is_root].max())
+    return np.sqrt(isolation / variance) * enough * can_end

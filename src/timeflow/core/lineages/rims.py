@@ -10,11 +10,12 @@ import numpy as np
 
 from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.core.lineages.forest import PrunedTree
-from timeflow.core.lineages.pruning import PROMINENT, SHORTEST
+from timeflow.core.lineages.pruning import PROMINENT
 from timeflow.core.lineages.skeleton import Skeleton
 from timeflow.core.lineages.states import States
 
 _APART = 4.5  # In standard deviations. A rim reaches about 3, and seems farther since the tree meanders.
+_LEAD = 0.1  # To end this much later counts as one more.
 
 
 def without_rims(tree: PrunedTree, states: States, time: Floats, *, n_kept: int = 1) -> PrunedTree:
@@ -45,7 +46,7 @@ def _apart(tree: PrunedTree, tips: list[int], states: States, time: Floats) -> l
         length, weights = max(np.linalg.norm(offset), 1e-30), states.size * np.take(others, step) + 1e-9
         variance = np.average((residuals @ offset / length) ** 2, weights=weights)
         scatter = np.sqrt(variance + states.noise**2 / len(offset)) + 1e-30
-        apart.append(float(length / scatter + (times[tip] - feet[tip] @ times) / SHORTEST))
+        apart.append(float(length / scatter + (times[tip] - feet[tip] @ times) / _LEAD))
     return apart
 
 
