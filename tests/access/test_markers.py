@@ -1,6 +1,6 @@
 import pytest
 
-from timeflow.access.markers import find_markers
+from timeflow.access.markers import find_markers, matching_markers
 
 PANEL = [
     "148-CD34",
@@ -33,3 +33,8 @@ def test_a_prefix_is_no_match():
 def test_several_matches_are_listed():
     with pytest.raises(ValueError, match=r"CD8 a.*CD8 b"):
         find_markers("CD8", PANEL)
+
+
+def test_an_isoform_that_is_written_apart_is_another_marker():
+    assert matching_markers("CD45", ["CD3", "CD45-RO PE"]) == []
+    assert matching_markers("CD45", ["CD45 RA", "CD45 PE"]) == [1]

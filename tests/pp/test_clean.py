@@ -216,6 +216,15 @@ def test_data_that_no_cytometer_made_stay_whole():
     assert read_counts(adata).empty
 
 
+def test_sorted_rows_with_a_made_up_clock_stay(tmp_path):
+    cells = CELLS.sort_values(CELLS.columns[0]).assign(Time=0.01 * np.arange(len(CELLS)), **{"FSC-A": 5e4})
+    cells.iloc[: len(cells) // 10, :-2] *= 4
+    cells.to_csv(tmp_path / "sorted.csv", index=False)
+    assert "unstable flow" not in set(
+        tf.pp.clean(tf.read(tmp_path / "sorted.csv"), remove=False, copy=True).obs[QC]
+    )
+
+
 def test_a_table_of_a_time_course_stays_whole(tmp_path):
     hours = np.repeat([0, 24, 48], [1_800, 1_800, 400])
     CELLS.mul(np.where(hours == 48, 3, 1), axis=0).assign(Time=hours, **{"FSC-A": 5e4}).to_csv(

@@ -31,7 +31,14 @@ def matching_markers(wanted: str, names: Sequence[str]) -> list[int]:
         return []
     whole_words = re.compile(r"(?<![^\W_])" + r"[\W_]*".join(words) + r"(?![^\W_])", re.IGNORECASE)
     holding = [i for i, name in enumerate(names) if whole_words.search(name)]
+    if len(holding) == 1 and _is_isoform(names[holding[0]], wanted):
+        return []
     return [i for i in holding if marker_key(names[i]) == spelling_key(wanted)] or holding
+
+
+def _is_isoform(name: str, wanted: str) -> bool:
+    """Tell whether a space hides another antigen's name, as in ``CD45 RA``."""
+    return bool(re.fullmatch(rf"{re.escape(spelling_key(wanted))}(?<=\d)[a-z]{{1,2}}", marker_key(name)))
 
 
 def find_markers(wanted: str | Iterable[str], panel: Iterable[str]) -> Ints:

@@ -30,6 +30,7 @@ REASONS = UNSTABLE, BEAD, MARGIN, DEAD, DEBRIS, DOUBLET = (
 _FEWEST_EVENTS = 50
 # A clock has many ticks. The hours of a time course do not.
 _FEWEST_TICKS = 30
+_EVEN_BEAT = 0.1
 # Saturated events are kept if they are this share of their type of cell. Clumps resemble each other too.
 _OFF_SCALE_MARKER, _OFF_SCALE_SCATTER = 0.25, 0.9
 _BEAD_COUNTS = 50.0  # of each metal; fresh beads give over a thousand
@@ -65,6 +66,9 @@ def reason_codes(found: Mapping[str, Mask], n_events: int) -> Ints:
 def _unstable(events: Acquisition, left: Mask) -> Mask | None:
     time = events[events.roles.time]
     if time is None or len(np.unique(time[evenly(len(time), 1_000)])) < _FEWEST_TICKS:
+        return None
+    # Cells arrive at random, so an even beat is a row number that a program made up, in rows of any order.
+    if np.ptp(beats := np.diff(time[:1_000])) < _EVEN_BEAT * np.abs(beats).mean():
         return None
     witnesses = [events.others[c] for c in (events.roles.size, events.roles.granularity) if c]
     return unstable_events(time, events.signals, witnesses) if np.isfinite(time).all() else None
