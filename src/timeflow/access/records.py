@@ -76,7 +76,7 @@ def read_record(adata: AnnData, name: str, tool: str) -> Record:
         )
     require_fresh(adata, ("uns", name))
     # anndata.concat(uns_merge="first") keeps one part's result for the cells of all.
-    for key in record.inputs.obs:
+    for key in record.inputs.obs if record.n_cells != adata.n_obs else ():
         one_ordering(adata, key)
     return record
 

@@ -75,7 +75,8 @@ def summarise_cells(
     if projection and not (ordering := ordering or projection.get("reference")):
         raise ValueError("The cells were projected on different references. Project them all on one.")
     is_projected = bool(projection) or (pseudotime_key == slots.pseudotime and slots.foreign in adata.obs)
-    if pseudotime_key == keys.PSEUDOTIME and not (ordering or writer_of(adata, ("obs", pseudotime_key))):
+    is_ours = pseudotime_key == keys.PSEUDOTIME and pseudotime_key in adata.obs
+    if is_ours and not (ordering or writer_of(adata, ("obs", pseudotime_key))):
         raise ValueError(
             f"obs[{slots.ordering!r}] is gone, so nothing tells whether all these times are on one scale. If "
             f"they are from one ordering or one reference, say so: adata.obs[{slots.ordering!r}] = 'one'."
