@@ -42,7 +42,8 @@ class Curve:
         members = sparse.csc_array((weights, bins, np.arange(len(bins) + 1)), (_BINS, len(bins)))
         size = members.sum(axis=1)
         # In chunks, since the product makes a copy in double precision.
-        sums = sum(members[:, i : i + _CHUNK] @ values[i : i + _CHUNK] for i in range(0, len(bins), _CHUNK))
+        chunks = (slice(start, start + _CHUNK) for start in range(0, len(bins), _CHUNK))
+        sums = np.sum([members[:, rows] @ values[rows] for rows in chunks], axis=0)
         bin_times, bin_means = (x[size > 0].T / size[size > 0] for x in (members @ time, sums))
 
         offsets = (bin_times - times.clip(first, last)[:, None]) / (bandwidth * span)

@@ -12,12 +12,14 @@ from numpy.typing import ArrayLike
 
 from timeflow import keys
 from timeflow.atomic import replacing
+from timeflow.core.arrays import Ints
 from timeflow.io._fcs import DataSet, open_data_set
 from timeflow.io._fcs_events import LINEAR_KEYWORD, proof_of_linearity, read_amplifiers
 from timeflow.io._fcs_keywords import HEADER_BYTES
 from timeflow.io.sources import blaming, composed, sample_name
 from timeflow.progress import logger
 
+_CELL_NAME = re.compile(r"(.*):(\d+)")
 _MARK = "TIMEFLOW_EXTENDED"
 _LARGEST_WHOLE_FLOAT32 = 2**24
 _LARGEST_HEADER_OFFSET = 99_999_999
@@ -78,10 +80,14 @@ def extend_fcs(
         while len(names) > 1 and names[-1].startswith(f"{keys.TIMEFLOW}_"):
             keywords = {k: v for k, v in keywords.items() if not re.match(rf"\$?P{len(names)}[A-Z]", k)}
             names, stored = names[:-1], stored[:, :-1]
-    added = {}
+    added, cells, rows = {}, None, None
     for name, values in channels.items():
+        if not isinstance(values, pd.Series):
+            cells = rows = None
+        elif cells is None or not values.index.equals(cells):  # Reading the names takes longer than the rest.
+            cells, rows = values.index, _rows_named(values.index, data)
         filler = missing.get(name) if isinstance(missing, Mapping) else missing
-        numbers, top = _by_event(data, name, values, filler)
+        numbers, top = _by_event(data, name, values, rows, filler)
         added[_safe_name(name)] = numbers, math.ceil(max(top, (tops or {}).get(name, 0)))
     names += [name for name in added if name not in names]
     events = np.empty((data.n_events, len(names)), stored.dtype.newbyteorder("<"))
@@ -161,19 +167,21 @@ def _describe_channel(number: int, name: str, top: int) -> dict[str, str]:
     }
 
 
-def _by_event(data: DataSet, name: str, values: ArrayLike, missing: float | None) -> tuple[np.ndarray, int]:
+def _by_event(
+    data: DataSet, name: str, values: ArrayLike, rows: Ints | None, missing: float | None
+) -> tuple[np.ndarray, int]:
     """Put a channel's values in the file's order, and find a top for its range that other files can share."""
     try:
         numbers = np.asarray(values, dtype=np.float64)
     except ValueError:
         raise ValueError(f"Channel {name!r} holds text. For labels, pass column.cat.codes + 1.") from None
     top = math.ceil(np.max(numbers, where=np.isfinite(numbers), initial=max(1, missing or 0)))
-    if isinstance(values, pd.Series) and (rows := _rows_named(values.index, data)) is not None:
-        ours = rows.notna().to_numpy()
-        if rows[ours].duplicated().any() or rows.max() >= data.n_events:
+    if rows is not None:
+        ours = rows >= 0
+        if rows.max(initial=-1) >= data.n_events or np.bincount(rows[ours]).max(initial=0) > 1:
             raise ValueError(f"The cells of channel {name!r} are not the events of {data.path.name}.")
         numbers, given = np.full(data.n_events, np.nan), numbers
-        numbers[rows[ours].astype(np.intp)] = given[ours]
+        numbers[rows[ours]] = given[ours]
     if missing is not None:
         numbers = np.where(np.isnan(numbers), missing, numbers)
     if numbers.shape != (data.n_events,) or not np.isfinite(numbers).all():
@@ -184,12 +192,12 @@ def _by_event(data: DataSet, name: str, values: ArrayLike, missing: float | None
     return numbers, top
 
 
-def _rows_named(cells: pd.Index, data: DataSet) -> pd.Series | None:
-    """Read the rows from names such as ``marrow:17``. Those of other files are NaN."""
-    parts = cells.astype(str).str.extract(r"^(.*):(\d+)")
-    files, own = list(parts[0].dropna().unique()), sample_name(data.path)
+def _rows_named(cells: pd.Index, data: DataSet) -> Ints | None:
+    """Read the rows from names such as ``marrow:17``. Those of other files are -1."""
+    parts = [found and found.groups() for found in map(_CELL_NAME.match, cells.astype(str).tolist())]
+    files, own = list(dict.fromkeys(part[0] for part in parts if part)), sample_name(data.path)
     if not files:
-        return None if len(cells) else pd.Series([], dtype=float)
+        return None if len(cells) else np.zeros(0, np.intp)
     # Files that share a name were told apart by their folders, or by their suffixes.
     *folders, whole = data.path.absolute().parts[1:]
     depths = range(len(folders) + 1)
@@ -200,7 +208,7 @@ def _rows_named(cells: pd.Index, data: DataSet) -> pd.Series | None:
             f"These cells are from {files[:5]}, and not from {data.path.name}. If that is the same file "
             "under a new name, pass the values of all its events with .to_numpy()."
         )
-    return parts[1].astype(float).where(parts[0] == name)
+    return np.array([min(int(p[1]), data.n_events) if p and p[0] == name else -1 for p in parts])
 
 
 def _header_and_text(keywords: dict[str, str], data_bytes: int) -> bytes:
