@@ -53,6 +53,7 @@ CASES = {
     "pp.cell_sizes": lambda course: tf.pp.cell_sizes(course, "hour"),
     "tl.density": lambda cells: tf.tl.density(cells),
     "tl.pseudotime": lambda cells: tf.tl.pseudotime(cells),
+    "tl.pseudotime, all features": lambda cells: tf.tl.pseudotime(cells, markers=cells.var_names[:2_000]),
     "tl.lineages": lambda ordered: tf.tl.lineages(ordered),
     "tl.rename_lineages": rename_one,
     "tl.embed": lambda ordered: tf.tl.embed(ordered),

@@ -10,7 +10,6 @@ import pandas as pd
 
 import timeflow as tf
 
-N_SAMPLES = 6
 FCS_ROOT = "P0:0"
 GENES_PER_COMPONENT = 4
 
@@ -20,6 +19,7 @@ class Shape:
     n_cells: int
     n_features: int = 20
     kind: str = "plain"
+    n_samples: int = 6
 
     def simulate(self, simulator):
         if self.kind == "components":
@@ -43,6 +43,10 @@ SHAPES = {
     "markers": Shape(100_000, 50),
     "components": Shape(100_000, 50, "components"),
     "ties": Shape(100_000, kind="ties"),
+    "files": Shape(200_000, n_samples=200),
+    "wide": Shape(20_000, 200),
+    "widest": Shape(20_000, 2_000),
+    "genes": Shape(20_000, 5_000, "counts"),
 }
 
 
@@ -77,9 +81,14 @@ class Inputs:
         return ad.read_h5ad(path) if path.suffix == ".h5ad" else path
 
     def cells(self, _):
-        adata = self.shape.simulate(tf.datasets.simulated_marrow)
-        donor = np.arange(adata.n_obs) % N_SAMPLES
-        adata.obs["sample"] = pd.Categorical.from_codes(donor, [f"P{i}" for i in range(N_SAMPLES)])
+        if self.shape.kind == "counts":
+            adata = tf.datasets.simulated_counts(self.shape.n_cells, self.shape.n_features, depth=1_000)
+            adata.layers["counts"] = adata.X.copy()
+            adata.X = adata.X.multiply(1_000 / adata.X.sum(axis=1)).log1p().tocsr().astype(np.float32)
+        else:
+            adata = self.shape.simulate(tf.datasets.simulated_marrow)
+        donor = np.arange(adata.n_obs) % self.shape.n_samples
+        adata.obs["sample"] = pd.Categorical.from_codes(donor, [f"P{i}" for i in range(self.shape.n_samples)])
         adata.obs["condition"] = pd.Categorical.from_codes(donor % 2, ["control", "case"])
         adata.uns["iroot"] = adata.obs["true_time"].argmin()
         return adata
@@ -138,7 +147,7 @@ class Inputs:
         values = 150 * np.sinh(7 * values / np.abs(values).max()) @ matrix.to_numpy(np.float32)
         keywords = {"spillover": ",".join(map(str, [len(matrix), *matrix, *matrix.to_numpy().ravel()]))}
         path.mkdir(exist_ok=True)
-        for i, part in enumerate(np.array_split(values, N_SAMPLES)):
+        for i, part in enumerate(np.array_split(values, self.shape.n_samples)):
             with (path / f"P{i}.fcs").open("wb") as file:
                 events = array.array("f", part.tobytes())
                 flowio.create_fcs(file, events, list(matrix), list(cells.var_names), keywords)

@@ -13,6 +13,8 @@ from io import StringIO
 from pathlib import Path
 from typing import Self
 
+from timeflow.progress import clear_line, progress_bar
+
 _LOGGER = logging.getLogger("timeflow")
 
 
@@ -57,11 +59,13 @@ class Journal(logging.Handler):
         """Show a warning once, and keep it."""
         if message not in self.warnings:
             self.warnings.append(message)
+            clear_line()
             print(f"Warning: {message}", file=self._terminal, flush=True)
 
     def say(self, message: str) -> None:
         """Show a line of progress."""
         if not self._quiet:
+            clear_line()
             print(message, file=self._terminal, flush=True)
 
     @contextmanager
@@ -69,5 +73,6 @@ class Journal(logging.Handler):
         """Announce a step, and time it."""
         self.say(f"{name} ...")
         start = time.perf_counter()
-        yield
+        with progress_bar(name):
+            yield
         self.seconds[name] = time.perf_counter() - start

@@ -53,8 +53,7 @@ class Results:
         from timeflow.access.files import forget_folders
         from timeflow.io.fcs_results import lineage_channels, write_results
 
-        journal.say("Writing ...")
-        with self.folder.draft() as draft:
+        with journal.step("Writing"), self.folder.draft() as draft:
             blocks = [block for section in page.sections for block in section.blocks]
             adata.uns[keys.WARNINGS] = [block["text"] for block in blocks if block["kind"] == "warning"]
             forget_folders(adata)
