@@ -1,8 +1,10 @@
 """Density, graph and pseudotime together, beside scanpy's neighbors + diffmap + dpt."""
 
 import argparse
+import os
 import subprocess
 import sys
+import tempfile
 
 from tasks import ordering_tasks, timed
 
@@ -14,7 +16,7 @@ adata = tf.datasets.simulated_marrow({n_cells})
 start = time.perf_counter()
 tf.tl.pseudotime(adata, adata.uns["root"])
 print(f"{{time.perf_counter() - start:.1f}} s in the call,", end=" ")
-print(f"peak memory {{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f}} GB", end="")
+print(f"peak memory {{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1.024e-6:.2f}} GB", end="")
 """
 
 
@@ -28,19 +30,35 @@ def beside_dpt(name, adata, repeats):
     peers.dpt(warm_up.X, 0)
     ours = min(timed(tf.tl.pseudotime, adata.copy(), root)[0] for _ in range(repeats))
     theirs = min(timed(peers.dpt, adata.X, root)[0] for _ in range(repeats))
-    print(f"{name}, warm: TimeFlow {ours:.2f} s, scanpy {theirs:.2f} s, ratio {ours / theirs:.2f}")
+    print(f"{name}, warm: TimeFlow {ours:.2f} s, scanpy {theirs:.2f} s, {theirs / ours:.1f} times as long")
 
 
-def in_new_process(n_cells):
+def in_new_process(n_cells, **variables):
     program = [sys.executable, "-c", NEW_PROCESS.format(n_cells=n_cells)]
-    seconds, report = timed(subprocess.check_output, program, text=True)
+    seconds, report = timed(subprocess.check_output, program, text=True, env=os.environ | variables)
     print(f"{n_cells:,} simulated cells, new process: {seconds:.1f} s with imports and simulation, {report}")
 
 
+def after_installation():
+    with tempfile.TemporaryDirectory() as empty:
+        print("With the kernels still to compile:", end=" ")
+        in_new_process(25_000, NUMBA_CACHE_DIR=empty)
+
+
+def few_cells():
+    for name, adata in ordering_tasks():
+        if adata.n_obs < 4_000:
+            seconds = min(timed(tf.tl.pseudotime, adata.copy(), adata.uns["root"])[0] for _ in range(3))
+            print(f"{name}, {adata.n_obs:,} cells, warm: {seconds:.3f} s")
+
+
 CASES = {
+    "first": after_installation,
+    "few": few_cells,
     "small": lambda: in_new_process(5_000),
     "memory": lambda: in_new_process(1_000_000),
     "ten-million": lambda: in_new_process(10_000_000),
+    "20000": lambda: beside_dpt("20,000 × 20 simulated", tf.datasets.simulated_marrow(20_000), repeats=3),
     "marrow": lambda: beside_dpt(*next(ordering_tasks(["marrow"])), repeats=2),
     "million": lambda: beside_dpt("1M × 20 simulated", tf.datasets.simulated_marrow(1_000_000), repeats=1),
 }

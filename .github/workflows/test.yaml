@@ -4,6 +4,7 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_call:
 
 permissions:
   contents: read
@@ -36,9 +37,17 @@ jobs:
       - run: .ci/run
 
   newest:
-    name: Python 3.13, newest scanpy, anndata and CellRank
-    runs-on: ubuntu-latest
-    timeout-minutes: 30
+    name: Python 3.13 on ${{ matrix.os }}, newest scanpy, anndata and CellRank
+    strategy:
+      fail-fast: false
+      matrix:
+        # macOS runs on Arm, so it also tests the vector kernels there.
+        os: [ubuntu-latest, macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    defaults:
+      run:
+        shell: bash
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -10,15 +10,18 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import extending, types
-from numba.core.cgutils import get_or_insert_function
+from numba import config, extending, types
+from numba.core.cgutils import alloca_once, get_or_insert_function
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import models, overload, register_model
 
 from timeflow.core.arrays import Floats
 
 intrinsic: Any = extending.intrinsic  # Its stubs count the typing context as an argument.
 
-LANES = 32
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES  # type: ignore[attr-defined]
+LANES = 32 if "+avx512f" in _FEATURES else 16
+"""The neighbour search keeps five vectors in registers, and only AVX-512 has room for five of 32."""
 _INT = ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
 
@@ -49,8 +52,24 @@ def load(_: Any, array: Any, start: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, given: Any) -> Any:
         address = _address(context, builder, array, given, _FLOATS)
-        arguments = [address, _INT(4), _first_lanes(builder, given[2]), _FLOATS(None)]
-        return _call(builder, f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, arguments)
+        wanted = _first_lanes(builder, given[2])
+
+        def masked() -> Any:
+            arguments = [address, _INT(4), wanted, _FLOATS(None)]
+            return _call(builder, f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, arguments)
+
+        if "+avx" in _FEATURES:
+            return masked()
+        # Arm has no masked load, and would branch on each lane. So read all lanes where the array has them.
+        left = builder.sub(context.make_array(array)(context, builder, given[0]).nitems, given[1])
+        enough = [builder.icmp_signed(">=", number, number.type(LANES)) for number in (given[2], left)]
+        values = alloca_once(builder, _FLOATS)
+        with builder.if_else(builder.or_(*enough), likely=True) as (inside, at_the_end):
+            with inside:
+                builder.store(builder.select(wanted, builder.load(address, align=4), _FLOATS(None)), values)
+            with at_the_end:
+                builder.store(masked(), values)
+        return builder.load(values)
 
     return _vector(array, types.intp, types.int32), emit
 
