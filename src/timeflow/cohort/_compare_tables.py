@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from timeflow.core.cohort.measures import Measured, compare_measures
 from timeflow.core.cohort.profiles import GRID, undecided
 from timeflow.core.cohort.regression import MIN_SAMPLES, Design
 from timeflow.core.cohort.summary import UNPLACED, Summary
-from timeflow.progress import logger, progress_bar
+from timeflow.core.threads import in_threads, one_blas_thread
+from timeflow.progress import logger
 
 MAX_CURVES = 200_000
 _FEWEST_DRAWN = 3  # A sample's own curve is left open where fewer cells lie behind it.
@@ -43,20 +45,25 @@ def compare_summaries(summary: Summary, plan: Plan, rng: np.random.Generator) ->
     names = _curve_names(summary)
     own = np.full((len(summary.cells), len(names), len(GRID)), np.nan, np.float32)
     # One seed for all, so that a patient's score does not depend on who else is scored.
-    seed, parts, least_p = rng.integers(2**63), [], 0.0
-    with progress_bar("Comparing", len(plan.contrasts)) as bar:
-        for number, (contrast, design) in enumerate(zip(plan.contrasts, plan.designs, strict=True)):
-            part = summary.of_samples(contrast.rows)
-            results = compare_measures(part, design, plan.alpha, plan.n_joint, np.random.default_rng(seed))
-            for measure, result in results.items():
-                first, values = int((names["measure"] == measure).argmax()), result.profiles.values
-                drawn = np.where(
-                    (result.profiles.cells >= _FEWEST_DRAWN) | (measure == "share"), values, np.nan
-                )
-                own[contrast.rows, first : first + values.shape[1], : values.shape[2]] = drawn
-                parts.append(_points(result, measure, part, first, number))
-                least_p = max(least_p, result.least_p * design.testable)
-            bar.update()
+    seed, drawn_by = rng.integers(2**63), np.zeros(len(own), np.intp)
+    for number, contrast in enumerate(plan.contrasts):
+        drawn_by[contrast.rows] = number  # Controls are in many contrasts, of which one writes their curves.
+
+    def test(number: int) -> list[tuple[Any, float]]:
+        rows, design, found = plan.contrasts[number].rows, plan.designs[number], []
+        part, drawing = summary.of_samples(rows), drawn_by[rows] == number
+        results = compare_measures(part, design, plan.alpha, plan.n_joint, np.random.default_rng(seed))
+        for measure, result in results.items():
+            first, values = int((names["measure"] == measure).argmax()), result.profiles.values[drawing]
+            enough = (result.profiles.cells[drawing] >= _FEWEST_DRAWN) | (measure == "share")
+            place = rows[drawing], slice(first, first + values.shape[1]), slice(values.shape[2])
+            own[place] = np.where(enough, values, np.nan)
+            found.append((_points(result, measure, part, first, number), result.least_p * design.testable))
+        return found
+
+    with one_blas_thread():
+        tested = list(chain(*in_threads(test, range(len(plan.contrasts)), "Comparing")))
+    parts, least_p = [points for points, _ in tested], max(p for _, p in tested)
     if least_p > plan.alpha:
         logger.warning(
             "Some tests cannot reach an adjusted p-value below %.2g, which is over alpha.", least_p

@@ -1,5 +1,7 @@
 """Transforms of one channel's intensities, and their default parameters."""
 
+from functools import lru_cache
+
 import numpy as np
 from flowutils import transforms
 
@@ -26,11 +28,10 @@ class Logicle:
         self._parameters = [dict(zip("twma", row, strict=True)) for row in zip(t, w, m, a, strict=True)]
         self._bend = t * 10.0 ** (w - m)
         self._step = np.arcsinh(_TABLE_TOPS * t / self._bend) / _TABLE_POINTS
-        grid = np.arange(-_TABLE_POINTS, _TABLE_POINTS + 1)
-        linear = self._bend[:, None] * np.sinh(self._step[:, None] * grid)
-        self._table = np.concatenate([self._solve(row, channel) for channel, row in enumerate(linear)])
+        channels = zip(self._bend, self._step, self._parameters, strict=True)
+        self._table = np.concatenate([_table(bend, step, **own) for bend, step, own in channels])
         self._slope = np.diff(self._table)
-        self._zero = _TABLE_POINTS + len(grid) * np.arange(len(t))
+        self._zero = _TABLE_POINTS + (2 * _TABLE_POINTS + 1) * np.arange(len(t))
 
     def __call__(self, values: Floats) -> Floats:
         """Transform cells × channels. NaN and infinity stay as they are."""
@@ -48,6 +49,12 @@ class Logicle:
 
     def _solve(self, values: Floats, channel: int) -> Floats:
         return transforms.logicle(values, None, **self._parameters[channel])
+
+
+@lru_cache(128)  # A cohort's files share their transform, and a table takes longer than a small file.
+def _table(bend: float, step: float, **parameters: float) -> Floats:
+    linear = bend * np.sinh(step * np.arange(-_TABLE_POINTS, _TABLE_POINTS + 1))
+    return transforms.logicle(linear, None, **parameters)
 
 
 def logicle_top(stated_range: float, reach: float) -> float:
