@@ -83,6 +83,8 @@ class Inputs:
     def cells(self, _):
         if self.shape.kind == "counts":
             adata = tf.datasets.simulated_counts(self.shape.n_cells, self.shape.n_features, depth=1_000)
+            adata.obs["stage"] = pd.qcut(adata.obs["true_time"], 3, stages := ["early", "middle", "late"])
+            adata.uns["lineages"] = {"all": stages}
             adata.layers["counts"] = adata.X.copy()
             adata.X = adata.X.multiply(1_000 / adata.X.sum(axis=1)).log1p().tocsr().astype(np.float32)
         else:

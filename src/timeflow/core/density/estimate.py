@@ -14,8 +14,8 @@ from timeflow.core.ties import ties
 
 _MAX_HELD_OUT = 2_000
 _CELLS_PER_STEP = 100  # Training visits each about four times, which is too seldom to memorise them.
-_MIN_SAMPLE = 5_000
-_CHUNK = 2_048  # Keeps the layers' activations in the cache.
+_MIN_SAMPLE, _MAX_VALUES = 5_000, 20_000_000
+_CHUNK, _CHUNK_VALUES = 2_048, 400_000  # Keeps the layers' activations in the cache.
 _FARTHEST = 1e12  # In standard deviations: its square still fits a float32.
 
 
@@ -38,11 +38,12 @@ class Density:
 
         @np.errstate(all="ignore")
         def evaluate(start: int, stop: int) -> None:
-            cells = _standardise(values[start:stop, self.varying], self.centre, self.spread)
+            cells = _standardise(values[start:stop].compress(self.varying, 1), self.centre, self.spread)
             cells, unseen = reduced(self.weights, cells)
             exact[start:stop] = flow.log_density(self.weights, np.ascontiguousarray(cells.T)) + unseen
 
-        over_rows(evaluate, len(values), chunk=_CHUNK, task="Evaluating the density")
+        chunk = min(_CHUNK, _CHUNK_VALUES // len(self.centre))
+        over_rows(evaluate, len(values), chunk=chunk, task="Evaluating the density")
         exact -= np.log(self.spread).sum()
         shortfall = np.nan_to_num(self.floor - exact, nan=np.finfo(float).max)
         return np.where(shortfall > 0, self.floor - np.log1p(np.maximum(shortfall, 0)), exact)
@@ -59,12 +60,12 @@ def fit_density(
     values: Floats, model: str, steps: int, rng: np.random.Generator, device: Device = "cpu"
 ) -> tuple[Density, Curve]:
     """Train a flow on a sample that grows with the steps, so time does not grow with the data."""
-    n_sampled = min(len(values), max(steps * _CELLS_PER_STEP, _MIN_SAMPLE))
+    n_sampled = min(len(values), max(steps * _CELLS_PER_STEP, _MIN_SAMPLE), _MAX_VALUES // values.shape[1])
     sample = values[np.argsort(row_hashes(values))[rng.choice(len(values), n_sampled, replace=False)]]
     varying = np.ptp(sample, axis=0) > 0
     if not varying.any():
         raise ValueError("Nearly all cells have the same values. Choose markers that vary.")
-    sample = sample[:, varying]
+    sample = sample.compress(varying, 1)
     if sample.shape[1] <= MOST_FEATURES:
         centre, spread, jitter = _describe(sample)
         subspace: Weights = {}

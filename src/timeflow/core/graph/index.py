@@ -29,7 +29,7 @@ from timeflow.core.rows import inverse_permutation
 from timeflow.core.simd import LANES, aligned
 from timeflow.core.threads import in_threads, over_rows
 
-EXACT_PAIRS = 20_000**2
+EXACT_PAIRS, _WIDEST_PANEL = 20_000**2, 100  # With more features, fewer pairs take as long.
 _TASK = "Finding neighbours"
 _LIST_SIZE = 512
 _BATCH = 512
@@ -102,7 +102,8 @@ class Index:
         return Neighbors(points_of(matches)[:, 1:].copy(), np.sqrt(squares_of(matches)[:, 1:]))
 
     def _is_small(self, queries: Floats) -> bool:
-        return not self._partitioned or len(queries) * self.n_points <= EXACT_PAIRS
+        panels = max(1, queries.shape[1] / _WIDEST_PANEL)
+        return not self._partitioned or len(queries) * self.n_points * panels <= EXACT_PAIRS
 
     def _exact(self, queries: Floats, k: int) -> Ints:
         matches, centres = no_matches(len(queries), k), self._lists.centres

@@ -14,7 +14,7 @@ from timeflow.core.seeds import spread_seeds
 
 _MAX_STATES = 300
 _SMALLEST = 0.2  # A state with less than this share of the usual size is dissolved.
-_SAMPLE, _SEED_SAMPLE = 40_000, 10_000
+_SAMPLE, _SEED_SAMPLE, _SEED_VALUES = 40_000, 10_000, 1_000_000
 _DENOISING = 2
 _NEARBY_SHARE = 0.04
 _PARTS_TRIED, _DOUBLET_MISFIT = 60, 0.4
@@ -71,7 +71,9 @@ def find_states(
     sampled = np.argsort(row_hashes(values))[:_SAMPLE]
     sample = denoised[sampled]
     n_states = min(_MAX_STATES, max(2, len(sample) // cells_per_state))
-    centres = kmeans(sample, spread_seeds(sample[:_SEED_SAMPLE], n_states, np.random.default_rng(0)))
+    # Seeding reads its cells once for each seed, so with many features it takes few enough for the cache.
+    seeding = sample[: np.clip(_SEED_VALUES // sample.shape[1], 4 * n_states, _SEED_SAMPLE)]
+    centres = kmeans(sample, spread_seeds(seeding, n_states, np.random.default_rng(0)))
     sizes = np.bincount(nearest_centre(centres, sample), minlength=len(centres))
     centres = centres[sizes >= min(max(2, _SMALLEST * cells_per_state), sizes.max())]
     state = nearest_centre(centres, denoised)
