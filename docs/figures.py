@@ -69,7 +69,7 @@ def thymus() -> None:
     left, right = figure.subfigures(1, 2, width_ratios=[1, 1.5], wspace=0.03)
     tf.pl.cells(cells, "CD4", "CD8", color=TIME, ax=left.subplots())
     curves = right.subplots(2, 3, sharex=True)
-    tf.pl.trends(cells, ["CD44", "CD25", "CD4", "CD8", "CD3", "CD24"], ax=curves)
+    tf.pl.trends(cells, ["CD44", "CD25", "CD4", "CD8", "CD3", "CD69"], ax=curves)
     left.suptitle("25,000 cells of a mouse thymus", fontweight="bold", fontsize=11)
     right.suptitle("Markers along the two lineages", fontweight="bold", fontsize=11)
     save("overview", dpi=120)

@@ -49,7 +49,8 @@ class Recipe:
     scales: tuple[int, ...] = (2, 6, 12)
     """After how many steps of denoising trees are grown."""
     routes: tuple[Route, ...] = (
-        Route(power=3, ridge=0.2, contour=0.7, slowdown=0.35),
+        # With much less ridge against its contour, paths go round a dense stage and not through it.
+        Route(power=3, ridge=0.5, contour=0.8, slowdown=0.35),
         Route(power=2, ridge=0, contour=0, slowdown=0.1),
     )
     """The trees at each scale: one density-driven and one nearly geometric, since neither suits all data.
