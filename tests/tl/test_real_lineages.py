@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scanpy as sc
+from scipy.sparse.csgraph import dijkstra
 
 import timeflow as tf
 
@@ -45,9 +46,30 @@ def test_marrow_without_t_cells_has_its_b_stages_on_one_path_and_nk_cells_off_it
     assert set(support.index[support >= 0.8]) <= set(own)
 
 
+def test_t_cells_are_weakly_attached_in_a_small_sample_of_marrow_too(data_dir):
+    adata = task(data_dir, "marrow")
+    adata = adata[(np.arange(adata.n_obs) % 10 == 0) | (adata.obs_names == adata.uns["root"])].copy()
+    shares(adata)
+    weak = adata.obs.groupby("stage", observed=True)["timeflow_weakly_attached"].mean()
+    np.testing.assert_array_equal(weak > 0.5, weak.index.str.endswith(" T"))
+
+
+def test_thymocytes_are_selected_only_after_they_are_double_positive(data_dir, monkeypatch):
+    monkeypatch.setenv("TIMEFLOW_CACHE", str(data_dir / "originals"))
+    adata = tf.datasets.thymus()
+    double, selected = map(adata.to_df().eval, ["CD4 > 2.5 and CD8 > 2.5", "CD69 > 2 and CD3 > 2.5"])
+    tf.pp.scale(adata)
+    tf.tl.pseudotime(adata, "CD117 high, CD4 low, CD8 low")
+    roots = adata.obs_names.get_indexer(adata.uns["timeflow"]["roots"])
+    along_tree = dijkstra(adata.obsp["timeflow_tree"], indices=roots, min_only=True)
+    for time in (adata.obs["timeflow_pseudotime"], along_tree):
+        assert np.mean(time[selected] < np.median(time[double])) < 0.015
+
+
 def test_mouse_marrow_has_one_monocyte_lineage(data_dir):
-    share = shares(task(data_dir, "mouse_marrow"))
+    share = shares(adata := task(data_dir, "mouse_marrow"))
     assert_apart(share, ["IgDpos IgMpos B cells", "Classical Monocytes", "Eosinophils", "pDCs"])
+    assert not adata.obs["timeflow_weakly_attached"][adata.obs["stage"].str.contains(" B")].any()
     monocytes = share[share.loc["Classical Monocytes"].idxmax()]
     assert (monocytes[["GMP", "Intermediate Monocytes", "Non-Classical Monocytes"]] > 0.8).all()
 
