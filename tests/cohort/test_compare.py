@@ -69,6 +69,13 @@ def test_a_sample_without_any_placed_cell_is_a_finding(caplog):
     assert "too few cells" in caplog.text
 
 
+def test_shares_that_cannot_differ_do_not_though_one_group_has_fewer_cells():
+    adata = simple([0] * 12, [1_000] * 6 + [800] * 6)
+    shares = compare(adata, "group")["tests"].query("measure == 'share'")
+    assert shares["lineage"].tolist() == ["no pseudotime"]
+    assert (shares[["p_value", "p_adjusted"]] > 0.9).all(axis=None)
+
+
 def test_one_large_odd_sample_does_not_drive_the_test():
     adata = simple([0] * 11 + [0.5], [500] * 11 + [50_000], lambda t, sample: np.where(sample == 11, t**3, t))
     assert compare(adata, "group")["findings"].empty

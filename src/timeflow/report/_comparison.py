@@ -108,13 +108,13 @@ def _staining(marked: pd.DataFrame, params: Mapping[str, Any]) -> str:
     if not params.get("aligned"):
         text += "Such a shift also moves cells along pseudotime, and may have caused the other findings. "
     if len(covariates := list(params.get("covariates", []))):
-        return (
-            text
-            + f"If the runs of staining are among the covariates ({', '.join(covariates)}), it is biology."
+        return text + (
+            f"If the runs of staining are among the covariates ({', '.join(covariates)}), and the "
+            "instrument's settings were the same for all files of a run, it is biology."
         )
     return text + (
-        "If the groups were stained together, it is biology. If not, give the batch as a covariate, or align "
-        "the batches with anchor samples."
+        "If the groups were stained and measured alike, it is biology. If not, give the batch as a "
+        "covariate, or align the batches with anchor samples."
     )
 
 

@@ -8,7 +8,7 @@ down (Westfall and Young 1993), so they allow for the correlation between times,
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtr, stdtrit
 
 from timeflow.core.arrays import Floats, Mask
 from timeflow.core.cohort.profiles import Profiles
@@ -67,6 +67,9 @@ def step_down(statistic: Floats, null: Floats) -> tuple[Floats, Floats]:
     for curve in order[::-1]:
         np.maximum(among_weaker, null[curve], out=among_weaker)
         adjusted[curve] = 1 - np.searchsorted(np.sort(among_weaker), sizes[curve]) / (1 + n_draws)
+    # Rotations keep the size of the residuals, so where samples agree far better than their cells' noise
+    # allows, any trace of bias would stand out. No effect is clearer than it would be with a known error.
+    plain, adjusted = np.fmax(plain, 2 * ndtr(-peaks[:, None])), np.fmax(adjusted, 2 * ndtr(-sizes))
     # No curve is clearer than one with a larger statistic.
     adjusted[order] = np.maximum(adjusted[order], np.maximum.accumulate(adjusted[order].min(axis=1))[:, None])
     return np.where(np.isnan(sizes), np.nan, plain), np.where(np.isnan(sizes), np.nan, adjusted)
