@@ -48,6 +48,7 @@ CASES = {
     "pp.compensate": lambda raw: tf.pp.compensate(raw),
     "pp.transform": lambda raw: tf.pp.transform(raw),
     "pp.align": lambda cells: tf.pp.align(cells, "condition"),
+    "pp.align_genes": lambda cells: tf.pp.align_genes(cells, "condition"),
     "pp.scale": lambda cells: tf.pp.scale(cells),
     "pp.replay": lambda raw, preprocessed: tf.pp.replay(raw, preprocessed),
     "pp.cell_sizes": lambda course: tf.pp.cell_sizes(course, "hour"),

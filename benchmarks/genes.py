@@ -43,7 +43,7 @@ def prepared(adata, n_comps=30):
     sc.pp.log1p(adata)
     sc.pp.highly_variable_genes(adata, n_top_genes=adata.n_vars // 2)
     if adata.obs["batch"].nunique() > 1:
-        sc.pp.combat(adata, "batch")
+        tf.pp.align_genes(adata, "batch")
     sc.pp.scale(adata, max_value=10)
     sc.pp.pca(adata, n_comps)
     return adata

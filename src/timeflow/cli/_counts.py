@@ -41,14 +41,14 @@ def preprocess(adata: AnnData, options: argparse.Namespace, journal: Journal) ->
     sc.pp.normalize_total(adata)
     sc.pp.log1p(adata)
     steps = {
-        "filter_genes": f"kept {adata.n_vars:,} of {n_genes:,} genes, each in at least {_FEWEST_CELLS} cells",
-        "filter_cells": f"kept the {adata.n_obs:,} of {n_cells:,} cells that have counts",
-        "normalize_total": "scaled each cell to the median number of counts",
-        "log1p": f"the counts stay in layers[{keys.COUNTS!r}]",
+        "sc.pp.filter_genes": f"kept {adata.n_vars:,} of {n_genes:,} genes, each in {_FEWEST_CELLS}+ cells",
+        "sc.pp.filter_cells": f"kept the {adata.n_obs:,} of {n_cells:,} cells that have counts",
+        "sc.pp.normalize_total": "scaled each cell to the median number of counts",
+        "sc.pp.log1p": f"the counts stay in layers[{keys.COUNTS!r}]",
     }
     if not (options.use_rep or options.markers):
         steps |= _add_components(adata, options.batch_key)
-    adata.uns[keys.SCANPY_STEPS] = [f"sc.pp.{name}: {effect}" for name, effect in steps.items()]
+    adata.uns[keys.SCANPY_STEPS] = [f"{name}: {effect}" for name, effect in steps.items()]
     for line in adata.uns[keys.SCANPY_STEPS]:
         journal.say(f"  {line}")
 
@@ -79,11 +79,11 @@ def _add_components(adata: AnnData, batch_key: str | None) -> dict[str, str]:
     sc.pp.highly_variable_genes(adata, n_top_genes=min(VARIABLE_GENES, adata.n_vars))
     chosen = adata.var["highly_variable"].to_numpy()
     variable = sc.AnnData(dense(adata.X[:, chosen]))
-    steps = {"highly_variable_genes": f"chose {chosen.sum():,} genes"}
+    steps = {"sc.pp.highly_variable_genes": f"chose {chosen.sum():,} genes"}
     if batch_key:
         variable.obs["batch"] = entry(adata.obs, batch_key, "obs").astype(str).to_numpy()
-        sc.pp.combat(variable, "batch")
-        steps["combat"] = (
+        tf.pp.align_genes(variable, "batch")
+        steps["tf.pp.align_genes"] = (
             f"removed the differences between the batches in {batch_key!r}, for the ordering only"
         )
     sc.pp.scale(variable, max_value=_Z_LIMIT)
@@ -96,6 +96,6 @@ def _add_components(adata: AnnData, batch_key: str | None) -> dict[str, str]:
         variable.uns["pca"],
     )
     return steps | {
-        "scale": f"to z-scores of at most {_Z_LIMIT}, for the ordering only",
-        "pca": f"computed {loadings.shape[1]} components",
+        "sc.pp.scale": f"to z-scores of at most {_Z_LIMIT}, for the ordering only",
+        "sc.pp.pca": f"computed {loadings.shape[1]} components",
     }

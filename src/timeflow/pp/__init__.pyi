@@ -1,4 +1,5 @@
 from ._align import align as align
+from ._align_genes import align_genes as align_genes
 from ._cell_sizes import cell_sizes as cell_sizes
 from ._clean import clean as clean
 from ._compensate import compensate as compensate

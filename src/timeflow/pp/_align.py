@@ -79,7 +79,7 @@ def align(
     protected = [protect] if isinstance(protect, str) else list(protect or [])
     goal = "" if target is None else str(target)
     features = read_features(adata, Source.of(None, None, markers))
-    batches = _read_batches(adata, batch_key)
+    batches = read_batches(adata, batch_key)
     if (done := read_alignment(adata)) is not None:
         same_markers = markers is None or set(features.names) == set(done.markers)
         settings = (done.batch_key, done.anchored, done.protected, done.goal)
@@ -120,7 +120,7 @@ class Align(Step):
         if len(features.names) > MAX_MARKERS:
             raise ValueError(
                 f"{len(features.names):,} markers are more than the limit of {MAX_MARKERS}. Choose some with "
-                "markers=. For RNA, integrate the principal components instead, for example with Harmony."
+                "markers=. For RNA, use tf.pp.align_genes."
             )
         names, rows = list(batches.categories), rows_of(batches)
         if target and target not in names:
@@ -161,7 +161,7 @@ class Align(Step):
             values[place] = fitted.alignment.apply(values[place], batch)
 
 
-def _read_batches(adata: AnnData, key: str) -> pd.Categorical:
+def read_batches(adata: AnnData, key: str) -> pd.Categorical:
     labels = read_stages(adata, key)
     if n_missing := int(labels.isna().sum()):
         raise ValueError(f"{n_missing:,} cells have no batch in obs[{key!r}]. Label or drop them.")
