@@ -82,8 +82,8 @@ def fit_density(
     flow = flow_of(model, cells.shape[1], device)
     weights, curve = train(flow, cells, jitter, max(2, min(n_sampled // 10, _MAX_HELD_OUT)), steps, rng)
 
-    unseen = unseen[:_MIN_SAMPLE] - np.log(spread).sum()
-    scores = flow.log_density(weights, cells[:_MIN_SAMPLE].T.copy()) + unseen
+    unseen = unseen[:_CHUNK] - np.log(spread).sum()
+    scores = flow.log_density(weights, cells[:_CHUNK].T.copy()) + unseen
     low, middle = np.nanquantile(scores, [0.05, 0.5]).tolist()
     density = Density(model, varying, centre, spread, middle - 5 * (middle - low), {**weights, **subspace})
     return density, Curve(curve.step, curve.train + np.median(unseen), curve.held_out + np.median(unseen))
