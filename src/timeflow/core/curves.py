@@ -16,7 +16,6 @@ from timeflow.core.arrays import Floats
 _BINS, _NODES = 50, 200
 _MARGIN = 0.15  # How far past its ends the curve goes on, as a share of its span.
 _BANDWIDTH = 0.06  # Of the span.
-_FULL_BIN = 5  # Bins with many more cells than this weigh alike, so that crowded stages do not steer.
 _SHRINKAGE = 0.15  # Of the covariance, towards a sphere.
 _SAMPLE = 5_000
 _NEWTON_STEPS = 3
@@ -47,8 +46,8 @@ class Curve:
         bin_times, bin_means = (x[size > 0].T / size[size > 0] for x in (members @ time, sums))
 
         offsets = (bin_times - times.clip(first, last)[:, None]) / (bandwidth * span)
-        # The kernel's long tails carry the curve across gaps.
-        kernel = (size / (size + _FULL_BIN))[size > 0] * (np.exp(-(offsets**2) / 2) + 1e-4 / (1 + offsets**4))
+        # Bins weigh alike, so that crowded stages do not steer. Long tails carry the curve across gaps.
+        kernel = np.exp(-(offsets**2) / 2) + 1e-4 / (1 + offsets**4)
         kernel /= kernel.sum(axis=1, keepdims=True)
         middle = kernel @ bin_times
         centred = bin_times - middle[:, None]

@@ -21,7 +21,7 @@ def test_paths_cost_what_scipys_do(n_points, n_roots, with_zeros, seed):
     np.testing.assert_allclose(costs, dijkstra(graph, indices=roots, min_only=True))
 
 
-@given(st.integers(1, 3), st.integers(0, 99))
+@given(st.integers(1, 2), st.integers(0, 99))
 def test_priced_paths_are_the_cheapest_by_the_formula(power, seed):
     rng = np.random.default_rng(seed)
     lengths, level, node_weight = rng.random((40, 40)), *rng.random((2, 40))

@@ -1,6 +1,6 @@
 """Turn the lengths of edges into costs."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class EdgeCost(NamedTuple):
 
     level: Floats | float = 0.0
     node_weight: Floats | float = 1.0
-    power: int = 1
+    power: Literal[1, 2] = 1
 
     def costs(self, starts: Ints, targets: Ints, lengths: Floats) -> Floats:
         """Turn the `lengths` of a CSR graph into costs, in place."""
@@ -37,8 +37,7 @@ class EdgeCost(NamedTuple):
 def cost(length: float, one: Any, other: Any, power: int) -> float:
     """Give the cost of an edge between two points' records."""
     step = (length + abs(one.level - other.level)) * (one.node_weight * other.node_weight)
-    unit = np.float32(1)
-    return step * (step if power > 1 else unit) * (step if power > 2 else unit)
+    return step * step if power == 2 else step
 
 
 @kernel

@@ -36,7 +36,7 @@ class Route:
     length · exp(slowdown·density): cells pile up where they change slowly.
     """
 
-    power: Literal[1, 2, 3]
+    power: Literal[1, 2]
     ridge: float
     contour: float
     slowdown: float
@@ -50,7 +50,7 @@ class Recipe:
     """After how many steps of denoising trees are grown."""
     routes: tuple[Route, ...] = (
         # With much less ridge against its contour, paths go round a dense stage and not through it.
-        Route(power=3, ridge=0.5, contour=0.8, slowdown=0.35),
+        Route(power=2, ridge=0.5, contour=0.8, slowdown=0.35),
         Route(power=2, ridge=0, contour=0, slowdown=0.1),
     )
     """The trees at each scale: one density-driven and one nearly geometric, since neither suits all data.
