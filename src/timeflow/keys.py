@@ -131,6 +131,7 @@ class DeLoreanKeys:
     pseudotime_upper = _Slot()  # obs
     pseudotime_best = _Slot()  # obs
     capture = _Slot()  # obs
+    cell_size = _Slot()  # obs
     rhat = _Slot()  # obs
     ess = _Slot()  # obs
     draws = _Slot()  # obsm
@@ -140,6 +141,13 @@ class DeLoreanKeys:
     peak = _Slot()  # var
     profile = _Slot()  # varm
     profile_sd = _Slot()  # varm
+    lineage_profiles = _Slot()  # varm
+    lineage_profiles_sd = _Slot()  # varm
+
+    @property
+    def summary(self) -> list[str]:
+        """The ``obs`` columns of the posterior mean, standard deviation and interval."""
+        return [self.pseudotime, self.pseudotime_sd, self.pseudotime_lower, self.pseudotime_upper]
 
 
 PSEUDOTIME = Keys().pseudotime

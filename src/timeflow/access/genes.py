@@ -1,20 +1,24 @@
 """Resolve ``genes=`` for the time-course tools, without making a sparse matrix dense."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
 
+from timeflow import keys
 from timeflow.access.inputs import dense, expression
-from timeflow.access.markers import find_markers
+from timeflow.access.markers import MAX_PANEL, find_markers
 from timeflow.access.scale import require_transformed
-from timeflow.core.arrays import Ints, Mask, inspected_rows
-from timeflow.core.gp.moments import CaptureMoments, Expression
+from timeflow.core.arrays import Floats, Ints, Mask, inspected_rows
+from timeflow.core.counts import are_counts, log_normalised, totals
+from timeflow.core.gp.moments import Expression
+from timeflow.cytometry.value_scale import looks_like_counts
 
 GeneChoice: TypeAlias = str | Iterable[str] | Mask | None
+_CELLS_GLANCED_AT = 100
 
 
 def find_genes(adata: AnnData, genes: str | Iterable[str] | Mask) -> Ints:
@@ -31,11 +35,13 @@ def find_genes(adata: AnnData, genes: str | Iterable[str] | Mask) -> Ints:
     return np.flatnonzero(chosen.to_numpy(dtype=bool, na_value=False))
 
 
-def choose_genes(matrix: Any, names: pd.Index, captures: Ints, candidates: Ints, most: int) -> Expression:
+def choose_genes(
+    matrix: Any, names: pd.Index, captures: Ints, candidates: Ints, most: int, batches: Ints | None = None
+) -> Expression:
     """Choose the `most` temporal of the `candidates`, leaving out those that are constant."""
     if len(candidates) == 0:
         raise ValueError("There are no genes to use. Choose at least one.")
-    genes = summarised(matrix, captures)
+    genes = Expression.of(matrix, captures, batches)
     if len(bad := candidates[np.isnan(genes.moments.mean[candidates])]):
         raise ValueError(
             f"{len(bad):,} genes have NaN or infinite values: {list(names[bad[:10]])}. "
@@ -44,17 +50,26 @@ def choose_genes(matrix: Any, names: pd.Index, captures: Ints, candidates: Ints,
     varying = candidates[genes.moments.varies[candidates]]
     if len(varying) == 0:
         raise ValueError(f"The genes are constant: {list(names[candidates[:10]])}. Choose some that vary.")
-    return Expression(genes.matrix, genes.moments, varying[genes.moments[varying].most_temporal(most)])
+    return replace(genes, chosen=varying[genes.moments[varying].most_temporal(most)])
 
 
-def summarised(matrix: Any, captures: Ints) -> Expression:
-    """Summarise a matrix by capture, choosing none of its genes."""
-    matrix = matrix.tocsr() if sparse.issparse(matrix) else np.asarray(matrix)
-    return Expression(matrix, CaptureMoments.of(matrix, captures), np.empty(0, dtype=np.intp))
-
-
-def read_genes(adata: AnnData, captures: Ints, candidates: Ints, most: int, layer: str | None) -> Expression:
-    """Apply :func:`choose_genes` to ``X`` or a layer, and refuse values that are not on a log scale."""
-    genes = choose_genes(expression(adata, layer), adata.var_names, captures, candidates, most)
+def require_log_scale(adata: AnnData, genes: Expression, layer: str | None) -> None:
+    """Refuse chosen genes that still need a transform."""
     require_transformed(adata, dense(genes.matrix[inspected_rows(adata.n_obs)][:, genes.chosen]), layer)
-    return genes
+
+
+def count_depths(adata: AnnData, layer: str | None) -> Floats | None:
+    """Give each cell's total, if ``X`` or the layer holds the raw counts of genes."""
+    matrix, files = expression(adata, layer), adata.uns.get(keys.FILES, {}).get("files")
+    if files is not None and (files["format"] == "fcs").any():
+        return None  # Ion counts are whole too.
+    sample = dense(matrix[:: max(1, adata.n_obs // _CELLS_GLANCED_AT)])
+    counted = are_counts(sample) and (adata.n_vars > MAX_PANEL or looks_like_counts(sample))
+    return totals(matrix) if counted else None
+
+
+def log_expression(adata: AnnData, layer: str | None, columns: Ints | None = None) -> Any:
+    """Read some genes or all, dense or sparse. Raw counts are normalised by depth, and logged."""
+    matrix, depths = expression(adata, layer), count_depths(adata, layer)
+    matrix = matrix if columns is None else matrix[:, columns]
+    return matrix if depths is None else log_normalised(matrix, depths)

@@ -22,10 +22,12 @@ def totals(counts: Any) -> Floats:
     return np.maximum(counts @ np.ones(counts.shape[1], np.float32), 1).astype(np.float64)
 
 
-def log_normalised(counts: Any, depth: Floats) -> sparse.csr_matrix:
+def log_normalised(counts: Any, depth: Floats, target: float | None = None) -> sparse.csr_matrix:
     """Do as scanpy's ``normalize_total`` and ``log1p``, to any columns of cells with this total `depth`."""
     values = sparse.csr_matrix(counts, dtype=np.float32, copy=True)
-    values.data *= np.repeat((np.median(depth) / depth).astype(np.float32), np.diff(values.indptr))
+    values.data *= np.repeat(
+        ((target or np.median(depth)) / depth).astype(np.float32), np.diff(values.indptr)
+    )
     np.log1p(values.data, out=values.data)
     return values
 

@@ -8,8 +8,9 @@ from anndata import AnnData
 from scipy.special import ndtr, ndtri
 
 from timeflow.core.arrays import Floats, Seed
+from timeflow.core.gp.clock import Clock
 from timeflow.core.gp.kernel import MAX_RANK, Kernel
-from timeflow.core.gp.priors import TimePrior, default_sigma
+from timeflow.core.gp.priors import TimePrior
 
 _GRID_POINTS = 4_096
 _CHUNK_VALUES = 4_000_000
@@ -46,7 +47,8 @@ def simulated_time_course(
         The standard deviation of the true times around the capture times, which they never leave by more
         than three of these. By default, half the mean gap to the adjacent captures.
     length_scale
-        The time over which profiles change. The default is that of :func:`timeflow.tl.delorean`.
+        The time over which profiles change. By default it is half the period, or else a quarter of the
+        range of the captures, and shorter where they are closer together.
     period
         Make the profiles repeat with this period.
     noise
@@ -81,13 +83,15 @@ def simulated_time_course(
             "noise and cell_size cannot be negative. sigma_tau, length_scale and period must be positive."
         )
     rng = np.random.default_rng(rng)
-    sigma = default_sigma(captures) if sigma_tau is None else np.full(len(captures), sigma_tau)
+    sigma = np.gradient(captures) / 2 if sigma_tau is None else np.full(len(captures), sigma_tau)
     prior = TimePrior(captures, sigma, _TRUNCATE)
     codes = np.arange(n_cells) * len(captures) // n_cells
     time = captures[codes] + sigma[codes] * ndtri(rng.uniform(ndtr(-_TRUNCATE), ndtr(_TRUNCATE), n_cells))
 
     grid = np.linspace(prior.lower.min(), prior.upper.max(), _GRID_POINTS)
-    basis = Kernel.for_captures(captures, length_scale, period).basis(grid, 0, MAX_RANK)
+    clock = Clock() if length_scale or period else Clock.with_power(captures, 0.5)
+    kernel = Kernel(length_scale or (period / 2 if period else np.ptp(captures) / 4), period)
+    basis = kernel.basis(clock.read(grid), 0, MAX_RANK)
     psi = rng.lognormal(0, 0.7, n_genes) * (np.arange(n_genes) < n_genes - n_flat)
     omega = noise**2 * rng.lognormal(0, 0.5, n_genes)
     profiles = rng.uniform(3, 8, n_genes) + _random_curves(basis, n_genes, rng) * np.sqrt(psi)

@@ -10,8 +10,8 @@ from scipy import stats
 from timeflow import keys
 from timeflow.access.captures import read_captures
 from timeflow.access.columns import read_pseudotime
-from timeflow.access.genes import GeneChoice, choose_genes, find_genes
-from timeflow.access.inputs import dense, expression
+from timeflow.access.genes import GeneChoice, choose_genes, find_genes, log_expression
+from timeflow.access.inputs import dense
 from timeflow.core.arrays import Floats, Mask, Seed
 from timeflow.core.roughness import gene_roughness, mean_roughness, standardised
 from timeflow.progress import logger
@@ -117,7 +117,7 @@ def roughness(
         cells = np.sort(rng.choice(cells, max_cells, replace=False))
     captures = np.unique(captures[cells], return_inverse=True)[1].astype(np.int16)
     fitted = np.asarray(adata.var.get(slots.fitted, np.zeros(adata.n_vars)), dtype=bool)
-    matrix = expression(adata, layer)[cells]
+    matrix = log_expression(adata, layer)[cells]
     most = _DEFAULT_GENES if genes is None else adata.n_vars
     if genes is None:
         genes = _held_out(adata, own, pseudotime_key)

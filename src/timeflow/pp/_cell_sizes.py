@@ -8,8 +8,8 @@ from scipy import sparse
 
 from timeflow import keys
 from timeflow.access.captures import read_captures
-from timeflow.access.genes import choose_genes, read_genes
-from timeflow.access.inputs import MAX_FEATURES
+from timeflow.access.genes import choose_genes, require_log_scale
+from timeflow.access.inputs import MAX_FEATURES, expression
 from timeflow.access.steps import steps_done
 from timeflow.core.cell_sizes import median_offsets, widely_expressed
 from timeflow.pp._steps import Draft, Step, skip
@@ -83,10 +83,10 @@ class CellSizes(Step):
                 f"Subtracting sizes would make {adata.n_vars:,} sparse genes dense. Keep at most "
                 f"{MAX_FEATURES:,} first, such as the highly variable ones, or pass adjust=False."
             )
-        if draft.is_changed:
-            genes = choose_genes(draft.values, adata.var_names, captures, everything, adata.n_vars)
-        else:
-            genes = read_genes(adata, captures, everything, adata.n_vars, None)
+        values = draft.values if draft.is_changed else expression(adata)
+        genes = choose_genes(values, adata.var_names, captures, everything, adata.n_vars)
+        if not draft.is_changed:
+            require_log_scale(adata, genes, None)
         common = np.intersect1d(widely_expressed(genes.matrix), genes.chosen)
         if len(common) < _FEWEST_GENES:
             raise ValueError(

@@ -1,8 +1,7 @@
 """DeLorean: Bayesian pseudotime from capture times."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from typing import Any, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 import pandas as pd
@@ -10,24 +9,36 @@ import torch
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.captures import Captures, read_captures
 from timeflow.access.checksums import Inputs
-from timeflow.access.genes import GeneChoice, choose_genes, find_genes, read_genes, summarised
-from timeflow.access.inputs import MAX_FEATURES, Source, expression, read_features
+from timeflow.access.genes import (
+    GeneChoice,
+    choose_genes,
+    count_depths,
+    find_genes,
+    log_expression,
+    require_log_scale,
+)
+from timeflow.access.inputs import MAX_FEATURES, Source, read_features
 from timeflow.access.results import store
-from timeflow.core.arrays import Seed
+from timeflow.access.selection import Cells
+from timeflow.access.study import Study, read_study
+from timeflow.core.arrays import Floats, Seed
 from timeflow.core.gp.fit import fit
 from timeflow.core.gp.inference import MAX_SAMPLED_CELLS, Inference, Method
-from timeflow.core.gp.kernel import MAX_RANK, Kernel
+from timeflow.core.gp.kernel import MAX_RANK
+from timeflow.core.gp.learning import FIRST_SIGMA
 from timeflow.core.gp.moments import Expression
-from timeflow.core.gp.priors import WIDEST_TRUNCATION, TimePrior, default_sigma
-from timeflow.core.torch_threads import one_thread
+from timeflow.core.gp.pilot import Settings
+from timeflow.core.gp.priors import WIDEST_TRUNCATION
 from timeflow.progress import logged
-from timeflow.tl._delorean_results import result, warn_if_unreliable
+from timeflow.tl._delorean_lineages import course_guides, course_lineages
+from timeflow.tl._delorean_results import course_result, warn_if_unreliable
+
+Noise: TypeAlias = Literal["auto", "shared", "independent"]
 
 _FEWEST_CELLS = 3
 _FEWEST_SWEEPS = 20
-_MOST_CELLS_ON_ONE_THREAD = 20_000
+_FEWEST_GENES, _MOST_GENES = 100, 1_000
 _MOST_SIGMAS_FROM_ZERO = 1e5  # Draws are stored in single precision.
 
 
@@ -35,13 +46,20 @@ def delorean(
     adata: AnnData,
     capture_key: str,
     *,
+    batch_key: str | None = None,
+    condition_key: str | None = None,
+    control: str | None = None,
+    sample_key: str | None = None,
+    terminals: Mapping[str, Cells] | Sequence[Cells] | Cells | None = None,
+    n_lineages: int | None = None,
     genes: GeneChoice = None,
-    n_genes: int = 100,
+    n_genes: int | None = None,
     layer: str | None = None,
     use_rep: str | None = None,
     sigma_tau: float | Sequence[float] | Mapping[Any, float] | None = None,
     length_scale: float | None = None,
     period: float | None = None,
+    noise: Noise = "auto",
     truncate: float | None = 3.0,
     n_basis: int | None = None,
     inference: Inference = "auto",
@@ -54,34 +72,52 @@ def delorean(
 ) -> AnnData | None:
     """Estimate each cell's pseudotime, with its uncertainty, from the time at which it was captured.
 
-    This is the model of Reid and Wernisch (2016). A cell's pseudotime has a normal prior around its
-    capture time. Each gene follows a smooth profile over pseudotime, a Gaussian process with variance ψ,
-    and is measured with noise of variance ω. All times are in the units of the capture times.
+    This extends the model of Reid and Wernisch (2016). A cell's pseudotime has a normal prior around its
+    capture time, and genes follow smooth profiles over pseudotime, which may branch. Variation that genes
+    share but that does not follow the captures, such as cell size or the cell cycle, counts as noise.
+    All times are in the units of the capture times.
 
     Parameters
     ----------
     adata
-        Expression on a log scale. See :func:`timeflow.pp.cell_sizes` for data in which cells differ in size.
+        Expression on a log scale, or the raw counts of genes, which are normalised by depth and logged.
     capture_key
         The ``obs`` column of capture times: numbers, text such as ``"24h"``, ``"D2"`` or ``"E7.5"``, dates,
         or ordered categories, which count as 0, 1, 2 and so on.
+    batch_key
+        The ``obs`` column of batches. Differences between the batches of a capture are not taken for time.
+    condition_key
+        The ``obs`` column of conditions. Pseudotime is then the control's time, and each other condition
+        gets a speed and a lag: see :func:`timeflow.get.conditions`.
+    control
+        The control condition. By default one with a name such as ``WT`` or ``mock``, or else the first.
+    sample_key
+        The ``obs`` column of the conditions' replicates. By default ``"sample"``, if there is one.
+    terminals
+        The terminal states, as in :func:`lineages`. By default it is found whether the course branches.
+    n_lineages
+        Find this many lineages. 1 keeps all cells on one axis.
     genes
         The genes to fit the pseudotimes to: names, a boolean mask, or a boolean ``var`` column.
         Constant genes are left out. All genes get profiles.
     n_genes
         Without `genes`, fit this many: those that differ most between captures, by one-way ANOVA.
+        By default half of the genes, but from 100 to 1,000.
     layer
         Use this layer instead of ``X``.
     use_rep
         Fit the pseudotimes to this ``obsm`` entry, such as ``"X_pca"``, instead of to genes.
     sigma_tau
         How far cells stray from their capture time, as a standard deviation: one number, one for each
-        capture in order, or ``{capture: number}``. By default, half the mean gap to the adjacent captures.
+        capture in order, or ``{capture: number}``. What you leave out is learned.
     length_scale
-        The time over which profiles change. By default it is a quarter of the range of the capture times,
-        and shorter where captures are closer together. With a `period`, it is half of that.
+        The time over which profiles change. By default it is learned.
     period
-        Make the profiles repeat with this period. Pseudotimes are not wrapped.
+        Make the profiles repeat with this period. Pseudotimes are not wrapped, and a cycle has no branches.
+    noise
+        ``"shared"`` learns what noise the genes share. ``"independent"`` gives each gene its own, as in the
+        paper. ``"auto"`` takes the paper's if you give both `sigma_tau` and `length_scale`, unless the values
+        are raw counts.
     truncate
         Cells stay within this many `sigma_tau` of their capture time. None gives the paper's prior.
     n_basis
@@ -108,8 +144,8 @@ def delorean(
 
     ``obs["delorean_pseudotime"]``, with ``_sd``, ``_lower`` and ``_upper``
         The posterior mean, standard deviation and 90% interval.
-    ``obs["delorean_capture"]``
-        The capture time as a number.
+    ``obs["delorean_capture"]``, ``obs["delorean_cell_size"]``
+        The capture time as a number, and how far the cell's genes lie above their profiles, on the log scale.
     ``obs["delorean_pseudotime_best"]``, ``obs["delorean_rhat"]``, ``obs["delorean_ess"]``
         With MCMC only: the most probable draw, R-hat and the effective sample size.
     ``obsm["delorean_draws"]``
@@ -120,7 +156,10 @@ def delorean(
     ``varm["delorean_profile"]``, ``varm["delorean_profile_sd"]``
         Each profile's posterior mean and standard deviation, at the times ``uns["delorean"]["grid"]``.
     ``uns["delorean"]``
-        The ``grid``, the table of ``captures``, the ``params`` and the ``diagnostics``.
+        The ``grid``, the tables of ``captures`` and ``conditions``, the ``params`` and the ``diagnostics``.
+
+    A course that branches also gets the slots of :func:`lineages`, such as ``obs["delorean_lineage"]``, and
+    each lineage's profiles, which :func:`timeflow.get.profiles` reads.
 
     Examples
     --------
@@ -131,37 +170,32 @@ def delorean(
     """
     with logged("delorean"):
         method = _method(inference, n_chains, n_sweeps, adata.n_obs)
-        captures = read_captures(adata, capture_key)
-        if len(captures.times) < 2:
-            raise ValueError(
-                f"All cells have the same capture time, {captures.labels[0]}, and DeLorean needs two. "
-                "For a single snapshot, use tf.tl.pseudotime."
+        _check_model(length_scale, period, noise, truncate, n_basis, n_genes, device)
+        study = read_study(adata, capture_key, batch_key, condition_key, control, sample_key)
+        sigma = _sigma(study, sigma_tau)
+        source = Source.of(layer, None, None) if use_rep in (None, "X") else Source(layer, use_rep)
+        depths = None if source.use_rep else count_depths(adata, layer)
+        fitted, profiled, names = _expression(adata, study, genes, n_genes, source, depths is not None)
+        lineage_names, guides = course_guides(adata, terminals, n_lineages, period, fitted, layer)
+        if noise == "auto":
+            noise = (
+                "independent" if length_scale and np.isfinite(sigma).all() and depths is None else "shared"
             )
-        _require_positive(length_scale=length_scale, period=period, n_genes=n_genes)
-        prior = _time_prior(captures, sigma_tau, truncate)
-        kernel = Kernel.for_captures(captures.times, length_scale, period)
-        if n_basis is not None and not 2 <= n_basis <= MAX_RANK:
-            raise ValueError(f"n_basis must be from 2 to {MAX_RANK}, not {n_basis}.")
-        evidence, profiled = _expression(adata, captures, genes, n_genes, layer, use_rep)
-        with one_thread() if adata.n_obs <= _MOST_CELLS_ON_ONE_THREAD else nullcontext():
-            generator = np.random.default_rng(rng)
-            fitted = fit(
-                evidence, profiled, captures.codes, prior, kernel, n_basis, method, generator, device
-            )
-        warn_if_unreliable(fitted)
+        limit = min(truncate or np.inf, WIDEST_TRUNCATION)
+        settings = Settings(
+            sigma, limit, length_scale, period, n_basis, noise == "shared", n_lineages, guides
+        )
+        found = fit(fitted, profiled, study.groups, settings, method, np.random.default_rng(rng), device)
 
-        slots = keys.DeLoreanKeys(key_added)
-        source = {"capture_key": capture_key, "layer": layer, "use_rep": use_rep}
-        names = (
-            adata.var_names[profiled.chosen]
-            if use_rep is None
-            else [f"{use_rep}[{i}]" for i in evidence.chosen]
-        )
-        embedding = [use_rep] if use_rep not in (None, "X") else []
-        inputs = Inputs(layer or "", list(adata.var_names), [capture_key], embedding)
-        adata = store(
-            adata, result(fitted, captures, profiled.chosen, list(names), source, inputs, slots), copy=copy
-        )
+        params = {"capture_key": capture_key, "batch_key": batch_key, "condition_key": condition_key}
+        params |= {"layer": layer, "use_rep": source.use_rep, "noise": noise}
+        inputs = Inputs(layer or "", list(adata.var_names), study.columns, [*filter(None, [source.use_rep])])
+        results = [
+            course_result(found, study, fitted, profiled, names, depths, params, inputs, key_added),
+            *course_lineages(adata, found, settings, lineage_names, key_added),
+        ]
+        warn_if_unreliable(found, study)
+        adata = store(adata, *results, copy=copy)
     return adata if copy else None
 
 
@@ -180,17 +214,38 @@ def _method(inference: Inference, n_chains: int, n_sweeps: int | None, n_cells: 
     return Method(inference, n_chains, n_sweeps)
 
 
-def _time_prior(captures: Captures, sigma_tau: Any, truncate: float | None) -> TimePrior:
-    sigma = default_sigma(captures.times)
+def _check_model(
+    length_scale: float | None,
+    period: float | None,
+    noise: Noise,
+    truncate: float | None,
+    n_basis: int | None,
+    n_genes: int | None,
+    device: str | torch.device,
+) -> None:
+    _require_positive(length_scale=length_scale, period=period, n_genes=n_genes, truncate=truncate)
+    if noise not in get_args(Noise):
+        raise ValueError(f"noise must be one of {get_args(Noise)}, not {noise!r}.")
+    if n_basis is not None and not 2 <= n_basis <= MAX_RANK:
+        raise ValueError(f"n_basis must be from 2 to {MAX_RANK}, not {n_basis}.")
+    if torch.device(device).type == "mps":
+        raise ValueError('DeLorean needs double precision, which Apple\'s GPUs lack. Use device="cpu".')
+
+
+def _sigma(study: Study, sigma_tau: Any) -> Floats:
+    """Give each group's σ_τ, or NaN where it is to be learned."""
+    times = study.captures.times
+    sigma = np.full(len(times), np.nan)
     if sigma_tau is not None:
-        sigma = captures.per_capture(sigma_tau, sigma)
-    _require_positive(sigma_tau=sigma, truncate=truncate)
-    if np.any(np.abs(captures.times) > _MOST_SIGMAS_FROM_ZERO * sigma):
+        _require_positive(sigma_tau=study.captures.per_capture(sigma_tau, np.ones(len(times))))
+        sigma = study.captures.per_capture(sigma_tau, sigma)
+    usual = np.where(np.isnan(sigma), FIRST_SIGMA * np.gradient(times), sigma)
+    if np.any(np.abs(times) > _MOST_SIGMAS_FROM_ZERO * usual):
         raise ValueError(
-            f"Capture times as large as {np.abs(captures.times).max():g} leave no precision for a sigma_tau "
-            f"of {sigma.min():g}. Count time from the start of the experiment, or raise sigma_tau."
+            f"Capture times as large as {np.abs(times).max():g} leave no precision for a sigma_tau "
+            f"of {usual.min():g}. Count time from the start of the experiment, or raise sigma_tau."
         )
-    return TimePrior(captures.times, sigma, min(truncate or np.inf, WIDEST_TRUNCATION))
+    return sigma[study.capture_of_group]
 
 
 def _require_positive(**settings: Any) -> None:
@@ -200,29 +255,31 @@ def _require_positive(**settings: Any) -> None:
 
 
 def _expression(
-    adata: AnnData,
-    captures: Captures,
-    genes: GeneChoice,
-    n_genes: int,
-    layer: str | None,
-    use_rep: str | None,
-) -> tuple[Expression, Expression]:
-    """Read what the pseudotimes are fitted to, and the genes that get profiles."""
-    if use_rep not in (None, "X"):
+    adata: AnnData, study: Study, genes: GeneChoice, n_genes: int | None, source: Source, counted: bool
+) -> tuple[Expression, Expression, list[str]]:
+    """Read what the pseudotimes are fitted to, the genes that get profiles, and the names of the former."""
+    groups, batches = study.groups.of_cell, None if study.batches is None else study.batches.codes
+    if source.use_rep is not None:
         if genes is not None:
             raise ValueError("use_rep= replaces the genes, so leave out genes=.")
-        features = read_features(adata, Source.of(None, use_rep, None))
+        features = read_features(adata, Source(use_rep=source.use_rep))
         columns = np.arange(len(features.names))
-        evidence = choose_genes(
-            features.values, pd.Index(features.names), captures.codes, columns, len(columns)
+        fitted = choose_genes(
+            features.values, pd.Index(features.names), groups, columns, len(columns), batches
         )
-        return evidence, summarised(expression(adata, layer), captures.codes)
+        return fitted, Expression.of(log_expression(adata, source.layer), groups, batches), features.names
     candidates = np.arange(adata.n_vars) if genes is None else find_genes(adata, genes)
-    most = n_genes if genes is None else len(candidates)
+    # The other half can test the ordering.
+    usual = int(np.clip(adata.n_vars // 2, _FEWEST_GENES, _MOST_GENES))
+    most = (n_genes or usual) if genes is None else len(candidates)
     if min(most, len(candidates)) > MAX_FEATURES:
         raise ValueError(
             f"{most:,} genes are more than the {MAX_FEATURES:,} that pseudotimes can be fitted to. "
             "Choose fewer. The others still get profiles."
         )
-    evidence = read_genes(adata, captures.codes, candidates, most, layer)
-    return evidence, evidence
+    fitted = choose_genes(
+        log_expression(adata, source.layer), adata.var_names, groups, candidates, most, batches
+    )
+    if not counted:
+        require_log_scale(adata, fitted, source.layer)
+    return fitted, fitted, list(adata.var_names)

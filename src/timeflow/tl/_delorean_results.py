@@ -5,47 +5,64 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from timeflow.access.captures import Captures
 from timeflow.access.checksums import Inputs
 from timeflow.access.results import Result
-from timeflow.core.arrays import Ints
+from timeflow.access.study import Study
+from timeflow.core.arrays import Floats
 from timeflow.core.convergence import GOOD_RHAT
 from timeflow.core.gp.fit import Fit
-from timeflow.core.gp.inference import HONEST_SHORTFALL
+from timeflow.core.gp.inference import HONEST_SHORTFALL, n_turned
 from timeflow.core.gp.mcmc import Chains
+from timeflow.core.gp.moments import Expression
 from timeflow.keys import DeLoreanKeys
 from timeflow.progress import logger
+from timeflow.tl._delorean_conditions import condition_tables
 
 
-def result(
+def course_result(
     fit: Fit,
-    captures: Captures,
-    genes: Ints,
+    study: Study,
+    fitted: Expression,
+    profiled: Expression,
     names: list[str],
-    source: dict[str, Any],
+    depths: Floats | None,
+    given: dict[str, Any],
     inputs: Inputs,
-    slots: DeLoreanKeys,
+    prefix: str,
 ) -> Result:
-    """`genes` are the fitted columns, and `names` name what was fitted."""
-    cells, priors, chains = fit.pseudotimes, fit.priors, fit.pseudotimes.chains
-    columns = [slots.pseudotime, slots.pseudotime_sd, slots.pseudotime_lower, slots.pseudotime_upper]
-    obs = dict(zip(columns, cells.summary.T, strict=True)) | {slots.capture: captures.times[captures.codes]}
-    params = source | {
-        "unit": captures.unit,
+    """`names` are those of the columns of `fitted`, and `depths` the totals of raw counts."""
+    cells, priors, chains, slots = (
+        fit.pseudotimes,
+        fit.model.priors,
+        fit.pseudotimes.chains,
+        DeLoreanKeys(prefix),
+    )
+    obs = dict(zip(slots.summary, cells.summary.T, strict=True))
+    obs[slots.capture] = study.captures.times[study.captures.codes]
+    if len(profiled.chosen):
+        obs[slots.cell_size] = (
+            fit.cell_sizes(profiled) if depths is None else np.log(depths / np.median(depths))
+        )
+    params = given | {
+        "unit": study.captures.unit,
         "inference": "variational" if chains is None else "mcmc",
         "length_scale": priors.kernel.length_scale,
         "period": priors.kernel.period,
         "truncate": priors.times.truncate,
-        "n_basis": cells.rank,
-        "n_bins": len(cells.edges) - 1,
+        "n_basis": fit.model.basis.shape[1],
+        "n_bins": len(fit.model.edges) - 1,
         "log_psi_prior": np.array([priors.variances.mean[0], priors.variances.sd[0]]),
         "log_omega_prior": np.array([priors.variances.mean[1], priors.variances.sd[1]]),
+        "depth": None if depths is None else float(np.median(depths)),
     }
-    table = {"time": captures.times, "sigma_tau": priors.times.sigma, "n_cells": np.bincount(captures.codes)}
-    uns: dict[str, Any] = {
+    features = [names[column] for column in fitted.chosen]
+    uns: dict[str, Any] = condition_tables(fit, study) | {
         "grid": fit.grid,
-        "captures": pd.DataFrame(table, index=captures.labels),
+        "captures": _capture_table(fit, study),
         "diagnostics": {"bounds": cells.bounds, "shortfall": cells.shortfall},
+        "features": names if given["use_rep"] else features,
+        "course": vars(fit.course),
+        "projection": _projection(fit, study, fitted, whole=bool(given["use_rep"])),
     }
     if chains is not None:
         obs |= {
@@ -53,24 +70,51 @@ def result(
             slots.rhat: chains.diagnostics[0],
             slots.ess: chains.diagnostics[1],
         }
-        uns["diagnostics"] |= _chain_diagnostics(chains, names)
+        components = [f"component {i + 1}" for i in range(fit.pilot.loadings.shape[1])]
+        uns["diagnostics"] |= _chain_diagnostics(
+            chains, components if given["noise"] == "shared" else features
+        )
         psi, omega = np.exp(chains.log_variances)
         uns["chains"] = {"psi": psi, "omega": omega, "log_posterior": chains.log_posterior}
-    laid_out = {
-        "obs": obs,
-        "obsm": {slots.draws: cells.draws},
-        "var": {
-            slots.fitted: np.isin(np.arange(len(fit.peaks)), genes),
-            slots.psi: fit.profiles.variances[0],
-            slots.omega: fit.profiles.variances[1],
-            slots.peak: fit.peaks,
-        },
-        "varm": {
-            slots.profile: fit.profiles.mean.astype(np.float32),
-            slots.profile_sd: fit.profiles.sd.astype(np.float32),
-        },
+    profiles, shares = fit.profiles, fit.course.shares.astype(np.float32)
+    varm = {slots.profile: profiles.mean @ shares, slots.profile_sd: profiles.sd @ shares}
+    if fit.pilot.branches:
+        varm |= {slots.lineage_profiles: profiles.mean, slots.lineage_profiles_sd: profiles.sd}
+    var = {
+        slots.fitted: np.isin(np.arange(len(fit.peaks)), profiled.chosen),
+        slots.psi: profiles.variances[0],
+        slots.omega: profiles.variances[1],
+        slots.peak: fit.peaks,
     }
-    return Result("delorean", slots.prefix, inputs, laid_out, uns, params)
+    laid_out = {"obs": obs, "obsm": {slots.draws: cells.draws}, "var": var, "varm": varm}
+    return Result("delorean", prefix, inputs, laid_out, uns, params)
+
+
+def _capture_table(fit: Fit, study: Study) -> pd.DataFrame:
+    """Describe each capture by its first group, which is the control's if it has one."""
+    prior, first = fit.model.priors.times, np.unique(study.capture_of_group, return_index=True)[1]
+    columns = {
+        "time": study.captures.times,
+        "sigma_tau": fit.pilot.clock.spread(prior.centres, prior.sigma)[first],
+        "n_cells": np.bincount(study.captures.codes),
+        "direction_doubt": fit.pilot.doubts[first],
+    }
+    return pd.DataFrame(columns, index=study.captures.labels)
+
+
+def _projection(fit: Fit, study: Study, fitted: Expression, *, whole: bool) -> dict[str, Any]:
+    """Give what turns new cells into features: from the chosen columns or, as a `whole`, from all."""
+    chosen, loadings = fitted.chosen, fit.pilot.loadings
+    widened = np.zeros((fitted.matrix.shape[1] if whole else len(chosen), loadings.shape[1]), np.float32)
+    widened[chosen if whole else slice(None)] = loadings
+    stored: dict[str, Any] = {"loadings": widened, "origin": fitted.moments.mean[chosen] @ loadings}
+    for kind, labels, offsets in (
+        ("batch", study.batches, fitted.offsets[:, chosen] @ loadings),
+        ("condition", study.conditions, fit.pilot.shifts),
+    ):
+        if labels is not None:
+            stored[kind] = {"labels": list(labels.categories), "offsets": offsets}
+    return stored
 
 
 def _chain_diagnostics(chains: Chains, names: list[str]) -> dict[str, Any]:
@@ -79,19 +123,22 @@ def _chain_diagnostics(chains: Chains, names: list[str]) -> dict[str, Any]:
         "max_rhat": chains.max_rhat,
         "min_ess": chains.min_ess,
         "n_sweeps": chains.n_sweeps,
-        "n_restarts": chains.n_restarts,
         "genes": pd.DataFrame(chains.gene_diagnostics.reshape(4, -1).T, index=names, columns=columns),
     }
 
 
-def warn_if_unreliable(fit: Fit) -> None:
-    """Say so if the intervals are likely to be too narrow."""
+def warn_if_unreliable(fit: Fit, study: Study) -> None:
+    """Say so if a direction is in doubt, or the intervals are likely to be too narrow."""
     chains, shortfall = fit.pseudotimes.chains, fit.pseudotimes.shortfall
-    if chains is not None and chains.max_rhat > GOOD_RHAT:
+    if len(doubted := np.unique(study.capture_of_group[n_turned(fit.pilot.doubts) > 0])):
+        logger.warning(
+            "The cells of the captures %s could run either way, and their intervals allow for that.",
+            [study.captures.labels[capture] for capture in doubted[:20]],
+        )
+    elif chains is not None and chains.max_rhat > GOOD_RHAT:
         logger.warning(
             "The chains disagree (largest R-hat %.2f), so more than one ordering fits these cells, and the "
-            "intervals may be too narrow. See tf.pl.convergence. Fitting one lineage at a time, "
-            "tf.pp.cell_sizes, or a larger n_sweeps may help.",
+            "intervals may be too narrow. See tf.pl.convergence. A larger n_sweeps may help.",
             chains.max_rhat,
         )
     elif chains is None and shortfall > HONEST_SHORTFALL:

@@ -12,6 +12,25 @@ from timeflow.access.selection import Cells, select_cells, select_terminals
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.lineages.fates import Guide
 
+MAX_LINEAGES = 50
+
+
+def check_count(n_lineages: int | None, terminals: object) -> None:
+    """Refuse a number of lineages that cannot be meant."""
+    if n_lineages is not None and terminals is not None:
+        raise ValueError("Each terminal state gets one lineage. Give terminals= or n_lineages=, not both.")
+    if n_lineages is not None and n_lineages not in range(1, MAX_LINEAGES + 1):
+        raise ValueError(f"n_lineages must be a whole number from 1 to {MAX_LINEAGES}, not {n_lineages!r}.")
+
+
+def require_count(n_lineages: int | None, n_found: int) -> None:
+    """Refuse to go on with fewer lineages than the user asked for."""
+    if n_lineages and n_found < n_lineages:
+        raise ValueError(
+            f"These cells have only {n_found} distinct ends, not n_lineages={n_lineages}. "
+            "Ask for fewer, or name the terminal states."
+        )
+
 
 def read_guides(
     adata: AnnData,

@@ -1,36 +1,32 @@
 """Split an ordering into lineages."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 from scipy import sparse
-from scipy.special import entr
 
 from timeflow import keys
-from timeflow.access.checksums import Inputs
 from timeflow.access.columns import read_pseudotime, read_stages
 from timeflow.access.expression import read_expression
 from timeflow.access.inputs import Features, Source, entry, read_features
+from timeflow.access.lineage_results import checked_names, lineage_result
 from timeflow.access.markers import suggest
 from timeflow.access.records import read_current, read_record
 from timeflow.access.results import Result, store
 from timeflow.access.selection import Cells
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.graph.graph import Graph
-from timeflow.core.lineages.branching import resolved
-from timeflow.core.lineages.fates import Fates, find_fates
+from timeflow.core.lineages.fates import find_fates
 from timeflow.core.lineages.forest import Forest
 from timeflow.core.lineages.states import States
 from timeflow.core.outliers import clip_outliers
 from timeflow.core.paths.roots import without_strays
 from timeflow.cytometry.naming import marker_names
 from timeflow.progress import logged, logger
-from timeflow.tl._lineage_guides import read_guides
+from timeflow.tl._lineage_guides import check_count, read_guides, require_count
 
-MAX_LINEAGES, MAX_GROUPS = 50, 200
+MAX_GROUPS = 200
 _CLUSTERED = 0.2  # Cohen's kappa between the labels of neighbours, up to which agreement is called slight.
 
 
@@ -105,7 +101,7 @@ def lineages(
     >>> adata.obsm["timeflow_fate_probabilities"].shape
     (5000, 2)
     """
-    _check_count(n_lineages, terminals)
+    check_count(n_lineages, terminals)
     slots = keys.Keys(key_added)
     with logged("lineages"):
         ordering = read_current(adata, slots.prefix, "pseudotime")
@@ -121,20 +117,18 @@ def lineages(
         )
         is_noise = not ordering.entry.get("has_trajectory", True)
         fates = find_fates(forest, n_lineages=n_lineages, guides=guides, is_noise=is_noise)
-        if n_lineages and len(fates.support) < n_lineages:
-            raise ValueError(
-                f"These cells have only {len(fates.support)} distinct ends, not n_lineages={n_lineages}. "
-                "Ask for fewer, or name the terminal states."
-            )
+        require_count(n_lineages, len(fates.support))
         if fates.doubt:
             logger.warning("These cells %s, so no lineage has any support.", fates.doubt)
 
         if not names:
             levels, markers = _levels(adata, ordering.source, features, forest.states, use_raw, gene_symbols)
             names = marker_names(fates.ends.T @ levels, levels[forest.states.of_cell[time.argmin()]], markers)
-        names = _checked(names)
+        tips = [np.flatnonzero(forest.states.of_cell == tip) for tip in fates.ends.argmax(axis=0)]
         params = {"n_lineages": n_lineages, "groups": groups}
-        adata = store(adata, _result(adata, slots, forest.states, fates, names, params), copy=copy)
+        stored_time = adata.obs[slots.pseudotime].to_numpy()
+        result = lineage_result(adata.obs_names, stored_time, slots, fates, tips, names, params)
+        adata = store(adata, result, copy=copy)
     return adata if copy else None
 
 
@@ -166,7 +160,7 @@ def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys
     for name in names:
         if name not in old:
             raise KeyError(f"There is no lineage {name!r}. {suggest(name, old)}")
-    new = dict(zip(old, _checked([names.get(name, name) for name in old]), strict=True))
+    new = dict(zip(old, checked_names([names.get(name, name) for name in old]), strict=True))
     renamed = {
         "obs": {key: adata.obs[key] for place, key in record.outputs if place == "obs"}
         | {slots.lineage: adata.obs[slots.lineage].cat.rename_categories(new)},
@@ -179,13 +173,6 @@ def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys
     store(
         adata, Result("lineages", slots.lineages, record.inputs, renamed, content, record.params), copy=False
     )
-
-
-def _check_count(n_lineages: int | None, terminals: object) -> None:
-    if n_lineages is not None and terminals is not None:
-        raise ValueError("Each terminal state gets one lineage. Give terminals= or n_lineages=, not both.")
-    if n_lineages is not None and n_lineages not in range(1, MAX_LINEAGES + 1):
-        raise ValueError(f"n_lineages must be a whole number from 1 to {MAX_LINEAGES}, not {n_lineages!r}.")
 
 
 def _read_groups(adata: AnnData, key: str, graph: Graph) -> Ints:
@@ -230,56 +217,3 @@ def _levels(
         return states.centre[:, :0], []
     genes = read_expression(adata, source.layer, use_raw)
     return np.nan_to_num(states.means(genes.values())), list(map(str, genes.labels(symbols)))
-
-
-def _checked(names: list[str]) -> list[str]:
-    stored = [keys.storable(name) for name in names]
-    if len({*stored, keys.SHARED, ""}) != len(stored) + 2:
-        raise ValueError(
-            f"Lineages need different names, other than {keys.SHARED!r} and '', but they are {stored}."
-        )
-    return stored
-
-
-def _result(
-    adata: AnnData, slots: keys.Keys, states: States, fates: Fates, names: list[str], params: dict[str, Any]
-) -> Result:
-    n_lineages = fates.masks.sum(axis=1)
-    codes = np.select([n_lineages == 1, n_lineages > 1], [fates.masks.argmax(axis=1), len(names)], default=-1)
-    labels = pd.Categorical.from_codes(codes, [*names, keys.SHARED] if (n_lineages > 1).any() else names)
-    time = adata.obs[slots.pseudotime].to_numpy()
-    tip_cells = [np.flatnonzero(states.of_cell == tip) for tip in fates.ends.argmax(axis=0)]
-    last = [cells[np.argsort(time[cells])[len(cells) // 2]] for cells in tip_cells]
-    terminals = pd.DataFrame(
-        {
-            "cell": adata.obs_names[last].to_numpy(dtype=object),
-            "pseudotime": time[last],
-            "n_cells": np.bincount(codes + 1, minlength=len(names) + 1)[1 : len(names) + 1],
-            "weakly_attached": [fates.weak[cells].mean() > 0.5 for cells in tip_cells],
-            "support": fates.support,
-        },
-        index=names,
-    )
-    segments = pd.DataFrame(
-        [(-1 if s.parent is None else s.parent, s.start, s.end, s.support) for s in fates.segments],
-        columns=["parent", "start", "end", "support"],
-    ).assign(resolved=resolved(fates.segments))
-    leads_to = np.array([np.isin(np.arange(len(names)), s.lineages) for s in fates.segments])
-    tables = {slots.fate_probabilities: fates.probabilities, slots.branch_masks: fates.masks}
-    cells = {
-        "obs": {
-            slots.lineage: labels,
-            slots.weakly_attached: fates.weak,
-            slots.fate_entropy: entr(fates.probabilities).sum(axis=1),
-        },
-        "obsm": {key: pd.DataFrame(table, adata.obs_names, names) for key, table in tables.items()},
-    }
-    content = {"terminals": terminals, "segments": segments, "leads_to": leads_to}
-    return Result(
-        "lineages",
-        slots.lineages,
-        Inputs(obs=[slots.pseudotime]),
-        cells,
-        content,
-        {k: v for k, v in params.items() if v},
-    )

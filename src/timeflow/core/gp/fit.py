@@ -1,90 +1,146 @@
 """Fit the whole model: choose the priors, infer the pseudotimes, and profile every gene."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy import sparse
 
-from timeflow.core.arrays import Floats, Ints
+from timeflow.core.arrays import Floats
+from timeflow.core.gp.course import Course
 from timeflow.core.gp.inference import Method, Pseudotimes, infer
-from timeflow.core.gp.kernel import Kernel
-from timeflow.core.gp.moments import Expression, row_chunks
-from timeflow.core.gp.priors import Priors, TimePrior, VariancePrior, rough_log_variances, rounding_noise
-from timeflow.core.gp.profiles import Profiles, fit_profiles
+from timeflow.core.gp.learning import evidence
+from timeflow.core.gp.likelihood import design_of
+from timeflow.core.gp.model import Model
+from timeflow.core.gp.moments import Expression
+from timeflow.core.gp.pilot import Groups, Pilot, Settings, fit_pilot
+from timeflow.core.gp.priors import Priors, VariancePrior, rough_log_variances
+from timeflow.core.gp.profiles import Profiles, drawn_nodes, fit_profiles
 from timeflow.core.gp.support import supported
+from timeflow.core.torch_threads import one_thread
+from timeflow.progress import progress_bar
 
 _GRID_POINTS = 200
+_MOST_CELLS_ON_ONE_THREAD = 20_000
 
 
 @dataclass(frozen=True)
 class Fit:
-    """The cells' posterior, and each gene's profile on `grid`, with the time at which it peaks."""
+    """The cells' posterior, and each gene's profile on `grid`, with the time at which it peaks.
+
+    `evidence` is what :func:`timeflow.core.gp.learning.evidence` gives, in readings of the pilot's clock.
+    """
 
     pseudotimes: Pseudotimes
-    priors: Priors
+    pilot: Pilot
+    model: Model
+    course: Course
+    evidence: tuple[Floats, Floats]
     grid: Floats
     profiles: Profiles
     peaks: Floats
 
+    def cell_sizes(self, genes: Expression) -> Floats:
+        """Average each cell's distance above the profiles of the chosen genes, by their precision."""
+        weights = 1 / self.profiles.variances[1, genes.chosen]
+        weights /= weights.sum()
+        levels = (
+            np.tensordot(weights, self.profiles.mean[genes.chosen], axes=1)
+            - weights @ genes.moments.mean[genes.chosen]
+        )
+        times, period = self.pseudotimes.summary[:, 0], self.model.priors.kernel.period
+        expected = [np.interp(times, self.grid, level, period=period) for level in levels.T]
+        return genes.projected(weights[:, None])[:, 0] - np.einsum(
+            "lc,cl->c", expected, self.pseudotimes.fates
+        )
+
 
 def fit(
-    evidence: Expression,
+    fitted: Expression,
     profiled: Expression,
-    captures: Ints,
-    prior: TimePrior,
-    kernel: Kernel,
-    rank: int | None,
+    groups: Groups,
+    settings: Settings,
     method: Method,
     rng: np.random.Generator,
     device: str | torch.device,
 ) -> Fit:
-    """Fit the pseudotimes to the chosen genes of `evidence`, and profile all the genes of `profiled`.
+    """Fit the pseudotimes to the chosen genes of `fitted`, and profile all the genes of `profiled`."""
+    order = np.argsort(groups.of_cell, kind="stable")
+    with progress_bar("DeLorean", 0) as bar:
+        with one_thread():
+            pilot = fit_pilot(fitted, groups, settings, rng, device, bar.update)
+        with one_thread() if len(order) <= _MOST_CELLS_ON_ONE_THREAD else nullcontext():
+            features = fitted.projected(pilot.loadings)
+            if len(pilot.shifts) > 1:
+                features -= pilot.shifts.astype(np.float32)[groups.conditions[groups.of_cell]]
+            design = design_of(features.take(order, axis=0), device)
+            del features
+            cells, model, state = infer(
+                design,
+                groups.of_cell[order],
+                pilot.model,
+                pilot.state,
+                method,
+                settings.shared_noise,
+                rng,
+                bar.update,
+            )
+            del design
+            cells = cells.of_cells(np.argsort(order, kind="stable"))
+            grid = _grid(cells.summary[:, 0], model.priors)
+            profiles = _profiles(profiled, cells, model, grid, rng, device)
 
-    `captures` gives each cell's place in ``prior.captures``. Constant genes get a flat profile and no peak.
-    """
+    prior, clock, is_control = model.priors.times, pilot.clock, groups.conditions == 0
+    parts = (part.float().cpu().numpy() for part in state)
+    course = Course(
+        *(clock.times, clock.readings, prior.centres[is_control], prior.sigma[is_control], prior.truncate),
+        *(model.edges, model.priors.kernel.tree.shares, *parts, cells.usual_misfit),
+    )
+    peaks = np.where(profiled.moments.varies, _peaks(profiles, cells, grid, settings.period), np.nan)
+    informed = evidence(prior, cells.summary, groups.of_cell)
+    return Fit(
+        cells.in_time(clock), pilot, model, course, informed, clock.time(grid), profiles, clock.time(peaks)
+    )
 
-    def priors_of(genes: Expression) -> Priors:
-        rough = rough_log_variances(genes.moments[genes.chosen], prior.captures, kernel)
-        return Priors(kernel, prior, VariancePrior.of(rough), rank)
 
-    order = np.argsort(captures, kind="stable")
-    place = np.argsort(order, kind="stable")
-    centred = _centred(evidence, place)
-    priors = replace(priors_of(evidence), rounding=rounding_noise(centred))
-    values = torch.as_tensor(centred, device=device)
-    pseudotimes = infer(values, captures[order], priors, method, rng).of_cells(place)
-    del centred, values
-
-    grid, moments = _grid(pseudotimes.summary[:, 0], prior, kernel), profiled.moments
-    mean = np.repeat(moments.mean[:, None], len(grid), axis=1)
-    profiles = Profiles(mean, 0 * mean, 0 * mean[:, :2].T)
+def _profiles(
+    genes: Expression,
+    cells: Pseudotimes,
+    model: Model,
+    grid: Floats,
+    rng: np.random.Generator,
+    device: str | torch.device,
+) -> Profiles:
+    """Constant genes get a flat profile."""
+    priors, moments = model.priors, genes.moments
+    mean = np.tile(moments.mean.astype(np.float32)[:, None, None], (1, len(grid), cells.fates.shape[1]))
+    profiles = Profiles(mean, 0 * mean, 0 * moments.means[:2])
+    nodes = drawn_nodes(genes, cells.draws, cells.fates, model.edges, rng)
     # Priors made for the chosen genes would see a trend in every other gene.
-    others = np.setdiff1d(np.flatnonzero(moments.varies), profiled.chosen)
-    for columns in filter(len, [profiled.chosen, others]):
-        genes = replace(profiled, chosen=columns)
-        own = replace(priors_of(genes), rank=pseudotimes.rank)
-        part = fit_profiles(genes, pseudotimes.draws, pseudotimes.edges, own, grid, device)
+    others = np.setdiff1d(np.flatnonzero(moments.varies), genes.chosen)
+    for columns in filter(len, [genes.chosen, others]):
+        variances = VariancePrior.of(
+            rough_log_variances(moments[columns], priors.times.centres, priors.kernel)
+        )
+        own = replace(priors, variances=variances, rank=model.basis.shape[1])
+        part = fit_profiles(replace(genes, chosen=columns), nodes, model.edges, own, grid, device)
         profiles.mean[columns], profiles.sd[columns] = part.mean, part.sd
         profiles.variances[:, columns] = part.variances
-    inner = supported(grid, pseudotimes.summary[:, 0], kernel.period)
-    peaks = np.where(moments.varies, grid[inner][profiles.mean[:, inner].argmax(axis=1)], np.nan)
-    return Fit(pseudotimes, priors, grid, profiles, peaks)
+    return profiles
 
 
-def _centred(genes: Expression, place: Ints) -> Floats:
-    values = np.empty((len(place), len(genes.chosen)), dtype=np.float32)
-    means = genes.moments[genes.chosen].mean
-    for rows, chunk in row_chunks(genes.matrix, genes.chosen):
-        values[place[rows]] = (chunk.toarray() if sparse.issparse(chunk) else chunk) - means
-    return values
+def _peaks(profiles: Profiles, cells: Pseudotimes, grid: Floats, period: float | None) -> Floats:
+    """Find when each gene is highest, on any lineage that has cells then."""
+    times = cells.summary[:, 0]
+    on_lineage = cells.fates >= cells.fates.mean(axis=0) * (1 - 1e-6)
+    inner = np.column_stack([supported(grid, times[own], period) for own in on_lineage.T])
+    return grid[np.where(inner, profiles.mean, -np.inf).max(axis=2).argmax(axis=1)]
 
 
-def _grid(times: Floats, prior: TimePrior, kernel: Kernel) -> Floats:
-    """Span the cells, closest where profiles bend fastest, or one cycle from before the first capture."""
-    if kernel.period is not None:
-        start = prior.captures[0] - min(kernel.period, prior.captures[1] - prior.captures[0]) / 2
-        return np.linspace(start, start + kernel.period, _GRID_POINTS)
-    knots = np.unique(np.r_[times.min(), times.max(), prior.captures])
-    clock = kernel.clock(knots)
-    return np.interp(np.linspace(clock[0], clock[-1], _GRID_POINTS), clock, knots)
+def _grid(times: Floats, priors: Priors) -> Floats:
+    """Span the cells and the captures, or one cycle from before the first capture."""
+    centres, period = priors.times.centres, priors.kernel.period
+    if period is not None:
+        start = centres[0] - min(period, centres[1] - centres[0]) / 2
+        return np.linspace(start, start + period, _GRID_POINTS)
+    return np.linspace(min(times.min(), centres.min()), max(times.max(), centres.max()), _GRID_POINTS)

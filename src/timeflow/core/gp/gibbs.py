@@ -11,13 +11,16 @@ griddy Gibbs sampler of Ritter and Tanner 1992). The regression then uses the ps
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from timeflow.core.gp.likelihood import Likelihood, bin_levels, cumulate, quantiles, summarise, times_at
-from timeflow.core.gp.model import Model, State
+from timeflow.core.gp.grid import centres
+from timeflow.core.gp.likelihood import State, bin_levels, cumulate, margins, quantiles, summarise, times_at
+from timeflow.core.gp.model import Model
 from timeflow.core.gp.regression import Regression, Score
 from timeflow.core.gp.slides import Slides
+from timeflow.core.gp.variational import places
 
 _OVERRELAXATION = -0.8
 _SWEEPS_PER_SLIDE = 3
@@ -34,38 +37,48 @@ class Draw(NamedTuple):
 
 
 class Sampler:
-    """One chain for each member of `start`."""
+    """One chain for each member of `start`.
 
-    def __init__(self, model: Model, start: State, generator: torch.Generator) -> None:
+    A `tether` is the precision, as a share of the prior's, that holds each cell near its time in that member.
+    """
+
+    def __init__(self, model: Model, start: State, tether: float, generator: torch.Generator) -> None:
         self._model, self._generator = model, generator
         cells, n_chains = model.cells, len(start.profiles)
         self._blocks = cells.blocks(n_chains)
-        self._values, self._basis = cells.values.double(), model.basis.float()
-        self._log_density = cells.log_prior * math.log(2) - cells.edges.diff().log()
+        self._scales = cells.design[:, -1:].double().sqrt()
+        self._values, self._basis = cells.design[:, :-1] / self._scales, model.basis.float()
+        widths = cells.edges.diff().repeat_interleave(cells.n_lineages)
+        self._log_density = cells.log_prior * math.log(2) - widths.log()
+        self._middles = centres(cells.edges).float().repeat_interleave(cells.n_lineages)
+        firsts = [places(cells, start.take([chain])).summary[:, 0] for chain in range(n_chains)]
+        self._firsts = self._middles.new_tensor(np.array(firsts))
+        self._stiffness = tether / self._middles.new_tensor(model.priors.times.sigma)[cells.groups] ** 2
+        self._tethers = [
+            self._log_tether(self._middles[block.nodes, None, None], block.rows)
+            .exp()
+            .permute(1, 2, 0)
+            .contiguous()
+            for block in self._blocks
+        ]
         self._profiles, self._log_variances = start.profiles, start.log_variances
-        self._bins = cells.captures.new_empty(n_chains, len(cells.values), 1, dtype=torch.long)
-        self._fractions = cells.values.new_empty(self._bins.shape)
+        self._nodes = cells.groups.new_empty(n_chains, len(cells.design), dtype=torch.long)
+        self._fractions = cells.design.new_empty(self._nodes.shape)
         self._weights: Tensor | None = None
         self._slides: Slides | None = None
         self._n_sweeps = 0
         self.forget()
 
-    @property
-    def state(self) -> State:
-        """Where the chains are, for others to start from."""
-        return State(self._profiles, torch.zeros_like(self._profiles), self._log_variances)
-
     def forget(self) -> None:
         """Leave the sweeps so far out of :meth:`summary`."""
         self._cdfs = [self._basis.new_zeros(()) for _ in self._blocks]
 
-    def sweep(self, inverse_temperature: float = 1.0) -> Draw:
-        """Update the pseudotimes, then ψ and ω with the profiles integrated out, then the profiles.
-
-        An `inverse_temperature` below 1 flattens the cells' likelihood, for warming up.
-        """
-        self._move_cells(inverse_temperature)
-        times = times_at(self._model.cells.edges, self._bins, self._fractions)[:, :, 0]
+    def sweep(self) -> Draw:
+        """Update the pseudotimes, then ψ and ω with the profiles integrated out, then the profiles."""
+        self._move_cells()
+        times = times_at(
+            self._model.cells.edges, self._nodes // self._model.cells.n_lineages, self._fractions
+        )
         regression = self._regress(times)
         # Standardised, the weights are independent of all else, so they can be held while the rest moves.
         mean, variance = regression.weights(self._log_variances)
@@ -73,9 +86,9 @@ class Sampler:
             standard = self._normal(mean).double()
         else:
             standard = self._relax((regression.rotation.mT @ self._weights - mean) * variance.rsqrt())
-        log_posterior = self._move_variances(regression) + self._log_prior(self._bins[:, :, 0])
+        log_posterior = self._move_variances(regression) + self._log_prior(self._nodes)
         self._n_sweeps += 1
-        if inverse_temperature == 1 and self._n_sweeps % _SWEEPS_PER_SLIDE == 0:
+        if self._n_sweeps % _SWEEPS_PER_SLIDE == 0:
             standard = regression.rotation @ standard
             times, log_posterior = self._slide(times, log_posterior)
             regression = self._regress(times)
@@ -85,55 +98,59 @@ class Sampler:
         self._profiles = self._basis @ self._weights.float()
         return Draw(times.float(), self._log_variances.float(), log_posterior)
 
-    def summary(self) -> Tensor:
-        """Give :func:`summarise`'s table for the mean of the cells' conditionals, less noisy than draws."""
-        parts = []
+    def summary(self) -> tuple[Tensor, Tensor]:
+        """Give :func:`summarise`'s table, and the fates, from the cells' mean conditionals: draws are noisier."""
+        cells, tables, fates = self._model.cells, [], []
         for block, cdf in zip(self._blocks, self._cdfs, strict=True):
-            weights = cdf.diff(prepend=torch.zeros_like(cdf[:, :1]))
-            edges = self._model.cells.edges[block.bins.start : block.bins.stop + 1]
-            parts.append(summarise(weights, cumulate(weights), edges))
-        return torch.cat(parts)
+            weights, own = margins(
+                cdf.diff(prepend=torch.zeros_like(cdf[:, :1])).clamp(min=0), cells.n_lineages
+            )
+            tables.append(
+                summarise(weights, cumulate(weights), cells.edges[block.bins.start : block.bins.stop + 1])
+            )
+            fates.append(own)
+        return torch.cat(tables), torch.cat(fates)
 
-    def _move_cells(self, inverse_temperature: float) -> None:
-        """Overrelax each pseudotime on the scale on which its conditional is a standard normal."""
-        likelihood = Likelihood.of(
-            self._profiles,
-            self._log_variances.to(self._profiles.dtype),
-            inverse_temperature=inverse_temperature,
-        )
-        for index, (block, weights, _) in enumerate(self._model.cells.tables(likelihood, self._blocks)):
-            cdf = cumulate(weights)
+    def _move_cells(self) -> None:
+        """Overrelax each cell's place on the scale on which its conditional is a standard normal."""
+        state = State(self._profiles, self._profiles.new_zeros(()), self._log_variances)
+        for index, (block, weights, _) in enumerate(self._model.cells.tables(state, self._blocks)):
+            cdf, first = cumulate(weights.mul_(self._tethers[index])), block.nodes.start
             self._cdfs[index] = self._cdfs[index] + cdf.sum(dim=0)
-            fractions = self._fractions[:, block.rows]
+            nodes, fractions = self._nodes[:, block.rows, None], self._fractions[:, block.rows, None]
             if self._weights is None:
                 standard = self._normal(fractions)
             else:
-                levels = torch.lerp(*bin_levels(cdf, self._bins[:, block.rows] - block.bins.start), fractions)
+                levels = torch.lerp(*bin_levels(cdf, nodes - first), fractions)
                 standard = self._relax(torch.special.ndtri(levels.clamp(_RAREST, 1 - _RAREST)))
-            bins, fractions = quantiles(cdf, torch.special.ndtr(standard).clamp(_RAREST, 1 - _RAREST))
-            self._bins[:, block.rows], self._fractions[:, block.rows] = bins + block.bins.start, fractions
+            found, fractions[:] = quantiles(cdf, torch.special.ndtr(standard).clamp(_RAREST, 1 - _RAREST))
+            nodes[:] = found + first
 
     def _regress(self, times: Tensor) -> Regression:
-        design = self._model.basis_at(times)
+        design = self._model.basis_at(times, self._nodes % self._model.cells.n_lineages).mul_(self._scales)
         return Regression(self._model.genes, design.mT @ design, design.mT @ self._values)
 
-    def _log_prior(self, bins: Tensor) -> Tensor:
-        return self._log_density[self._model.cells.captures, bins].sum(dim=1)
+    def _log_prior(self, nodes: Tensor) -> Tensor:
+        tether = self._log_tether(self._middles[nodes], slice(None))
+        return (self._log_density[self._model.cells.groups, nodes] + tether).sum(dim=1)
+
+    def _log_tether(self, times: Tensor, rows: slice) -> Tensor:
+        return -self._stiffness[rows] * (times - self._firsts[:, rows]).square() / 2
 
     def _slide(self, times: Tensor, log_posterior: Tensor) -> tuple[Tensor, Tensor]:
-        edges = self._model.cells.edges
+        edges, n_lineages = self._model.cells.edges, self._model.cells.n_lineages
         self._slides = self._slides or Slides(self._model, times, self._generator)
         moved = times + self._slides.propose()
         bins = torch.bucketize(moved, edges[1:-1])
+        nodes = bins * n_lineages + self._nodes % n_lineages
         rival = self._regress(moved).score(self._log_variances).log_posterior.sum(dim=1) + self._log_prior(
-            bins
+            nodes
         )
-        accepted = self._accept(rival - log_posterior) & (moved == moved.clamp(edges[0], edges[-1])).all(
-            dim=1
-        )
+        inside = (moved == moved.clamp(edges[0], edges[-1])).all(dim=1)
+        accepted = self._accept(rival - log_posterior) & inside
         fractions = ((moved - edges[bins]) / edges.diff()[bins]).float()
-        self._bins = torch.where(accepted[:, None, None], bins[:, :, None], self._bins)
-        self._fractions = torch.where(accepted[:, None, None], fractions[:, :, None], self._fractions)
+        self._nodes = torch.where(accepted[:, None], nodes, self._nodes)
+        self._fractions = torch.where(accepted[:, None], fractions, self._fractions)
         return torch.where(accepted[:, None], moved, times), torch.where(accepted, rival, log_posterior)
 
     def _move_variances(self, regression: Regression) -> Tensor:

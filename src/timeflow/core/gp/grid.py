@@ -30,7 +30,7 @@ def first_edges(prior: TimePrior, kernel: Kernel) -> Floats:
     for_kernel = max(
         _BINS_PER_LENGTH_SCALE / kernel.length_scale, _BINS_PER_PERIOD / (kernel.period or np.inf)
     )
-    return _spread(ends, np.maximum(for_priors, for_kernel * np.diff(kernel.clock(ends))), prior)
+    return _spread(ends, np.maximum(for_priors, for_kernel * np.diff(ends)), prior)
 
 
 def finer_edges(edges: Floats, information: Floats, prior: TimePrior) -> Floats:

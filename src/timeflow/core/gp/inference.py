@@ -1,4 +1,4 @@
-"""Infer the pseudotimes: find the main mode on a sample of the cells, then fit or sample all of them."""
+"""Infer the pseudotimes of all cells, from a fit to a sample of them."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,26 +8,26 @@ import torch
 from torch import Tensor
 
 from timeflow.core.arrays import Floats, Ints
-from timeflow.core.gp import mcmc, variational
-from timeflow.core.gp.grid import first_edges
-from timeflow.core.gp.model import Model, State
-from timeflow.core.gp.priors import Priors
-from timeflow.core.gp.search import untangle
-from timeflow.core.torch_threads import one_thread
-from timeflow.progress import progress_bar
+from timeflow.core.gp import mcmc
+from timeflow.core.gp.clock import Clock
+from timeflow.core.gp.likelihood import Cells, State
+from timeflow.core.gp.model import Model, Tally
+from timeflow.core.gp.variational import Tick, improve, places
 
 Inference = Literal["auto", "mcmc", "variational"]
 
-_PILOT_CELLS = 1_500
-_GROWTH = 8
-_MOST_STEPS, _FEWEST_STEPS = 200, 10
-_CELL_STEPS = 4_000_000  # Large rungs start near their optimum, so they get fewer steps.
-_PILOT_TOLERANCE, _TOLERANCE = 1e-6, 1e-5
+_MOST_FITTED = 30_000  # With this many cells, the profiles' errors are far smaller than any cell's.
+_MOST_STEPS, _FEWEST_STEPS, _CELL_STEPS = 15, 10, 300_000
+_TOLERANCE = 1e-4
+_MEMBERS = 4
 _ALWAYS_SAMPLED, _NEVER_SAMPLED = 500, 5_000
 MAX_SAMPLED_CELLS = 100_000
 HONEST_SHORTFALL = 0.15
 _STORED_VALUES = 20_000_000
 _MOST_DRAWS, _FEWEST_DRAWS = 1_000, 4
+_USUAL_SHARE = 0.99
+# Chains would else leave the graph's directions for the likelihood's. Turning round costs a nat a cell.
+_TETHER = 0.5
 
 
 @dataclass(frozen=True)
@@ -41,93 +41,114 @@ class Method:
 
 @dataclass(frozen=True)
 class Pseudotimes:
-    """The posterior of the pseudotimes.
+    """The posterior of the cells' places.
 
     `summary` holds each cell's mean, standard deviation and 90% interval. `draws` is cells × draws, one
-    chain after another. `bounds` traces the variational fit, and `shortfall` is its :func:`shortfall`.
+    chain after another. `bounds` traces the variational fit, `shortfall` is its :func:`shortfall`, and
+    `usual_misfit` is what 1% of the cells exceed.
     """
 
     summary: Floats
+    fates: Floats
     draws: Floats
-    edges: Floats
-    rank: int
     bounds: Floats
     shortfall: float
+    usual_misfit: float
     chains: mcmc.Chains | None
 
     def of_cells(self, cells: Ints) -> "Pseudotimes":
         """Reorder the cells."""
         chains = self.chains and self.chains.of_cells(cells)
-        return replace(self, summary=self.summary[cells], draws=self.draws[cells], chains=chains)
+        tables = self.summary[cells], self.fates[cells], self.draws[cells]
+        return replace(self, summary=tables[0], fates=tables[1], draws=tables[2], chains=chains)
+
+    def in_time(self, clock: Clock) -> "Pseudotimes":
+        """Turn readings of the clock into times. The draws are changed in place."""
+        for part in np.array_split(self.draws, 1 + self.draws.size // 2**20):
+            part[:] = clock.time(part)
+        chains = self.chains and replace(self.chains, best=clock.time(self.chains.best))
+        return replace(self, summary=clock.summary(self.summary), chains=chains)
+
+
+def n_turned(doubts: Floats) -> Floats:
+    """Tell in how many of the fits of :func:`either_way` each group is turned round."""
+    return np.rint(_MEMBERS * np.minimum(doubts, 0.5))
+
+
+def either_way(model: Model, state: State, doubts: Floats) -> State:
+    """Make a batch of fits in which each group runs backwards about as often as its direction is doubted."""
+    groups = model.cells.groups.cpu().numpy()
+    if not n_turned(doubts).any():
+        return state
+    placed = places(model.cells, state)
+    times = placed.summary[:, 0]
+    mirrored = 2 * (np.bincount(groups, times) / np.bincount(groups))[groups] - times
+    # The first member stays as it is, and adjacent groups turn in different ones.
+    turn = (np.arange(_MEMBERS - 1)[:, None] + groups) % (_MEMBERS - 1) < n_turned(doubts)[groups]
+    return model.regress(
+        Tally.of_cells(model.cells.design, np.vstack([times, np.where(turn, mirrored, times)]), placed.fates)
+    )[0]
 
 
 def infer(
-    values: Tensor, captures: Ints, priors: Priors, method: Method, rng: np.random.Generator
-) -> Pseudotimes:
-    """Take centred values, sorted by capture."""
-    generator = torch.Generator(values.device).manual_seed(int(rng.integers(2**63)))
-    with progress_bar("DeLorean", 0) as bar:
-        model, state, bounds = _climb(values, captures, priors, rng, bar.update)
-        n_draws = int(np.clip(_STORED_VALUES // len(values), _FEWEST_DRAWS, _MOST_DRAWS))
-        summary, draws = (
-            part.cpu().numpy() for part in variational.pseudotimes(model, state, n_draws, generator)
+    design: Tensor,
+    groups: Ints,
+    pilot: Model,
+    state: State,
+    method: Method,
+    robust: bool,
+    rng: np.random.Generator,
+    tick: Tick,
+) -> tuple[Pseudotimes, Model, State]:
+    """Take all cells, sorted by group. If the fit is `robust`, each gets a precision of its own."""
+    generator = torch.Generator(design.device).manual_seed(int(rng.integers(2**63)))
+    rows = sample_rows(groups, len(groups) if method.inference == "mcmc" else _MOST_FITTED, rng)
+    model = Model.of(design[rows], groups[rows], pilot.priors, pilot.edges)
+    if robust:
+        model.cells.reweigh(state)
+        model = Model.of(model.cells.design, groups[rows], pilot.priors, pilot.edges)
+    max_steps = int(np.clip(_CELL_STEPS // len(rows), _FEWEST_STEPS, _MOST_STEPS))
+    state, bounds = improve(model, state, max_steps, _TOLERANCE, tick)
+
+    prior = model.priors.times
+    cells = Cells.of(design, groups, model.edges, prior.masses(model.edges), model.priors.kernel.tree.shares)
+    misfits = (
+        cells.reweigh(state)
+        if robust
+        else replace(model.cells, design=model.cells.design.clone()).reweigh(state)
+    )
+    n_draws = int(np.clip(_STORED_VALUES // len(groups), _FEWEST_DRAWS, _MOST_DRAWS))
+    summary, fates, draws = places(cells, state, n_draws, generator)
+    missed, chains = shortfall(summary[:, 1], groups, prior.sigma), None
+    if _should_sample(method.inference, len(groups), missed):
+        summary, fates, chains = mcmc.sample(
+            model, state, _TETHER * robust, method.n_chains, method.n_sweeps, generator, tick
         )
-        missed, chains = shortfall(summary[:, 1], captures, priors.times.sigma), None
-        if _should_sample(method.inference, len(values), missed):
-            summary, chains = mcmc.sample(
-                model, state, method.n_chains, method.n_sweeps, generator, bar.update
-            )
-            stride = -(-chains.times[0].size // n_draws)
-            chains = chains.thinned(stride)
-            draws = chains.times.reshape(len(values), -1)
-    return Pseudotimes(summary, draws, model.edges, model.basis.shape[1], bounds, missed, chains)
+        chains = chains.thinned(-(-chains.times[0].size // n_draws))
+        draws = chains.times.reshape(len(groups), -1)
+    usual = float(np.quantile(misfits.cpu().numpy(), _USUAL_SHARE))
+    return Pseudotimes(summary, fates, draws, bounds[:, 0].cpu().numpy(), missed, usual, chains), model, state
 
 
-def shortfall(sd: Floats, captures: Ints, sigma: Floats) -> float:
+def shortfall(sd: Floats, groups: Ints, sigma: Floats) -> float:
     """Estimate the variance that a variational fit leaves out, as a share of the variance that it reports.
 
     It takes the profiles' place on the axis as known. But a capture's n cells and their stretch of the
     profiles can slide together, held only by the prior, and that has a variance of σ_τ² / n.
     """
-    return float(np.median((sigma**2 / np.bincount(captures))[captures] / sd**2))
+    return float(np.median((sigma**2 / np.bincount(groups))[groups] / sd**2))
+
+
+def sample_rows(groups: Ints, n_cells: int, rng: np.random.Generator) -> Ints:
+    """Sample about `n_cells`, in order, giving small groups more than their share."""
+    sizes = np.bincount(groups)
+    chance = np.maximum(n_cells / len(groups), np.maximum(n_cells / (4 * len(sizes)), 1) / sizes)
+    taken = rng.random(len(groups)) < chance[groups]
+    taken[np.cumsum(sizes) - 1] = True
+    return np.flatnonzero(taken)
 
 
 def _should_sample(inference: Inference, n_cells: int, missed: float) -> bool:
     if inference != "auto":
         return inference == "mcmc"
     return n_cells <= _ALWAYS_SAMPLED or (n_cells <= _NEVER_SAMPLED and missed > HONEST_SHORTFALL)
-
-
-def _climb(
-    values: Tensor, captures: Ints, priors: Priors, rng: np.random.Generator, tick: variational.Tick
-) -> tuple[Model, State, Floats]:
-    """Fit ever larger samples of the cells, each starting from the last fit."""
-    codes = torch.as_tensor(captures, device=values.device)
-    pilot, *larger = [_rung(captures, n_cells, rng) for n_cells in _rung_sizes(len(values))]
-    model = Model.of(values[pilot], codes[pilot], priors, first_edges(priors.times, priors.kernel))
-    with one_thread():
-        state, _ = variational.improve(model, variational.anneal(model), 30, 1e-3)
-        model, state = model.refined(state, values[pilot], codes[pilot])
-        state = untangle(model, state)
-    for rows in [pilot, *larger]:
-        model, state = model.refined(state, values[rows], codes[rows])
-        max_steps = int(np.clip(_CELL_STEPS // model.genes.n_cells, _FEWEST_STEPS, _MOST_STEPS))
-        tolerance = _PILOT_TOLERANCE if rows is pilot else _TOLERANCE
-        state, bounds = variational.improve(model, state, max_steps, tolerance, tick)
-    return model, state, bounds[:, 0].cpu().numpy()
-
-
-def _rung_sizes(n_cells: int) -> list[int]:
-    sizes = [_PILOT_CELLS]
-    while 2 * sizes[-1] < n_cells:
-        sizes.append(sizes[-1] * _GROWTH)
-    return [*sizes[:-1], n_cells]
-
-
-def _rung(captures: Ints, n_cells: int, rng: np.random.Generator) -> Ints | slice:
-    """Sample about `n_cells`, in order, giving small captures more than their share."""
-    if n_cells == len(captures):
-        return slice(None)
-    sizes = np.bincount(captures)
-    chance = np.maximum(n_cells / len(captures), n_cells / (4 * len(sizes) * sizes))
-    return np.flatnonzero(rng.random(len(captures)) < chance[captures])

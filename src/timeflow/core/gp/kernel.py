@@ -1,81 +1,56 @@
-"""The correlation of a profile between two pseudotimes, and a short basis that reproduces it."""
+"""The correlation of a profile between two places, and a short basis that reproduces it."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from timeflow.core.arrays import Floats
+from timeflow.core.gp.tree import Tree
 
 MAX_RANK = 128
-_ANCHORS = 256
-_GAPS_BEYOND = 3
+_FEWEST_ANCHORS, _MOST_ANCHORS, _ANCHORS_PER_LENGTH_SCALE = 48, 256, 16
 _MIN_RANK = 8
 _ROUNDING = 1e-13
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """Matérn-3/2: ``(1 + √3 r) exp(−√3 r)`` with ``r = |Δ| / length_scale``.
+    """Matérn-3/2: ``(1 + √3 r) exp(−√3 r)``, with ``r`` the distance on a `tree` over the `length_scale`.
 
-    With a period Ω, ``|Δ|`` becomes ``Ω/2 · |sin(πΔ/Ω)|``. That is the length of a chord of a circle,
-    which keeps the kernel positive definite. With `landmarks`, Δ is read on :meth:`clock`.
+    With a period Ω, times lie on a circle of diameter Ω/2, so that the distance is ``Ω/2 · |sin(πΔ/Ω)|``.
     """
 
     length_scale: float
     period: float | None = None
-    landmarks: Floats | None = None
-
-    @classmethod
-    def for_captures(cls, captures: Floats, length_scale: float | None, period: float | None) -> Self:
-        """Fill in the length scale, if it is None, from the period or else from the sorted capture times."""
-        if length_scale is not None:
-            return cls(length_scale, period)
-        if period is not None:
-            return cls(period / 2, period)
-        return cls(float(np.ptp(captures) / 4), landmarks=captures)
-
-    def clock(self, times: Floats) -> Floats:
-        """Map times halfway to an axis on which the sorted `landmarks` are evenly spaced.
-
-        Experiments capture most often when things change fastest, so profiles may bend faster there.
-        """
-        if self.landmarks is None:
-            return times
-        even = np.linspace(self.landmarks[0], self.landmarks[-1], len(self.landmarks))
-        # Cells stray past the first and last landmarks, so the pace there is kept up for a few more gaps.
-        uneven, even = (
-            np.r_[x[0] - _GAPS_BEYOND * (x[1] - x[0]), x, x[-1] + _GAPS_BEYOND * (x[-1] - x[-2])]
-            for x in (self.landmarks, even)
-        )
-        return times + np.interp(times, uneven, even - uneven) / 2
+    tree: Tree = field(default_factory=Tree)
 
     def __call__(self, left: Floats, right: Floats) -> Floats:
-        """Correlate each time of `left` (rows) with each of `right` (columns)."""
-        return self._correlate(self.clock(left), self.clock(right))
+        """Correlate each node at the times `left` (rows) with each at the times `right` (columns)."""
+        scaled = np.sqrt(3) * cdist(self._points(left), self._points(right)) / self.length_scale
+        return (1 + scaled) * np.exp(-scaled)
 
     def basis(self, times: Floats, weakest: float, rank: int | None = None) -> Floats:
-        """Give ``B``, times × functions, such that ``B @ B.T`` is close to ``self(times, times)``.
+        """Give ``B``, nodes × functions, such that ``B @ B.T`` is close to ``self(times, times)``.
 
         The functions are the `rank` leading eigenfunctions or, by default, those that each hold more than
         the share `weakest` of the variance. They are found on evenly spaced anchors, and extended to
         `times`, which are sorted, by Nyström's formula.
         """
-        clock = self.clock(times)
-        if self.period is None:
-            anchors = np.linspace(clock[0], clock[-1], _ANCHORS)
-        else:
-            anchors = np.linspace(0, self.period, _ANCHORS, endpoint=False)
-        values, vectors = np.linalg.eigh(self._correlate(anchors, anchors))
-        shares = values / _ANCHORS
-        rank = rank or max(np.sum(shares > weakest), _MIN_RANK)
+        span = self.period or times[-1] - times[0]
+        wanted = max(_ANCHORS_PER_LENGTH_SCALE * span / self.length_scale, 2 * (rank or 0), _FEWEST_ANCHORS)
+        n_anchors = int(min(wanted, max(_MOST_ANCHORS // len(self.tree), _FEWEST_ANCHORS // 2)))
+        start = 0 if self.period else times[0]
+        anchors = np.linspace(start, start + span, n_anchors, endpoint=not self.period)
+        values, vectors = np.linalg.eigh(self(anchors, anchors))
+        shares = values / len(values)
+        rank = rank or max(np.sum(shares > weakest), _MIN_RANK * len(self.tree))
         # Ties are kept together: on a circle, each sine needs its cosine.
-        kept = shares > max(shares[-min(rank, MAX_RANK)] * (1 - 1e-6), _ROUNDING)
-        return self._correlate(clock, anchors) @ (vectors[:, kept] / np.sqrt(values[kept]))
+        kept = shares > max(shares[-min(rank, MAX_RANK, len(shares))] * (1 - 1e-6), _ROUNDING)
+        return self(times, anchors) @ (vectors[:, kept] / np.sqrt(values[kept]))
 
-    def _correlate(self, left: Floats, right: Floats) -> Floats:
-        gap = np.subtract.outer(left, right)
-        if self.period is not None:
-            gap = self.period / 2 * np.sin(np.pi * gap / self.period)
-        scaled = np.sqrt(3) * np.abs(gap) / self.length_scale
-        return (1 + scaled) * np.exp(-scaled)
+    def _points(self, times: Floats) -> Floats:
+        if self.period is None:
+            return self.tree.points(times)
+        angle = 2 * np.pi * times / self.period
+        return self.period / 4 * np.column_stack([np.cos(angle), np.sin(angle)])

@@ -10,20 +10,14 @@ import torch
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.convergence import GOOD_RHAT, diagnose
 from timeflow.core.gp.gibbs import Draw, Sampler
-from timeflow.core.gp.model import Model, State
+from timeflow.core.gp.likelihood import State
+from timeflow.core.gp.model import Model
 from timeflow.core.gp.variational import Tick
 
-# Chains start from one fit. Halving the likelihood sends them apart, and over low barriers.
-_WARM_UP = np.r_[np.linspace(0.5, 1, 200), np.ones(100)]
-_SETTLING = np.ones(100)
+_WARM_UP = 150
 _CHECKS = (500, 1_000, 1_500, 2_000, 3_000, 4_000, 6_000, 8_000)
-_LONG_RUN, _NEARLY_GOOD_RHAT = 4_000, 1.15
 _KEPT_DRAWS = 500
 _ENOUGH_RHAT = GOOD_RHAT - 0.005
-_TWO_MODES_RHAT = 1.3
-_MANY_MODES_RHAT = 1.8  # Two modes alone cannot raise the rank-normalised R-hat much further.
-_STRANDED = 4.0  # In nats.
-_MOST_RESTARTS = 2
 
 
 @dataclass(frozen=True)
@@ -42,7 +36,6 @@ class Chains:
     diagnostics: Floats
     gene_diagnostics: Floats
     n_sweeps: int
-    n_restarts: int = 0
 
     @property
     def max_rhat(self) -> float:
@@ -70,33 +63,29 @@ class Chains:
 def sample(
     model: Model,
     start: State,
+    tether: float,
     n_chains: int,
     n_sweeps: int | None,
     generator: torch.Generator,
     tick: Tick,
-) -> tuple[Floats, Chains]:
-    """Give each cell's summary, and the draws. Without `n_sweeps`, run until R-hat is good or cannot be.
+) -> tuple[Floats, Floats, Chains]:
+    """Give each cell's summary and fates, and the draws. The chains take turns among the fits in `start`.
 
-    The chains take turns among the fits in `start`. One that is stranded in a far less probable mode than
-    another starts again from that one.
+    Without `n_sweeps`, run until R-hat is good, or too far from it for the longest run to get there.
     """
-    warm_up, state = _WARM_UP, start.take([chain % len(start.profiles) for chain in range(n_chains)])
-    for n_restarts in range(_MOST_RESTARTS + 1):  # noqa: B007
-        sampler = Sampler(model, state, generator)
-        for inverse_temperature in warm_up:
-            sampler.sweep(inverse_temperature)
-            tick()
-        for chains in _run(sampler, _CHECKS if n_sweeps is None else [n_sweeps], tick):
-            level = chains.log_posterior.mean(axis=1)
-            stranded = (level < level.max() - _STRANDED) & (chains.max_rhat > _TWO_MODES_RHAT)
-            hopeless = _MANY_MODES_RHAT if chains.n_sweeps < _LONG_RUN else _NEARLY_GOOD_RHAT
-            if stranded.any() or not _ENOUGH_RHAT < chains.max_rhat < hopeless:
-                break
-        if n_sweeps or not stranded.any() or chains.max_rhat > _MANY_MODES_RHAT:
+    sampler = Sampler(
+        model, start.take([chain % len(start.profiles) for chain in range(n_chains)]), tether, generator
+    )
+    for _ in range(_WARM_UP):
+        sampler.sweep()
+        tick()
+    for chains in _run(sampler, _CHECKS if n_sweeps is None else [n_sweeps], tick):
+        # In one mode, R-hat's excess over 1 falls in step with the sweeps.
+        at_last = 1 + (chains.max_rhat - 1) * chains.n_sweeps / _CHECKS[-1]
+        if chains.max_rhat < _ENOUGH_RHAT or at_last > GOOD_RHAT:
             break
-        warm_up = _SETTLING
-        state = sampler.state.take(np.where(stranded, level.argmax(), np.arange(n_chains)).tolist())
-    return sampler.summary().cpu().numpy(), replace(chains, n_restarts=n_restarts)
+    summary, fates = sampler.summary()
+    return summary.cpu().numpy(), fates.cpu().numpy(), chains
 
 
 def _run(sampler: Sampler, checks: Sequence[int], tick: Tick) -> Iterator[Chains]:

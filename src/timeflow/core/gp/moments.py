@@ -15,11 +15,11 @@ _ROUNDING = 1e-12
 
 def row_chunks(matrix: Any, columns: Ints | None = None) -> Iterator[tuple[slice, Any]]:
     """Yield a dense or CSR matrix, or some `columns`, a few rows at a time, in double precision."""
-    n_rows = matrix.shape[0]
+    n_rows, whole = matrix.shape[0], columns is None or np.array_equal(columns, np.arange(matrix.shape[1]))
     height = max(1, _CHUNK_VALUES * n_rows // max(1, matrix.size))
     for start in range(0, n_rows, height):
         rows = slice(start, start + height)
-        chunk = (matrix[rows] if columns is None else matrix[rows][:, columns]).astype(np.float64)
+        chunk = (matrix[rows] if whole else matrix[rows][:, columns]).astype(np.float64)
         yield rows, sparse.csr_array(chunk) if sparse.issparse(chunk) else chunk
 
 
@@ -87,8 +87,58 @@ class CaptureMoments:
 
 @dataclass(frozen=True)
 class Expression:
-    """A dense or CSR matrix of cells × genes, its moments, and some `chosen` genes, all of which vary."""
+    """A dense or CSR matrix of cells × genes, its moments, and some `chosen` genes, all of which vary.
+
+    Each cell's row of `offsets`, by its place in `batches`, is to be subtracted. The moments allow for that.
+    """
 
     matrix: Any
     moments: CaptureMoments
     chosen: Ints
+    batches: Ints
+    offsets: Floats
+
+    @classmethod
+    def of(cls, matrix: Any, captures: Ints, batches: Ints | None = None) -> Self:
+        """Summarise a matrix, choosing none of its genes.
+
+        Batches are compared within captures only. So a batch that is a whole capture keeps its values.
+        """
+        matrix, none = matrix.tocsr() if sparse.issparse(matrix) else np.asarray(matrix), np.empty(0, np.intp)
+        if batches is None:
+            batches, offsets = np.zeros(len(captures), np.int8), np.zeros((1, matrix.shape[1]))
+            return cls(matrix, CaptureMoments.of(matrix, captures), none, batches, offsets)
+        n_batches = int(batches.max()) + 1
+        pairs, parts = np.unique(captures.astype(np.intp) * n_batches + batches, return_inverse=True)
+        (capture, batch), own = np.divmod(pairs, n_batches), CaptureMoments.of(matrix, parts)
+        pool = np.eye(capture.max() + 1)[:, capture] * own.sizes
+        sizes = pool.sum(axis=1)
+        pool /= sizes[:, None]
+        # Scaled thus, the smallest solution has a mean of zero over the cells of batches that are linked.
+        root, unit = np.sqrt(own.sizes)[:, None], np.bincount(batch, own.sizes) ** -0.5
+        member = np.eye(n_batches)[batch] * unit
+        solver = np.linalg.pinv(root * (member - (pool @ member)[capture]), rcond=1e-8) * unit[:, None]
+        offsets = solver @ (root * (own.means - (pool @ own.means)[capture]))
+        means = pool @ (adjusted := own.means - offsets[batch])
+        variances = pool @ (own.variances + (adjusted - means[capture]) ** 2)
+        return cls(matrix, CaptureMoments(sizes.astype(np.intp), means, variances), none, batches, offsets)
+
+    @property
+    def origins(self) -> Floats:
+        """What centres the chosen genes in each batch."""
+        return self.moments.mean[self.chosen] + self.offsets[:, self.chosen]
+
+    def centred(self, rows: Ints) -> Floats:
+        """Give the chosen genes of a few cells."""
+        values = self.matrix[rows][:, self.chosen]
+        return (values.toarray() if sparse.issparse(values) else values) - self.origins[self.batches[rows]]
+
+    def projected(self, loadings: Floats) -> Floats:
+        """Multiply the chosen genes of all cells, centred, by genes × features."""
+        values, origins = (
+            np.empty((self.matrix.shape[0], loadings.shape[1]), np.float32),
+            self.origins @ loadings,
+        )
+        for rows, chunk in row_chunks(self.matrix, self.chosen):
+            values[rows] = chunk @ loadings - origins[self.batches[rows]]
+        return values

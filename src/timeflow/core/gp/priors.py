@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from scipy.special import ndtr
 
-from timeflow.core.arrays import Floats
+from timeflow.core.arrays import Floats, Ints
 from timeflow.core.gp.kernel import Kernel
 from timeflow.core.gp.moments import CaptureMoments
 from timeflow.core.ties import ties
@@ -15,36 +15,30 @@ WIDEST_TRUNCATION = 8.0  # A normal has less mass beyond this than double precis
 _WEAKEST_SIGNAL = 0.1
 _SMALLEST_SHARE = 1e-3
 _NARROWEST_LOG_SD = 0.5
-_ROUNDING_SAMPLE = 5_000
-
-
-def default_sigma(captures: Floats) -> Floats:
-    """Give each of the sorted capture times half of its mean distance to its neighbours."""
-    return np.gradient(captures) / 2
 
 
 @dataclass(frozen=True)
 class TimePrior:
-    """A normal around each of the sorted capture times, cut off `truncate` standard deviations away."""
+    """A normal around the centre of each group of cells, cut off `truncate` standard deviations away."""
 
-    captures: Floats
+    centres: Floats
     sigma: Floats
     truncate: float
 
     @property
     def lower(self) -> Floats:
-        """The earliest pseudotime that each capture allows."""
-        return self.captures - self.truncate * self.sigma
+        """The earliest pseudotime that each group allows."""
+        return self.centres - self.truncate * self.sigma
 
     @property
     def upper(self) -> Floats:
-        """The latest pseudotime that each capture allows."""
-        return self.captures + self.truncate * self.sigma
+        """The latest pseudotime that each group allows."""
+        return self.centres + self.truncate * self.sigma
 
     def masses(self, edges: Floats) -> Floats:
-        """Give the probability of each bin, captures × bins."""
+        """Give the probability of each bin, groups × bins."""
         inside = np.clip(edges, self.lower[:, None], self.upper[:, None])
-        masses = np.diff(ndtr((inside - self.captures[:, None]) / self.sigma[:, None]))
+        masses = np.diff(ndtr((inside - self.centres[:, None]) / self.sigma[:, None]))
         return masses / masses.sum(axis=1, keepdims=True)
 
 
@@ -76,9 +70,23 @@ class Priors:
     rank: int | None = None
     rounding: Floats | float = 0.0
 
+    @classmethod
+    def of(
+        cls,
+        values: Floats,
+        groups: Ints,
+        kernel: Kernel,
+        times: TimePrior,
+        rank: int | None,
+        rounding: Floats,
+    ) -> Self:
+        """Set the priors of ψ and ω from the variance between and within the groups."""
+        rough = rough_log_variances(CaptureMoments.of(values, groups), times.centres, kernel)
+        return cls(kernel, times, VariancePrior.of(rough), rank, rounding)
+
     def basis(self, times: Floats, n_cells: int) -> Floats:
-        """Give the eigenfunctions whose signal in `n_cells` is over a tenth of a typical gene's noise."""
-        log_psi, log_omega = self.variances.mean
+        """Give the eigenfunctions whose signal in `n_cells` is over a tenth of the noise, in a strong gene."""
+        log_psi, log_omega = self.variances.mean + [self.variances.sd[0], 0]
         return self.kernel.basis(times, _WEAKEST_SIGNAL / n_cells * np.exp(log_omega - log_psi), self.rank)
 
 
@@ -87,18 +95,19 @@ def rounding_noise(values: Floats) -> Floats:
 
     Without it, a gene that is nearly always 0 looks free of noise, and its few other cells steer the fit.
     """
-    sample = np.vstack([values[:: max(1, len(values) // _ROUNDING_SAMPLE)], values.max(axis=0)])
     noise = []
-    for column in sample.T:
+    for column in values.T:
         counts, gap = ties(column)
         step = gap.clip(max=np.ptp(column))
         noise.append(np.sum(counts * step**2, where=counts > 2) / (12 * len(column)))
     return np.array(noise)
 
 
-def rough_log_variances(moments: CaptureMoments, captures: Floats, kernel: Kernel) -> Floats:
-    """Estimate log ψ and log ω, 2 × genes, as if each cell's pseudotime were its capture time."""
-    expected_spread = max(1 - kernel(captures, captures).mean(), _SMALLEST_SHARE)
+def rough_log_variances(moments: CaptureMoments, centres: Floats, kernel: Kernel) -> Floats:
+    """Estimate log ψ and log ω, 2 × genes, as if each cell's pseudotime were the centre of its group."""
+    expected_spread = max(
+        1 - Kernel(kernel.length_scale, kernel.period)(centres, centres).mean(), _SMALLEST_SHARE
+    )
     psi = moments.means.var(axis=0, ddof=1) / expected_spread
     replicated = moments.sizes > 1
     if replicated.any():

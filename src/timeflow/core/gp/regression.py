@@ -15,7 +15,7 @@ from torch import Tensor
 
 from timeflow.core.gp.priors import VariancePrior
 
-_LONGEST_STEP = 1.5
+_LONGEST_STEP, _SETTLED, _MOST_STEPS = 1.5, 0.01, 40
 _LEAST_NOISE = 1e-5  # As a share of a gene's variance. Below it, single precision cannot place cells.
 
 
@@ -53,9 +53,19 @@ class Regression:
         self._products = self.rotation.mT @ products
 
     @classmethod
-    def of_bins(cls, genes: Genes, basis: Tensor, counts: Tensor, sums: Tensor) -> Self:
-        """Regress on the number of cells in each bin, and their summed values, batch × bins × genes."""
-        return cls(genes, basis.T @ (counts[:, :, None] * basis), basis.T @ sums)
+    def of_nodes(cls, genes: Genes, basis: Tensor, counts: Tensor, sums: Tensor) -> Self:
+        """Regress on the number of cells at each node, and their summed values, batch × nodes × genes."""
+        return cls(genes, basis.mT @ (counts[:, :, None] * basis), basis.mT @ sums)
+
+    def most_probable(self) -> Tensor:
+        """Find log ψ and log ω by Newton's method."""
+        log_variances = (self.genes.squares / self.genes.n_cells).log().expand(len(self.rotation), 2, -1)
+        for _ in range(_MOST_STEPS):
+            step = self.score(log_variances).step
+            log_variances = log_variances + step
+            if step.abs().max() < _SETTLED:
+                break
+        return log_variances
 
     def weights(self, log_variances: Tensor) -> tuple[Tensor, Tensor]:
         """Give the posterior mean and variance of the weights of ``basis @ rotation``."""

@@ -18,8 +18,8 @@ class Slides:
 
     def __init__(self, model: Model, reference: Tensor, generator: torch.Generator) -> None:
         self._generator = generator
-        self._sigma = reference.new_tensor(model.priors.times.sigma)[model.cells.captures]
-        leading = model.basis_at(reference)[:, :, -_N_SHAPES:]
+        self._sigma = reference.new_tensor(model.priors.times.sigma)[model.cells.groups]
+        leading = model.basis_at(reference, torch.zeros_like(model.cells.groups))[:, :, -_N_SHAPES:]
         self._shapes = torch.linalg.qr(leading / self._sigma[:, None]).Q * self._sigma[:, None]
         self._count = 0
 

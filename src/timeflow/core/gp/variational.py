@@ -1,31 +1,28 @@
 """Variational Bayes: independent posteriors for each cell and each profile, and the best ψ and ω."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from timeflow.core.gp.grid import centres
-from timeflow.core.gp.likelihood import Block, Likelihood, cumulate, quantiles, summarise, times_at
-from timeflow.core.gp.model import Model, State
+from timeflow.core.arrays import Floats
+from timeflow.core.gp.likelihood import Block, Cells, State, cumulate, margins, quantiles, summarise, times_at
+from timeflow.core.gp.model import Model
 from timeflow.core.gp.regression import Regression
 
 Tick = Callable[[], object]
 
-_ANNEALING_STEPS = 15
 _PATIENCE = 3
 _MOST_MOMENTUM = 0.95
 
 
-def anneal(model: Model) -> State:
-    """Start from the prior and turn the likelihood up, so that the trend between captures sets the course."""
-    n_genes = len(model.genes.squares)
-    flat = model.basis.new_zeros(1, len(model.basis), n_genes)
-    state = State(flat, flat, model.genes.prior_mean.expand(1, 2, n_genes))
-    for inverse_temperature in np.geomspace(0.5 / n_genes, 1, _ANNEALING_STEPS):
-        state, _ = _step(model, state, model.cells.blocks(1), inverse_temperature)
-    return state
+class Places(NamedTuple):
+    """:func:`summarise`'s table, the probabilities of the lineages, and draws of the times, all by cell."""
+
+    summary: Floats
+    fates: Floats
+    draws: Floats
 
 
 def improve(
@@ -55,40 +52,25 @@ def improve(
     return state, torch.stack(bounds)
 
 
-def _step(
-    model: Model, state: State, blocks: list[Block], inverse_temperature: float = 1.0
-) -> tuple[State, Tensor]:
+def _step(model: Model, state: State, blocks: list[Block]) -> tuple[State, Tensor]:
     """Update the cells, then ψ and ω, then the profiles. Also give the bound after the first of these."""
-    likelihood = Likelihood.of(state.profiles, state.log_variances, state.uncertainty, inverse_temperature)
-    counts, sums, divergence = model.cells.expect(likelihood, blocks)
-    regression = Regression.of_bins(model.genes, model.basis, counts, sums)
+    totals, divergence = model.cells.expect(state, blocks)
+    regression = Regression.of_nodes(model.genes, model.basis, totals[:, :, -1], totals[:, :, :-1])
     score = regression.score(state.log_variances)
     log_variances = state.log_variances + score.step
     bound = score.log_posterior.sum(dim=1) - divergence
     return State(*regression.profiles(model.basis, log_variances), log_variances), bound
 
 
-def mean_times(model: Model, state: State) -> Tensor:
-    """Give the posterior mean of each pseudotime, batch × cells."""
-    middles = centres(model.cells.edges).float()
-    likelihood = Likelihood.of(state.profiles, state.log_variances, state.uncertainty)
-    tables = model.cells.tables(likelihood, model.cells.blocks(len(state.profiles)))
-    return torch.cat(
-        [weights @ middles[block.bins] / weights.sum(dim=2) for block, weights, _ in tables], dim=1
-    )
-
-
-def pseudotimes(
-    model: Model, state: State, n_draws: int, generator: torch.Generator
-) -> tuple[Tensor, Tensor]:
-    """Give :func:`summarise`'s table and independent draws, cells × draws, from a batch of one fit."""
-    cells = model.cells
-    summary = cells.edges.new_empty(len(cells.values), 4)
-    draws = cells.values.new_empty(len(cells.values), n_draws)
-    likelihood = Likelihood.of(state.profiles, state.log_variances, state.uncertainty)
-    for block, (weights,), _ in cells.tables(likelihood, cells.blocks(1)):
+def places(cells: Cells, state: State, n_draws: int = 0, generator: torch.Generator | None = None) -> Places:
+    """Place the cells under an even mixture of a batch of fits. Draws are independent."""
+    summary = cells.edges.new_empty(len(cells.design), 4)
+    fates, draws = (cells.design.new_empty(len(summary), width) for width in (cells.n_lineages, n_draws))
+    for block, table, _ in cells.tables(state):
+        mixed = table[0] if len(table) == 1 else (table / table.sum(dim=2, keepdim=True)).sum(dim=0)
+        weights, fates[block.rows] = margins(mixed, cells.n_lineages)
         cdf, edges = cumulate(weights), cells.edges[block.bins.start : block.bins.stop + 1]
         summary[block.rows] = summarise(weights, cdf, edges)
         levels = torch.empty_like(draws[block.rows]).uniform_(1e-7, 1, generator=generator)
         draws[block.rows] = times_at(edges, *quantiles(cdf, levels))
-    return summary, draws
+    return Places(*(part.cpu().numpy() for part in (summary, fates, draws)))

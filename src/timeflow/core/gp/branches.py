@@ -1,0 +1,68 @@
+"""Find the lineages of a time course, with the trees that split a snapshot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from timeflow.core.arrays import Floats, Ints, Mask
+from timeflow.core.gp.tree import Tree
+from timeflow.core.graph.graph import Graph
+from timeflow.core.graph.neighbors import nearest_neighbors
+from timeflow.core.lineages.branching import Segment
+from timeflow.core.lineages.consensus import MAJORITY, ON_ROUTE
+from timeflow.core.lineages.fates import Guide, find_fates
+from timeflow.core.lineages.forest import Forest
+from timeflow.core.rows import distinct_rows
+
+_NEIGHBORS, _CELLS_PER_NEIGHBOR = 15, 5
+
+
+@dataclass(frozen=True)
+class Branches:
+    """The cells' `fates`, the `support` of each lineage, and the `segments` of their tree, in time."""
+
+    fates: Floats
+    support: Floats
+    segments: list[Segment]
+
+    @property
+    def tree(self) -> Tree:
+        """Keep what the kernel needs."""
+        n_lineages = len(self.support)
+        branches = [segment for segment in self.segments if len(segment.lineages) < n_lineages]
+        leads_to = np.array([np.isin(np.arange(n_lineages), branch.lineages) for branch in branches])
+        leads_to = leads_to.reshape(-1, n_lineages).astype(bool)
+        return Tree(np.array([branch.start for branch in branches]), leads_to, self.fates.mean(axis=0))
+
+
+def find_branches(
+    values: Floats, times: Floats, n_lineages: int | None, guides: Sequence[Guide]
+) -> Branches | None:
+    """Take cells with rough `times`. Give None if they are found to form one lineage."""
+    values = np.ascontiguousarray(values, np.float32)
+    distinct = distinct_rows(values)
+    n_neighbors = min(_NEIGHBORS, len(distinct.cells) // _CELLS_PER_NEIGHBOR)
+    if n_neighbors < 2:
+        return None
+    cells = nearest_neighbors(values, distinct, n_neighbors)
+    point_of, first, span = cells.distinct.points, times.min(), np.ptp(times)
+    scaled = (times[cells.distinct.cells] - first) / span
+    forest = Forest(Graph.undirected(cells.distances), cells.points, scaled, scaled.argmin(keepdims=True))
+
+    def points(rows: Ints) -> Ints:
+        return np.unique(point_of[rows])
+
+    guides = [Guide(points(guide.end), points(guide.via), points(guide.avoid)) for guide in guides]
+    fates = find_fates(forest, n_lineages=n_lineages, guides=guides)
+    # Sparse captures are separate clusters too, and time already says how those follow each other.
+    if not (guides or n_lineages) and (len(fates.support) == 1 or fates.doubt):
+        return None
+    segments = [replace(s, start=first + span * s.start, end=first + span * s.end) for s in fates.segments]
+    return Branches(fates.probabilities[point_of], fates.support, segments)
+
+
+def branch_masks(fates: Floats, shares: Floats) -> Mask:
+    """Put each cell on its likeliest lineage, and on those that explain it nearly as well, however rare."""
+    evidence = fates / shares
+    return (evidence >= ON_ROUTE * evidence.max(axis=1, keepdims=True)) | (fates > MAJORITY)
