@@ -175,11 +175,14 @@ def test_genes_are_chosen_by_names_or_masks(fitted):
 
 def test_sigma_can_be_set_for_one_capture_and_truncation_lifted():
     course = quick(simulate(), sigma_tau={0: 0.1})
-    assert course.uns["delorean"]["captures"]["sigma_tau"].tolist() == [0.1, 6, 6, 6, 6]
+    given, *learned = course.uns["delorean"]["captures"]["sigma_tau"]
+    assert given == pytest.approx(0.1)
+    np.testing.assert_allclose(learned, 6, rtol=0.35)
     assert course.obs[TIME][course.obs["hour"] == 0].abs().max() <= 0.3
     course = simulate(n_genes=30, noise=0.2)
     course.X[0] = course.X[(course.obs["true_time"] - 26).abs().argmin()]
-    assert quick(course).obs[TIME].iloc[0] <= 18 < quick(course, truncate=None).obs[TIME].iloc[0]
+    cut_off, free = (quick(course, sigma_tau=6, truncate=limit).obs[TIME].iloc[0] for limit in (3, None))
+    assert cut_off <= 18 < free
 
 
 @pytest.mark.parametrize(
@@ -191,7 +194,7 @@ def test_awkward_courses_are_fitted(options):
     course = quick(simulate(**{"n_cells": 30} | options), inference="mcmc", n_sweeps=20)
     assert np.isfinite(course.obs.filter(like="delorean")).all(axis=None)
     assert np.isfinite(course.varm["delorean_profile_sd"]).all()
-    assert error(course) < 2 * course.uns["delorean"]["captures"]["sigma_tau"].mean()
+    assert error(course) < np.diff(np.unique(course.obs["hour"])).mean()
 
 
 def test_constant_genes_and_broken_genes_outside_the_fit_do_no_harm():
@@ -220,7 +223,13 @@ def test_a_new_fit_leaves_nothing_of_the_old(sampled):
         (lambda a: a.X.__setitem__((2, 5), np.nan), {}, "NaN.*gene_5"),
         (lambda a: setattr(a, "obs", a.obs + 1.7e9), {}, "from the start"),
         (lambda a: a.X.fill(2), {}, "constant"),
-        (lambda a: np.copyto(a.X, np.random.default_rng(0).poisson(1, a.shape)), {}, "raw counts"),
+        (lambda a: np.copyto(a.X, np.random.default_rng(0).lognormal(3, 3, a.shape)), {}, "raw, linear"),
+        (None, {"device": "mps"}, "double precision"),
+        (None, {"noise": "none"}, "noise must be"),
+        (None, {"control": "WT"}, "condition_key="),
+        (None, {"condition_key": "hour", "control": 0.0}, "captured only once"),
+        (None, {"period": 24, "n_lineages": 2}, "no branches"),
+        (lambda a: setattr(a, "obs", a.obs.assign(plate=None)), {"batch_key": "plate"}, "no batch"),
         (None, {"sigma_tau": 0}, "sigma_tau must be positive"),
         (None, {"period": -1}, "period must be positive"),
         (None, {"inference": "nuts"}, "inference must be"),

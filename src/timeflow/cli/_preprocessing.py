@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from anndata import AnnData
 
 
-def add_preprocessing(parser: argparse.ArgumentParser) -> None:
-    """Add the options of ``tf.pp``."""
+def add_preprocessing(
+    parser: argparse.ArgumentParser, batches: str = "align the staining of the batches in this column"
+) -> None:
+    """Add the options of ``tf.pp``. `batches` explains ``--batch-key``."""
     group = parser.add_argument_group("preprocessing")
     compensation = group.add_mutually_exclusive_group()
     compensation.add_argument("--spillover", metavar="CSV", help="a matrix to use instead of each file's own")
@@ -29,7 +31,7 @@ def add_preprocessing(parser: argparse.ArgumentParser) -> None:
     )
     add_selection(parser)
     group = parser.add_argument_group("batches")
-    group.add_argument("--batch-key", metavar="KEY", help="align the staining of the batches in this column")
+    group.add_argument("--batch-key", metavar="KEY", help=batches)
     group.add_argument(
         "--anchors", metavar="LABEL", help='the control in every batch, such as "kind=control"'
     )

@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Project, and report on all files, even if some failed."""
     files = _inputs.input_files(options)
-    reference = tf.Reference.load(
+    reference = cohort.as_reference(
         options.reference / keys.REFERENCE_FILE if options.reference.is_dir() else options.reference
     )
     # The overview covers the whole folder, and is made anew by every run.

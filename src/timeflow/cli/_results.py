@@ -83,7 +83,8 @@ def cell_table(adata: AnnData) -> pd.DataFrame:
         table = table.drop(columns=table.select_dtypes("number").columns.intersection(measured))
     if keys.FILE in table and table[keys.FILE].astype(str).equals(table[keys.SAMPLE].astype(str)):
         table = table.drop(columns=keys.FILE)
-    if (fates := adata.obsm.get(keys.Keys().fate_probabilities)) is not None:
+    for prefix in (keys.TIMEFLOW, keys.DELOREAN):
+        fates = adata.obsm.get(keys.Keys(prefix).fate_probabilities, {})
         table = table.assign(**{f"fate {name}": column.to_numpy() for name, column in fates.items()})
     return table
 

@@ -46,15 +46,21 @@ def add_ordering(parser: argparse.ArgumentParser, *, root_required: bool = True)
         "--no-checks", action="store_true", help="go on although samples or markers are unlike"
     )
     _inputs.add_seed(group)
-    group = parser.add_argument_group("lineages")
-    pairs: dict[str, Any] = {"nargs": "+", "action": "extend", "type": _named}
-    group.add_argument("--terminals", metavar="NAME:CELLS", help='their ends, as in "B: CD20 high"', **pairs)
+    group, pairs = add_lineages(parser)
     group.add_argument("--via", metavar="NAME:CELLS", help="cells that a named lineage must pass", **pairs)
     group.add_argument("--avoid", metavar="NAME:CELLS", help="cells that it must not pass", **pairs)
-    group.add_argument("--n-lineages", type=int, metavar="N", help="default: as many as the data support")
     group.add_argument("--groups", metavar="KEY", help="a column of clusters for the tree to join")
     group.add_argument("--rename", metavar="OLD:NEW", help='as in "CD19+ CD20+: B cells"', **pairs)
     _inputs.add_names(group, "--plot-markers", "the markers to draw (default: those that change most)")
+
+
+def add_lineages(parser: argparse.ArgumentParser) -> tuple[argparse._ArgumentGroup, dict[str, Any]]:
+    """Add the options that say where lineages end. Give their group, and the settings of such an option."""
+    group = parser.add_argument_group("lineages")
+    pairs: dict[str, Any] = {"nargs": "+", "action": "extend", "type": _named}
+    group.add_argument("--terminals", metavar="NAME:CELLS", help='their ends, as in "B: CD20 high"', **pairs)
+    group.add_argument("--n-lineages", type=int, metavar="N", help="default: as many as the data support")
+    return group, pairs
 
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
@@ -98,11 +104,11 @@ def order(adata: AnnData, options: argparse.Namespace, journal: Journal) -> None
     with journal.step("Finding lineages"):
         tf.tl.lineages(
             adata,
-            options.terminals and _cells(adata, options.terminals),
+            options.terminals and lineage_cells(adata, options.terminals),
             n_lineages=options.n_lineages,
             groups=options.groups,
-            via=options.via and _cells(adata, options.via),
-            avoid=options.avoid and _cells(adata, options.avoid),
+            via=options.via and lineage_cells(adata, options.via),
+            avoid=options.avoid and lineage_cells(adata, options.avoid),
         )
         if options.rename:
             tf.tl.rename_lineages(adata, dict(options.rename))
@@ -152,7 +158,8 @@ def _named(text: str) -> tuple[str, str]:
     return name, meaning or name
 
 
-def _cells(adata: AnnData, pairs: list[tuple[str, str]]) -> dict[str, Any]:
+def lineage_cells(adata: AnnData, pairs: list[tuple[str, str]]) -> dict[str, Any]:
+    """Find the cells that the options name for each lineage."""
     if len(dict(pairs)) < len(pairs):
         raise ValueError(f"A name occurs twice in {[name for name, _ in pairs]}. Give each lineage its own.")
     return {name: _root.RootText(text).resolve(adata, f"The lineage {name!r}:") for name, text in pairs}

@@ -1,6 +1,6 @@
 """Place new cells on a reference."""
 
-import os
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -15,21 +15,23 @@ from timeflow.access.measured import as_measured
 from timeflow.access.orderings import ordering_column
 from timeflow.access.results import Result, store
 from timeflow.access.summaries import read_samples
-from timeflow.cohort._reference import Reference, as_reference
+from timeflow.cohort._course_reference import CourseReference, place_on_course
+from timeflow.cohort._reference import AnyReference, Reference, loaded
 from timeflow.core.arrays import Mask
 from timeflow.progress import logged, logger
 
 
 def project(
     adata: AnnData,
-    reference: Reference | str | os.PathLike[str],
+    reference: AnyReference,
     *,
+    capture_key: str | Literal[False] | None = None,
     sample_key: str | None = None,
     align: bool | None = None,
     max_novelty: float = 1.0,
     layer: str | None = None,
     use_rep: str | None = None,
-    key_added: str = keys.TIMEFLOW,
+    key_added: str | None = None,
     copy: bool = False,
 ) -> AnnData | None:
     """Place cells on a reference's pseudotime and lineages, and score how unlike its cells they are.
@@ -38,12 +40,18 @@ def project(
     had, so pass files as :func:`timeflow.read` gives them. ``X`` stays as it is. A sample may lack up to a
     third of the markers. Warnings name the samples whose staining has shifted, and describe novel cells.
 
+    On a time course, cells need all of its fitted genes, and get ``obs["delorean_pseudotime"]`` with its
+    interval, their novelty and any lineages. `sample_key` and `align` do not apply.
+
     Parameters
     ----------
     adata
         The new cells.
     reference
         A :class:`timeflow.Reference`, or its file.
+    capture_key
+        For a time course, the ``obs`` column of the new cells' capture times, which may be missing for some.
+        By default the course's own column, if they have it. False places all cells by expression alone.
     sample_key
         The ``obs`` column of samples, each of which has its staining checked.
         By default ``"sample"``, if there is one.
@@ -58,7 +66,8 @@ def project(
     use_rep
         For a reference made from an embedding, the ``obsm`` matrix with these cells in that same space.
     key_added
-        The prefix of the slots written. An earlier ordering with this prefix is replaced.
+        The prefix of the slots written: by default ``"timeflow"``, or ``"delorean"`` on a time course. An
+        earlier ordering with this prefix is replaced.
     copy
         Return a changed copy, instead of changing `adata`.
 
@@ -91,11 +100,20 @@ def project(
     >>> bool(patient.obs["timeflow_pseudotime"].corr(patient.obs["true_time"]) > 0.9)
     True
     """
-    slots = keys.Keys(key_added)
     with logged("project"):
-        results = place(adata, as_reference(reference), slots, align, max_novelty, sample_key, layer, use_rep)
-        for caveat in projection_caveats(results[0].content["samples"], results[0].content["aligned"]):
-            logger.warning("%s", caveat)
+        check_max_novelty(max_novelty)
+        if isinstance(reference := loaded(reference), CourseReference):
+            prefix = key_added or keys.DELOREAN
+            results = place_on_course(adata, reference, prefix, capture_key, max_novelty, layer, use_rep)
+        elif capture_key:
+            raise ValueError(
+                "The reference is a snapshot, which has no capture times. Leave out capture_key=."
+            )
+        else:
+            slots = keys.Keys(key_added or keys.TIMEFLOW)
+            results = place(adata, reference, slots, align, max_novelty, sample_key, layer, use_rep)
+            for caveat in projection_caveats(results[0].content["samples"], results[0].content["aligned"]):
+                logger.warning("%s", caveat)
         adata = store(adata, *results, copy=copy)
         forget_folders(adata)
     return adata if copy else None
@@ -115,7 +133,6 @@ def place(
     chosen: Mask | bool = True,
 ) -> list[Result]:
     """Give the projection, and any lineages. Only `chosen` cells are placed, and each sample by itself."""
-    check_max_novelty(max_novelty)
     require_cells(adata)
     align = reference.panel.is_stained if align is None else bool(align)
     measured = adata if layer or use_rep else as_measured(adata)

@@ -168,7 +168,7 @@ def _claim(folder: Path, reference: Reference, jobs: list[Job], overwrite: bool)
     copy = folder / keys.REFERENCE_FILE
     require_results([*targets, copy], projected=not overwrite)
     if not overwrite:
-        if copy.exists() and Reference.load(copy).identity != reference.identity:
+        if copy.exists() and as_reference(copy).identity != reference.identity:
             raise FileExistsError(
                 f"{folder} belongs to another reference. Choose another folder, or overwrite."
             )

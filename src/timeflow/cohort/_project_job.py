@@ -20,7 +20,7 @@ from timeflow.access.results import store
 from timeflow.access.summaries import read_samples, summarise_cells
 from timeflow.atomic import replacing
 from timeflow.cohort._project import place
-from timeflow.cohort._reference import Reference
+from timeflow.cohort._reference import Reference, as_reference
 from timeflow.core.arrays import Mask
 from timeflow.io.fcs_results import lineage_channels, write_results
 from timeflow.io.sources import FCS, TABLE, file_format, sample_name
@@ -70,7 +70,7 @@ def project_file(job: Job, reference: Reference | None = None) -> pd.DataFrame:
         if job.overwrite:
             # Should this file now fail, its earlier result must not enter a comparison.
             job.targets["summary"].unlink(missing_ok=True)
-        reference = reference or Reference.load(job.out / keys.REFERENCE_FILE)
+        reference = reference or as_reference(job.out / keys.REFERENCE_FILE)
         checksum = checksum_of(job.source)
         summary, status = _earlier(job, checksum, reference), DONE_BEFORE
         if summary is None:

@@ -5,18 +5,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, TypeAlias
 
 import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.records import find_record
+from timeflow.cohort._course_reference import CourseReference
 from timeflow.cohort._landmarks import Landmarks
 from timeflow.cohort._samples import Placer
 from timeflow.core.cohort.atlas import Atlas
 from timeflow.core.cohort.summary import Summary
 from timeflow.formats.archive import read_archive, write_archive
-from timeflow.formats.schemas import REFERENCE
+from timeflow.formats.schemas import COURSE_REFERENCE, REFERENCE
 from timeflow.pp.query import Panel
 
 CELL_RANGE = range(1_000, 1_000_001)
@@ -58,8 +60,8 @@ class Reference:
         sample_key: str | None = None,
         key: str = keys.TIMEFLOW,
         max_cells: int = 50_000,
-    ) -> Self:
-        """Make a reference of cells that :func:`timeflow.tl.pseudotime` has ordered.
+    ) -> "Reference | CourseReference":
+        """Make a reference of cells that :func:`timeflow.tl.pseudotime` or DeLorean has ordered.
 
         Parameters
         ----------
@@ -70,13 +72,16 @@ class Reference:
             The ``obs`` column that tells the donors apart, for the healthy range.
             By default ``"sample"``, if there is one.
         key
-            The ``key_added`` of the ordering.
+            The ``key_added`` of the ordering. ``"delorean"`` gives a reference of a time course, which serves
+            :func:`timeflow.tl.project` only.
         max_cells
             The most cells to keep, from 1,000 to 1,000,000. Rare stages keep a larger share of theirs.
         """
         # Imported here, so that loading a reference does not wait for the spline fitter.
         from timeflow.cohort._build import gather, ordered_together
 
+        if isinstance(adata, AnnData) and (record := find_record(adata, key)) and record.tool == "delorean":
+            return CourseReference.of_fit(adata, key)
         if max_cells not in CELL_RANGE:
             raise ValueError(f"max_cells must be a whole number from 1,000 to 1,000,000, not {max_cells!r}.")
         slots = keys.Keys(key)
@@ -86,10 +91,12 @@ class Reference:
         return cls(**gather(adata, sample_key, slots, int(max_cells)))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
+    def load(cls, path: str | os.PathLike[str]) -> "Reference | CourseReference":
         """Read a file that :meth:`save` wrote. It holds data only, and no code."""
         parts = {"panel": Panel, "atlas": Atlas, "landmarks": Landmarks, "healthy": Summary}
-        content = read_archive(Path(path).expanduser(), REFERENCE)
+        content = read_archive(Path(path).expanduser(), REFERENCE, COURSE_REFERENCE)
+        if "course" in content:
+            return CourseReference.of_content(content)
         return cls(**content | {name: part(**content[name]) for name, part in parts.items()})
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -123,8 +130,21 @@ class Reference:
         )
 
 
-def as_reference(reference: Reference | str | os.PathLike[str]) -> Reference:
+AnyReference: TypeAlias = Reference | CourseReference | str | os.PathLike[str]
+
+
+def loaded(reference: AnyReference) -> Reference | CourseReference:
     """Take a reference, or load one."""
     if isinstance(reference, AnnData):
         raise TypeError("reference is an AnnData. Make a reference of it with tf.Reference.from_adata.")
-    return reference if isinstance(reference, Reference) else Reference.load(reference)
+    return reference if isinstance(reference, Reference | CourseReference) else Reference.load(reference)
+
+
+def as_reference(reference: AnyReference) -> Reference:
+    """Take or load the reference of a snapshot."""
+    if isinstance(reference := loaded(reference), CourseReference):
+        raise ValueError(
+            "This is a reference of a time course. Place cells on it with tf.tl.project, or with "
+            "timeflow delorean --reference."
+        )
+    return reference

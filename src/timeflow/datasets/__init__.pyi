@@ -1,3 +1,4 @@
+from ._count_course import simulated_count_course as simulated_count_course
 from ._counts import simulated_counts as simulated_counts
 from ._marrow import simulated_marrow as simulated_marrow
 from ._public import arabidopsis as arabidopsis

@@ -44,8 +44,8 @@ def write_archive(path: Path, kind: Format, source: object, overwrite: bool) -> 
         archive.writestr(zipfile.ZipInfo(MANIFEST), json.dumps(manifest, default=set_aside))
 
 
-def read_archive(path: Path, kind: Format) -> dict[str, Any]:
-    """Check a file, and give its content in the present version."""
+def read_archive(path: Path, kind: Format, *others: Format) -> dict[str, Any]:
+    """Check a file of this `kind` or one of some `others`, and give its content in the present version."""
     if not path.is_file():
         problem = "is a folder" if path.is_dir() else "does not exist"
         raise FileNotFoundError(f"{path} {problem}. Name the file of a {kind.name}.")
@@ -54,6 +54,7 @@ def read_archive(path: Path, kind: Format) -> dict[str, Any]:
         try:
             archive = zipfile.ZipFile(file)
             head = _manifest(archive, path.stat().st_size)
+            kind = next((other for other in others if other.name == head["format"]), kind)
             if head["format"] != kind.name:
                 raise ValueError(f"it is a {head['format']}")
             version = int(head["version"])

@@ -84,6 +84,39 @@ REFERENCE = Format(
     },
 )
 
+_OFFSETS = Optional({"key": str, "labels": [str], "offsets": Array()})
+COURSE_REFERENCE = Format(
+    "timeflow reference of a time course",
+    version=1,
+    schema={
+        "n_cells": int,
+        "panel": REFERENCE.schema["panel"],
+        "captures": {"key": str, "unit": str, "labels": Names("captures"), "times": Array("captures")},
+        "counts": Optional({"genes": [str], "depth": float}),  # The genes that a cell's depth is summed over.
+        "projection": {
+            "loadings": Array("features components"),
+            "origin": Array("components"),
+            "batch": _OFFSETS,
+            "condition": _OFFSETS,
+        },
+        "course": {
+            "clock_times": Array("ticks"),
+            "clock_readings": Array("ticks"),
+            "centres": Array("centres"),
+            "sigma": Array("centres"),
+            "truncate": float,
+            "edges": Array("edges"),
+            "shares": Array("shares"),
+            "profiles": Array("members nodes components"),
+            "uncertainty": Array("members nodes components"),
+            "log_variances": Array("members variances components"),
+            "usual_misfit": float,
+        },
+        "lineages": Names("lineages"),
+        "tree": REFERENCE.schema["landmarks"]["tree"],
+    },
+)
+
 SUMMARY = Format(
     "timeflow summary",
     version=2,

@@ -1,5 +1,6 @@
 from ._cohort import compare as compare
 from ._cohort import projection as projection
+from ._delorean import conditions as conditions
 from ._delorean import delorean as delorean
 from ._delorean import genes as genes
 from ._delorean import profiles as profiles

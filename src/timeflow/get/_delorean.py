@@ -83,6 +83,7 @@ def profiles(
     Returns
     -------
     A row for each ``gene`` and ``pseudotime`` of a grid, with the posterior ``mean`` and ``sd``.
+    A course that branches has these for each ``lineage``.
 
     Examples
     --------
@@ -93,6 +94,46 @@ def profiles(
     """
     grid, slots = read_record(adata, key, "delorean")["grid"], keys.DeLoreanKeys(key)
     rows = np.arange(adata.n_vars) if genes is None else find_markers(genes, adata.var_names)
-    mean, sd = (entry(adata.varm, slot, "varm")[rows].ravel() for slot in (slots.profile, slots.profile_sd))
-    names = pd.Categorical(adata.var_names[rows]).repeat(len(grid))
-    return pd.DataFrame({"gene": names, "pseudotime": np.tile(grid, len(rows)), "mean": mean, "sd": sd})
+    branched = slots.lineage_profiles in adata.varm
+    tables = (
+        (slots.lineage_profiles, slots.lineage_profiles_sd) if branched else (slots.profile, slots.profile_sd)
+    )
+    mean, sd = (np.atleast_3d(entry(adata.varm, slot, "varm")[rows]).swapaxes(1, 2) for slot in tables)
+    gene, lineage, time = np.indices(mean.shape).reshape(3, -1)
+    table = pd.DataFrame({"gene": pd.Categorical(adata.var_names[rows])[gene], "pseudotime": grid[time]})
+    if branched:
+        names = read_record(adata, keys.Keys(key).lineages, "lineages")["terminals"].index
+        table.insert(1, "lineage", pd.Categorical.from_codes(lineage, names))
+    return table.assign(mean=mean.ravel(), sd=sd.ravel())
+
+
+def conditions(adata: AnnData, *, samples: bool = False, key: str = keys.DELOREAN) -> pd.DataFrame:
+    """Get each condition's speed and lag against the control of a time course.
+
+    Parameters
+    ----------
+    adata
+        Cells on which :func:`timeflow.tl.delorean` has run with `condition_key`.
+    samples
+        Give instead the ``stage`` of each sample: the time at which the control looks like it.
+    key
+        The ``key_added`` of that tool.
+
+    Returns
+    -------
+    A row for each ``condition``, with its ``speed`` as a multiple of the control's, and its ``lag``: how far
+    it is behind at its first capture. Each has a 95% interval and a p-value for no difference.
+    ``errors_from`` tells what these rest on: ``"replicates"`` that were followed through time, the scatter
+    of the ``"samples"``, or, with only two samples a side, the ``"cells"``, a lower bound.
+
+    Examples
+    --------
+    >>> course = tf.datasets.simulated_count_course(n_genes=300, speeds={"WT": 1, "KO": 0.5})
+    >>> tf.tl.delorean(course, "hour", condition_key="condition", control="WT")
+    >>> round(float(tf.get.conditions(course)["speed"].iloc[0]), 1)
+    0.5
+    """
+    record = read_record(adata, key, "delorean")
+    if "conditions" not in record.entry:
+        raise KeyError("This course was fitted without conditions. Run tf.tl.delorean with condition_key=.")
+    return record["stages" if samples else "conditions"].reset_index(drop=True)

@@ -37,7 +37,11 @@ def _is_result(path: Path, projected: bool) -> bool:
             case ".h5ad":
                 marks = {
                     slots.projection,
-                    *(() if projected else (slots.prefix, slots.compare, keys.DELOREAN)),
+                    *(
+                        ()
+                        if projected
+                        else (slots.prefix, slots.compare, keys.DELOREAN, keys.Keys(keys.DELOREAN).projection)
+                    ),
                 }
                 with h5py.File(file) as cells:
                     return not marks.isdisjoint(cells.get("uns", ()))

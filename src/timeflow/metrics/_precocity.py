@@ -6,8 +6,8 @@ from anndata import AnnData
 from scipy.stats import median_abs_deviation
 
 from timeflow import keys
-from timeflow.access.columns import read_numbers
-from timeflow.access.delorean import fitted_captures
+from timeflow.access.columns import read_numbers, read_stages
+from timeflow.access.delorean import fitted_captures, read_fit
 from timeflow.access.inputs import entry
 
 _FEWEST_PEERS = 5
@@ -21,6 +21,7 @@ def precocity(
     In each posterior draw, a cell is precocious if it is more than `n_sd` standard deviations later than
     the median of its capture, and lagging if it is that much earlier. The standard deviation is the robust
     one, from the median absolute deviation. Captures of fewer than 5 cells use the capture time and σ_τ.
+    If the course has conditions, a cell is compared with those of its own.
 
     Parameters
     ----------
@@ -53,7 +54,9 @@ def precocity(
     draws = np.asarray(entry(adata.obsm, slots.draws, "obsm"))
     time = read_numbers(adata, slots.pseudotime)
     offset, late, early = np.empty((3, adata.n_obs))
-    for code, cells in pd.Series(captures.codes).groupby(captures.codes).indices.items():
+    column = read_fit(adata, key)["params"].get("condition_key")
+    labels = [captures.codes, np.zeros(adata.n_obs) if column is None else read_stages(adata, column).codes]
+    for (code, _), cells in pd.Series(captures.codes).groupby(labels).indices.items():
         peers = draws[cells]
         centre, sd = table["time"].iloc[code], table["sigma_tau"].iloc[code]
         if len(cells) >= _FEWEST_PEERS:

@@ -2,6 +2,7 @@ from ._batches import batches as batches
 from ._capture_times import capture_times as capture_times
 from ._cells import cells as cells
 from ._compare import compare as compare
+from ._conditions import conditions as conditions
 from ._convergence import convergence as convergence
 from ._density import density as density
 from ._distribution import distribution as distribution

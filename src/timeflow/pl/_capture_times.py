@@ -7,6 +7,7 @@ from matplotlib.colors import to_rgba_array
 
 from timeflow import get, keys
 from timeflow.access.delorean import axis_name, fitted_captures, read_fit
+from timeflow.get.descriptions import described
 from timeflow.pl._colors import PALETTE, UNLABELLED
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, label, literal, panels
 from timeflow.pl._scatter import Coloring
@@ -16,6 +17,7 @@ _MOST_TICKS = 15
 _ROW_HEIGHT = 0.8
 
 
+@described
 def capture_times(
     adata: AnnData,
     *,
@@ -36,15 +38,8 @@ def capture_times(
         Cells on which :func:`timeflow.tl.delorean` has run.
     color
         An ``obs`` column or a gene that colours the cells. By default, the capture time.
-    key
-        DeLorean's `key_added`.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``capture_times`` in the file's name.
-    ax
-        The axes to draw on.
-    show
-        Whether to show the figure, or else return the axes.
+    {key}
+    {output}
 
     Examples
     --------

@@ -11,11 +11,13 @@ from timeflow import keys
 from timeflow.access.columns import read_numbers
 from timeflow.access.delorean import axis_name, read_fit
 from timeflow.core.convergence import GOOD_RHAT
+from timeflow.get.descriptions import described
 from timeflow.pl._colors import PALETTE, distinct_colors
 from timeflow.pl._figure import GUIDE, INK, AxesLike, Drawn, finish, label, panels
 from timeflow.pl._scatter import Coloring, draw_cells
 
 
+@described
 def convergence(
     adata: AnnData,
     *,
@@ -35,15 +37,8 @@ def convergence(
     ----------
     adata
         Cells on which :func:`timeflow.tl.delorean` has run.
-    key
-        DeLorean's `key_added`.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``convergence`` in the file's name.
-    ax
-        The axes to draw on: three after MCMC, and otherwise one.
-    show
-        Whether to show the figure, or else return the axes.
+    {key}
+    {output}
 
     Examples
     --------
@@ -85,4 +80,4 @@ def _draw_bound(panel: Axes, fit: Mapping[str, Any]) -> None:
     per_cell = (bounds - bounds[0]) / fit["captures"]["n_cells"].sum()
     panel.plot(np.arange(1, len(bounds) + 1), per_cell, color=PALETTE[0], marker=".", markersize=3)
     panel.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    label(panel, x="step on all cells", y="gain in the bound, per cell", title="variational fit")
+    label(panel, x="step", y="gain in the bound, per cell", title="variational fit")

@@ -1,12 +1,11 @@
 """The tree of lineages along pseudotime."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
+from matplotlib.ticker import MaxNLocator
 from scipy.ndimage import gaussian_filter1d
 
 from timeflow import get, keys
@@ -83,13 +82,15 @@ def lineages(
     segments, terminals = get.tree(adata, key=key), get.lineages(adata, key=key).set_index("lineage")
     leads_to = np.array([terminals.index.isin(names) for names in segments["lineages"]])
     time = read_pseudotime(adata, slots.pseudotime)
+    # The tree is laid out from 0 to 1, which a time course's hours are scaled to.
+    first, last = segments["start"].min(), segments["end"].max()
+    first, last = (0, 1) if first >= 0 and last <= 1 else (first, last)
+    time = (time - first) / (last - first)
+    segments[["start", "end"]] = (segments[["start", "end"]] - first) / (last - first)
+    terminals["pseudotime"] = (terminals["pseudotime"] - first) / (last - first)
     coloring = Coloring.of(adata, color or slots.lineage, layer, use_raw, gene_symbols)
     if color is None:
-        shades = [
-            UNLABELLED if name == keys.SHARED else c
-            for name, c in zip(coloring.names, coloring.colors, strict=True)
-        ]
-        coloring = replace(coloring, colors=shades)
+        coloring = coloring.with_grey(keys.SHARED)
     fates, masks = (
         entry(adata.obsm, k, "obsm").to_numpy() for k in (slots.fate_probabilities, slots.branch_masks)
     )
@@ -125,6 +126,9 @@ def lineages(
             _mark_joint(panel, end, np.interp(end, grid, middles[index]), segments["resolved"].iloc[index])
 
     _name_tips(panel, terminals, rows, [grid[band > 0.008].max(initial=0) for band in tip_widths])
+    ticks = np.asarray(MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(first, last))
+    ticks = ticks[(first <= ticks) & (ticks <= last)]
+    panel.set_xticks((ticks - first) / (last - first), [f"{tick:g}" for tick in ticks])
     label(panel, x=time_label(slots.pseudotime))
     if color is not None:
         coloring.explain(axes, ax)
@@ -152,7 +156,7 @@ def _name_tips(panel: Axes, terminals: pd.DataFrame, rows: Floats, ends: list[fl
         right = max(right, place + _LETTER * max(map(len, lines)))
     panel.spines["left"].set_visible(False)
     panel.spines["bottom"].set_bounds(0, 1)
-    panel.set(xlim=(0, right), xticks=np.linspace(0, 1, 6), ylim=(rows.min() - 0.55, 0.55), yticks=[])
+    panel.set(xlim=(0, right), ylim=(rows.min() - 0.55, 0.55), yticks=[])
 
 
 def _segments(time: Floats, fates: Floats, segments: pd.DataFrame, leads_to: Mask) -> Ints:

@@ -4,19 +4,25 @@ from collections.abc import Iterable
 
 import numpy as np
 from anndata import AnnData
+from matplotlib.patheffects import withStroke
 
 from timeflow import get, keys
 from timeflow.access.columns import read_numbers
 from timeflow.access.delorean import axis_name, read_fit
-from timeflow.access.inputs import entry, marker_values
+from timeflow.access.genes import log_expression
+from timeflow.access.inputs import dense, entry, finite
+from timeflow.access.markers import find_markers
 from timeflow.core.gp.support import supported
+from timeflow.get.descriptions import described
 from timeflow.pl._capture_times import capture_coloring
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, label, panels
 from timeflow.pl._scatter import Coloring, draw_cells
 
 _DEFAULT_GENES = 8
+_OUTLINE = [withStroke(linewidth=2.4, foreground="white")]  # Curves have the colours of their cells.
 
 
+@described
 def profiles(
     adata: AnnData,
     genes: str | Iterable[str] | None = None,
@@ -30,7 +36,8 @@ def profiles(
 ) -> Drawn:
     """Plot genes over pseudotime: the cells, the posterior mean, and a ribbon of two standard deviations.
 
-    With a period, one cycle is shown, and the cells are wrapped into it.
+    With a period, one cycle is shown, and the cells are wrapped into it. A course that branches has a
+    curve for each lineage, as far as it has cells.
 
     Parameters
     ----------
@@ -40,18 +47,10 @@ def profiles(
         The genes, fitted or not. By default, the eight whose profiles vary most against their noise,
         the few cells at each end of the axis aside.
     color
-        An ``obs`` column or a gene that colours the cells. By default, the capture time.
-    key
-        DeLorean's `key_added`.
-    ncols
-        The number of panels in a row.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``profiles`` in the file's name.
-    ax
-        The axes to draw on, one for each gene.
-    show
-        Whether to show the figure, or else return the axes.
+        An ``obs`` column or a gene that colours the cells. By default, the lineage or else the capture time.
+    {key}
+    {ncols}
+    {output}
 
     Examples
     --------
@@ -63,25 +62,37 @@ def profiles(
     fit, slots = read_fit(adata, key), keys.DeLoreanKeys(key)
     grid, layer, period = fit["grid"], fit["params"].get("layer"), fit["params"].get("period")
     time = read_numbers(adata, slots.pseudotime)
+    tree = keys.Keys(key)
+    branched = slots.lineage_profiles in adata.varm
     if genes is None:
-        means = entry(adata.varm, slots.profile, "varm")
-        signal = means[:, supported(grid, time, period)].var(axis=1) / adata.var[slots.omega].replace(
-            0, np.nan
-        )
-        genes = signal.dropna().nlargest(_DEFAULT_GENES).index
-    shown = marker_values(adata, genes, layer)
-    means, sds = (
-        get.profiles(adata, shown.names, key=key)[["mean", "sd"]].to_numpy().T.reshape(2, -1, len(grid))
-    )
+        means = entry(adata.varm, slots.lineage_profiles if branched else slots.profile, "varm")
+        signal = means[:, supported(grid, time, period)].reshape(adata.n_vars, -1).var(axis=1)
+        genes = (signal / adata.var[slots.omega].replace(0, np.nan)).dropna().nlargest(_DEFAULT_GENES).index
+    columns = find_markers(genes, adata.var_names)
+    shown = finite(dense(log_expression(adata, layer, columns)), list(adata.var_names[columns]))
+    table = get.profiles(adata, shown.names, key=key)
+    means, sds = table[["mean", "sd"]].to_numpy().T.reshape(2, len(columns), -1, len(grid))
     if period is not None:
         time = grid[0] + (time - grid[0]) % period
-    coloring = capture_coloring(adata, key) if color is None else Coloring.of(adata, color, layer)
+    coloring = Coloring.of(adata, tree.lineage) if branched else capture_coloring(adata, key)
+    curves = [(np.ones(len(grid), bool), INK)]
+    if branched:
+        shades, masks = dict(zip(coloring.names, coloring.colors, strict=True)), adata.obsm[tree.branch_masks]
+        curves = [(grid <= time[masks[name]].max(initial=-np.inf), shades.get(name, INK)) for name in masks]
+        coloring = coloring.with_grey(keys.SHARED)
+    if color is not None:
+        coloring = Coloring.of(adata, color, layer)
 
     axes = panels(len(means), ax, ncols=ncols)
-    for panel, name, values, mean, sd in zip(axes, shown.names, shown.values.T, means, sds, strict=True):
+    for panel, name, values, *fits in zip(axes, shown.names, shown.values.T, means, sds, strict=True):
         draw_cells(panel, time, values, coloring)
-        panel.fill_between(grid, mean - 2 * sd, mean + 2 * sd, color=INK, alpha=0.2, linewidth=0, zorder=2)
-        panel.plot(grid, mean, color=INK, linewidth=1.3, zorder=3)
+        for (span, shade), mean, sd in zip(curves, *fits, strict=True):
+            panel.fill_between(
+                grid, mean - 2 * sd, mean + 2 * sd, span, color=shade, alpha=0.2, linewidth=0, zorder=2
+            )
+            panel.plot(
+                grid[span], mean[span], color=shade, linewidth=1.3, zorder=3, path_effects=_OUTLINE * branched
+            )
         label(panel, x=axis_name(fit), title=name)
         if period is not None:
             panel.set_xlim(grid[0], grid[-1])

@@ -1,7 +1,7 @@
 """Draw any number of cells: as dots if they are few, as a binned image if they are many."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -85,6 +85,11 @@ class Coloring:
         """Count the cells of each colour but grey, among all cells or among `cells`."""
         codes = self.codes if cells is None else self.codes[cells]
         return np.bincount(codes + 1, minlength=len(self.colors) + 1)[1:]
+
+    def with_grey(self, name: str) -> Self:
+        """Draw one label as the cells without any are."""
+        shades = zip(self.names, self.colors, strict=True)
+        return replace(self, colors=[UNLABELLED if own == name else color for own, color in shades])
 
     def explain(self, axes: Sequence[Axes], ax: AxesLike | None, cells: Mask | None = None) -> None:
         """Add the colour bar, or the legend of the labels that `cells` have."""

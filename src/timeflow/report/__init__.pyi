@@ -10,4 +10,5 @@ from ._page import Page as Page
 from ._page import Section as Section
 from ._record import record_section as record_section
 from ._study import study_sections as study_sections
+from ._time_course import placed_sections as placed_sections
 from ._time_course import time_course_sections as time_course_sections

@@ -23,11 +23,8 @@ def condition_tables(fit: Fit, study: Study) -> dict[str, pd.DataFrame]:
     (group, replicate), (offsets, informed) = np.divmod(pairs, n_replicates), fit.evidence
     usual = (np.bincount(groups.of_cell, informed) / np.bincount(groups.of_cell))[group]
     counts = usual * np.bincount(sample)
-    readings, errors = (
-        prior.centres[group] + np.bincount(sample, offsets) / counts,
-        prior.sigma[group] / counts**0.5,
-    )
-    stages, errors = clock.time(readings), clock.spread(readings, errors)
+    readings = prior.centres[group] + np.bincount(sample, offsets) / counts
+    stages, errors = clock.time(readings), clock.spread(readings, prior.sigma[group] / counts**0.5)
     condition, captures = groups.conditions[group], groups.captures[group]
 
     rows = []

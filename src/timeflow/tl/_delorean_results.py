@@ -11,7 +11,7 @@ from timeflow.access.study import Study
 from timeflow.core.arrays import Floats
 from timeflow.core.convergence import GOOD_RHAT
 from timeflow.core.gp.fit import Fit
-from timeflow.core.gp.inference import HONEST_SHORTFALL, n_turned
+from timeflow.core.gp.inference import HONEST_SHORTFALL
 from timeflow.core.gp.mcmc import Chains
 from timeflow.core.gp.moments import Expression
 from timeflow.keys import DeLoreanKeys
@@ -62,7 +62,7 @@ def course_result(
         "diagnostics": {"bounds": cells.bounds, "shortfall": cells.shortfall},
         "features": names if given["use_rep"] else features,
         "course": vars(fit.course),
-        "projection": _projection(fit, study, fitted, whole=bool(given["use_rep"])),
+        "projection": _projection(fit, study, fitted, given),
     }
     if chains is not None:
         obs |= {
@@ -77,7 +77,7 @@ def course_result(
         psi, omega = np.exp(chains.log_variances)
         uns["chains"] = {"psi": psi, "omega": omega, "log_posterior": chains.log_posterior}
     profiles, shares = fit.profiles, fit.course.shares.astype(np.float32)
-    varm = {slots.profile: profiles.mean @ shares, slots.profile_sd: profiles.sd @ shares}
+    varm: dict[str, Floats] = {slots.profile: profiles.mean @ shares, slots.profile_sd: profiles.sd @ shares}
     if fit.pilot.branches:
         varm |= {slots.lineage_profiles: profiles.mean, slots.lineage_profiles_sd: profiles.sd}
     var = {
@@ -102,9 +102,9 @@ def _capture_table(fit: Fit, study: Study) -> pd.DataFrame:
     return pd.DataFrame(columns, index=study.captures.labels)
 
 
-def _projection(fit: Fit, study: Study, fitted: Expression, *, whole: bool) -> dict[str, Any]:
-    """Give what turns new cells into features: from the chosen columns or, as a `whole`, from all."""
-    chosen, loadings = fitted.chosen, fit.pilot.loadings
+def _projection(fit: Fit, study: Study, fitted: Expression, given: dict[str, Any]) -> dict[str, Any]:
+    """Give what turns new cells into features: from the chosen genes, or from a whole embedding."""
+    chosen, loadings, whole = fitted.chosen, fit.pilot.loadings, bool(given["use_rep"])
     widened = np.zeros((fitted.matrix.shape[1] if whole else len(chosen), loadings.shape[1]), np.float32)
     widened[chosen if whole else slice(None)] = loadings
     stored: dict[str, Any] = {"loadings": widened, "origin": fitted.moments.mean[chosen] @ loadings}
@@ -113,7 +113,11 @@ def _projection(fit: Fit, study: Study, fitted: Expression, *, whole: bool) -> d
         ("condition", study.conditions, fit.pilot.shifts),
     ):
         if labels is not None:
-            stored[kind] = {"labels": list(labels.categories), "offsets": offsets}
+            stored[kind] = {
+                "key": given[f"{kind}_key"],
+                "labels": list(labels.categories),
+                "offsets": offsets,
+            }
     return stored
 
 
@@ -130,12 +134,12 @@ def _chain_diagnostics(chains: Chains, names: list[str]) -> dict[str, Any]:
 def warn_if_unreliable(fit: Fit, study: Study) -> None:
     """Say so if a direction is in doubt, or the intervals are likely to be too narrow."""
     chains, shortfall = fit.pseudotimes.chains, fit.pseudotimes.shortfall
-    if len(doubted := np.unique(study.capture_of_group[n_turned(fit.pilot.doubts) > 0])):
+    if len(doubted := np.unique(study.capture_of_group[fit.pilot.doubts > 0])):
         logger.warning(
             "The cells of the captures %s could run either way, and their intervals allow for that.",
             [study.captures.labels[capture] for capture in doubted[:20]],
         )
-    elif chains is not None and chains.max_rhat > GOOD_RHAT:
+    if chains is not None and not len(doubted) and chains.max_rhat > GOOD_RHAT:
         logger.warning(
             "The chains disagree (largest R-hat %.2f), so more than one ordering fits these cells, and the "
             "intervals may be too narrow. See tf.pl.convergence. A larger n_sweeps may help.",

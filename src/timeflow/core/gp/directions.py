@@ -6,6 +6,7 @@ captured later.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -20,17 +21,15 @@ _ACROSS = 0.01  # with this much of the weight of its neighbours, so that no cap
 _ANCHORING = 0.1
 _STEPS = 50
 _RESAMPLES = 20
-_OUTWARD = (
-    4.0  # At a quarter of its links to adjacent captures, a capture goes by distance as much as by them.
-)
+_OUTWARD = 4.0  # The weight of the distance from the start, against that of the leads.
 
 
 @dataclass(frozen=True)
 class Directions:
     """How far each cell is ahead of its capture, cells × graphs: the whole graph, and then resamples of it.
 
-    `leads` go by the captures of the neighbours. `outward` is the distance from the first capture, weighted
-    by how much the cell's capture overlaps the adjacent ones. It is 0 where the captures themselves return.
+    `leads` go by the captures of the neighbours. `outward` is the distance from the first capture. It counts
+    only in a capture whose cells differ more from each other than their mean does from the previous one's.
     """
 
     leads: Floats
@@ -58,7 +57,7 @@ class Directions:
         return cls(smoothed(stages) - stages[:, None], stages.std() * outward)
 
     def turns_back(self, groups: Ints) -> bool:
-        """Tell whether the leads of some group run towards the start, though the captures do not.
+        """Tell whether the leads of some group run towards the start.
 
         That happens where captures overlap, and differ more in their mix of cells than in progress.
         """
@@ -72,16 +71,16 @@ class Directions:
         """Give the standard deviation of each group's leads."""
         return np.sqrt(_means(_offsets(self.leads[:, 0], groups) ** 2, groups))
 
-    def scores(self, groups: Ints, graph: int = 0) -> Floats:
+    def scores(self, groups: Ints) -> Floats:
         """Give the standard normal quantile of each cell's rank in its group."""
-        sizes, order = np.bincount(groups), np.lexsort([self.leads[:, graph], groups])
+        sizes, order = np.bincount(groups), np.lexsort([self.leads[:, 0], groups])
         ranks = np.argsort(order) - (np.cumsum(sizes) - sizes)[groups]
         return ndtri((ranks + 1) / (sizes[groups] + 1))
 
     def doubts(self, times: Floats, groups: Ints) -> Floats:
         """Give for each group the share of the resamples that run against its fitted `times`."""
         offsets = _offsets(times, groups)
-        agreement = [np.bincount(groups, offsets * self.scores(groups, 1 + i)) for i in range(_RESAMPLES)]
+        agreement = [np.bincount(groups, offsets * leads) for leads in self.leads.T[1:]]
         return np.mean(np.less(agreement, 0), axis=0)
 
 
@@ -97,18 +96,18 @@ def _links(values: Floats, captures: Ints) -> Floats:
 
     link(everyone, everyone, max(1, min(_NEIGHBORS, len(values) // 4)), 1)
     members = [np.flatnonzero(captures == capture) for capture in range(captures.max() + 1)]
-    for rows, other in [*zip(members, members[1:], strict=False), *zip(members[1:], members, strict=False)]:
+    for rows, other in [*pairwise(members), *pairwise(members[::-1])]:
         link(rows, other, int(np.ceil(_NEAR_SHARE * len(other))), _ACROSS)
     return links + links.T
 
 
 def _outward(values: Floats, steps: Floats, captures: Ints) -> Floats:
     distance = cdist(steps @ (steps @ values), values[captures == 0].mean(axis=0, keepdims=True))[:, 0]
-    offsets, means = _offsets(distance, captures), np.pad(_means(distance, captures), 1, mode="edge")
-    returning = means[2:] - means[:-2] < -np.sqrt(_means(offsets**2, captures))
-    overlap = _means(np.sum(steps, axis=1, where=np.abs(captures[:, None] - captures) == 1), captures)
-    overlap[0] = 0
-    return (overlap * ~returning)[captures] * offsets / (distance.std() + 1e-30)
+    parts = [values[captures == capture] for capture in range(captures.max() + 1)]
+    spreads = np.array([np.linalg.norm(part - part.mean(axis=0), 2) / len(part) ** 0.5 for part in parts])
+    gaps = np.linalg.norm(np.diff([part.mean(axis=0) for part in parts], axis=0), axis=1)
+    overlap = np.r_[0, np.maximum(1 - gaps / (spreads[1:] + 1e-30), 0)]
+    return overlap[captures] * _offsets(distance, captures) / (distance.std() + 1e-30)
 
 
 def _means(values: Floats, groups: Ints) -> Floats:

@@ -65,6 +65,8 @@ def fit(
     device: str | torch.device,
 ) -> Fit:
     """Fit the pseudotimes to the chosen genes of `fitted`, and profile all the genes of `profiled`."""
+    # Simulated cells may come from the same seed, whose draws would then pick all the early ones.
+    rng = np.random.default_rng(rng.integers(2**63))
     order = np.argsort(groups.of_cell, kind="stable")
     with progress_bar("DeLorean", 0) as bar:
         with one_thread():
@@ -91,10 +93,16 @@ def fit(
             profiles = _profiles(profiled, cells, model, grid, rng, device)
 
     prior, clock, is_control = model.priors.times, pilot.clock, groups.conditions == 0
-    parts = (part.float().cpu().numpy() for part in state)
     course = Course(
-        *(clock.times, clock.readings, prior.centres[is_control], prior.sigma[is_control], prior.truncate),
-        *(model.edges, model.priors.kernel.tree.shares, *parts, cells.usual_misfit),
+        clock_times=clock.times,
+        clock_readings=clock.readings,
+        centres=prior.centres[is_control],
+        sigma=prior.sigma[is_control],
+        truncate=prior.truncate,
+        edges=model.edges,
+        shares=model.priors.kernel.tree.shares,
+        usual_misfit=cells.usual_misfit,
+        **{name: part.float().cpu().numpy() for name, part in state._asdict().items()},
     )
     peaks = np.where(profiled.moments.varies, _peaks(profiles, cells, grid, settings.period), np.nan)
     informed = evidence(prior, cells.summary, groups.of_cell)

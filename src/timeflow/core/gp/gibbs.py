@@ -99,7 +99,7 @@ class Sampler:
         return Draw(times.float(), self._log_variances.float(), log_posterior)
 
     def summary(self) -> tuple[Tensor, Tensor]:
-        """Give :func:`summarise`'s table, and the fates, from the cells' mean conditionals: draws are noisier."""
+        """Give :func:`summarise`'s table and the fates from the mean conditionals: draws are noisier."""
         cells, tables, fates = self._model.cells, [], []
         for block, cdf in zip(self._blocks, self._cdfs, strict=True):
             weights, own = margins(

@@ -11,7 +11,7 @@ from timeflow.core.arrays import Floats, Ints
 from timeflow.core.gp import mcmc
 from timeflow.core.gp.clock import Clock
 from timeflow.core.gp.likelihood import Cells, State
-from timeflow.core.gp.model import Model, Tally
+from timeflow.core.gp.model import Model
 from timeflow.core.gp.variational import Tick, improve, places
 
 Inference = Literal["auto", "mcmc", "variational"]
@@ -19,7 +19,6 @@ Inference = Literal["auto", "mcmc", "variational"]
 _MOST_FITTED = 30_000  # With this many cells, the profiles' errors are far smaller than any cell's.
 _MOST_STEPS, _FEWEST_STEPS, _CELL_STEPS = 15, 10, 300_000
 _TOLERANCE = 1e-4
-_MEMBERS = 4
 _ALWAYS_SAMPLED, _NEVER_SAMPLED = 500, 5_000
 MAX_SAMPLED_CELLS = 100_000
 HONEST_SHORTFALL = 0.15
@@ -68,26 +67,6 @@ class Pseudotimes:
             part[:] = clock.time(part)
         chains = self.chains and replace(self.chains, best=clock.time(self.chains.best))
         return replace(self, summary=clock.summary(self.summary), chains=chains)
-
-
-def n_turned(doubts: Floats) -> Floats:
-    """Tell in how many of the fits of :func:`either_way` each group is turned round."""
-    return np.rint(_MEMBERS * np.minimum(doubts, 0.5))
-
-
-def either_way(model: Model, state: State, doubts: Floats) -> State:
-    """Make a batch of fits in which each group runs backwards about as often as its direction is doubted."""
-    groups = model.cells.groups.cpu().numpy()
-    if not n_turned(doubts).any():
-        return state
-    placed = places(model.cells, state)
-    times = placed.summary[:, 0]
-    mirrored = 2 * (np.bincount(groups, times) / np.bincount(groups))[groups] - times
-    # The first member stays as it is, and adjacent groups turn in different ones.
-    turn = (np.arange(_MEMBERS - 1)[:, None] + groups) % (_MEMBERS - 1) < n_turned(doubts)[groups]
-    return model.regress(
-        Tally.of_cells(model.cells.design, np.vstack([times, np.where(turn, mirrored, times)]), placed.fates)
-    )[0]
 
 
 def infer(

@@ -17,10 +17,11 @@ from timeflow.core.gp.variational import Tick, improve, places
 FIRST_SIGMA = 1 / 3  # In gaps between captures. Cells that fill the gaps evenly have about this spread.
 # Later on, the profiles would begin to follow noise that is not normal, and leave time to the noise.
 _NOISE_ROUNDS = 4
-_ROUNDS, _STEPS = 8, 3
+_ROUNDS, _STEPS = 9, 4
 _LENGTH_STEP = 1.4
 _SHORTEST, _LONGEST = 0.99, 4.0  # The length scale's limits: in gaps, and in ranges of the captures.
-_POOLING = 10  # Each group's spread leans on that of all, as if on this many cells.
+# Each group's spread leans on that of all: only overlap with others tells it from the profiles' pace.
+_POOLED_CELLS, _POOLED_SHARE = 10, 0.3
 _LEAST_INFORMED = 0.02
 # Genes, components and noise are chosen on the very cells that they place, which makes those look this
 # much less noisy than they are. Without it, simulated counts are covered 84% of the time, and not 88%.
@@ -100,7 +101,8 @@ def _time_prior(prior: TimePrior, summary: Floats, groups: Ints, unknowns: Unkno
     shifts = (np.bincount(groups, offsets) / counts).clip(-prior.sigma, prior.sigma) * unknowns.centres
     squares = np.bincount(groups, offsets**2) / gaps**2 / stats.truncnorm.var(-prior.truncate, prior.truncate)
     usual = squares.sum() / counts.sum()
-    sigma = gaps * np.sqrt((squares + _POOLING * usual) / (counts + _POOLING))
+    pooled = _POOLED_CELLS + _POOLED_SHARE * counts
+    sigma = gaps * np.sqrt((squares + pooled * usual) / (counts + pooled))
     weight = len(groups) / (len(groups) + _PRIOR_CELLS)
     sigma = sigma**weight * (FIRST_SIGMA * gaps) ** (1 - weight)
     sigma = sigma.clip(prior.sigma / 2, np.ptp(prior.centres) / 2)

@@ -1,7 +1,7 @@
-"""Fit a sample of the cells from nothing: the features, the clock, the directions, the tree and the priors."""
+"""Fit a sample of the cells from nothing: the features, clock, directions, tree and priors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,13 +12,15 @@ from timeflow.core.gp.clock import Clock
 from timeflow.core.gp.components import temporal_components
 from timeflow.core.gp.conditions import line_up
 from timeflow.core.gp.directions import Directions
-from timeflow.core.gp.inference import either_way, sample_rows
+from timeflow.core.gp.inference import sample_rows
 from timeflow.core.gp.kernel import Kernel
 from timeflow.core.gp.learning import FIRST_SIGMA, Unknowns, learn
 from timeflow.core.gp.likelihood import State, design_of
 from timeflow.core.gp.model import Model
 from timeflow.core.gp.moments import Expression
 from timeflow.core.gp.priors import Priors, TimePrior, rounding_noise
+from timeflow.core.gp.reversals import either_way
+from timeflow.core.gp.search import likelier_start
 from timeflow.core.gp.tree import Tree
 from timeflow.core.gp.variational import Tick, places
 from timeflow.core.lineages.fates import Guide
@@ -109,7 +111,7 @@ def fit_pilot(
         sample @ loadings - shifts[groups.conditions[own]],
         rounding_noise(sample) @ loadings**2,
     )
-    usual = settings.period / 2 if settings.period else max(gaps.mean(), np.ptp(known) / 4)
+    usual = settings.period / 2 if settings.period else float(max(gaps.mean(), np.ptp(known) / 4))
     kernel = Kernel(settings.length_scale or usual, settings.period, branches.tree if branches else Tree())
     unknowns = Unknowns(
         np.isnan(settings.sigma), ~is_control, not settings.length_scale, settings.shared_noise, gaps
@@ -117,18 +119,13 @@ def fit_pilot(
 
     prior = TimePrior(centres, np.where(unknowns.sigma, spread, settings.sigma), settings.truncate)
     priors = Priors.of(features, own, kernel, prior, settings.rank, rounding)
+    wide = replace(priors, times=replace(prior, sigma=np.where(unknowns.sigma, gaps / 2, settings.sigma)))
+    if (rival := likelier_start(Model.of(design_of(features, device), own, wide), start, fates)) is not None:
+        start, priors = rival, wide
     model, state, rotation = learn(design_of(features, device), own, priors, unknowns, start, fates, tick)
     doubts = directions.doubts(places(model.cells, state).summary[:, 0], own)
-    return Pilot(
-        rows,
-        loadings @ rotation,
-        shifts @ rotation,
-        clock,
-        branches,
-        doubts,
-        model,
-        either_way(model, state, doubts),
-    )
+    state, doubts = either_way(model, state, doubts)
+    return Pilot(rows, loadings @ rotation, shifts @ rotation, clock, branches, doubts, model, state)
 
 
 def _in_rows(guide: Guide, rows: Ints) -> Guide:

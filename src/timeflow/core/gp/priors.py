@@ -85,8 +85,8 @@ class Priors:
         return cls(kernel, times, VariancePrior.of(rough), rank, rounding)
 
     def basis(self, times: Floats, n_cells: int) -> Floats:
-        """Give the eigenfunctions whose signal in `n_cells` is over a tenth of the noise, in a strong gene."""
-        log_psi, log_omega = self.variances.mean + [self.variances.sd[0], 0]
+        """Give the eigenfunctions whose signal in `n_cells` is over a tenth of a strong gene's noise."""
+        log_psi, log_omega = self.variances.mean[0] + self.variances.sd[0], self.variances.mean[1]
         return self.kernel.basis(times, _WEAKEST_SIGNAL / n_cells * np.exp(log_omega - log_psi), self.rank)
 
 

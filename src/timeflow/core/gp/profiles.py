@@ -48,7 +48,7 @@ def fit_profiles(
     times: Floats,
     device: str | torch.device,
 ) -> Profiles:
-    """Average the profiles of the chosen genes over :func:`drawn_nodes`, each with its most probable ψ and ω."""
+    """Average the chosen genes' profiles over :func:`drawn_nodes`, each with its likeliest ψ and ω."""
     moments, genes, n_lineages = expression.moments, expression.chosen, len(priors.kernel.tree)
     (n_cells, n_draws), n_nodes, n_batches = (
         nodes.shape,

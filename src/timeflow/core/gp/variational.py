@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from timeflow.core.gp.regression import Regression
 
 Tick = Callable[[], object]
 
+_ANNEALING_STEPS = 15
 _PATIENCE = 3
 _MOST_MOMENTUM = 0.95
 
@@ -23,6 +25,16 @@ class Places(NamedTuple):
     summary: Floats
     fates: Floats
     draws: Floats
+
+
+def anneal(model: Model) -> State:
+    """Start from the prior and turn the likelihood up, so that the trend between captures sets the course."""
+    n_features, blocks = len(model.genes.squares), model.cells.blocks(1)
+    flat = model.basis.new_zeros(1, len(model.basis), n_features)
+    state = State(flat, flat, model.genes.prior_mean.expand(1, 2, n_features))
+    for temperature in np.geomspace(2 * n_features, 1, _ANNEALING_STEPS):
+        state, _ = _step(model, state, blocks, temperature)
+    return state
 
 
 def improve(
@@ -52,9 +64,10 @@ def improve(
     return state, torch.stack(bounds)
 
 
-def _step(model: Model, state: State, blocks: list[Block]) -> tuple[State, Tensor]:
+def _step(model: Model, state: State, blocks: list[Block], temperature: float = 1.0) -> tuple[State, Tensor]:
     """Update the cells, then ψ and ω, then the profiles. Also give the bound after the first of these."""
-    totals, divergence = model.cells.expect(state, blocks)
+    noisier = state.log_variances + state.log_variances.new_tensor([[0], [np.log(temperature)]])
+    totals, divergence = model.cells.expect(state._replace(log_variances=noisier), blocks)
     regression = Regression.of_nodes(model.genes, model.basis, totals[:, :, -1], totals[:, :, :-1])
     score = regression.score(state.log_variances)
     log_variances = state.log_variances + score.step
