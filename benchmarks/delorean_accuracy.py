@@ -1,34 +1,48 @@
-"""DeLorean's accuracy: ``python benchmarks/delorean_accuracy.py [paper] [coverage] [held_out] [pairs]``.
+"""DeLorean's accuracy: ``python benchmarks/delorean_accuracy.py [part ...]``.
 
-All parts but ``coverage`` read real time courses from the folder that TIMEFLOW_DATA names.
+The parts are ``withheld``, ``counts``, ``coverage``, ``conditions``, ``courses`` and ``paper``. Those that read
+real data find it in the folder that TIMEFLOW_DATA names.
 """
 
 import logging
 import os
 import sys
+import time
 from pathlib import Path
 
 import anndata
 import numpy as np
 from scipy.stats import spearmanr
+from sklearn.decomposition import PCA
+from sklearn.linear_model import RidgeCV
 
 import timeflow as tf
+from timeflow.access.genes import log_expression
+from timeflow.access.inputs import dense
 from timeflow.core.scores import auc
 
-SEEDS = range(5)
+SEEDS = range(3)
 PAPER_SETTINGS = {
     "windram": {"sigma_tau": 3, "length_scale": 18},
     "mcdavid": {"sigma_tau": 0.5, "length_scale": 5, "period": 3},
     "shalek": {"sigma_tau": 1, "length_scale": 5},
 }
 CAPTURE_KEYS = {"guo": "capture", "kouno": "capture_hour", "endoderm": "time", "myoblast": "time"}
+STAGED = ["endoderm_rna", "hesc_flow", "mesc_rna", "deng_rna", "neural_qpcr", "semrau_rna"]
+COUNT_DESIGNS = {
+    "4,000 counts a cell": {},
+    "1,200 counts a cell": {"depth": 1_200},
+    "3 batches, named": {"n_batches": 3},
+    "3 batches and a cycle, hidden": {"n_batches": 3, "cell_cycle": 1},
+    "3 lineages": {"n_lineages": 3},
+}
 TIME = "delorean_pseudotime"
 
 
-def load(name):
+def load(name, folder="timecourse"):
     if "TIMEFLOW_DATA" not in os.environ:
         sys.exit("Skipped: set TIMEFLOW_DATA to the folder of real data.")
-    return anndata.read_h5ad(Path(os.environ["TIMEFLOW_DATA"]) / "timecourse" / f"{name}.h5ad")
+    return anndata.read_h5ad(Path(os.environ["TIMEFLOW_DATA"]) / folder / f"{name}.h5ad")
 
 
 def inference_of(course):
@@ -60,58 +74,97 @@ def paper():
             print(f"{name}, seed {seed}: {paper_measure(name, course)}; {inference_of(course)}")
 
 
+def covered(obs):
+    return obs["true_time"].between(obs[f"{TIME}_lower"], obs[f"{TIME}_upper"]).mean()
+
+
+def ridge(course, captures):
+    values = dense(log_expression(course, None))
+    components = PCA(min(20, values.shape[1]), random_state=0).fit_transform(values)
+    return RidgeCV().fit(components, captures).predict(components)
+
+
 def coverage():
-    """Count the simulated truths that lie in their 90% intervals."""
-    for n_cells, n_courses in ((24, 20), (300, 20), (10_000, 5)):
-        for inference in ("auto", "variational"):
-            shares, used = [], set()
-            for seed in range(n_courses):
-                course = tf.datasets.simulated_time_course(n_cells, rng=seed)
-                tf.tl.delorean(course, "hour", inference=inference)
-                obs = course.obs
-                shares.append(obs["true_time"].between(obs[f"{TIME}_lower"], obs[f"{TIME}_upper"]).mean())
-                used.add(course.uns["delorean"]["params"]["inference"])
-            print(
-                f"{n_cells:,} cells, {n_courses} courses, {inference} {sorted(used)}: {np.mean(shares):.1%}"
+    """Count the truths that lie in their 90% intervals, in courses simulated from the paper's model."""
+    for n_cells, n_courses in ((24, 10), (300, 10), (10_000, 5)):
+        courses = [tf.datasets.simulated_time_course(n_cells, rng=seed) for seed in range(n_courses)]
+        shares = [covered(tf.tl.delorean(course, "hour", copy=True).obs) for course in courses]
+        print(f"{n_cells:,} cells, {n_courses} courses: {np.mean(shares):.1%}")
+
+
+def counts():
+    """Compare errors, in hours, on simulated UMI counts."""
+    for name, design in COUNT_DESIGNS.items():
+        rows = []
+        for seed in range(100, 105):
+            course = tf.datasets.simulated_count_course(**design, rng=seed)
+            tf.tl.delorean(course, "hour", batch_key="batch" if "named" in name else None)
+            obs, fates = course.obs, course.obsm.get("delorean_fate_probabilities", np.ones((1, 1)))
+            estimates = obs[TIME], ridge(course, obs["hour"]), obs["hour"]
+            errors = [np.sqrt(np.mean((estimate - obs["true_time"]) ** 2)) for estimate in estimates]
+            rows.append([*errors, covered(obs), fates.shape[1]])
+        print(
+            "{}: RMSE {:.1f}, ridge {:.1f}, captures {:.1f}; {:.0%} covered; {:.1f} lineages".format(
+                name, *np.mean(rows, axis=0)
             )
+        )
 
 
-def held_out():
-    """Hold every fourth gene out, and compare its roughness with that along mean expression."""
+def conditions():
+    """Measure a knockout at half speed, and count how often equal conditions differ."""
+    for speed, n_runs in ((0.5, 10), (1, 100)):
+        rows = []
+        for seed in range(100, 100 + n_runs):
+            course = tf.datasets.simulated_count_course(1_000, 500, speeds={"WT": 1, "KO": speed}, rng=seed)
+            tf.tl.delorean(course, "hour", condition_key="condition", inference="variational")
+            rows.append(
+                tf.get.conditions(course).loc[0, ["speed", "speed_p_value", "lag_p_value"]].to_numpy(float)
+            )
+        speeds, *p_values = np.transpose(rows)
+        print(
+            f"speed {speed}: {speeds.min():.3f} to {speeds.max():.3f}; p < 0.05 for speed and lag:",
+            np.mean(np.less(p_values, 0.05), axis=1),
+        )
+
+
+def courses():
+    """Fit the real courses with no settings."""
+    keys = CAPTURE_KEYS | dict.fromkeys(PAPER_SETTINGS, "capture")
+    for name, key in keys.items():
+        course, start = load(name), time.perf_counter()
+        tf.tl.delorean(course, key)
+        print(f"{name}: {time.perf_counter() - start:.1f} s; {inference_of(course)}")
+    obs = tf.tl.delorean(load("worm", "counts"), "time", copy=True).obs
+    print(f"worm: Spearman {spearmanr(obs[TIME], obs['estimated_embryo_time']).statistic:.3f}")
+
+
+def numbered_courses():
+    for name in STAGED:
+        course = load(name, "ordering")
+        course = course[np.sort(np.random.default_rng(0).permutation(course.n_obs)[:6_000])].copy()
+        (stages,) = course.uns["lineages"].values()
+        yield name, course, course.obs["stage"].cat.set_categories(stages).cat.codes.to_numpy()
     for name, key in CAPTURE_KEYS.items():
         course = load(name)
-        hidden = np.arange(course.n_vars) % 4 == 3
-        seen = course[:, ~hidden].copy()
-        tf.tl.delorean(seen, key)
-        course.obs[TIME] = seen.obs[TIME]
-        test = tf.metrics.roughness(course, capture_key=key, genes=hidden).summary
-        by_mean = []
-        for sign in (1, -1):
-            course.obs["by_mean"] = np.lexsort([sign * seen.X.mean(axis=1), course.obs[key]]).argsort()
-            by_mean.append(tf.metrics.roughness(course, "by_mean", genes=hidden, n_permutations=2))
-        rival = min(other.summary["roughness"] for other in by_mean)
-        line = "roughness {roughness:.3f}, null {null_mean:.3f}, p {p_value:.3f}".format(**test)
-        print(f"{name}: {line}, by mean expression {rival:.3f}; {inference_of(seen)}")
+        yield name, course, np.unique(course.obs[key], return_inverse=True)[1]
 
 
-def pairs():
+def withheld():
     """Merge capture times in adjacent pairs, and tell the halves apart."""
-    for seed in range(3):
-        scores = []
-        for name, key in CAPTURE_KEYS.items():
-            course = load(name)
-            times, codes = np.unique(course.obs[key], return_inverse=True)
-            n_pairs = len(times) // 2
-            course, codes = course[codes < 2 * n_pairs].copy(), codes[codes < 2 * n_pairs]
-            course.obs["merged"] = times[: 2 * n_pairs].reshape(-1, 2).mean(axis=1)[codes // 2]
-            tf.tl.delorean(course, "merged", rng=seed)
-            time = course.obs[TIME].to_numpy()
-            scores += [auc(time[codes == 2 * pair], time[codes == 2 * pair + 1]) for pair in range(n_pairs)]
-        print(f"seed {seed}: mean AUC {np.mean(scores):.3f} over", *(f"{score:.2f}" for score in scores))
+    means = []
+    for name, course, codes in numbered_courses():
+        course.obs["merged"] = codes // 2
+        tf.tl.delorean(course, "merged")
+        pairs = [(codes == 2 * pair, codes == 2 * pair + 1) for pair in range((codes.max() + 1) // 2)]
+        estimates = course.obs[TIME].to_numpy(), ridge(course, codes // 2)
+        scores = [[auc(times[early], times[late]) for early, late in pairs] for times in estimates]
+        means.append(np.mean(scores, axis=1))
+        print("{}: {:.3f}, ridge {:.3f}; worst pair {:.2f}".format(name, *means[-1], min(scores[0])))
+    print("mean: {:.3f}, ridge {:.3f}".format(*np.mean(means, axis=0)))
 
 
 if __name__ == "__main__":
     logging.getLogger("timeflow").setLevel(logging.ERROR)
-    parts = {part.__name__: part for part in (coverage, paper, held_out, pairs)}
+    parts = {part.__name__: part for part in (withheld, counts, coverage, conditions, courses, paper)}
     for part in sys.argv[1:] or parts:
         parts[part]()

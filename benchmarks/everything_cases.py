@@ -29,6 +29,9 @@ CASES = {
     "datasets.simulated_time_course": lambda shape: tf.datasets.simulated_time_course(
         shape.n_cells, shape.n_features
     ),
+    "datasets.simulated_count_course": lambda shape: tf.datasets.simulated_count_course(
+        shape.n_cells, shape.n_features
+    ),
     "datasets.thymus": lambda: tf.datasets.thymus(),
     "datasets.arabidopsis": lambda: tf.datasets.arabidopsis(),
     "datasets.mouse_embryo": lambda: tf.datasets.mouse_embryo(),
@@ -80,6 +83,7 @@ CASES = {
     "get.modules": lambda explained: tf.get.modules(explained),
     "get.compare": lambda compared: tf.get.compare(compared),
     "get.delorean": lambda fitted: tf.get.delorean(fitted),
+    "get.conditions": lambda paced: tf.get.conditions(paced),
     "get.genes": lambda fitted: tf.get.genes(fitted),
     "get.profiles": lambda fitted: tf.get.profiles(fitted),
     "get.projection": lambda projected: tf.get.projection(tf.read(projected / "cells" / "P0.h5ad")),
@@ -107,6 +111,7 @@ CASES = {
     "pl.compare": lambda compared: drawn("compare", compared),
     "pl.profiles": lambda fitted: drawn("profiles", fitted),
     "pl.capture_times": lambda fitted: drawn("capture_times", fitted),
+    "pl.conditions": lambda paced: drawn("conditions", paced),
     "pl.convergence": lambda fitted: drawn("convergence", fitted),
     "pl.roughness": lambda fitted: drawn("roughness", fitted, genes=fitted.var_names),
     "timeflow inspect": lambda fcs: command("inspect", fcs),

@@ -66,6 +66,35 @@ def test_delorean_on_a_table(timeflow, tmp_path):
     assert "left out" not in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
 
 
+def test_delorean_on_counts_with_conditions_and_branches_and_then_new_cells(timeflow, tmp_path):
+    cells = tf.datasets.simulated_count_course(
+        1_200, 400, n_lineages=2, n_batches=2, speeds={"WT": 1, "KO": 0.5}
+    )
+    cells[::6].copy().write_h5ad(tmp_path / "new.h5ad")
+    cells.write_h5ad(tmp_path / "course.h5ad")
+    design = [
+        "--capture-key",
+        "hour",
+        "--batch-key",
+        "batch",
+        "--condition-key",
+        "condition",
+        "--n-lineages",
+        "2",
+    ]
+    status, _, messages = timeflow("delorean", tmp_path / "course.h5ad", *design, "--out", tmp_path / "fit")
+    assert status == 0, messages
+    page = (tmp_path / "fit" / "report.html").read_text(encoding="utf-8")
+    assert "Speed and lag" in page
+    assert "The tree along pseudotime" in page
+    assert "left out" not in page
+    place = ["--reference", tmp_path / "fit", "--out", tmp_path / "new"]
+    status, _, messages = timeflow("delorean", tmp_path / "new.h5ad", *place)
+    assert status == 0, messages
+    placed = tf.read(tmp_path / "new" / "result.h5ad").obs
+    assert placed["delorean_pseudotime"].corr(placed["true_time"]) > 0.9
+
+
 def test_delorean_on_fcs_files_with_a_sample_sheet(timeflow, tubes, tmp_path):
     arguments = ["--sample-sheet", tubes / "sheet.csv", "--capture-key", "hour", "--inference", "variational"]
     status, _, messages = timeflow("delorean", tubes, *arguments, "--out", tmp_path)

@@ -127,6 +127,7 @@ def _chain_diagnostics(chains: Chains, names: list[str]) -> dict[str, Any]:
         "max_rhat": chains.max_rhat,
         "min_ess": chains.min_ess,
         "n_sweeps": chains.n_sweeps,
+        "n_restarts": chains.n_restarts,
         "genes": pd.DataFrame(chains.gene_diagnostics.reshape(4, -1).T, index=names, columns=columns),
     }
 

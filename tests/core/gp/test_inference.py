@@ -1,27 +1,27 @@
 import dense_gp
 import numpy as np
 import pytest
-import torch
 from scipy import sparse, stats
 
 import timeflow as tf
-from timeflow.core.gp import mcmc, variational
-from timeflow.core.gp.grid import first_edges
+from timeflow.core.gp import variational
+from timeflow.core.gp.conditions import interval_and_p, pace
 from timeflow.core.gp.kernel import Kernel
-from timeflow.core.gp.likelihood import Likelihood
-from timeflow.core.gp.model import Model, State
-from timeflow.core.gp.moments import CaptureMoments
-from timeflow.core.gp.priors import Priors, TimePrior, VariancePrior, rough_log_variances
-from timeflow.core.gp.search import untangle
+from timeflow.core.gp.likelihood import design_of
+from timeflow.core.gp.model import Model
+from timeflow.core.gp.moments import CaptureMoments, Expression
+from timeflow.core.gp.priors import Priors, TimePrior
+from timeflow.core.gp.search import likelier_start
+from timeflow.core.gp.tree import Tree
+
+FORK = Tree(np.array([20.0, 20.0]), np.eye(2, dtype=bool), np.array([0.3, 0.7]))
 
 
-def model_of(course):
+def model_of(course, tree=None):
     captures, codes = np.unique(course.obs["hour"], return_inverse=True)
-    kernel, prior = Kernel(12.0), TimePrior(captures, np.full(len(captures), 6.0), 3)
-    moments = CaptureMoments.of(course.X, codes)
-    priors = Priors(kernel, prior, VariancePrior.of(rough_log_variances(moments, captures, kernel)))
-    values = torch.tensor(course.X - moments.mean).float()
-    return Model.of(values, torch.tensor(codes), priors, first_edges(prior, kernel))
+    kernel, prior = Kernel(12.0, tree=tree or Tree()), TimePrior(captures, np.full(len(captures), 6.0), 3)
+    values = course.X - course.X.mean(axis=0)
+    return Model.of(design_of(values, "cpu"), codes, Priors.of(values, codes, kernel, prior, None, 0.0))
 
 
 def test_the_posterior_matches_an_independent_sampler_of_the_dense_model():
@@ -42,51 +42,75 @@ def test_the_posterior_matches_an_independent_sampler_of_the_dense_model():
     np.testing.assert_allclose(our_logs.mean(axis=1), logs.mean(axis=0), atol=0.1)
 
 
-def test_expected_counts_match_a_table_of_normal_densities():
-    model = model_of(tf.datasets.simulated_time_course(200, 5))
+@pytest.mark.parametrize("tree", [Tree(), FORK], ids=["line", "fork"])
+def test_expected_counts_match_a_table_of_normal_densities(tree):
+    model = model_of(tf.datasets.simulated_time_course(200, 5), tree)
     state = variational.anneal(model)
-    values, profiles = model.cells.values.numpy(), state.profiles[0].numpy()
-    table = stats.norm.pdf(values[:, None], profiles, state.log_variances[0, 1].exp().sqrt()).prod(axis=2)
-    prior = model.priors.times.masses(model.edges)[model.cells.captures]
-    posterior = table * prior / (table * prior).sum(axis=1, keepdims=True)
-    likelihood = Likelihood.of(state.profiles, state.log_variances)
-    for blocks in (model.cells.blocks(1), model.cells.blocks(10_000)):
-        counts, sums, divergence = model.cells.expect(likelihood, blocks)
-        np.testing.assert_allclose(counts[0], posterior.sum(axis=0), atol=1e-3)
-        np.testing.assert_allclose(sums[0], posterior.T @ values, atol=1e-3)
-        assert float(divergence) == pytest.approx(stats.entropy(posterior, prior, axis=1).sum(), abs=0.01)
-
-
-@pytest.fixture(scope="module")
-def backwards():
-    course = tf.datasets.simulated_time_course(150, 60, hours=[0, 12, 24], length_scale=12, noise=0.5)
-    model = model_of(course)
-    state, _ = variational.improve(model, variational.anneal(model), 50, 1e-4)
-    mirror = np.where(np.abs(model.times - 12) < 7, 24 - model.times, model.times)
-    tangled, _ = variational.improve(model, state.at(model.times, mirror), 50, 1e-4)
-    return course, model, state, tangled
-
-
-def test_a_chain_stranded_in_a_poor_mode_starts_again(backwards, monkeypatch):
-    monkeypatch.setattr(mcmc, "_WARM_UP", np.ones(20))
-    monkeypatch.setattr(mcmc, "_CHECKS", (200,))
-    course, model, state, _ = backwards
-    mirror = np.where(model.times > 12, 36 - model.times, model.times)
-    tangled, _ = variational.improve(model, state.at(model.times, mirror), 50, 1e-4)
-    start = State(*map(torch.cat, zip(state, state, state, tangled, strict=True)))
-    summary, chains = mcmc.sample(model, start, 4, None, torch.Generator().manual_seed(0), lambda: None)
-    assert chains.n_restarts >= 1
-    assert np.ptp(chains.log_posterior.mean(axis=1)) < 15
-    assert np.std(summary[:, 0] - course.obs["true_time"]) < 2
-
-
-def test_a_stretch_that_runs_backwards_is_turned_round(backwards):
-    course, model, _, tangled = backwards
-    before, after = (
-        np.std(variational.mean_times(model, fit)[0].numpy() - course.obs["true_time"])
-        for fit in (tangled, untangle(model, tangled))
+    state = state._replace(uncertainty=0 * state.uncertainty)
+    design, profiles = model.cells.design.numpy(), state.profiles[0].numpy()
+    table = stats.norm.pdf(design[:, None, :-1], profiles, state.log_variances[0, 1].exp().sqrt()).prod(
+        axis=2
     )
-    assert after < 2 < 3 < before
+    prior = np.kron(model.priors.times.masses(model.edges), tree.shares)[model.cells.groups]
+    posterior = table * prior / (table * prior).sum(axis=1, keepdims=True)
+    for blocks in (model.cells.blocks(1), model.cells.blocks(10_000)):
+        totals, divergence = model.cells.expect(state, blocks)
+        np.testing.assert_allclose(totals[0], posterior.T @ design, atol=1e-3)
+        assert float(divergence) == pytest.approx(stats.entropy(posterior, prior, axis=1).sum(), abs=0.01)
+    placed, by_node = variational.places(model.cells, state), posterior.reshape(200, -1, len(tree))
+    np.testing.assert_allclose(placed.summary[:, 0], by_node.sum(axis=2) @ model.times, atol=1e-3)
+    np.testing.assert_allclose(placed.fates, by_node.sum(axis=1), atol=1e-4)
+
+    squares = (((design[:, None, :-1] - profiles) ** 2) / state.log_variances[0, 1].exp().numpy()).sum(axis=2)
+    np.testing.assert_allclose(model.cells.reweigh(state), (posterior * squares).sum(axis=1), rtol=1e-3)
+
+
+def test_lineages_share_their_profiles_until_they_part():
+    times = np.linspace(0, 48, 25)
+    kernel = Kernel(12.0, tree=FORK)
+    basis = kernel.basis(times, 1e-6)
+    np.testing.assert_allclose(basis @ basis.T, kernel(times, times), atol=0.01)
+    between = np.sum(basis[::2] * basis[1::2], axis=1)
+    np.testing.assert_allclose(between[times <= 20], 1, atol=0.01)
+    assert between[-1] < 0.05
+
+
+def test_a_stretch_that_runs_backwards_is_turned_round():
+    course = tf.datasets.simulated_time_course(150, 20, hours=[0, 12, 24], length_scale=12, noise=0.5)
+    model, truth, fates = model_of(course), course.obs["true_time"].to_numpy(), np.ones((150, 1))
+    assert np.std(likelier_start(model, np.where(truth > 12, 42 - truth, truth), fates) - truth) < 2
+    assert likelier_start(model, truth, fates) is None
+
+
+def test_batches_are_removed_as_by_least_squares():
+    rng = np.random.default_rng(0)
+    values, captures, batches = (
+        rng.normal(size=(200, 4)),
+        rng.integers(3, size=200),
+        rng.integers(4, size=200),
+    )
+    design = np.column_stack([np.eye(3)[captures], np.eye(4)[batches]])
+    offsets = np.linalg.lstsq(design, values)[0][3:][batches]
+    adjusted = values - offsets + offsets.mean(axis=0)
+    genes = Expression.of(values, captures, batches)
+    np.testing.assert_allclose(values - genes.offsets[batches], adjusted, atol=1e-8)
+    np.testing.assert_allclose(genes.moments.variances, CaptureMoments.of(adjusted, captures).variances)
+
+
+@pytest.mark.parametrize(("n_replicates", "followed"), [(1, False), (2, False), (3, True)])
+def test_equal_conditions_differ_in_one_of_twenty_studies(n_replicates, followed):
+    rng = np.random.default_rng(0)
+    is_case, replicate, capture = np.indices((2, n_replicates, 5)).reshape(3, -1)
+    line = is_case * n_replicates + replicate
+    samples, p_values = line if followed else np.arange(len(line)), []
+    for _ in range(600):
+        stages = 12 * capture * rng.normal(1, 0.05 * followed, len(line))[line] + rng.normal(
+            0, 0.5, len(line)
+        )
+        p_values.append(
+            interval_and_p(pace(stages, 0 * stages, 12.0 * capture, samples, is_case), 0.95)[1][0]
+        )
+    assert 0.025 < np.mean(np.less(p_values, 0.05)) < 0.075
 
 
 @pytest.mark.parametrize("layout", [np.asarray, sparse.csr_matrix])

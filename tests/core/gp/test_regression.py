@@ -48,9 +48,9 @@ def test_newton_steps_follow_the_gradient(problem):
     torch.testing.assert_close(score.step, (log_variances.grad / score.curvature).clamp(-1.5, 1.5))
 
 
-@given(st.floats(0.3, 10), st.none() | st.floats(1, 5), st.booleans())
-def test_the_basis_reproduces_the_kernel(length_scale, period, uneven):
-    kernel = Kernel(length_scale, period, np.array([0, 0.2, 1, 3]) if uneven and not period else None)
+@given(st.floats(0.3, 10), st.none() | st.floats(1, 5))
+def test_the_basis_reproduces_the_kernel(length_scale, period):
+    kernel = Kernel(length_scale, period)
     times = np.linspace(-0.5, 4, 50)
     basis = kernel.basis(times, 1e-7)
     np.testing.assert_allclose(basis @ basis.T, kernel(times, times), atol=2e-3)

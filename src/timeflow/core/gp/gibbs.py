@@ -69,13 +69,21 @@ class Sampler:
         self._n_sweeps = 0
         self.forget()
 
+    def follow(self, leaders: list[int]) -> None:
+        """Move each chain to where its leader is. Their tethers must be alike."""
+        self._profiles, self._log_variances = self._profiles[leaders], self._log_variances[leaders]
+        self._weights = self._slides = None
+
     def forget(self) -> None:
         """Leave the sweeps so far out of :meth:`summary`."""
         self._cdfs = [self._basis.new_zeros(()) for _ in self._blocks]
 
-    def sweep(self) -> Draw:
-        """Update the pseudotimes, then ψ and ω with the profiles integrated out, then the profiles."""
-        self._move_cells()
+    def sweep(self, temperature: float = 1.0) -> Draw:
+        """Update the pseudotimes, then ψ and ω with the profiles integrated out, then the profiles.
+
+        A `temperature` above 1 flattens the cells' likelihood, for warming up.
+        """
+        self._move_cells(temperature)
         times = times_at(
             self._model.cells.edges, self._nodes // self._model.cells.n_lineages, self._fractions
         )
@@ -88,7 +96,7 @@ class Sampler:
             standard = self._relax((regression.rotation.mT @ self._weights - mean) * variance.rsqrt())
         log_posterior = self._move_variances(regression) + self._log_prior(self._nodes)
         self._n_sweeps += 1
-        if self._n_sweeps % _SWEEPS_PER_SLIDE == 0:
+        if temperature == 1 and self._n_sweeps % _SWEEPS_PER_SLIDE == 0:
             standard = regression.rotation @ standard
             times, log_posterior = self._slide(times, log_posterior)
             regression = self._regress(times)
@@ -111,9 +119,11 @@ class Sampler:
             fates.append(own)
         return torch.cat(tables), torch.cat(fates)
 
-    def _move_cells(self) -> None:
+    def _move_cells(self, temperature: float) -> None:
         """Overrelax each cell's place on the scale on which its conditional is a standard normal."""
-        state = State(self._profiles, self._profiles.new_zeros(()), self._log_variances)
+        state = State(
+            self._profiles, self._profiles.new_zeros(()), self._log_variances + math.log(temperature)
+        )
         for index, (block, weights, _) in enumerate(self._model.cells.tables(state, self._blocks)):
             cdf, first = cumulate(weights.mul_(self._tethers[index])), block.nodes.start
             self._cdfs[index] = self._cdfs[index] + cdf.sum(dim=0)

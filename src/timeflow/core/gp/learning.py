@@ -14,10 +14,10 @@ from timeflow.core.gp.moments import CaptureMoments
 from timeflow.core.gp.priors import Priors, TimePrior
 from timeflow.core.gp.variational import Tick, improve, places
 
-FIRST_SIGMA = 1 / 3  # In gaps between captures. Cells that fill the gaps evenly have about this spread.
+FIRST_SIGMA = 0.4  # In gaps between captures: adjacent ones overlap a little.
 # Later on, the profiles would begin to follow noise that is not normal, and leave time to the noise.
-_NOISE_ROUNDS = 4
-_ROUNDS, _STEPS = 9, 4
+_NOISE_ROUNDS = 3
+_ROUNDS, _STEPS = 8, 4
 _LENGTH_STEP = 1.4
 _SHORTEST, _LONGEST = 0.99, 4.0  # The length scale's limits: in gaps, and in ranges of the captures.
 # Each group's spread leans on that of all: only overlap with others tells it from the profiles' pace.
@@ -50,8 +50,8 @@ def learn(
     rotation, rounding = np.eye(design.shape[1] - 1), priors.rounding * np.ones(design.shape[1] - 1)
     tally, edges = Tally.of_cells(design, start[None], fates), None
     # At first no noise is shared, so that the profiles get the first pick of what varies within captures.
-    moments = CaptureMoments.of(design[:, :-1].cpu().numpy(), groups)
-    signal = (moments.means.T * moments.sizes) @ moments.means
+    values = design[:, :-1].double().cpu().numpy()
+    moments, signal = CaptureMoments.of(values, groups), values.T @ values
     noise = rotation * (moments.sizes @ moments.variances).mean()
     for round_ in range(_ROUNDS):
         if unknowns.noise and round_ < _NOISE_ROUNDS:
@@ -62,6 +62,7 @@ def learn(
             priors = Priors.of(
                 values, groups, priors.kernel, priors.times, priors.rank, rounding @ rotation**2
             )
+            priors = replace(priors, of_components=True)
         model, state = _best_length_scale(design, groups, priors, edges, tally, unknowns, round_)
         if round_ >= _NOISE_ROUNDS:
             state, _ = improve(model, state, _STEPS, 0)

@@ -14,10 +14,15 @@ from timeflow.core.gp.likelihood import State
 from timeflow.core.gp.model import Model
 from timeflow.core.gp.variational import Tick
 
-_WARM_UP = 150
+# Halving the likelihood sends the chains apart, and over low barriers.
+_WARM_UP = np.r_[1 / np.linspace(0.5, 1, 100), np.ones(50)]
+_SETTLING = np.ones(100)
 _CHECKS = (500, 1_000, 1_500, 2_000, 3_000, 4_000, 6_000, 8_000)
 _KEPT_DRAWS = 500
 _ENOUGH_RHAT = GOOD_RHAT - 0.005
+_TWO_MODES_RHAT = 1.2
+_STRANDED = 4.0  # In nats.
+_MOST_RESTARTS = 2
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Chains:
     diagnostics: Floats
     gene_diagnostics: Floats
     n_sweeps: int
+    n_restarts: int = 0
 
     @property
     def max_rhat(self) -> float:
@@ -72,20 +78,28 @@ def sample(
     """Give each cell's summary and fates, and the draws. The chains take turns among the fits in `start`.
 
     Without `n_sweeps`, run until R-hat is good, or too far from it for the longest run to get there.
+    If there is one fit, a chain that is stranded in a far less probable mode starts again from the best.
     """
     sampler = Sampler(
         model, start.take([chain % len(start.profiles) for chain in range(n_chains)]), tether, generator
     )
-    for _ in range(_WARM_UP):
-        sampler.sweep()
-        tick()
-    for chains in _run(sampler, _CHECKS if n_sweeps is None else [n_sweeps], tick):
-        # In one mode, R-hat's excess over 1 falls in step with the sweeps.
-        at_last = 1 + (chains.max_rhat - 1) * chains.n_sweeps / _CHECKS[-1]
-        if chains.max_rhat < _ENOUGH_RHAT or at_last > GOOD_RHAT:
+    for n_restarts in range(_MOST_RESTARTS + 1):
+        for temperature in _SETTLING if n_restarts else _WARM_UP:
+            sampler.sweep(temperature)
+            tick()
+        for chains in _run(sampler, _CHECKS if n_sweeps is None else [n_sweeps], tick):
+            level = chains.log_posterior.mean(axis=1)
+            stranded = (level < level.max() - _STRANDED) & (chains.max_rhat > _TWO_MODES_RHAT)
+            stranded &= len(start.profiles) == 1 and n_sweeps is None and n_restarts < _MOST_RESTARTS
+            # In one mode, R-hat's excess over 1 falls in step with the sweeps.
+            at_last = 1 + (chains.max_rhat - 1) * chains.n_sweeps / _CHECKS[-1]
+            if stranded.any() or chains.max_rhat < _ENOUGH_RHAT or at_last > GOOD_RHAT:
+                break
+        if not stranded.any():
             break
+        sampler.follow(np.where(stranded, level.argmax(), np.arange(n_chains)).tolist())
     summary, fates = sampler.summary()
-    return summary.cpu().numpy(), fates.cpu().numpy(), chains
+    return summary.cpu().numpy(), fates.cpu().numpy(), replace(chains, n_restarts=n_restarts)
 
 
 def _run(sampler: Sampler, checks: Sequence[int], tick: Tick) -> Iterator[Chains]:

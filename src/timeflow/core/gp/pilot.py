@@ -26,6 +26,7 @@ from timeflow.core.gp.variational import Tick, places
 from timeflow.core.lineages.fates import Guide
 
 _CELLS = 2_000
+_BRANCH_POWER = 0.25  # The genes of one branch differ less between captures, so they get more of a say.
 _GUIDING_CELLS = 20  # The sample holds this many cells of each terminal state, however rare.
 
 
@@ -103,7 +104,13 @@ def fit_pilot(
     branches = None
     if settings.period is None and settings.n_lineages != 1:
         guides = [_in_rows(guide, rows) for guide in settings.guides]
-        branches = find_branches(values, start, settings.n_lineages, guides)
+        wider = temporal_components(sample, moments, _BRANCH_POWER)
+        apart = line_up(
+            (moments.means - moments.mean) @ wider, clock.read(groups.captures), groups.conditions
+        )[1]
+        branches = find_branches(
+            sample @ wider - apart[groups.conditions[own]], start, settings.n_lineages, guides
+        )
     fates = branches.fates if branches else np.ones((len(rows), 1))
     loadings = components if settings.shared_noise else np.eye(len(components))
     shifts = shifts @ np.linalg.pinv(components) @ loadings

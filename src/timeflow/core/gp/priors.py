@@ -69,6 +69,7 @@ class Priors:
     variances: VariancePrior
     rank: int | None = None
     rounding: Floats | float = 0.0
+    of_components: bool = False
 
     @classmethod
     def of(
@@ -85,8 +86,10 @@ class Priors:
         return cls(kernel, times, VariancePrior.of(rough), rank, rounding)
 
     def basis(self, times: Floats, n_cells: int) -> Floats:
-        """Give the eigenfunctions whose signal in `n_cells` is over a tenth of a strong gene's noise."""
-        log_psi, log_omega = self.variances.mean[0] + self.variances.sd[0], self.variances.mean[1]
+        """Give the eigenfunctions whose signal in `n_cells` is over a tenth of a typical gene's noise."""
+        log_psi, log_omega = self.variances.mean
+        # Unlike genes, a few components hold most of the signal.
+        log_psi += self.of_components * self.variances.sd[0]
         return self.kernel.basis(times, _WEAKEST_SIGNAL / n_cells * np.exp(log_omega - log_psi), self.rank)
 
 

@@ -1,0 +1,234 @@
+"""DeLorean's defaults on real courses, and on simulated counts that do not follow its model."""
+
+import tracemalloc
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import spearmanr
+from sklearn.decomposition import PCA
+from sklearn.linear_model import RidgeCV
+
+import timeflow as tf
+from timeflow.core.counts import log_normalised, totals
+
+TIME = "delorean_pseudotime"
+
+
+def counts(n_cells=1_000, n_genes=800, **options):
+    return tf.datasets.simulated_count_course(n_cells, n_genes, **{"depth": 3_000} | options)
+
+
+def fitted(course, capture_key="hour", **options):
+    return tf.tl.delorean(course, capture_key, **{"inference": "variational", "copy": True} | options)
+
+
+def rmse(estimate, truth):
+    return np.sqrt(np.mean((estimate - truth) ** 2))
+
+
+def covered(obs, truth="true_time"):
+    return obs[truth].between(obs[f"{TIME}_lower"], obs[f"{TIME}_upper"]).mean()
+
+
+def f1_scores(truth, found):
+    table = pd.crosstab(truth, found).to_numpy()
+    return (2 * table / (table.sum(axis=0) + table.sum(axis=1)[:, None])).max(axis=1)
+
+
+@pytest.mark.parametrize(
+    ("design", "options"),
+    [
+        ({}, {}),
+        ({"depth": 1_000}, {}),
+        ({"n_batches": 3}, {"batch_key": "batch"}),
+        ({"n_batches": 3, "cell_cycle": 1}, {}),
+        ({"n_lineages": 2}, {}),
+    ],
+    ids=["deep", "shallow", "named batches", "hidden batches and cycle", "branches"],
+)
+def test_counts_are_ordered_better_than_by_ridge_with_honest_intervals(design, options):
+    course = fitted(counts(**design), **options)
+    obs = course.obs
+    components = PCA(20, random_state=0).fit_transform(log_normalised(course.X, totals(course.X)).toarray())
+    ridge = RidgeCV().fit(components, obs["hour"]).predict(components)
+    rivals = rmse(ridge, obs["true_time"]), rmse(obs["hour"], obs["true_time"])
+    assert rmse(obs[TIME], obs["true_time"]) < min(rivals)
+    assert 0.82 <= covered(obs) <= 0.95  # One course's errors are correlated. The benchmark pools several.
+    assert ("delorean_lineage" in obs) == ("n_lineages" in design)
+    np.testing.assert_allclose(course.uns["delorean"]["captures"]["sigma_tau"].mean(), 5, rtol=0.25)
+
+
+def test_a_named_batch_leaves_the_times_and_the_profiles():
+    course = tf.datasets.simulated_time_course(600, 20)
+    course.obs["plate"] = plate = np.arange(600) % 2
+    clean = fitted(course, batch_key="plate")
+    course.X = course.X + np.outer(plate - 0.5, np.random.default_rng(1).normal(0, 3, 20))
+    shifted = fitted(course, batch_key="plate")
+    np.testing.assert_allclose(shifted.obs[TIME], clean.obs[TIME], atol=0.1)
+    np.testing.assert_allclose(shifted.varm["delorean_profile"], clean.varm["delorean_profile"], atol=0.1)
+
+
+def test_batches_that_are_whole_captures_change_nothing():
+    course = tf.datasets.simulated_time_course(200, 12)
+    np.testing.assert_allclose(
+        fitted(course, batch_key="hour").obs[TIME], fitted(course).obs[TIME], atol=0.05
+    )
+
+
+def test_cell_sizes_are_inferred_and_not_taken_for_time():
+    obs = fitted(tf.datasets.simulated_time_course(600, 40, cell_size=0.7)).obs
+    assert obs["delorean_cell_size"].corr(obs["true_size"]) > 0.9
+    assert rmse(obs[TIME], obs["true_time"]) < 2
+
+
+def test_synchronous_cells_get_next_to_no_spread():
+    course = fitted(counts(spread=0))
+    assert course.obs.groupby("hour")[TIME].std().max() < 1.2
+    assert len(tf.metrics.precocity(course)) < 10
+
+
+def test_a_far_last_capture_keeps_the_order():
+    course = tf.datasets.simulated_time_course(400, 30, hours=[0, 1, 2, 3])
+    even = fitted(course).obs[TIME]
+    course.obs["hour"] = course.obs["hour"].replace(3, 1_000)
+    far = fitted(course).obs[TIME]
+    assert spearmanr(even, far).statistic > 0.999
+    assert far.min() > -3
+
+
+def test_a_capture_that_could_run_either_way_has_wide_intervals(caplog):
+    # The middle capture varies along a gene of its own, whose two ends are mirror images.
+    rng = np.random.default_rng(0)
+    hour = np.repeat([0.0, 12, 24], 100)
+    values = 0.3 * rng.standard_normal((300, 8)) + 6 * np.eye(8)[(hour / 12).astype(int)]
+    values[100:150, 7] = rng.uniform(0, 4, 50)
+    values[150:200] = values[100:150] * np.r_[np.ones(7), -1]
+    names = list(map(str, range(300)))
+    course = fitted(anndata.AnnData(values, pd.DataFrame({"hour": hour}, names)), n_lineages=1)
+    ends = course.obs[np.abs(values[:, 7]) > 3]
+    assert "either way" in caplog.text
+    assert course.uns["delorean"]["captures"].loc["12", "direction_doubt"] > 0
+    assert ((ends[f"{TIME}_lower"] < 12) & (ends[f"{TIME}_upper"] > 12)).mean() > 0.9
+
+
+def test_many_fitted_genes_take_a_small_multiple_of_the_data():
+    course = tf.datasets.simulated_time_course(3_000, 2_000)
+    tracemalloc.start()
+    tf.tl.delorean(course, "hour", genes=course.var_names, inference="variational")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 * course.X.nbytes
+
+
+@pytest.fixture(scope="module")
+def branched():
+    return fitted(counts(900, 600, n_lineages=3))
+
+
+def test_branches_are_found_with_their_fates_and_profiles(branched):
+    late = branched.obs[branched.obs["hour"] == 48]
+    assert f1_scores(late["fate"], late["delorean_lineage"]).min() > 0.9
+    assert (branched.obs["delorean_lineage"][branched.obs["hour"] == 0] == "shared").mean() > 0.9
+    np.testing.assert_allclose(branched.obsm["delorean_fate_probabilities"].sum(axis=1), 1, atol=1e-5)
+    curves = tf.get.profiles(branched).pivot(index=["pseudotime", "gene"], columns="lineage", values="mean")
+    apart = curves.std(axis=1).groupby("pseudotime").max()
+    assert apart.iloc[0] < 0.01 < 0.3 < apart.iloc[-1]
+
+
+def test_terminals_name_the_lineages_and_one_lineage_removes_them(branched):
+    course = branched.copy()
+    course.obs["type"] = course.obs["fate"].where(course.obs["hour"] == 48)
+    course = fitted(course, terminals={"type": ["fate_1", "fate_2", "fate_3"]})
+    late = course.obs[course.obs["hour"] == 48]
+    assert (late["delorean_lineage"].astype(str) == late["fate"].astype(str)).mean() > 0.9
+    course = fitted(course, n_lineages=1)
+    assert "delorean_lineage" not in course.obs
+    assert "delorean_lineage_profiles" not in course.varm
+
+
+def test_trends_drivers_and_plots_follow_the_branches(branched):
+    course = branched.copy()
+    tf.tl.rename_lineages(
+        course,
+        dict(zip(tf.get.lineages(course, key="delorean")["lineage"], "ABC", strict=True)),
+        key="delorean",
+    )
+    tf.tl.trends(course, course.var_names[:5], pseudotime_key=TIME)
+    tf.tl.drivers(course, pseudotime_key=TIME)
+    assert set(tf.get.trends(course)["lineage"]) == set(tf.get.drivers(course)["lineage"]) == set("ABC")
+    assert len(tf.pl.profiles(course, "gene_0", show=False).lines) == 3
+    assert "40" in [
+        tick.get_text() for tick in tf.pl.lineages(course, key="delorean", show=False).get_xticklabels()
+    ]
+
+
+def test_new_cells_are_placed_with_and_without_capture_times(tmp_path):
+    cells = counts(1_200, 600, n_lineages=2, n_batches=2)
+    course, new = fitted(cells[np.arange(1_200) % 4 > 0], batch_key="batch"), cells[::4, ::-1].copy()
+    course.write_h5ad(tmp_path / "course.h5ad")
+    tf.Reference.from_adata(tf.read(tmp_path / "course.h5ad"), key="delorean").save(tmp_path / "course.tfref")
+    timed = tf.tl.project(new, tmp_path / "course.tfref", copy=True).obs
+    blind = tf.tl.project(new, tmp_path / "course.tfref", capture_key=False, copy=True).obs
+    assert rmse(timed[TIME], timed["true_time"]) < min(4, rmse(blind[TIME], blind["true_time"]))
+    assert blind[TIME].corr(blind["true_time"]) > 0.95
+    assert min(covered(timed), covered(blind)) > 0.8
+    assert timed["delorean_novel"].mean() < 0.05
+    late = timed[timed["hour"] == 48]
+    assert f1_scores(late["fate"], late["delorean_lineage"]).min() > 0.9
+
+    own = tf.tl.project(
+        course, tf.Reference.load(tmp_path / "course.tfref"), key_added="again", copy=True
+    ).obs
+    np.testing.assert_allclose(own["again_pseudotime"], own[TIME], atol=0.05)
+    new.obs["hour"] *= 60
+    with pytest.raises(ValueError, match="outside the course"):
+        tf.tl.project(new, tmp_path / "course.tfref")
+    new.X = new.X / 3
+    with pytest.raises(ValueError, match="raw counts"):
+        tf.tl.project(new, tmp_path / "course.tfref")
+
+
+def test_a_knockout_at_half_speed_is_measured_and_the_control_stays():
+    course = counts(1_500, speeds={"KO": 0.5, "WT": 1, "het": 1})
+    course.obs["sample"] = np.arange(1_500) % 3
+    course = fitted(course, condition_key="condition")
+    table = tf.get.conditions(course).set_index("condition")
+    np.testing.assert_allclose(table["speed"], [0.5, 1], rtol=0.1)
+    assert table.loc["KO", "speed_p_value"] < 0.001 < table.loc["het", "speed_p_value"]
+    assert (table["control"] == "WT").all()
+    assert (table["errors_from"] == "replicates").all()
+    stages = course.obs[course.obs["condition"] == "WT"].groupby("hour")[TIME].mean()
+    np.testing.assert_allclose(stages, stages.index, atol=2)
+    assert len(tf.pl.conditions(course, show=False).lines) == 3
+
+
+def test_myoblasts_mature_within_each_capture(data_dir):
+    course = tf.tl.delorean(anndata.read_h5ad(data_dir / "timecourse/myoblast.h5ad"), "time", copy=True)
+    values = course.to_df()[["MYOG", "MEF2C", "CDK1"]]
+    within = values.groupby(course.obs["time"]).corrwith(course.obs[TIME], method="spearman").drop(0)
+    assert (within[["MYOG", "MEF2C"]] > 0.1).all(axis=None)
+    # Few cells have any CDK1 before 72 h.
+    assert within["CDK1"].max() < 0.1
+    assert within.loc[72, "CDK1"] < -0.1
+    assert course.var.loc[["CDK1", "UBE2C", "BIRC5"], "delorean_peak"].max() < 24
+
+
+def test_the_blastocyst_has_three_lineages_whose_captures_stay_in_order(data_dir):
+    obs = fitted(anndata.read_h5ad(data_dir / "timecourse/guo.h5ad"), "capture").obs
+    last = obs[obs["capture"] == 6]
+    assert f1_scores(last["cell_type"].astype(str), last["delorean_lineage"]).min() >= 0.9
+    for _, cells in obs.groupby("delorean_lineage", observed=True):
+        assert cells.groupby("capture")[TIME].median().is_monotonic_increasing
+
+
+def test_worm_embryos_follow_their_estimated_age(data_dir):
+    obs = fitted(anndata.read_h5ad(data_dir / "counts/worm.h5ad"), "time").obs
+    assert spearmanr(obs[TIME], obs["estimated_embryo_time"]).statistic >= 0.9
+
+
+def test_leaves_are_timed_better_than_by_their_captures(data_dir):
+    obs = tf.tl.delorean(anndata.read_h5ad(data_dir / "timecourse/windram.h5ad"), "capture", copy=True).obs
+    assert rmse(obs[TIME], obs["true_hour"]) < rmse(obs["capture"], obs["true_hour"])
+    assert covered(obs, "true_hour") >= 0.7
