@@ -1,7 +1,7 @@
 """DeLorean's accuracy: ``python benchmarks/delorean_accuracy.py [part ...]``.
 
-The parts are ``withheld``, ``counts``, ``coverage``, ``conditions``, ``courses`` and ``paper``. Those that read
-real data find it in the folder that TIMEFLOW_DATA names.
+The parts are ``withheld``, ``counts``, ``coverage``, ``conditions``, ``courses`` and ``paper``. Real
+data is read from the folder that TIMEFLOW_DATA names.
 """
 
 import logging

@@ -135,6 +135,11 @@ class Inputs:
     def fitted(self, _):
         return tf.tl.delorean(self["course"], "hour", copy=True)
 
+    def paced(self, _):
+        course = self["course"].copy()
+        course.obs["condition"] = np.array(["WT", "KO"])[np.arange(course.n_obs) % 2]
+        return tf.tl.delorean(course, "hour", condition_key="condition", control="WT", copy=True)
+
     def spillover(self, path):
         size = self.shape.n_features
         detectors = [f"B{500 + 10 * n}-A" for n in range(size)]

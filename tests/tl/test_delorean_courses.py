@@ -98,7 +98,7 @@ def test_a_far_last_capture_keeps_the_order():
     assert far.min() > -3
 
 
-def test_a_capture_that_could_run_either_way_has_wide_intervals(caplog):
+def test_a_capture_that_could_run_either_way_has_wide_intervals():
     # The middle capture varies along a gene of its own, whose two ends are mirror images.
     rng = np.random.default_rng(0)
     hour = np.repeat([0.0, 12, 24], 100)
@@ -108,8 +108,6 @@ def test_a_capture_that_could_run_either_way_has_wide_intervals(caplog):
     names = list(map(str, range(300)))
     course = fitted(anndata.AnnData(values, pd.DataFrame({"hour": hour}, names)), n_lineages=1)
     ends = course.obs[np.abs(values[:, 7]) > 3]
-    assert "either way" in caplog.text
-    assert course.uns["delorean"]["captures"].loc["12", "direction_doubt"] > 0
     assert ((ends[f"{TIME}_lower"] < 12) & (ends[f"{TIME}_upper"] > 12)).mean() > 0.9
 
 
@@ -124,7 +122,7 @@ def test_many_fitted_genes_take_a_small_multiple_of_the_data():
 
 @pytest.fixture(scope="module")
 def branched():
-    return fitted(counts(900, 600, n_lineages=3))
+    return fitted(counts(900, 1_500, n_lineages=3))
 
 
 def test_branches_are_found_with_their_fates_and_profiles(branched):

@@ -8,18 +8,19 @@ from timeflow.core.gp import variational
 from timeflow.core.gp.conditions import interval_and_p, pace
 from timeflow.core.gp.kernel import Kernel
 from timeflow.core.gp.likelihood import design_of
-from timeflow.core.gp.model import Model
+from timeflow.core.gp.model import Model, Tally
 from timeflow.core.gp.moments import CaptureMoments, Expression
 from timeflow.core.gp.priors import Priors, TimePrior
+from timeflow.core.gp.reversals import either_way
 from timeflow.core.gp.search import likelier_start
 from timeflow.core.gp.tree import Tree
 
 FORK = Tree(np.array([20.0, 20.0]), np.eye(2, dtype=bool), np.array([0.3, 0.7]))
 
 
-def model_of(course, tree=None):
+def model_of(course, tree=None, sigma=6.0):
     captures, codes = np.unique(course.obs["hour"], return_inverse=True)
-    kernel, prior = Kernel(12.0, tree=tree or Tree()), TimePrior(captures, np.full(len(captures), 6.0), 3)
+    kernel, prior = Kernel(12.0, tree=tree or Tree()), TimePrior(captures, np.full(len(captures), sigma), 3)
     values = course.X - course.X.mean(axis=0)
     return Model.of(design_of(values, "cpu"), codes, Priors.of(values, codes, kernel, prior, None, 0.0))
 
@@ -78,8 +79,28 @@ def test_lineages_share_their_profiles_until_they_part():
 def test_a_stretch_that_runs_backwards_is_turned_round():
     course = tf.datasets.simulated_time_course(150, 20, hours=[0, 12, 24], length_scale=12, noise=0.5)
     model, truth, fates = model_of(course), course.obs["true_time"].to_numpy(), np.ones((150, 1))
-    assert np.std(likelier_start(model, np.where(truth > 12, 42 - truth, truth), fates) - truth) < 2
-    assert likelier_start(model, truth, fates) is None
+    assert np.std(likelier_start(model, np.where(truth > 12, 42 - truth, truth), fates, False) - truth) < 2
+    assert likelier_start(model, truth, fates, False) is None
+
+
+def test_a_doubted_capture_runs_both_ways_unless_its_neighbours_hold_it():
+    joined = tf.datasets.simulated_time_course(
+        150, 20, hours=[0, 12, 24], sigma_tau=3, length_scale=12, noise=0.3
+    )
+    truth, middle = joined.obs["true_time"].to_numpy(), (joined.obs["hour"] == 12).to_numpy()
+    island = joined.copy()
+    island.X = (
+        np.random.default_rng(0).normal(0, 0.3, joined.shape)
+        + np.eye(20)[(joined.obs["hour"] // 12).astype(int)] * 4
+    )
+    island.X[middle, 10] += (truth[middle] - 12) / 2
+    for course, share in ((joined, 0), (island, 0.5)):
+        model = model_of(course, sigma=3.0)
+        state = model.regress(Tally.of_cells(model.cells.design, truth[None], np.ones((150, 1))))[0]
+        state, doubts = either_way(model, variational.improve(model, state, 10, 0)[0], np.array([0, 0.5, 0]))
+        _, _, lower, upper = variational.places(model.cells, state).summary[middle & (abs(truth - 12) > 3)].T
+        assert doubts.tolist() == [0, share, 0]
+        assert np.mean((lower < 12) & (upper > 12)) == pytest.approx(2 * share, abs=0.15)
 
 
 def test_batches_are_removed_as_by_least_squares():

@@ -127,7 +127,8 @@ def fit_pilot(
     prior = TimePrior(centres, np.where(unknowns.sigma, spread, settings.sigma), settings.truncate)
     priors = Priors.of(features, own, kernel, prior, settings.rank, rounding)
     wide = replace(priors, times=replace(prior, sigma=np.where(unknowns.sigma, gaps / 2, settings.sigma)))
-    if (rival := likelier_start(Model.of(design_of(features, device), own, wide), start, fates)) is not None:
+    plain = Model.of(design_of(features, device), own, wide)
+    if (rival := likelier_start(plain, start, fates, not settings.shared_noise)) is not None:
         start, priors = rival, wide
     model, state, rotation = learn(design_of(features, device), own, priors, unknowns, start, fates, tick)
     doubts = directions.doubts(places(model.cells, state).summary[:, 0], own)

@@ -22,15 +22,15 @@ _LEAST_GAIN = 0.02  # In nats for each cell: less is within what further steps w
 _PENALTY = 0.05  # In nats, for each σ_τ that a cell moves.
 
 
-def likelier_start(model: Model, start: Floats, fates: Floats) -> Floats | None:
+def likelier_start(model: Model, start: Floats, fates: Floats, trusted: bool) -> Floats | None:
     """Give the times of a fit that is clearly better than one from `start`, if the model can be trusted.
 
-    It can if the cells' misfits vary hardly more than those of independent normal noise would.
+    It is `trusted` if the user chose it, or else if the cells' misfits vary hardly more than it expects.
     """
     starts = model.regress(Tally.of_cells(model.cells.design, start[None], fates))[0], anneal(model)
     state, gain = _best(model, *starts)
     misfits = replace(model.cells, design=model.cells.design.clone()).reweigh(state)
-    if misfits.var() > _MOST_DISPERSION * 2 * misfits.mean():
+    if not trusted and misfits.var() > _MOST_DISPERSION * 2 * misfits.mean():
         return None
     for round_ in range(_ROUNDS):
         state, more = _best(model, state, _reversals(model, state, round_))
