@@ -16,6 +16,7 @@ from timeflow.core.lineages.forest import Forest
 from timeflow.core.rows import distinct_rows
 
 _NEIGHBORS, _CELLS_PER_NEIGHBOR = 15, 5
+_FIRST_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,28 @@ def find_branches(
     # Sparse captures are separate clusters too, and time already says how those follow each other.
     if not (guides or n_lineages) and (len(fates.support) == 1 or fates.doubt):
         return None
-    segments = [replace(s, start=first + span * s.start, end=first + span * s.end) for s in fates.segments]
+    segments = _in_time(fates.segments, fates.masks, scaled, first, span)
     return Branches(fates.probabilities[point_of], fates.support, segments)
+
+
+def _in_time(
+    segments: list[Segment], masks: Mask, scaled: Floats, first: float, span: float
+) -> list[Segment]:
+    """Let branches part no later than their own cells appear.
+
+    Lineages that were apart at the first capture still join in the tree, by way of cells of any age.
+    """
+    ends = [segment.end for segment in segments]
+    for segment in reversed(segments):
+        inside = np.isin(np.arange(masks.shape[1]), segment.lineages)
+        own = masks[:, inside].any(axis=1) & ~masks[:, ~inside].any(axis=1)
+        if segment.parent is not None and own.any():
+            ends[segment.parent] = min(ends[segment.parent], np.quantile(scaled[own], _FIRST_SHARE))
+    timed: list[Segment] = []
+    for segment, end in zip(segments, ends, strict=True):
+        start = first if segment.parent is None else timed[segment.parent].end
+        timed.append(replace(segment, start=start, end=max(start, first + span * end)))
+    return timed
 
 
 def branch_masks(fates: Floats, shares: Floats) -> Mask:
