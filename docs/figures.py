@@ -190,12 +190,16 @@ def mice() -> None:
 
 
 def time_course() -> None:
-    """Draw DeLorean's results on a simulated course."""
+    """Draw DeLorean's results on the mouse embryo, and on a simulated course."""
+    embryo = tf.datasets.mouse_embryo()
+    tf.tl.delorean(embryo, "capture")
+    axes = plt.figure(figsize=(9.5, 5.6), layout="constrained").subplot_mosaic("tt.;abc")
+    tf.pl.lineages(embryo, key="delorean", color="stage", ax=axes["t"])
+    tf.pl.profiles(embryo, ["Id2", "Gata4", "Sox2"], ax=[axes[name] for name in "abc"])
+    save("delorean_embryo")
+
     course = tf.datasets.simulated_time_course(n_cells=150)
     tf.tl.delorean(course, "hour", n_genes=30)
-
-    tf.pl.profiles(course, ["gene_1", "gene_2", "gene_3"], show=False)
-    save("gallery_profiles")
     tf.pl.capture_times(course, show=False)
     save("gallery_capture_times")
     tf.pl.convergence(course, show=False)

@@ -172,7 +172,7 @@ def test_new_cells_are_placed_with_and_without_capture_times(tmp_path):
     assert rmse(timed[TIME], timed["true_time"]) < min(4, rmse(blind[TIME], blind["true_time"]))
     assert blind[TIME].corr(blind["true_time"]) > 0.95
     assert min(covered(timed), covered(blind)) > 0.8
-    assert timed["delorean_novel"].mean() < 0.05
+    assert tf.get.delorean(tf.tl.project(new, tmp_path / "course.tfref", copy=True))["novel"].mean() < 0.05
     late = timed[timed["hour"] == 48]
     assert f1_scores(late["fate"], late["delorean_lineage"]).min() > 0.9
 

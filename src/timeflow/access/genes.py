@@ -9,6 +9,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.files import RNA
 from timeflow.access.inputs import dense, expression
 from timeflow.access.markers import MAX_PANEL, find_markers
 from timeflow.access.scale import require_transformed
@@ -61,8 +62,10 @@ def require_log_scale(adata: AnnData, genes: Expression, layer: str | None) -> N
 def count_depths(adata: AnnData, layer: str | None) -> Floats | None:
     """Give each cell's total, if ``X`` or the layer holds the raw counts of genes."""
     matrix, files = expression(adata, layer), adata.uns.get(keys.FILES, {}).get("files")
-    if files is not None and (files["format"] == "fcs").any():
-        return None  # Ion counts are whole too.
+    if files is not None:
+        is_panel = adata.n_vars <= MAX_PANEL and (files["instrument"] != RNA).any()
+        if is_panel or files["format"].astype(str).str.startswith("FCS").any():
+            return None  # Ion counts and channel numbers are whole too.
     sample = dense(matrix[:: max(1, adata.n_obs // _CELLS_GLANCED_AT)])
     counted = are_counts(sample) and (adata.n_vars > MAX_PANEL or looks_like_counts(sample))
     return totals(matrix) if counted else None

@@ -19,7 +19,7 @@ def delorean(adata: AnnData, *, key: str = keys.DELOREAN) -> pd.DataFrame:
     Parameters
     ----------
     adata
-        Cells on which :func:`timeflow.tl.delorean` has run.
+        Cells on which :func:`timeflow.tl.delorean` has run, or that were projected on a time course.
     key
         The ``key_added`` of that tool.
 
@@ -34,7 +34,11 @@ def delorean(adata: AnnData, *, key: str = keys.DELOREAN) -> pd.DataFrame:
     >>> list(tf.get.delorean(course))[:4]
     ['pseudotime', 'pseudotime_sd', 'pseudotime_lower', 'pseudotime_upper']
     """
-    return cell_table(adata, read_record(adata, key, "delorean"), key)
+    placed = keys.Keys(key).projection
+    record = (
+        read_record(adata, placed, "project") if placed in adata.uns else read_record(adata, key, "delorean")
+    )
+    return cell_table(adata, record, key)
 
 
 def genes(adata: AnnData, *, key: str = keys.DELOREAN) -> pd.DataFrame:

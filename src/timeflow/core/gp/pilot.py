@@ -17,7 +17,7 @@ from timeflow.core.gp.kernel import Kernel
 from timeflow.core.gp.learning import FIRST_SIGMA, Unknowns, learn
 from timeflow.core.gp.likelihood import State, design_of
 from timeflow.core.gp.model import Model
-from timeflow.core.gp.moments import Expression
+from timeflow.core.gp.moments import CaptureMoments, Expression
 from timeflow.core.gp.priors import Priors, TimePrior, rounding_noise
 from timeflow.core.gp.reversals import either_way
 from timeflow.core.gp.search import likelier_start
@@ -100,40 +100,48 @@ def fit_pilot(
         directions = directions.away_from_start()
         spread = directions.spreads(own).clip(FIRST_SIGMA, 1) * gaps
     start = centres[own] + np.fmin(settings.sigma, spread)[own] * directions.scores(own)
-
-    branches = None
-    if settings.period is None and settings.n_lineages != 1:
-        guides = [_in_rows(guide, rows) for guide in settings.guides]
-        wider = temporal_components(sample, moments, _BRANCH_POWER)
-        apart = line_up(
-            (moments.means - moments.mean) @ wider, clock.read(groups.captures), groups.conditions
-        )[1]
-        branches = find_branches(
-            sample @ wider - apart[groups.conditions[own]], start, settings.n_lineages, guides
-        )
+    branches = _branches(sample, rows, start, moments, groups, clock, settings)
     fates = branches.fates if branches else np.ones((len(rows), 1))
+
     loadings = components if settings.shared_noise else np.eye(len(components))
     shifts = shifts @ np.linalg.pinv(components) @ loadings
-    features, rounding = (
-        sample @ loadings - shifts[groups.conditions[own]],
-        rounding_noise(sample) @ loadings**2,
-    )
+    features = sample @ loadings - shifts[groups.conditions[own]]
     usual = settings.period / 2 if settings.period else float(max(gaps.mean(), np.ptp(known) / 4))
     kernel = Kernel(settings.length_scale or usual, settings.period, branches.tree if branches else Tree())
-    unknowns = Unknowns(
-        np.isnan(settings.sigma), ~is_control, not settings.length_scale, settings.shared_noise, gaps
+    learned = np.isnan(settings.sigma)
+    narrow, wide = (
+        TimePrior(centres, np.where(learned, sigma, settings.sigma), settings.truncate)
+        for sigma in (spread, gaps / 2)
     )
+    priors = Priors.of(features, own, kernel, narrow, settings.rank, rounding_noise(sample) @ loadings**2)
+    plain = Model.of(design_of(features, device), own, replace(priors, times=wide))
+    if (rival := likelier_start(plain, start, fates, trusted=not settings.shared_noise)) is not None:
+        start, priors = rival, plain.priors
 
-    prior = TimePrior(centres, np.where(unknowns.sigma, spread, settings.sigma), settings.truncate)
-    priors = Priors.of(features, own, kernel, prior, settings.rank, rounding)
-    wide = replace(priors, times=replace(prior, sigma=np.where(unknowns.sigma, gaps / 2, settings.sigma)))
-    plain = Model.of(design_of(features, device), own, wide)
-    if (rival := likelier_start(plain, start, fates, not settings.shared_noise)) is not None:
-        start, priors = rival, wide
-    model, state, rotation = learn(design_of(features, device), own, priors, unknowns, start, fates, tick)
-    doubts = directions.doubts(places(model.cells, state).summary[:, 0], own)
-    state, doubts = either_way(model, state, doubts)
+    unknowns = Unknowns(learned, ~is_control, not settings.length_scale, settings.shared_noise, gaps)
+    model, state, rotation = learn(plain.cells.design, own, priors, unknowns, start, fates, tick)
+    state, doubts = either_way(model, state, directions.doubts(places(model.cells, state).summary[:, 0], own))
     return Pilot(rows, loadings @ rotation, shifts @ rotation, clock, branches, doubts, model, state)
+
+
+def _branches(
+    sample: Floats,
+    rows: Ints,
+    times: Floats,
+    moments: CaptureMoments,
+    groups: Groups,
+    clock: Clock,
+    settings: Settings,
+) -> Branches | None:
+    if settings.period is not None or settings.n_lineages == 1:
+        return None
+    components = temporal_components(sample, moments, _BRANCH_POWER)
+    means = (moments.means - moments.mean) @ components
+    _, shifts = line_up(means, clock.read(groups.captures), groups.conditions)
+    values = sample @ components - shifts[groups.conditions[groups.of_cell[rows]]]
+    return find_branches(
+        values, times, settings.n_lineages, [_in_rows(guide, rows) for guide in settings.guides]
+    )
 
 
 def _in_rows(guide: Guide, rows: Ints) -> Guide:
