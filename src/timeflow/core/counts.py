@@ -6,7 +6,9 @@ import numpy as np
 from scipy import sparse
 
 from timeflow.core.arrays import Floats
+from timeflow.core.threads import in_threads
 
+_CHUNK_VALUES = 500_000  # Stays in the processor's cache.
 _ROUNDING = 1e-4  # What single precision leaves of a zero that was scaled.
 _COMMON = 0.05  # In a gene that this share of cells has, one count is too usual to have been clipped.
 _NEARLY_WHOLE, _LEAST_WHOLE_SHARE = 0.05, 0.8
@@ -34,10 +36,18 @@ def log_normalised(counts: Any, depth: Floats, target: float | None = None) -> s
 
 def unscaled(z_scores: Any, mean: Floats, std: Floats) -> sparse.csr_matrix:
     """Undo a standardisation of sparse values."""
-    values = z_scores.toarray() if sparse.issparse(z_scores) else z_scores
-    values = values * std.astype(np.float32) + mean.astype(np.float32)
-    values[np.abs(values) < _ROUNDING] = 0
-    return sparse.csr_matrix(values)
+    z_scores = z_scores.tocsr() if sparse.issparse(z_scores) else z_scores
+    (n_cells, n_genes), step = z_scores.shape, max(1, _CHUNK_VALUES // max(1, z_scores.shape[1]))
+
+    def of_chunk(start: int) -> sparse.csr_matrix:
+        rows = z_scores[start : start + step]
+        values = (rows.toarray() if sparse.issparse(rows) else rows) * std.astype(np.float32)
+        values += mean.astype(np.float32)
+        kept = np.flatnonzero(~(np.abs(values) < _ROUNDING))
+        starts = np.searchsorted(kept, n_genes * np.arange(len(values) + 1))
+        return sparse.csr_matrix((values.take(kept), kept % n_genes, starts), values.shape)
+
+    return sparse.vstack(in_threads(of_chunk, range(0, max(1, n_cells), step)), format="csr")
 
 
 def recovered_counts(log_values: Any, base: float) -> sparse.csr_matrix | None:
