@@ -47,7 +47,7 @@ def find_branches(
     if n_neighbors < 2:
         return None
     cells = nearest_neighbors(values, distinct, n_neighbors)
-    point_of, first, span = cells.distinct.points, times.min(), np.ptp(times)
+    point_of, first, span = cells.distinct.points, float(times.min()), float(np.ptp(times))
     scaled = (times[cells.distinct.cells] - first) / span
     forest = Forest(Graph.undirected(cells.distances), cells.points, scaled, scaled.argmin(keepdims=True))
 
@@ -75,7 +75,7 @@ def _in_time(
         inside = np.isin(np.arange(masks.shape[1]), segment.lineages)
         own = masks[:, inside].any(axis=1) & ~masks[:, ~inside].any(axis=1)
         if segment.parent is not None and own.any():
-            ends[segment.parent] = min(ends[segment.parent], np.quantile(scaled[own], _FIRST_SHARE))
+            ends[segment.parent] = min(ends[segment.parent], float(np.quantile(scaled[own], _FIRST_SHARE)))
     timed: list[Segment] = []
     for segment, end in zip(segments, ends, strict=True):
         start = first if segment.parent is None else timed[segment.parent].end
