@@ -94,8 +94,10 @@ def _links(values: Floats, captures: Ints) -> Floats:
         nearest = np.argpartition(distances[np.ix_(rows, among)], k - 1, axis=1)[:, :k]
         links[rows[:, None], among[nearest]] += weight / k
 
-    link(everyone, everyone, max(1, min(_NEIGHBORS, len(values) // 4)), 1)
     members = [np.flatnonzero(captures == capture) for capture in range(captures.max() + 1)]
+    for rows in members:
+        # With more neighbours than that, all cells of a small capture would have the same ones.
+        link(rows, everyone, min(_NEIGHBORS, max(2, len(rows) // 3), len(values) - 1), 1)
     for rows, other in [*pairwise(members), *pairwise(members[::-1])]:
         link(rows, other, int(np.ceil(_NEAR_SHARE * len(other))), _ACROSS)
     return links + links.T
