@@ -112,17 +112,17 @@ def counts():
 
 def conditions():
     """Measure a knockout at half speed, and count how often equal conditions differ."""
-    for speed, n_runs in ((0.5, 10), (1, 100)):
+    for speed, n_cells, n_runs in ((0.5, 3_000, 10), (0.5, 1_000, 10), (1, 1_000, 100)):
         rows = []
         for seed in range(100, 100 + n_runs):
-            course = tf.datasets.simulated_count_course(1_000, 500, speeds={"WT": 1, "KO": speed}, rng=seed)
+            course = tf.datasets.simulated_count_course(n_cells, 500, speeds={"WT": 1, "KO": speed}, rng=seed)
             tf.tl.delorean(course, "hour", condition_key="condition", inference="variational")
             rows.append(
                 tf.get.conditions(course).loc[0, ["speed", "speed_p_value", "lag_p_value"]].to_numpy(float)
             )
         speeds, *p_values = np.transpose(rows)
         print(
-            f"speed {speed}: {speeds.min():.3f} to {speeds.max():.3f}; p < 0.05 for speed and lag:",
+            f"speed {speed}, {n_cells} cells: {speeds.min():.3f} to {speeds.max():.3f}; p < 0.05 for speed and lag:",
             np.mean(np.less(p_values, 0.05), axis=1),
         )
 

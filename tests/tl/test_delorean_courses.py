@@ -89,6 +89,15 @@ def test_synchronous_cells_get_next_to_no_spread():
     assert len(tf.metrics.precocity(course)) < 10
 
 
+def test_shuffled_capture_times_get_a_warning(caplog):
+    course = counts(300, 300)
+    fitted(course)
+    assert "by chance" not in caplog.text
+    course.obs["hour"] = np.random.default_rng(1).permutation(course.obs["hour"])
+    fitted(course)
+    assert "by chance" in caplog.text
+
+
 def test_a_far_last_capture_keeps_the_order():
     course = tf.datasets.simulated_time_course(400, 30, hours=[0, 1, 2, 3])
     even = fitted(course).obs[TIME]
@@ -200,6 +209,16 @@ def test_a_knockout_at_half_speed_is_measured_and_the_control_stays():
     stages = course.obs[course.obs["condition"] == "WT"].groupby("hour")[TIME].mean()
     np.testing.assert_allclose(stages, stages.index, atol=2)
     assert len(tf.pl.conditions(course, show=False).lines) == 3
+
+
+def test_genes_that_a_knockout_lacks_at_all_times_are_no_lag():
+    course = counts(1_000, 500, speeds={"WT": 1, "KO": 0.5}, depth=4_000, rng=1)
+    values = course.X.toarray()
+    values[np.ix_(course.obs["condition"] == "KO", np.argsort(-values.mean(axis=0))[10:15])] = 0
+    course.X = values
+    found = tf.get.conditions(fitted(course, condition_key="condition")).iloc[0]
+    assert found["speed"] == pytest.approx(0.5, rel=0.15)
+    assert abs(found["lag"]) < 3
 
 
 def test_myoblasts_mature_within_each_capture(data_dir):

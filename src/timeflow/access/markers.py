@@ -12,6 +12,7 @@ from timeflow.cytometry.markers import marker_key
 from timeflow.progress import logger
 
 MAX_PANEL = 100  # No cytometer measures more markers. Wider data are genes.
+_MOST_MISSING = 30
 _PANEL_SHOWN = 60
 
 
@@ -86,7 +87,8 @@ def match_panel(wanted: list[str], panel: list[str], *, partial: bool = False) -
         columns += found or [-1]
         missing += [] if found else [name]
     if missing and not partial:
-        raise KeyError(f"The new cells lack the markers {missing}. {suggest(missing[0], panel)}")
+        shown = missing if len(missing) <= _MOST_MISSING else listed(missing)
+        raise KeyError(f"The new cells lack the markers {shown}. {suggest(missing[0], panel)}")
     return columns
 
 

@@ -9,7 +9,8 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 
 from timeflow import keys
-from timeflow.access.inputs import MAX_FEATURES, dense, entry, expression, marker_values
+from timeflow.access.genes import log_expression
+from timeflow.access.inputs import MAX_FEATURES, dense, entry, marker_values
 from timeflow.core.arrays import Floats
 from timeflow.pl._figure import label
 
@@ -39,7 +40,7 @@ class Plane:
                 raise ValueError(
                     "adata has no embedding to draw on. Pass basis=, or markers= with two markers."
                 )
-            values = dense(expression(adata, layer))
+            values = dense(log_expression(adata, layer))
             sample = values[:: max(1, len(values) // _CELLS_FOR_AXES)]
             components = np.linalg.eigh(np.cov(sample[np.isfinite(sample).all(axis=1)].T))[1][:, [-1, -2]]
             return cls(values @ components.astype(values.dtype), ["PC 1", "PC 2"], has_units=False)

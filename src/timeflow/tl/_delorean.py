@@ -32,7 +32,7 @@ from timeflow.core.gp.pilot import Settings
 from timeflow.core.gp.priors import WIDEST_TRUNCATION
 from timeflow.progress import logged
 from timeflow.tl._delorean_lineages import course_guides, course_lineages
-from timeflow.tl._delorean_results import course_result, warn_if_unreliable
+from timeflow.tl._delorean_results import course_result, warn_if_timeless, warn_if_unreliable
 
 Noise: TypeAlias = Literal["auto", "shared", "independent"]
 
@@ -194,6 +194,7 @@ def delorean(
             course_result(found, study, fitted, profiled, names, depths, params, inputs, key_added),
             *course_lineages(adata, found, settings, lineage_names, key_added),
         ]
+        warn_if_timeless(fitted)
         warn_if_unreliable(found, study)
         adata = store(adata, *results, copy=copy)
     return adata if copy else None

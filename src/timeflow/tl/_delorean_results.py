@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.stats import chi2
 
 from timeflow.access.checksums import Inputs
 from timeflow.access.results import Result
@@ -17,6 +18,8 @@ from timeflow.core.gp.moments import Expression
 from timeflow.keys import DeLoreanKeys
 from timeflow.progress import logger
 from timeflow.tl._delorean_conditions import condition_tables
+
+_CHANCE = 1e-6  # Genes are neither normal nor independent, so chance reaches far into the tail.
 
 
 def course_result(
@@ -150,4 +153,20 @@ def warn_if_unreliable(fit: Fit, study: Study) -> None:
         logger.warning(
             'The variational intervals are about %.0f%% too narrow here. Try inference="mcmc".',
             100 * (1 - (1 + shortfall) ** -0.5),
+        )
+
+
+def warn_if_timeless(genes: Expression) -> None:
+    """Say so if neither the genes as a whole nor any one of them differs between captures."""
+    moments = genes.moments[genes.moments.varies]
+    surprise = moments.between / moments.variance * moments.sizes.sum()  # χ² by chance.
+    freedom = len(moments.sizes) - 1
+    p_values = (
+        chi2.sf(surprise.sum(), freedom * len(surprise)),
+        chi2.sf(surprise.max(), freedom) * len(surprise),
+    )
+    if moments.sizes.max() > 1 and min(p_values) > _CHANCE:
+        logger.warning(
+            "The captures differ no more than by chance, so the order within them means little. Check that "
+            "the capture times belong to these cells."
         )

@@ -49,7 +49,7 @@ def find_branches(
     cells = nearest_neighbors(values, distinct, n_neighbors)
     point_of, first, span = cells.distinct.points, float(times.min()), float(np.ptp(times))
     scaled = (times[cells.distinct.cells] - first) / span
-    forest = Forest(Graph.undirected(cells.distances), cells.points, scaled, scaled.argmin(keepdims=True))
+    forest = Forest(Graph.undirected(cells.distances), cells.points, scaled, np.array([scaled.argmin()]))
 
     def points(rows: Ints) -> Ints:
         return np.unique(point_of[rows])

@@ -37,9 +37,22 @@ def line_up(means: Floats, captures: Floats, conditions: Ints) -> tuple[Floats, 
     inside = times.clip(known[0], known[-1])
     path = spline(inside) + (times - inside)[:, None] * spline(inside, 1)
     members = np.eye(len(shifts))[:, conditions] / np.bincount(conditions)[:, None]
+    changes = np.diff(means[is_control], axis=0)
+    aside = np.eye(means.shape[1]) - np.linalg.pinv(changes) @ changes
+    # The search starts from no lag, with each condition's first capture where the control's is.
+    first = np.unique(conditions, return_index=True)[1][1:]
+    shifts[1:] = means[first] - spline(captures[first].clip(known[0], known[-1]))
     for _ in range(_ROUNDS):
         nearest = cdist(means - shifts[conditions], path).argmin(axis=1)
-        shifts[1:] = (members @ (means - path[nearest]))[1:]
+        apart = members @ (residuals := means - path[nearest])
+        # Along the control's own changes, a shift is hard to tell from a lag. So it is believed only as far
+        # as the groups agree on one in the other directions.
+        agreed, scatter = (
+            np.sum((apart @ aside) ** 2, axis=1),
+            members @ np.sum((residuals @ aside) ** 2, axis=1),
+        )
+        belief = (agreed / (scatter + 1e-30))[:, None] ** 2
+        shifts[1:] = (apart @ aside + belief * (apart - apart @ aside))[1:]
     return np.where(is_control, captures, times[nearest]), shifts
 
 

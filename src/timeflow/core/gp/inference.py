@@ -99,7 +99,7 @@ def infer(
     n_draws = int(np.clip(_STORED_VALUES // len(groups), _FEWEST_DRAWS, _MOST_DRAWS))
     summary, fates, draws = places(cells, state, n_draws, generator)
     missed, chains = shortfall(summary[:, 1], groups, prior.sigma), None
-    if _should_sample(method.inference, len(groups), missed):
+    if _should_sample(method.inference, len(groups), cells.n_lineages, missed):
         summary, fates, chains = mcmc.sample(
             model, state, _TETHER * robust, method.n_chains, method.n_sweeps, generator, tick
         )
@@ -127,7 +127,9 @@ def sample_rows(groups: Ints, n_cells: int, rng: np.random.Generator) -> Ints:
     return np.flatnonzero(taken)
 
 
-def _should_sample(inference: Inference, n_cells: int, missed: float) -> bool:
+def _should_sample(inference: Inference, n_cells: int, n_lineages: int, missed: float) -> bool:
     if inference != "auto":
         return inference == "mcmc"
-    return n_cells <= _ALWAYS_SAMPLED or (n_cells <= _NEVER_SAMPLED and missed > HONEST_SHORTFALL)
+    # Each lineage adds to the cost of a sweep, and several take minutes.
+    affordable = n_cells <= _NEVER_SAMPLED and n_lineages == 1
+    return n_cells <= _ALWAYS_SAMPLED or (affordable and missed > HONEST_SHORTFALL)
