@@ -122,7 +122,7 @@ def conditions():
             )
         speeds, *p_values = np.transpose(rows)
         print(
-            f"speed {speed}, {n_cells} cells: {speeds.min():.3f} to {speeds.max():.3f}; p < 0.05 for speed and lag:",
+            f"speed {speed}, n={n_cells}: {speeds.min():.3f} to {speeds.max():.3f}; p < 0.05 (speed, lag):",
             np.mean(np.less(p_values, 0.05), axis=1),
         )
 

@@ -132,7 +132,7 @@ def conditions(adata: AnnData, *, samples: bool = False, key: str = keys.DELOREA
 
     Examples
     --------
-    >>> course = tf.datasets.simulated_count_course(n_genes=300, speeds={"WT": 1, "KO": 0.5})
+    >>> course = tf.datasets.simulated_count_course(n_genes=500, speeds={"WT": 1, "KO": 0.5})
     >>> tf.tl.delorean(course, "hour", condition_key="condition", control="WT")
     >>> round(float(tf.get.conditions(course)["speed"].iloc[0]), 1)
     0.5

@@ -11,6 +11,7 @@ from timeflow.core.arrays import Floats, Ints
 
 _POINTS_PER_GAP = 32
 _ROUNDS = 20
+_LEAST_SHARE = 1 / 6  # Of the variance that the cells imply. Set so that about 5% of equal conditions differ.
 
 
 class Pace(NamedTuple):
@@ -92,7 +93,13 @@ def pace(stages: Floats, errors: Floats, captures: Floats, replicates: Ints, is_
     if not freedom:
         return Pace(estimate, reach * np.sqrt(share * np.mean(errors**2)), np.inf, "cells")
     variance = (share * within + ((means - lines @ estimate) ** 2).sum()) / freedom
-    return Pace(estimate, reach * np.sqrt(variance), freedom, "samples")
+    # The errors of adjacent captures are alike, so a few can lie too close to a line.
+    return Pace(
+        estimate,
+        reach * np.sqrt(max(variance, share * np.mean(errors**2) * _LEAST_SHARE)),
+        freedom,
+        "samples",
+    )
 
 
 def interval_and_p(found: Pace, level: float) -> tuple[Floats, Floats]:

@@ -25,6 +25,7 @@ _POOLED_CELLS, _POOLED_SHARE = 10, 0.3
 _LEAST_INFORMED = 0.02
 # Genes, components and noise are chosen on the very cells that they place, which makes those look this
 # much less noisy than they are. Without it, simulated counts are covered 84% of the time, and not 88%.
+# Few cells get more: each component has a profile and a covariance to learn from them.
 _UNMODELLED = 0.2
 _PRIOR_CELLS = 50  # With this many cells, their spread and the first guess count alike.
 
@@ -79,7 +80,7 @@ def learn(
         edges = model.edges_for(state, priors)
         tick()
     if unknowns.noise:
-        priors = replace(priors, rounding=priors.rounding + _UNMODELLED)
+        priors = replace(priors, rounding=priors.rounding + _UNMODELLED + 2 * len(rotation) / len(design))
     model = Model.of(design, groups, priors, edges)
     return model, model.regress(tally)[0], rotation
 
