@@ -131,7 +131,7 @@ def test_many_fitted_genes_take_a_small_multiple_of_the_data():
 
 @pytest.fixture(scope="module")
 def branched():
-    return fitted(counts(900, 1_500, n_lineages=3))
+    return fitted(counts(1_500, 2_500, depth=8_000, n_lineages=3))
 
 
 def test_branches_are_found_with_their_fates_and_profiles(branched):
@@ -172,7 +172,7 @@ def test_trends_drivers_and_plots_follow_the_branches(branched):
 
 
 def test_new_cells_are_placed_with_and_without_capture_times(tmp_path):
-    cells = counts(1_200, 600, n_lineages=2, n_batches=2)
+    cells = counts(1_200, 2_000, depth=8_000, n_lineages=2, n_batches=2)
     course, new = fitted(cells[np.arange(1_200) % 4 > 0], batch_key="batch"), cells[::4, ::-1].copy()
     course.write_h5ad(tmp_path / "course.h5ad")
     tf.Reference.from_adata(tf.read(tmp_path / "course.h5ad"), key="delorean").save(tmp_path / "course.tfref")
