@@ -53,3 +53,16 @@ def read_stages(adata: AnnData, key: str, stages: Sequence[str] | None = None) -
         if stage not in labels.categories:
             raise KeyError(f"obs[{key!r}] has no stage {stage!r}. {suggest(stage, labels.categories)}")
     return labels.set_categories(wanted, ordered=True)
+
+
+def read_labels(adata: AnnData, key: str, kind: str, kinds: str, most: int) -> pd.Categorical:
+    """Read a label that every cell must have, such as its batch. `kinds` is the plural of `kind`."""
+    labels = read_stages(adata, key)
+    if n_missing := int(labels.isna().sum()):
+        raise ValueError(f"{n_missing:,} cells have no {kind} in obs[{key!r}]. Label or drop them.")
+    if len(labels.categories) > most:
+        raise ValueError(
+            f"obs[{key!r}] has {len(labels.categories):,} values, and the limit is {most:,}. "
+            f"Name a column of {kinds}."
+        )
+    return labels

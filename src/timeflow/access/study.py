@@ -8,9 +8,9 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.captures import Captures, read_captures
-from timeflow.access.columns import read_stages
+from timeflow.access.columns import read_labels
 from timeflow.access.contrasts import MAX_CONDITIONS, control_condition
-from timeflow.access.summaries import MAX_SAMPLES
+from timeflow.access.summaries import read_samples
 from timeflow.core.arrays import Ints
 from timeflow.core.gp.pilot import Groups
 
@@ -48,8 +48,8 @@ def read_study(
             f"All cells have the same capture time, {captures.labels[0]}, and DeLorean needs two. "
             "For a single snapshot, use tf.tl.pseudotime."
         )
-    batches = _labels(adata, batch_key, "batch", MAX_BATCHES)
-    if (conditions := _labels(adata, condition_key, "condition", MAX_CONDITIONS)) is None:
+    batches = None if batch_key is None else read_labels(adata, batch_key, "batch", "batches", MAX_BATCHES)
+    if condition_key is None:
         if control is not None or sample_key is not None:
             raise ValueError("control= and sample_key= compare conditions. Name those with condition_key=.")
         everyone = np.arange(len(captures.times))
@@ -58,7 +58,8 @@ def read_study(
             captures, batches, None, None, groups, everyone, [*filter(None, [capture_key, batch_key])]
         )
 
-    name = control_condition(conditions, control, str(condition_key))
+    conditions = read_labels(adata, condition_key, "condition", "conditions", MAX_CONDITIONS)
+    name = control_condition(conditions, control, condition_key)
     conditions = conditions.reorder_categories([name, *conditions.categories.drop(name)])
     pairs, of_cell = np.unique(
         conditions.codes * np.intp(len(captures.times)) + captures.codes, return_inverse=True
@@ -70,21 +71,7 @@ def read_study(
             "them out, or fit without condition_key=."
         )
     sample_key = sample_key or (keys.SAMPLE if keys.SAMPLE in adata.obs else None)
-    replicates = _labels(adata, sample_key, "sample", MAX_SAMPLES)
+    replicates = None if sample_key is None else read_samples(adata, sample_key)
     groups = Groups(of_cell, captures.times[capture], condition)
     columns = [*dict.fromkeys(filter(None, [capture_key, batch_key, condition_key, sample_key]))]
     return Study(captures, batches, conditions, replicates, groups, capture, columns)
-
-
-def _labels(adata: AnnData, key: str | None, kind: str, most: int) -> pd.Categorical | None:
-    if key is None:
-        return None
-    labels = read_stages(adata, key)
-    if n_missing := int(labels.isna().sum()):
-        raise ValueError(f"{n_missing:,} cells have no {kind} in obs[{key!r}]. Label or drop them.")
-    if len(labels.categories) > most:
-        raise ValueError(
-            f"obs[{key!r}] has {len(labels.categories):,} values, and the limit is {most:,}. "
-            f"Name the column that tells each cell's {kind}."
-        )
-    return labels

@@ -11,7 +11,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.access.batches import read_alignment
 from timeflow.access.checksums import Inputs
-from timeflow.access.columns import read_pseudotime, read_stages
+from timeflow.access.columns import read_labels, read_pseudotime
 from timeflow.access.inputs import MAX_FEATURES, Source, dense, expression, read_features
 from timeflow.access.lineages import LineageChoice, lineage_tables, projected_weights, read_lineages
 from timeflow.access.markers import find_markers, suggest
@@ -47,17 +47,7 @@ def read_samples(adata: AnnData, key: str | None, only_name: str = "sample") -> 
     """Read which sample each cell is from. Without `key`, that is ``obs["sample"]``, or all are one."""
     if key is None and keys.SAMPLE not in adata.obs:
         return pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), [only_name])
-    samples = read_stages(adata, key or keys.SAMPLE)
-    if n_missing := int(samples.isna().sum()):
-        raise ValueError(
-            f"{n_missing:,} cells have no sample in obs[{key or keys.SAMPLE!r}]. Label or drop them."
-        )
-    if len(samples.categories) > MAX_SAMPLES:
-        raise ValueError(
-            f"obs[{key or keys.SAMPLE!r}] has {len(samples.categories):,} values, and the limit is "
-            f"{MAX_SAMPLES:,}. Name a column of samples."
-        )
-    return samples
+    return read_labels(adata, key or keys.SAMPLE, "sample", "samples", MAX_SAMPLES)
 
 
 def summarise_cells(

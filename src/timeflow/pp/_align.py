@@ -9,7 +9,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.access.batches import AlignedBatches, read_alignment, rows_of
-from timeflow.access.columns import read_stages
+from timeflow.access.columns import read_labels, read_stages
 from timeflow.access.inputs import Features, Source, read_features
 from timeflow.access.markers import suggest
 from timeflow.access.scale import require_scale
@@ -162,15 +162,7 @@ class Align(Step):
 
 
 def read_batches(adata: AnnData, key: str) -> pd.Categorical:
-    labels = read_stages(adata, key)
-    if n_missing := int(labels.isna().sum()):
-        raise ValueError(f"{n_missing:,} cells have no batch in obs[{key!r}]. Label or drop them.")
-    if len(labels.categories) > MAX_BATCHES:
-        raise ValueError(
-            f"obs[{key!r}] has {len(labels.categories):,} values, and the limit is {MAX_BATCHES}. "
-            "Name a column of batches."
-        )
-    return labels
+    return read_labels(adata, key, "batch", "batches", MAX_BATCHES)
 
 
 def _read_conditions(adata: AnnData, protected: list[str]) -> Ints:
