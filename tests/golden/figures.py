@@ -1,4 +1,4 @@
-"""The plots of the golden files, and the numbers that a plot shows."""
+"""The plots and tables of the golden files, and the numbers that each shows."""
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -19,6 +19,36 @@ PLOTS = {
     "chains": ("course", "convergence", {}),
     "bound": ("course", "convergence", {"key": "variational"}),
 }
+PLOTS_2 = {name: plot for name, plot in PLOTS.items() if name != "bound"} | {
+    "tree": ("ordered", "lineages", {}),
+    "batches": ("ordered", "batches", {}),
+    "modules": ("genes", "modules", {}),
+    "conditions": ("branching", "conditions", {}),
+    "bound": ("branching", "convergence", {}),
+}
+# name: (file, function of tf.get, its arguments)
+TABLES = {
+    f"{function} of {file}": (file, function, {})
+    for file, functions in {
+        "ordered": ["density", "training", "pseudotime", "lineages", "fates", "tree", "ranking", "compare"],
+        "projected": ["projection", "compare"],
+        "compared": ["compare"],
+        "genes": ["pseudotime", "ranking", "drivers", "modules"],
+        "course": ["delorean", "genes", "profiles"],
+        "branching": ["delorean", "genes", "conditions"],
+    }.items()
+    for function in functions
+}
+
+
+def table(frame):
+    """Give each column as numbers, or else as text."""
+    return {
+        str(name): column.to_numpy(np.float32, na_value=np.nan)
+        if column.dtype.kind in "fiub"
+        else np.array(["" if missing else str(v) for v, missing in zip(column, column.isna(), strict=True)])
+        for name, column in frame.items()
+    }
 
 
 def drawn(axes):
