@@ -37,3 +37,10 @@ def test_a_wide_sparse_matrix_is_not_made_dense():
 def test_too_few_common_genes_are_refused():
     with pytest.raises(ValueError, match="too few"):
         tf.pp.cell_sizes(tf.datasets.simulated_time_course(10, 2), "hour")
+
+
+def test_only_adjusting_outdates_the_principal_components():
+    course = tf.datasets.simulated_time_course(cell_size=1.0)
+    course.obsm["X_pca"] = course.X[:, :2].copy()
+    assert "X_pca" in tf.pp.cell_sizes(course, "hour", adjust=False, copy=True).obsm
+    assert "X_pca" not in tf.pp.cell_sizes(course, "hour", adjust=True, copy=True).obsm

@@ -63,9 +63,7 @@ class AlignedBatches:
 
     def rows(self, adata: AnnData) -> list[Ints]:
         """Find the cells of each of these batches. Cells of other batches, or of none, are left out."""
-        if self.batch_key not in adata.obs:
-            return [np.empty(0, np.intp) for _ in self.batches]
-        return rows_of(read_stages(adata, self.batch_key).set_categories(self.batches))
+        return batch_rows(adata, self.batch_key, self.batches)
 
 
 @dataclass(frozen=True)
@@ -91,6 +89,13 @@ def rows_of(labels: pd.Categorical) -> list[Ints]:
     """List the cells of each category."""
     sizes = np.bincount(labels.codes + 1, minlength=len(labels.categories) + 1)
     return [*np.split(np.argsort(labels.codes, kind="stable"), np.cumsum(sizes)[:-1])[1:]]
+
+
+def batch_rows(adata: AnnData, batch_key: str, batches: list[str]) -> list[Ints]:
+    """List the cells of each of these batches. Without the column, there are none."""
+    if batch_key not in adata.obs:
+        return [np.empty(0, np.intp) for _ in batches]
+    return rows_of(read_stages(adata, batch_key).set_categories(batches))
 
 
 def read_alignment(adata: AnnData) -> AlignedBatches | None:

@@ -68,8 +68,10 @@ def match_panel(wanted: list[str], panel: list[str], *, partial: bool = False) -
     same: dict[str, list[int]] = {}
     for column, own in enumerate(panel):
         same.setdefault(spelling_key(own), []).append(column)
-    spare = [own for own in panel if own not in wanted]
+    named = set(wanted)
+    spare = [own for own in panel if own not in named]
     columns: list[int] = []
+    taken: set[int] = set()
     missing = []
     for name in wanted:
         found = same.get(spelling_key(name), [])
@@ -82,8 +84,9 @@ def match_panel(wanted: list[str], panel: list[str], *, partial: bool = False) -
             found = [panel.index(own) for own in moved or longer or shorter]
             if len(found) == 1:
                 logger.warning("Taking %r for the source's %r.", panel[found[0]], name)
-        if len(found) > 1 or set(found) & set(columns):
+        if len(found) > 1 or not taken.isdisjoint(found):
             raise ValueError(f"{name!r} has no clear match among {[panel[i] for i in found]}. Rename them.")
+        taken.update(found)
         columns += found or [-1]
         missing += [] if found else [name]
     if missing and not partial:

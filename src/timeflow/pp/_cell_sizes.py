@@ -12,7 +12,7 @@ from timeflow.access.genes import choose_genes, require_log_scale
 from timeflow.access.inputs import MAX_FEATURES, expression
 from timeflow.access.steps import steps_done
 from timeflow.core.cell_sizes import median_offsets, widely_expressed
-from timeflow.pp._steps import Draft, Step, skip
+from timeflow.pp._steps import COMPONENTS, Draft, Step, skip
 from timeflow.progress import logged
 
 _FEWEST_GENES = 3
@@ -98,3 +98,4 @@ class CellSizes(Step):
         )
         if adjust:
             draft.values -= sizes[:, None]
+            draft.obsolete |= COMPONENTS

@@ -14,6 +14,7 @@ from timeflow.access.steps import Steps, same_record, steps_done
 from timeflow.core.arrays import Ints
 from timeflow.cytometry.channels import SIGNALS
 from timeflow.pp._align import Align
+from timeflow.pp._align_genes import AlignGenes
 from timeflow.pp._cell_sizes import CellSizes
 from timeflow.pp._clean import Clean
 from timeflow.pp._compensate import Compensate
@@ -23,7 +24,7 @@ from timeflow.pp._transform import Transform
 from timeflow.progress import logged
 
 STEPS: dict[str, type[Step]] = {
-    kind.name: kind for kind in (Clean, Compensate, Transform, Align, Scale, CellSizes)
+    kind.name: kind for kind in (Clean, Compensate, Transform, Align, AlignGenes, Scale, CellSizes)
 }
 
 
@@ -111,8 +112,9 @@ def read_source(source: AnnData | Mapping[str, Any]) -> tuple[Steps, list[str]]:
     if not isinstance(source, AnnData):
         return steps, recorded
     treated = [c.name for c in var_channels(source) if c.kind in SIGNALS or "scale" in steps]
-    if recorded and (renamed := [name for name in treated if name not in recorded]):
+    known = set(recorded)
+    if known and (renamed := [name for name in treated if name not in known]):
         raise ValueError(
-            f"The source's {renamed} got their names after preprocessing. Rename them before it."
+            f"The source's {renamed[:10]} got their names after preprocessing. Rename them before it."
         )
     return steps, list(source.var_names)

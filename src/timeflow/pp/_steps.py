@@ -10,13 +10,16 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.checksums import X
+from timeflow.access.checksums import Slot, X, has_slot
 from timeflow.access.inputs import dense, expression, require_cells
 from timeflow.access.records import all_records
 from timeflow.access.results import outdate, writable, write
 from timeflow.access.steps import steps_done, steps_to_uns
 from timeflow.core.arrays import Floats, Ints, Mask
 from timeflow.progress import logger
+
+COMPONENTS: set[Slot] = {("obsm", keys.PCA), ("varm", "PCs"), ("uns", "pca")}
+"""What ``sc.pp.pca`` writes. Tools use it for genes unasked, and it has no record by which to outdate it."""
 
 
 class Draft:
@@ -32,6 +35,8 @@ class Draft:
         """The columns that steps have replaced or added."""
         self.obsm: dict[str, Any] = {}
         """The same for tables."""
+        self.obsolete: set[Slot] = set()
+        """Other tools' slots that no longer follow from the values."""
         self.kept: Mask = np.ones(adata.n_obs, bool)
         """The cells that no step has removed. All else here still has a row for every cell."""
 
@@ -72,7 +77,12 @@ class Draft:
         if self.is_changed:
             adata.X = self.values
             changed.add(X)
-        outdate(adata, records, changed)
+        outdate(adata, records, changed | self.obsolete)
+        if gone := sorted(slot for slot in self.obsolete if has_slot(adata, slot)):
+            names = ", ".join(f"{place}[{key!r}]" for place, key in gone)
+            logger.warning("Removed what was computed from the old values: %s.", names)
+        for place, key in gone:
+            del getattr(adata, place)[key]
         write(adata, slots)
         if not self.kept.all():
             _keep_rows(adata, self.kept)
@@ -119,7 +129,7 @@ class Step(ABC):
         if "markers" not in self.parameters:
             return self
         markers = pd.Index(self.parameters["markers"])
-        rows = markers.get_indexer(names)
+        rows = markers.get_indexer_for(names)  # Genes may share a name.
         rows = rows[rows >= 0]
         kept = {
             key: np.asarray(self.parameters[key])[rows] for key in self.per_marker if key in self.parameters

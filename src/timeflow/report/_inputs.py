@@ -105,7 +105,8 @@ def preprocessing_steps(adata: AnnData) -> dict[str, str]:
         compensated = "none (no spillover to remove)" if compensation else "none"
     method = steps.get("transform", {}).get("method", "")
     cleaned = {"Cleaning": cleaning_summary(adata)} if "clean" in steps else {}
-    aligned = {"Batches": f"aligned by {steps['align']['batch_key']}"} if "align" in steps else {}
+    alignment = steps.get("align") or steps.get("align_genes")
+    aligned = {"Batches": f"aligned by {alignment['batch_key']}"} if alignment else {}
     return (
         cleaned
         | aligned

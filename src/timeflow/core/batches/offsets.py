@@ -12,6 +12,7 @@ from scipy.sparse.linalg import svds
 from timeflow.core.arrays import Floats, Ints
 from timeflow.core.graph.index import group_means, kmeans, nearest_centre
 from timeflow.core.seeds import spread_seeds
+from timeflow.core.threads import one_blas_thread
 
 _AXES, _CLUSTERED_AXES = 50, 15  # The first leaves room for the batches' own axes.
 _CLUSTERS, _CELLS_PER_CLUSTER = 20, 30
@@ -26,6 +27,7 @@ def fitted_rows(batch: Ints, rng: np.random.Generator) -> Ints:
     return np.concatenate([rng.permutation(np.flatnonzero(batch == b))[:most] for b in np.unique(batch)])
 
 
+@one_blas_thread()  # Threads change the rounding, and with it the clusters.
 def batch_offsets(values: Floats, batch: Ints, rng: np.random.Generator) -> Floats:
     """Give batches × genes, which average to 0 over these cells. Batches are numbered from 0."""
     points = _components(values, rng)
