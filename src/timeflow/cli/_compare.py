@@ -67,9 +67,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Read the summaries or the cells, compare and write."""
-    sheet = [Path(options.sample_sheet)] if options.sample_sheet else []
     of_run = not (options.inputs / "summaries").is_dir() and (options.inputs / RESULT).is_file()
-    inputs = [*sheet, *[options.inputs / RESULT] * of_run]
+    inputs = (
+        [options.inputs / RESULT]
+        if of_run
+        else [options.inputs / keys.REFERENCE_FILE, *options.inputs.glob("summaries/*")]
+    )
     folder = OutputFolder(options, [*(f"{name}.csv" for name in _TABLES), RESULT, REPORT], inputs)
     with journal.step("Reading the results"):
         if of_run:
@@ -77,7 +80,7 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
         else:
             samples = tf.io.read_summaries(options.inputs, sample_sheet=options.sample_sheet)
     conditions = samples.obs.get(options.condition_key)
-    if options.condition_key and conditions is None and not sheet:
+    if options.condition_key and conditions is None and not options.sample_sheet:
         raise ValueError(f"The samples have no {options.condition_key!r}. Give it in a --sample-sheet.")
     named = conditions is not None and (conditions.astype(str) == keys.REFERENCE).any()
     healthy = (

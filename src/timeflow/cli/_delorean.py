@@ -66,6 +66,8 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     if not (options.capture_key or options.reference):
         raise ValueError("Name the column of capture times with --capture-key, or a course with --reference.")
     files = _inputs.input_files(options)
+    if options.reference and options.reference.is_dir():
+        options.reference /= RESULT
     results = Results.plan(options, files)
     labels = [
         options.capture_key,
@@ -119,8 +121,8 @@ def _place(adata: AnnData, options: argparse.Namespace, journal: Journal) -> rep
     if options.keep:
         tf.pp.gate(adata, keep=options.keep)
     with journal.step("Placing"):
-        if options.reference.is_dir():
-            reference = tf.Reference.from_adata(tf.read(options.reference / RESULT), key=keys.DELOREAN)
+        if options.reference.name == RESULT:
+            reference = tf.Reference.from_adata(tf.read(options.reference), key=keys.DELOREAN)
         elif isinstance(reference := tf.Reference.load(options.reference), tf.Reference):
             raise ValueError("This is the reference of a snapshot. Place cells on it with timeflow project.")
         tf.tl.project(adata, reference, capture_key=options.capture_key)

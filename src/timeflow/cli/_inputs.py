@@ -70,7 +70,7 @@ def input_files(options: argparse.Namespace) -> dict[str, Path]:
 
 def side_tables(options: argparse.Namespace) -> list[Path]:
     """List the files that options name. They hold no cells, even if they lie among the inputs."""
-    names = ("sample_sheet", "panel", "spillover", "gates", "write_panel")
+    names = ("sample_sheet", "panel", "spillover", "gates", "reference", "write_panel")
     return [Path(path) for name in names if (path := vars(options).get(name))]
 
 

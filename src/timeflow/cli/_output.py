@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from timeflow.atomic import hidden_folder
+from timeflow.cli._inputs import side_tables
 
 
 def add_output(parser: argparse.ArgumentParser, default: str | None = None) -> None:
@@ -20,7 +21,10 @@ def add_output(parser: argparse.ArgumentParser, default: str | None = None) -> N
 
 
 class OutputFolder:
-    """A folder that is to get files with these `names`. Make it before the work, so that it fails early."""
+    """A folder that is to get files with these `names`. Make it before the work, so that it fails early.
+
+    It spares the `inputs`, and the files that the options name.
+    """
 
     def __init__(
         self, options: argparse.Namespace, names: Iterable[str], inputs: Iterable[Path] = ()
@@ -28,7 +32,7 @@ class OutputFolder:
         self.path: Path = options.out.expanduser()
         self._overwrite: bool = options.overwrite
         self._names = list(names)
-        self._inputs = {path.resolve() for path in inputs}
+        self._inputs = [*inputs, *side_tables(options)]
         self._check()
 
     @contextmanager
@@ -46,20 +50,18 @@ class OutputFolder:
                 self._move_in(draft)
 
     def _check(self) -> None:
-        for target in (self.path / name for name in self._names):
+        from timeflow.io.results import require_results, spare_inputs  # Here, to keep --help quick.
+
+        targets = [self.path / name for name in self._names]
+        spare_inputs(self._inputs, targets)
+        for target in targets:
             folder = _nearest_existing(target.parent)
             if not folder.is_dir() or target.is_dir():
                 blocked = target if folder.is_dir() else folder
                 raise FileExistsError(f"{blocked} is in the way of the results. Choose another --out.")
             if not os.access(folder, os.W_OK):
                 raise PermissionError(f"You may not write to {folder}. Choose another --out.")
-            if target.resolve() in self._inputs:
-                raise FileExistsError(f"The results would replace the input {target}. Choose another --out.")
-            if target.exists():
-                # Imported here to keep --help quick.
-                from timeflow.io.results import require_results
-
-                require_results([target])
+            require_results([target])
             if target.exists() and not self._overwrite:
                 raise FileExistsError(f"{target} exists. Choose another --out, or pass --overwrite.")
 

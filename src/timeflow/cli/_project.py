@@ -54,12 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Project, and report on all files, even if some failed."""
     files = _inputs.input_files(options)
-    reference = cohort.as_reference(
-        options.reference / keys.REFERENCE_FILE if options.reference.is_dir() else options.reference
-    )
+    if options.reference.is_dir():
+        options.reference /= keys.REFERENCE_FILE
+    reference = cohort.as_reference(options.reference)
     # The overview covers the whole folder, and is made anew by every run.
     folder = OutputFolder(
-        argparse.Namespace(out=options.out, overwrite=True), [TABLE, REPORT], files.values()
+        argparse.Namespace(**vars(options) | {"overwrite": True}), [TABLE, REPORT], files.values()
     )
     shared = ("align", "max_novelty", "gates", "keep", "panel", "scale", "decimal", "data_set", "overwrite")
     settings = {name: vars(options)[name] for name in shared}

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import timeflow as tf
 from timeflow import keys, report
-from timeflow.cli._inputs import side_tables
 from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder
 from timeflow.progress import logger
@@ -37,7 +36,7 @@ class Results:
 
         fcs = {sample: path for sample, path in files.items() if file_format(path) == FCS}
         names = [RESULT, CELLS, *map(fcs_name, fcs), REPORT]
-        folder = OutputFolder(options, names, [*files.values(), *side_tables(options)])
+        folder = OutputFolder(options, names, files.values())
         if earlier := sorted({path.stem for path in folder.path.glob(fcs_name("*"))} - fcs.keys()):
             logger.warning(
                 "%d file(s) in %s are not from this run, so their times are on another scale: %s",

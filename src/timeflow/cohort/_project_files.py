@@ -1,6 +1,8 @@
 """Project a cohort file by file, here or on a Dask cluster."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -13,7 +15,7 @@ from timeflow.cohort._project_job import DONE_BEFORE, METHOD, Job, checksum_of, 
 from timeflow.cohort._reference import Reference, as_reference
 from timeflow.formats.schemas import CHECKS
 from timeflow.io.panel import plain_panel
-from timeflow.io.results import require_results
+from timeflow.io.results import require_results, spare_inputs
 from timeflow.io.sources import AnyPath
 from timeflow.io.summaries import FileSummary, list_summaries
 from timeflow.progress import logger, progress_bar
@@ -84,6 +86,7 @@ def project_files(
     >>> tf.tl.project_files("patients/", "healthy.tfref", "projected")  # doctest: +SKIP
     """
     check_max_novelty(max_novelty)
+    named = [Path(path) for path in (reference, gates, panel) if isinstance(path, str | PathLike)]
     reference, folder = as_reference(reference), Path(out).expanduser().absolute()
     if reference.panel.use_rep is not None:
         raise ValueError("The reference was made from an embedding, which files lack. Use tf.tl.project.")
@@ -102,7 +105,7 @@ def project_files(
         Job(n, path.absolute(), folder, settings, overwrite, gates)
         for n, path in io.list_files(paths).items()
     ]
-    _claim(folder, reference, jobs, overwrite)
+    _claim(folder, reference, jobs, named, overwrite)
 
     rows: dict[str, pd.DataFrame] = {}
     finished = (project_file(job, reference) for job in jobs) if client is None else _on_cluster(jobs, client)
@@ -160,21 +163,28 @@ def _on_cluster(jobs: list[Job], client: "Client") -> Iterator[pd.DataFrame]:
         yield from _on_cluster([job], client)
 
 
-def _claim(folder: Path, reference: Reference, jobs: list[Job], overwrite: bool) -> None:
+def _claim(folder: Path, reference: Reference, jobs: list[Job], named: list[Path], overwrite: bool) -> None:
     """Check that no input and no other run's result is in the way, and put the reference in the folder."""
     targets = [target for job in jobs for target in job.targets.values()]
-    if clash := {job.source.resolve() for job in jobs} & {target.resolve() for target in targets}:
-        raise FileExistsError(f"The results would replace the input {clash.pop()}. Choose another folder.")
     copy = folder / keys.REFERENCE_FILE
-    require_results([*targets, copy], projected=not overwrite)
-    if not overwrite:
-        if copy.exists() and as_reference(copy).identity != reference.identity:
+    # A copy that is there already stays as it is, since it may be the very file that was named.
+    copies = [] if _holds(copy, reference) else [copy]
+    spare_inputs([*named, *(job.source for job in jobs)], [*targets, *copies, *(job.note for job in jobs)])
+    require_results([*targets, *copies], projected=not overwrite)
+    if copies and not overwrite:
+        if copy.exists():
             raise FileExistsError(
                 f"{folder} belongs to another reference. Choose another folder, or overwrite."
             )
-        if not copy.exists() and (taken := [target for target in targets if target.exists()]):
+        if taken := [target for target in targets if target.exists()]:
             raise FileExistsError(f"{taken[0]} exists. Choose another folder, or overwrite.")
     for parent in {target.parent for target in targets}:
         parent.mkdir(parents=True, exist_ok=True)
-    if overwrite or not copy.exists():
+    if copies:
         reference.save(copy, overwrite=overwrite)
+
+
+def _holds(path: Path, reference: Reference) -> bool:
+    with suppress(FileNotFoundError, ValueError):
+        return as_reference(path).identity == reference.identity
+    return False

@@ -16,6 +16,19 @@ _OPENING_BYTES = 65_536  # Enough for the header of any table that we write.
 _PAGE_MARK = b"""content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
 
 
+def spare_inputs(inputs: Iterable[Path], targets: Iterable[Path]) -> None:
+    """Refuse to go on if a file that is to be written is an input, under whichever name or link."""
+    read = {_identity(path): path for path in map(Path.expanduser, inputs) if path.exists()}
+    for target in targets:
+        if target.exists() and (source := read.get(_identity(target))):
+            raise FileExistsError(f"The results would replace the input {source}. Choose another folder.")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
 def require_results(paths: Iterable[Path], *, projected: bool = False) -> None:
     """Refuse to go on if one of these files exists and is no result of ours, or of a projection."""
     for path in paths:

@@ -1,0 +1,65 @@
+"""What the commands may replace, and what they leave when they are stopped."""
+
+import shutil
+
+import pytest
+from cohorts import patient, reference
+
+import timeflow as tf
+from timeflow.cli import main
+
+FIT = ["--capture-key", "hour", "--inference", "variational"]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("made")
+    course = tf.datasets.simulated_time_course(60, 8)
+    course.to_df().assign(hour=course.obs["hour"]).to_csv(folder / "course.csv")
+    assert main(["delorean", str(folder / "course.csv"), *FIT, "--out", str(folder / "fit")]) == 0
+    patient(1, 300).to_df().to_csv(folder / "P1.csv", index=False)
+    reference().save(folder / "healthy.tfref")
+    tf.tl.project_files(folder / "P1.csv", reference(), folder / "projected")
+    return folder
+
+
+@pytest.fixture
+def here(made, tmp_path, monkeypatch):
+    """Work in a copy of a fitted course, ``fit``, and of a projection, ``projected``."""
+    monkeypatch.chdir(shutil.copytree(made, tmp_path / "copy"))
+    return tmp_path / "copy"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "delorean course.csv --reference fit --out fit",
+        "delorean course.csv --reference link --out fit",
+        "delorean course.csv --reference fit --out link",
+        "delorean course.csv --capture-key hour --panel fit/cells.csv --out fit",
+        "reference P1.csv --root auto --gates fit/report.html --out fit",
+        "project P1.csv --reference healthy.tfref --gates projected/csv/P1.csv --out projected",
+        "project projected/cells --reference healthy.tfref --out projected",
+        "compare link --out fit",
+    ],
+)
+def test_no_command_replaces_an_input(timeflow, here, command):
+    (here / "link").symlink_to("fit", target_is_directory=True)
+    before = contents(here)
+    status, _, messages = timeflow(*command.split(), "--overwrite")
+    assert status == 1
+    assert "would replace the input" in messages
+    assert "Reading ..." not in messages
+    assert contents(here) == before
+
+
+def test_a_projection_leaves_its_own_copy_of_the_reference_alone(timeflow, here):
+    before = (here / "projected/reference.tfref").stat()
+    assert (
+        timeflow("project", "P1.csv", "--reference", "projected", "--out", "projected", "--overwrite")[0] == 0
+    )
+    assert (here / "projected/reference.tfref").stat().st_mtime_ns == before.st_mtime_ns
