@@ -63,3 +63,45 @@ def test_a_projection_leaves_its_own_copy_of_the_reference_alone(timeflow, here)
         timeflow("project", "P1.csv", "--reference", "projected", "--out", "projected", "--overwrite")[0] == 0
     )
     assert (here / "projected/reference.tfref").stat().st_mtime_ns == before.st_mtime_ns
+
+
+def test_a_table_that_only_looks_like_ours_is_spared(timeflow, here):
+    (here / "projected/samples.csv").write_text('"file","group"\nP1,ill\n', encoding="utf-8-sig")
+    before = contents(here)
+    status, _, messages = timeflow("compare", "projected", "--out", "projected", "--overwrite")
+    assert (status, "samples.csv is in the way, and there is no record" in messages) == (1, True)
+    assert contents(here) == before
+
+
+def test_another_commands_results_are_spared(timeflow, here):
+    before = contents(here)
+    status, _, messages = timeflow("compare", "projected", "--out", "fit", "--overwrite")
+    assert (status, "is a result of timeflow delorean" in messages) == (1, True)
+    assert contents(here) == before
+
+
+@pytest.mark.parametrize(
+    ("edited", "command"),
+    [
+        ("fit/cells.csv", "delorean course.csv --capture-key hour --out fit --overwrite"),
+        ("projected/csv/P1.csv", "project P1.csv --reference projected --out projected --overwrite"),
+        ("projected/csv/P1.csv", "project P1.csv --reference projected --out projected"),
+    ],
+)
+def test_a_result_that_the_user_edited_is_spared(timeflow, here, edited, command):
+    (here / edited).write_bytes(mine := (here / edited).read_bytes() + b"a remark\n")
+    (here / "projected/cells/P1.h5ad").unlink()  # So that a resumed projection does not skip the file.
+    status, _, messages = timeflow(*command.split())
+    assert (status, "has changed since" in messages) == (1, True)
+    assert (here / edited).read_bytes() == mine
+
+
+def test_commands_share_a_folder_and_replace_their_own_results(timeflow, here):
+    for command in 2 * ["project P1.csv --reference healthy.tfref", "compare projected --markers CD34"]:
+        status, _, messages = timeflow(*command.split(), "--out", "projected", "--overwrite")
+        assert status == 0, messages
+
+
+def test_a_projection_that_stopped_before_its_summary_resumes(here):
+    (here / "projected/summaries/P1.tfsum").unlink()
+    assert tf.tl.project_files("P1.csv", reference(), "projected")["status"].tolist() == ["projected"]

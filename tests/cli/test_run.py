@@ -3,7 +3,6 @@ import shutil
 import signal
 from pathlib import Path
 
-import anndata
 import flowio
 import numpy as np
 import pandas as pd
@@ -16,7 +15,8 @@ WRITTEN = ["cells.csv", "fcs", "fcs/=1+1.fcs", "fcs/a.fcs", "report.html", "resu
 
 
 def listing(folder):
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+    paths = (path.relative_to(folder) for path in folder.rglob("*"))
+    return sorted(path.as_posix() for path in paths if ".timeflow" not in path.parts)
 
 
 @pytest.fixture
@@ -75,13 +75,13 @@ def test_a_result_can_be_run_again_without_being_preprocessed_twice(timeflow, re
 
 
 @pytest.mark.usefixtures("quick")
-def test_only_earlier_results_are_overwritten_and_only_if_asked(timeflow, tubes, tmp_path):
+def test_only_earlier_results_are_overwritten_and_only_if_asked(timeflow, tubes, results, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    tf.io.write_table(pd.DataFrame({"earlier": [1]}), tmp_path / "cells.csv")
+    shutil.copytree(results, tmp_path, dirs_exist_ok=True)
     command = ["run", tubes, "--root", "CD34 high", "--out", tmp_path]
     status, _, messages = timeflow(*command)
     assert status == 1
-    assert b"earlier" in (tmp_path / "cells.csv").read_bytes()
+    assert (tmp_path / "cells.csv").read_bytes() == (results / "cells.csv").read_bytes()
     assert "--overwrite" in messages
     assert "Reading ..." not in messages
     assert timeflow(*command, "--overwrite")[0] == 0
@@ -106,10 +106,9 @@ def test_an_interruption_leaves_nothing(timeflow, tubes, tmp_path, monkeypatch, 
 
 
 @pytest.mark.usefixtures("quick")
-def test_earlier_results_come_back_if_one_is_locked(timeflow, tubes, tmp_path, monkeypatch):
-    anndata.AnnData(uns={"timeflow": {}}).write_h5ad(tmp_path / "result.h5ad")
-    tf.io.write_table(pd.DataFrame({"earlier": [1]}), tmp_path / "cells.csv")
-    earlier = {path: path.read_bytes() for path in tmp_path.iterdir()}
+def test_earlier_results_come_back_if_one_is_locked(timeflow, tubes, results, tmp_path, monkeypatch):
+    shutil.copytree(results, tmp_path, dirs_exist_ok=True)
+    earlier = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
     def replace(source, target):
         if source == tmp_path / "cells.csv":
@@ -117,8 +116,9 @@ def test_earlier_results_come_back_if_one_is_locked(timeflow, tubes, tmp_path, m
         os.rename(source, target)  # noqa: PTH104
 
     monkeypatch.setattr(Path, "replace", replace)
-    assert timeflow("run", tubes, "--root", "CD34 high", "--out", tmp_path, "--overwrite")[0] == 1
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == earlier
+    status, _, messages = timeflow("run", tubes, "--root", "CD34 high", "--out", tmp_path, "--overwrite")
+    assert (status, "open in another program" in messages) == (1, True)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == earlier
 
 
 @pytest.mark.parametrize(

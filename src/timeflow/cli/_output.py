@@ -31,6 +31,7 @@ class OutputFolder:
     ) -> None:
         self.path: Path = options.out.expanduser()
         self._overwrite: bool = options.overwrite
+        self._command: str = options.command
         self._names = list(names)
         self._inputs = [*inputs, *side_tables(options)]
         self._check()
@@ -38,16 +39,22 @@ class OutputFolder:
     @contextmanager
     def draft(self) -> Iterator[Path]:
         """Yield a hidden folder to write the files in, and move them into place if the block finishes."""
+        from timeflow.io.results import record_of, write_record  # Here, to keep --help quick.
+
         with hidden_folder(_nearest_existing(self.path)) as hidden:
             draft = hidden / "draft"
             draft.mkdir()
             for name in self._names:
                 (draft / name).parent.mkdir(exist_ok=True)
             yield draft
+            results = [draft / name for name in self._names]
+            records = [record_of(draft, result) for result in results]
+            for record, result in zip(records, results, strict=True):
+                write_record(record, self._command, result)
             # Another run may have finished in the meantime.
             self._check()
             with _uninterrupted():
-                self._move_in(draft)
+                self._move_in(draft, [path.relative_to(draft) for path in results + records])
 
     def _check(self) -> None:
         from timeflow.io.results import require_results, spare_inputs  # Here, to keep --help quick.
@@ -61,23 +68,21 @@ class OutputFolder:
                 raise FileExistsError(f"{blocked} is in the way of the results. Choose another --out.")
             if not os.access(folder, os.W_OK):
                 raise PermissionError(f"You may not write to {folder}. Choose another --out.")
-            require_results([target])
+            require_results(self.path, [target], self._command)
             if target.exists() and not self._overwrite:
                 raise FileExistsError(f"{target} exists. Choose another --out, or pass --overwrite.")
 
-    def _move_in(self, draft: Path) -> None:
+    def _move_in(self, draft: Path, names: list[Path]) -> None:
         if not self.path.exists():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(self.path)
             return
         # Earlier results step aside first, and come back if one is locked, as a spreadsheet does on Windows.
-        moves = [(self.path / n, draft.parent / f"old-{i}") for i, n in enumerate(self._names)]
-        moves = [move for move in moves if move[0].exists()] + [
-            (draft / n, self.path / n) for n in self._names
-        ]
+        moves = [(self.path / n, draft.parent / f"old-{i}") for i, n in enumerate(names)]
+        moves = [move for move in moves if move[0].exists()] + [(draft / n, self.path / n) for n in names]
         for n_done, (source, target) in enumerate(moves):
             try:
-                target.parent.mkdir(exist_ok=True)
+                target.parent.mkdir(parents=True, exist_ok=True)
                 source.replace(target)
             except OSError:
                 for earlier, moved in reversed(moves[:n_done]):

@@ -11,11 +11,11 @@ import pandas as pd
 from timeflow import io, keys
 from timeflow.access.caveats import projection_caveats
 from timeflow.cohort._project import check_max_novelty
-from timeflow.cohort._project_job import DONE_BEFORE, METHOD, Job, checksum_of, project_file, status_rows
+from timeflow.cohort._project_job import COMMAND, DONE_BEFORE, METHOD, Job, project_file, status_rows
 from timeflow.cohort._reference import Reference, as_reference
 from timeflow.formats.schemas import CHECKS
 from timeflow.io.panel import plain_panel
-from timeflow.io.results import require_results, spare_inputs
+from timeflow.io.results import checksum_of, recording, require_results, spare_inputs
 from timeflow.io.sources import AnyPath
 from timeflow.io.summaries import FileSummary, list_summaries
 from timeflow.progress import logger, progress_bar
@@ -170,7 +170,11 @@ def _claim(folder: Path, reference: Reference, jobs: list[Job], named: list[Path
     # A copy that is there already stays as it is, since it may be the very file that was named.
     copies = [] if _holds(copy, reference) else [copy]
     spare_inputs([*named, *(job.source for job in jobs)], [*targets, *copies, *(job.note for job in jobs)])
-    require_results([*targets, *copies], projected=not overwrite)
+    # Files that are done are skipped, so their results need not be read.
+    pending = [job for job in jobs if overwrite or not job.targets["summary"].exists()]
+    require_results(
+        folder, [*(target for job in pending for target in job.targets.values()), *copies], COMMAND
+    )
     if copies and not overwrite:
         if copy.exists():
             raise FileExistsError(
@@ -181,7 +185,8 @@ def _claim(folder: Path, reference: Reference, jobs: list[Job], named: list[Path
     for parent in {target.parent for target in targets}:
         parent.mkdir(parents=True, exist_ok=True)
     if copies:
-        reference.save(copy, overwrite=overwrite)
+        with recording(folder, copy, COMMAND) as draft:
+            reference.save(draft)
 
 
 def _holds(path: Path, reference: Reference) -> bool:

@@ -1,6 +1,5 @@
 """Project one file of a cohort, and write its results."""
 
-import hashlib
 import logging
 import os
 import threading
@@ -18,16 +17,16 @@ from timeflow import io, keys, pp
 from timeflow.access.files import forget_folders
 from timeflow.access.results import store
 from timeflow.access.summaries import read_samples, summarise_cells
-from timeflow.atomic import replacing
 from timeflow.cohort._project import place
 from timeflow.cohort._reference import Reference, as_reference
 from timeflow.core.arrays import Mask
 from timeflow.io.fcs_results import lineage_channels, write_results
+from timeflow.io.results import checksum_of, recording, require_results
 from timeflow.io.sources import FCS, TABLE, file_format, sample_name
 from timeflow.io.summaries import FOLDER, OUTDATED, SUFFIX, FileSummary
 from timeflow.progress import logger
 
-DONE_BEFORE = "done before"
+COMMAND, DONE_BEFORE = "project", "done before"
 # Raise it when projection changes so much that earlier results must not be compared with new ones.
 METHOD = 2
 
@@ -81,11 +80,6 @@ def project_file(job: Job, reference: Reference | None = None) -> pd.DataFrame:
     return status_rows(job.name, status, summary)
 
 
-def checksum_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def status_rows(name: str, status: str, summary: FileSummary) -> pd.DataFrame:
     return pd.DataFrame({"file": name, "status": status, **summary.checks})
 
@@ -111,6 +105,9 @@ def _earlier(job: Job, checksum: str, reference: Reference) -> FileSummary | Non
 
 def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSummary:
     slots, targets, projection = keys.Keys(), job.targets, job.settings["projection"]
+    if targets["summary"].exists():
+        # Files without a summary were checked before the work began. This one was expected to be skipped.
+        require_results(job.out, targets.values(), COMMAND)
     with _warnings_about(job.source) as warnings:
         adata = _read(job, reference)
         chosen = _gated(adata, job)
@@ -125,17 +122,16 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
     summary = FileSummary(job.source.name, checksum, reference.identity, job.settings, checks, warnings, sums)
 
     targets["summary"].unlink(missing_ok=True)
-    with replacing(targets["h5ad"], overwrite=True) as draft:
+    with recording(job.out, targets["h5ad"], COMMAND) as draft:
         adata.write_h5ad(draft)
     if "fcs" in targets:
         times, data_set = adata.obs[[slots.pseudotime, slots.novelty]], job.settings["reading"]["data_set"]
-        write_results(job.source, targets["fcs"], times, lineage_channels(adata), data_set)
+        with recording(job.out, targets["fcs"], COMMAND) as draft:
+            write_results(job.source, draft, times, lineage_channels(adata), data_set)
     if "csv" in targets:
-        io.write_table(
-            adata.obs[[key for result in results for key in result.slots["obs"]]].rename_axis("cell"),
-            targets["csv"],
-            overwrite=True,
-        )
+        columns = [key for result in results for key in result.slots["obs"]]
+        with recording(job.out, targets["csv"], COMMAND) as draft:
+            io.write_table(adata.obs[columns].rename_axis("cell"), draft)
     summary.save(targets["summary"])
     return summary
 

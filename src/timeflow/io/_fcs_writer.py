@@ -104,16 +104,6 @@ def extend_fcs(
         file.write(_NO_CHECKSUM)
 
 
-def added_channels(path: Path) -> list[str]:
-    """List the channels of a file that :func:`extend_fcs` wrote, and none for any other file."""
-    data = open_data_set(path)
-    # Other software keeps the channels and keywords when it exports a gate, but writes its own offsets.
-    offset = data.keywords.get("$BEGINDATA", "")
-    marked = _MARK in data.keywords or data.keywords.get("$ORIGINALITY") == "Appended"
-    ours = marked and len(offset) == _OFFSET_DIGITS
-    return data.channel_keywords("N") if ours else []
-
-
 def _as_floats(data: DataSet) -> tuple[np.ndarray, dict[str, str]]:
     """Get the events as floats, or as doubles if floats cannot hold them, and the keywords to match."""
     stored, keywords = data.stored_values(), _standard_keywords(data)

@@ -1,19 +1,19 @@
-"""Tell the files that timeflow wrote from all others, which are never replaced."""
+"""Know the files that timeflow wrote by their records. Inputs and all other files are never replaced.
 
-import codecs
+Each result has a record of its own in a hidden folder, so that workers need no lock to write theirs.
+"""
+
+import hashlib
+import json
 import zipfile
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import h5py
-
-from timeflow import keys
+from timeflow.atomic import replacing
 from timeflow.formats.archive import MANIFEST
-from timeflow.io._fcs_writer import added_channels
 
-_OPENING_BYTES = 65_536  # Enough for the header of any table that we write.
-_PAGE_MARK = b"""content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
+_VERSION = 1
 
 
 def spare_inputs(inputs: Iterable[Path], targets: Iterable[Path]) -> None:
@@ -29,42 +29,58 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def require_results(paths: Iterable[Path], *, projected: bool = False) -> None:
-    """Refuse to go on if one of these files exists and is no result of ours, or of a projection."""
-    for path in paths:
-        if path.exists() and not _is_result(path, projected):
+def checksum_of(path: Path) -> str:
+    """Compute the SHA-256 of a file."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def record_of(folder: Path, result: Path) -> Path:
+    """Name the record of a `result` that lies within `folder`."""
+    return folder / ".timeflow" / f"{result.relative_to(folder)}.json"
+
+
+def write_record(record: Path, command: str, content: Path) -> None:
+    """Note that `command` wrote a result with this `content`."""
+    record.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(record, overwrite=True) as draft:
+        entries = {"version": _VERSION, "command": command, "sha256": checksum_of(content)}
+        draft.write_text(json.dumps(entries), encoding="utf-8")
+
+
+@contextmanager
+def recording(folder: Path, result: Path, command: str) -> Iterator[Path]:
+    """Yield a path to write a `result` to, and move it into place with its record."""
+    with replacing(result, overwrite=True) as draft:
+        yield draft
+        # In this order, a process that is killed leaves no result that its record does not fit.
+        result.unlink(missing_ok=True)
+        write_record(record_of(folder, result), command, draft)
+
+
+def require_results(folder: Path, targets: Iterable[Path], command: str) -> None:
+    """Refuse to go on if one of these files in `folder` exists, and is not as `command` left it."""
+    for target in targets:
+        if target.exists() and (objection := _objection(target, record_of(folder, target), command)):
             raise FileExistsError(
-                f"{path} is in the way, and is no result of {'a projection' if projected else 'timeflow'}. "
-                "Move it, or choose another folder."
+                f"{target} is in the way, and {objection}. Move or delete it, or choose another folder."
             )
 
 
-def _is_result(path: Path, projected: bool) -> bool:
-    """Go by the content, which stays with a file that is copied, or left by an interrupted run."""
-    slots = keys.Keys()
-    with suppress(ValueError, OSError, zipfile.BadZipFile), path.open("rb") as file:
-        match path.suffix:
-            case ".fcs":
-                marks = {slots.novelty} if projected else {slots.pseudotime, keys.DeLoreanKeys().pseudotime}
-                return not marks.isdisjoint(added_channels(path))
-            case ".h5ad":
-                marks = {
-                    slots.projection,
-                    *(
-                        ()
-                        if projected
-                        else (slots.prefix, slots.compare, keys.DELOREAN, keys.Keys(keys.DELOREAN).projection)
-                    ),
-                }
-                with h5py.File(file) as cells:
-                    return not marks.isdisjoint(cells.get("uns", ()))
-            case ".csv":
-                # Spreadsheets write the byte order mark and R the quotes, but neither writes both.
-                header = file.readline(_OPENING_BYTES)
-                marked = not projected or slots.novelty.encode() in header
-                return marked and header.startswith(codecs.BOM_UTF8 + b'"')
-            case ".html":
-                return _PAGE_MARK in file.read(_OPENING_BYTES)
-            case _:
-                return MANIFEST in zipfile.ZipFile(file).namelist()
+def _objection(result: Path, record: Path, command: str) -> str | None:
+    try:
+        entries = json.loads(record.read_bytes())
+        author, checksum = entries["command"], entries["sha256"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        unknown = "there is no record that timeflow wrote it (earlier releases kept none)"
+        return None if _declares_itself(result) else unknown
+    if checksum != checksum_of(result):
+        return "has changed since timeflow wrote it"
+    return None if author == command else f"is a result of timeflow {author}"
+
+
+def _declares_itself(path: Path) -> bool:
+    """Tell whether this is a reference or a summary, which carry their own record."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return path.suffix in (".tfref", ".tfsum") and MANIFEST in archive.namelist()
     return False
