@@ -1,7 +1,10 @@
 """What the commands may replace, and what they leave when they are stopped."""
 
 import shutil
+import signal
+import weakref
 
+import h5py
 import pytest
 from cohorts import patient, reference
 
@@ -105,3 +108,43 @@ def test_commands_share_a_folder_and_replace_their_own_results(timeflow, here):
 def test_a_projection_that_stopped_before_its_summary_resumes(here):
     (here / "projected/summaries/P1.tfsum").unlink()
     assert tf.tl.project_files("P1.csv", reference(), "projected")["status"].tolist() == ["projected"]
+
+
+def interrupt_a_finaliser():
+    weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+
+
+def interrupt_a_library_that_raises_another_error():
+    try:
+        signal.raise_signal(signal.SIGINT)
+    except KeyboardInterrupt:
+        raise RuntimeError("The file could not be closed.") from None
+
+
+@pytest.fixture(params=[interrupt_a_finaliser, interrupt_a_library_that_raises_another_error])
+def ctrl_c(request, monkeypatch):
+    """Press Ctrl-C while an h5ad file is written, where the exception does not get through."""
+    usual, create = signal.signal(signal.SIGINT, signal.default_int_handler), h5py.Group.create_dataset
+
+    def interrupted(*arguments, **options):
+        request.param()
+        return create(*arguments, **options)
+
+    monkeypatch.setattr(h5py.Group, "create_dataset", interrupted)
+    yield
+    signal.signal(signal.SIGINT, usual)
+
+
+def test_ctrl_c_while_writing_leaves_the_old_results(timeflow, here, ctrl_c):
+    before = contents(here)
+    status, _, messages = timeflow("delorean", "course.csv", *FIT, "--out", "fit", "--overwrite")
+    assert (status, messages.splitlines()[-2:]) == (130, ["Writing ...", "timeflow: interrupted."])
+    assert contents(here) == before
+
+
+def test_ctrl_c_while_writing_stops_a_projection_before_the_next_file(timeflow, here, ctrl_c):
+    shutil.copy("P1.csv", "P2.csv")
+    status, _, messages = timeflow("project", "P1.csv", "P2.csv", "--reference", "projected", "--out", "new")
+    assert status == 130
+    assert "P2" not in messages
+    assert not (here / "new/cells/P2.h5ad").exists()

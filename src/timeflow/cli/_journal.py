@@ -13,6 +13,7 @@ from io import StringIO
 from pathlib import Path
 from typing import Self
 
+from timeflow.cli._signals import stop_if_interrupted
 from timeflow.progress import clear_line, progress_bar
 
 _LOGGER = logging.getLogger("timeflow")
@@ -71,6 +72,7 @@ class Journal(logging.Handler):
     @contextmanager
     def step(self, name: str) -> Iterator[None]:
         """Announce a step, and time it."""
+        stop_if_interrupted()
         self.say(f"{name} ...")
         start = time.perf_counter()
         with progress_bar(name):

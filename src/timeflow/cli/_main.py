@@ -3,13 +3,13 @@
 import argparse
 import io
 import re
-import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 
 from timeflow.cli import _compare, _delorean, _demo, _inspect, _project, _reference, _run
 from timeflow.cli._journal import Journal
+from timeflow.cli._signals import interruptible
 
 # A command is a module with a docstring, `add_arguments(parser)` and `execute(options, journal)`.
 COMMANDS = {
@@ -38,10 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A Windows pipe has no γ for IFNγ.
     parser = _parser()
     options = parser.parse_args(arguments or ["--help"])
-    # Being told to stop unwinds like Ctrl-C, so that drafts are cleared away.
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with Journal([parser.prog, *arguments], options.quiet) as journal:
+        with interruptible(), Journal([parser.prog, *arguments], options.quiet) as journal:
             COMMANDS[options.command].execute(options, journal)
     except KeyboardInterrupt:
         print("timeflow: interrupted.", file=sys.stderr)
@@ -51,8 +49,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"timeflow: error: {explain(error, options)}", file=sys.stderr)
         return 1
-    finally:
-        signal.signal(signal.SIGTERM, usual)
     return 0
 
 

@@ -2,13 +2,13 @@
 
 import argparse
 import os
-import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from timeflow.atomic import hidden_folder
 from timeflow.cli._inputs import side_tables
+from timeflow.cli._signals import uninterrupted
 
 
 def add_output(parser: argparse.ArgumentParser, default: str | None = None) -> None:
@@ -53,7 +53,7 @@ class OutputFolder:
                 write_record(record, self._command, result)
             # Another run may have finished in the meantime.
             self._check()
-            with _uninterrupted():
+            with uninterrupted():
                 self._move_in(draft, [path.relative_to(draft) for path in results + records])
 
     def _check(self) -> None:
@@ -92,13 +92,3 @@ class OutputFolder:
 
 def _nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.absolute().parents) if folder.exists())
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    usual = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)

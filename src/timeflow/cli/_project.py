@@ -16,6 +16,7 @@ from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder, add_output
 from timeflow.cli._preprocessing import add_selection
 from timeflow.cli._results import finished_page
+from timeflow.cli._signals import stop_if_interrupted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,6 +68,7 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
 
     def tell(rows: pd.DataFrame) -> None:
         journal.say(f"  {rows['file'].iloc[0]}: {rows['status'].iloc[0]}")
+        stop_if_interrupted()
         _return_free_memory()
 
     with _client(options.scheduler) as client, journal.step("Projecting"):
