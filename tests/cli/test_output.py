@@ -2,6 +2,8 @@
 
 import shutil
 import signal
+import subprocess
+import sys
 import weakref
 
 import h5py
@@ -148,3 +150,21 @@ def test_ctrl_c_while_writing_stops_a_projection_before_the_next_file(timeflow, 
     assert status == 130
     assert "P2" not in messages
     assert not (here / "new/cells/P2.h5ad").exists()
+
+
+def test_a_disk_that_fills_among_small_arrays_gives_one_message(here):
+    pytest.importorskip("resource")
+    program = """if True:
+        import resource, sys
+        from timeflow.cli import main
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        sys.exit(main(sys.argv[1:]))
+    """
+    before = contents(here)
+    command = ["delorean", "course.csv", *FIT, "--out", "fit", "--overwrite"]
+    run = subprocess.run([sys.executable, "-B", "-c", program, *command], capture_output=True, text=True)
+    assert run.returncode == 1
+    (message,) = run.stderr.partition("Writing ...\n")[2].splitlines()
+    assert "could not be written" in message
+    assert contents(here) == before

@@ -67,6 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Read the summaries or the cells, compare and write."""
+    from timeflow.io.results import write_h5ad  # Here, to keep --help quick.
+
     of_run = not (options.inputs / "summaries").is_dir() and (options.inputs / RESULT).is_file()
     inputs = (
         [options.inputs / RESULT]
@@ -119,7 +121,7 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     with folder.draft() as draft:
         for name, index in _TABLES.items():
             tf.io.write_table(stored[name].set_index(index), draft / f"{name}.csv")
-        samples.write_h5ad(draft / RESULT)
+        write_h5ad(samples, draft / RESULT)
         (draft / REPORT).write_text(page.html(), encoding="utf-8")
     journal.say(f"Done. Open {folder.path / REPORT}")
 

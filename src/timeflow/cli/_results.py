@@ -51,12 +51,13 @@ class Results:
         # Here, to keep --help quick.
         from timeflow.access.files import forget_folders
         from timeflow.io.fcs_results import lineage_channels, write_results
+        from timeflow.io.results import write_h5ad
 
         with journal.step("Writing"), self.folder.draft() as draft:
             blocks = [block for section in page.sections for block in section.blocks]
             adata.uns[keys.WARNINGS] = [block["text"] for block in blocks if block["kind"] == "warning"]
             forget_folders(adata)
-            adata.write_h5ad(draft / RESULT)
+            write_h5ad(adata, draft / RESULT)
             tf.io.write_table(cell_table(adata), draft / CELLS)
             rows = adata.obs.groupby(keys.FILE, observed=False).indices if self.fcs_inputs else {}
             lineages = lineage_channels(adata)

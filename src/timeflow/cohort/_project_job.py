@@ -21,7 +21,7 @@ from timeflow.cohort._project import place
 from timeflow.cohort._reference import Reference, as_reference
 from timeflow.core.arrays import Mask
 from timeflow.io.fcs_results import lineage_channels, write_results
-from timeflow.io.results import checksum_of, recording, require_results
+from timeflow.io.results import checksum_of, recording, require_results, write_h5ad
 from timeflow.io.sources import FCS, TABLE, file_format, sample_name
 from timeflow.io.summaries import FOLDER, OUTDATED, SUFFIX, FileSummary
 from timeflow.progress import logger
@@ -123,7 +123,7 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
 
     targets["summary"].unlink(missing_ok=True)
     with recording(job.out, targets["h5ad"], COMMAND) as draft:
-        adata.write_h5ad(draft)
+        write_h5ad(adata, draft)
     if "fcs" in targets:
         times, data_set = adata.obs[[slots.pseudotime, slots.novelty]], job.settings["reading"]["data_set"]
         with recording(job.out, targets["fcs"], COMMAND) as draft:

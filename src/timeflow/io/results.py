@@ -1,19 +1,38 @@
-"""Know the files that timeflow wrote by their records. Inputs and all other files are never replaced.
+"""Write results, and know them again by their records. Inputs and all other files are never replaced.
 
 Each result has a record of its own in a hidden folder, so that workers need no lock to write theirs.
 """
 
 import hashlib
 import json
+import os
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import anndata
+import h5py
+
 from timeflow.atomic import replacing
 from timeflow.formats.archive import MANIFEST
 
 _VERSION = 1
+
+
+def write_h5ad(adata: anndata.AnnData, path: Path) -> None:
+    """Write what ``adata.write_h5ad`` does, in such a way that a full disk raises an error.
+
+    HDF5 holds small arrays in its sieve buffer until they are closed, and crashes if that write fails.
+    """
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_sieve_buf_size(0)
+    access.set_libver_bounds(h5py.h5f.LIBVER_EARLIEST, h5py.h5f.LIBVER_LATEST)  # As h5py.File sets them.
+    adata.strings_to_categoricals()
+    with h5py.File(h5py.h5f.create(os.fsencode(path), fapl=access)) as file:
+        anndata.io.write_elem(file, "/", adata)
+        if adata.raw is None:
+            file.pop("raw", None)  # Older readers know no empty element.
 
 
 def spare_inputs(inputs: Iterable[Path], targets: Iterable[Path]) -> None:
