@@ -28,7 +28,10 @@ docs: .venv/installed-docs
 benchmark: .venv/installed-test
 	$(BIN)/python benchmarks/everything.py $(ARGS)
 
+EXTRAS_test := [test,gates]
+EXTRAS_docs := [docs]
+
 .venv/installed-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".$(if $(filter demo,$*),,[$*])"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".$(EXTRAS_$*)"
 	touch $@

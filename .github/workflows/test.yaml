@@ -37,7 +37,7 @@ jobs:
       - run: .ci/run
 
   newest:
-    name: Python 3.13 on ${{ matrix.os }}, newest scanpy, anndata and CellRank
+    name: Python 3.13 on ${{ matrix.os }}, newest pandas, anndata, scanpy and CellRank, without FlowKit
     strategy:
       fail-fast: false
       matrix:
@@ -57,7 +57,8 @@ jobs:
           cache-dependency-path: pyproject.toml
       - run: |
           pip install --no-deps --index-url "$TORCH_INDEX" torch
-          pip install --editable ".[test]"
+          # With this floor, a package that holds pandas back fails the job.
+          pip install --editable ".[test]" "pandas>=3"
       - run: pytest --numprocesses auto --dist loadfile
         env:
           OMP_NUM_THREADS: 1

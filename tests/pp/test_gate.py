@@ -1,4 +1,5 @@
 import sys
+from importlib.util import find_spec
 
 import anndata
 import numpy as np
@@ -8,6 +9,8 @@ from fcs_files import DYES, FLOW_PANEL, flow_events, write_fcs, write_spilled
 from workspaces import boolean, dimension, population, sample, spillover, write_gating_ml, write_workspace
 
 import timeflow as tf
+
+needs_flowkit = pytest.mark.skipif(not find_spec("flowkit"), reason="needs FlowKit, the extra 'gates'")
 
 STEPS = (tf.pp.compensate, tf.pp.transform, tf.pp.scale)
 BRIGHT = (1_000, None)
@@ -34,6 +37,7 @@ def study(tmp_path):
     return tf.read(tmp_path), path, np.concatenate([true[:, 2:5] for true, _ in written]).T
 
 
+@needs_flowkit
 def test_counts_are_flowjos_before_and_after_every_step(data_dir):
     adata, path = tf.read(data_dir / "gates" / "68983.fcs"), data_dir / "gates" / "gating.wsp"
     gated = tf.pp.gate(adata, path, copy=True)
@@ -48,6 +52,7 @@ def test_counts_are_flowjos_before_and_after_every_step(data_dir):
         assert gates_of(adata, path).equals(gated.obsm["timeflow_gates"])
 
 
+@needs_flowkit
 def test_the_gating_ml_reference_cases_match_event_for_event(data_dir):
     adata, path = tf.read(data_dir / "gates" / "data1.fcs"), data_dir / "gates" / "gml_all_gates.xml"
     found = gates_of(adata, path)
@@ -60,6 +65,7 @@ def test_the_gating_ml_reference_cases_match_event_for_event(data_dir):
         tf.pp.gate(adata, path)
 
 
+@needs_flowkit
 def test_each_file_gets_its_own_gates_and_compensation(study, tmp_path):
     adata, path, (cd3, cd4, _) = study
     tf.pp.gate(adata, path)
@@ -73,6 +79,7 @@ def test_each_file_gets_its_own_gates_and_compensation(study, tmp_path):
 
 
 @pytest.mark.parametrize("matrix", [None, pd.DataFrame(np.eye(4) + 0.05 * np.tri(4, k=-1), columns=DYES)])
+@needs_flowkit
 def test_our_own_steps_and_a_subset_change_nothing(study, matrix):
     adata, path, _ = study
     expected = gates_of(adata, path)
@@ -83,6 +90,7 @@ def test_our_own_steps_and_a_subset_change_nothing(study, matrix):
     assert gates_of(adata[rows, ::-1], path).equals(expected.iloc[rows])
 
 
+@needs_flowkit
 def test_an_axis_without_the_prefix_is_not_compensated(tmp_path):
     true, matrix = write_spilled(tmp_path / "a.fcs")
     mixed = population("Mixed", {"Comp-FITC-A": (None, 500), "PE-A": BRIGHT})
@@ -94,6 +102,7 @@ def test_an_axis_without_the_prefix_is_not_compensated(tmp_path):
         assert np.array_equal(gates_of(cells, path)["Mixed"], expected)
 
 
+@needs_flowkit
 def test_a_compensated_export_is_not_compensated_again(tmp_path):
     true = flow_events()
     panel = {f"Comp-{name}" if name in DYES else name: stain for name, stain in FLOW_PANEL.items()}
@@ -103,6 +112,7 @@ def test_a_compensated_export_is_not_compensated_again(tmp_path):
         assert np.array_equal(gates_of(tf.read(tmp_path), path)["T_NK"], true[:, 2] >= 1_000)
 
 
+@needs_flowkit
 def test_time_runs_on_flowjos_stretched_clock(tmp_path):
     write_fcs(tmp_path / "a.fcs", flow_events(), FLOW_PANEL, {"$TIMESTEP": "0.1"})
     clock = (
@@ -113,6 +123,7 @@ def test_time_runs_on_flowjos_stretched_clock(tmp_path):
     assert gates_of(tf.read(tmp_path), write_workspace(tmp_path / "a.wsp", early))["Early"].sum() == 100
 
 
+@needs_flowkit
 def test_boolean_and_empty_gates(study):
     adata, path, (cd3, cd4, _) = study
     nothing = population("Nothing", {"FSC-A": (1e9, None)}, population("Less", {"FSC-A": BRIGHT}))
@@ -124,6 +135,7 @@ def test_boolean_and_empty_gates(study):
     assert not gates["Less"].any()
 
 
+@needs_flowkit
 def test_gating_ml_uses_each_files_own_matrix_and_cytobanks_names(study, tmp_path):
     adata, _, (_, _, dead) = study
     title = "<data-type:custom_info><cytobank><name>Live cells</name></cytobank></data-type:custom_info>"
@@ -134,6 +146,7 @@ def test_gating_ml_uses_each_files_own_matrix_and_cytobanks_names(study, tmp_pat
     )
 
 
+@needs_flowkit
 def test_keep_takes_gates_and_thresholds_and_is_recorded(study):
     adata, path, (cd3, cd4, dead) = study
     names, measured = adata.obs_names, adata.X.copy()
@@ -157,6 +170,7 @@ def test_high_and_low_part_the_same_cells_after_every_step(study):
     assert tf.pp.gate(adata, keep=conditions, copy=True).obs_names.equals(expected)
 
 
+@needs_flowkit
 def test_a_gate_is_found_however_its_dot_is_written(study):
     adata, path, (cd3, _, _) = study
     tf.pp.gate(adata, path)
@@ -180,6 +194,7 @@ def test_one_peak_is_not_parted(n_saturated):
         tf.pp.gate(anndata.AnnData(values, var=pd.DataFrame(index=["CD19", "CD3"])), keep="CD19 high")
 
 
+@needs_flowkit
 def test_gates_are_roots_stages_and_terminals(tmp_path):
     adata = tf.datasets.simulated_marrow(600, n_lineages=2)
     marks = {"HSC": ("CD34", 0.7), "Red": ("CD235a", 0.5), "White": ("CD16", 0.6)}
@@ -193,6 +208,7 @@ def test_gates_are_roots_stages_and_terminals(tmp_path):
     assert times["HSC"] < times["ungated"] < times["White"]
 
 
+@needs_flowkit
 def test_counts_that_are_not_flowjos_are_pointed_out(study, caplog):
     adata, path, _ = study
     write_workspace(path, sample("a.fcs", population("T", {"Comp-FITC-A": BRIGHT}, count=5)))
@@ -219,6 +235,7 @@ def test_counts_that_are_not_flowjos_are_pointed_out(study, caplog):
         ),
     ],
 )
+@needs_flowkit
 def test_what_does_not_fit_is_refused_and_changes_nothing(study, samples, options, message):
     adata, path, _ = study
     with pytest.raises(ValueError, match=message):
@@ -226,6 +243,7 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(study, samples, option
     assert (adata.n_obs, list(adata.obsm), list(adata.uns)) == (600, [], ["timeflow_files"])
 
 
+@needs_flowkit
 def test_values_that_cannot_be_traced_back_are_refused(study):
     adata, path, _ = study
     with pytest.raises(ValueError, match="need the channel 'PE-A'"):
@@ -237,6 +255,7 @@ def test_values_that_cannot_be_traced_back_are_refused(study):
         tf.pp.gate(adata, path)
 
 
+@needs_flowkit
 def test_a_mistyped_gate_and_conditions_in_place_of_a_file_get_the_cure(study):
     adata, path, _ = study
     with pytest.raises(KeyError, match=r"no gate.*'Others'"):
@@ -253,6 +272,7 @@ def test_only_files_of_gates_need_the_extra(study, monkeypatch):
     assert tf.pp.gate(adata, keep="CD3 > 1000", copy=True).n_obs == np.sum(cd3 > 1_000)
 
 
+@needs_flowkit
 def test_gates_follow_a_marker_that_moved_to_another_detector(tmp_path):
     true, swapped = flow_events(), FLOW_PANEL | {"FITC-A": "CD4", "PE-A": "CD3"}
     write_fcs(tmp_path / "a.fcs", true, FLOW_PANEL)
@@ -262,6 +282,7 @@ def test_gates_follow_a_marker_that_moved_to_another_detector(tmp_path):
     assert np.array_equal(gates["Green"], np.tile(true[:, 2] >= 1_000, 2))
 
 
+@needs_flowkit
 def test_cleaning_first_changes_no_gate_and_aligning_first_is_refused(study):
     adata, path, _ = study
     expected = gates_of(adata, path)
