@@ -1,5 +1,6 @@
 """What scanpy's users expect of every tool and plot."""
 
+import anndata
 import dask.array as da
 import matplotlib.pyplot as plt
 import numpy as np
@@ -70,12 +71,22 @@ def test_missing_components_are_computed_and_kept_unless_the_call_fails(logged):
         tf.tl.pseudotime(counts(n_cells=300), 0)
 
 
+@pytest.mark.filterwarnings("ignore:The argument use_rep is deprecated")  # scanpy 1.11 has no other.
 @pytest.mark.parametrize(("noted", "expected"), [({}, 20), ({"n_pcs": 7}, 7), ({"use_rep": "X"}, 400)])
 def test_a_stored_graph_is_read_in_its_own_space(logged, noted, expected):
     sc.pp.pca(logged, 20)
     sc.pp.neighbors(logged, method="gauss", **noted)
     tf.tl.pseudotime(logged, neighbors_key="neighbors", **QUICK)
     assert n_features(logged) == expected
+
+
+def test_a_graph_of_a_layer_is_read_there_although_there_are_components(logged):
+    sc.pp.pca(logged, 20)
+    sc.pp.neighbors(logged, method="gauss")
+    logged.layers["logs"] = logged.X
+    logged.uns["neighbors"]["params"]["layer"] = "logs"  # As scanpy notes it, from 1.13 on.
+    tf.tl.pseudotime(logged, neighbors_key="neighbors", **QUICK)
+    assert n_features(logged) == 400
 
 
 def test_a_panel_is_used_as_it_is_although_it_has_components():
@@ -108,6 +119,14 @@ def test_a_genes_name_matches_only_that_gene(logged):
         tf.get.trends(logged, "SOX2", pseudotime_key="true_time")
 
 
+def test_a_gene_without_a_symbol_goes_by_its_name(logged):
+    name = logged.var_names[0]
+    logged.var["symbol"] = logged.var["symbol"].where(logged.var_names != name)
+    by_symbol = {"gene_symbols": "symbol", "pseudotime_key": "true_time"}
+    axes = tf.pl.trends(logged, [name, "sym1"], show=False, **by_symbol)
+    assert [panel.get_ylabel() for panel in axes] == [name, "Sym1"]
+
+
 def test_genes_that_only_raw_has_are_found_by_name_or_symbol(logged, tmp_path):
     falling = logged.var.query("kind == 'shared' and onset < 0.1")["log2_fold_change"].idxmin()
     symbol = logged.var.loc[falling, "symbol"]
@@ -125,7 +144,7 @@ def test_genes_that_only_raw_has_are_found_by_name_or_symbol(logged, tmp_path):
     tf.tl.trends(adata, use_raw=True)
     tf.tl.modules(adata)
     adata.write_h5ad(tmp_path / "cells.h5ad")
-    adata = sc.read_h5ad(tmp_path / "cells.h5ad")
+    adata = anndata.read_h5ad(tmp_path / "cells.h5ad")
     assert tf.get.ranking(adata).set_index("marker").loc[falling, "direction"] == "down"
     assert symbol in set(tf.get.modules(adata, gene_symbols="symbol")["symbol"])
     axes = tf.pl.trends(adata, [symbol, "Sym0"], color=symbol, gene_symbols="symbol", show=False)
@@ -160,7 +179,7 @@ def test_plots_are_saved_where_scanpy_saves_its_own(logged, save, name, tmp_path
 
 
 def test_the_neutrophils_drivers_and_the_curves_of_sparse_genes_in_real_counts(data_dir):
-    adata = sc.read_h5ad(data_dir / "counts/larry.h5ad")
+    adata = anndata.read_h5ad(data_dir / "counts/larry.h5ad")
     sc.pp.normalize_total(adata)
     sc.pp.log1p(adata)
     adata.X = adata.X.toarray()

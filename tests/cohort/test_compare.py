@@ -265,6 +265,14 @@ def test_bad_designs_are_named(options, message):
     assert not adata.uns
 
 
+def test_a_covariate_may_have_the_name_of_a_column_of_the_table_of_samples():
+    adata = simple([0] * 12, 200)
+    adata.obs["cells"] = adata.obs["sample"].astype(int) % 3 / 10
+    samples = compare(adata, "group", covariates="cells")["samples"]
+    assert set(samples["cells"]) == {200}
+    assert set(samples["cells (covariate)"]) == {0, 0.1, 0.2}
+
+
 def test_a_covariate_that_nearly_coincides_with_the_condition_is_named(caplog):
     adata = simple([0] * 12, 200)
     odd, case = adata.obs["sample"].astype(int) % 3 / 10, adata.obs["group"] == "a"

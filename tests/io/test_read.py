@@ -140,6 +140,12 @@ def test_a_sample_sheet_adds_columns(folder, text):
     assert obs["diet"].value_counts().to_dict() == {"fat": 30}
 
 
+def test_a_file_that_the_sheet_gives_no_sample_keeps_its_name(folder):
+    (folder / "sheet.csv").write_text("file,sample\nday 10.fcs,late\nday 2.fcs,\n")
+    obs = tf.read(folder, sample_sheet=folder / "sheet.csv").obs
+    assert list(obs["sample"]) == ["day 2"] * 20 + ["late"] * 30
+
+
 @pytest.mark.parametrize("saved_as", ["xlsx", "cp1252", "utf-16", "gz"])
 def test_sheets_as_people_save_them_find_files_as_macos_names_them(tmp_path, saved_as):
     write_fcs(tmp_path / "Mu\u0308ller.fcs", flow_events(2), FLOW_PANEL)

@@ -215,5 +215,6 @@ def test_written_tables_read_back_as_they_were(tmp_path_factory, rows):
         gaps=table["whole"].astype("Int64").where(table["whole"] > 0),
     )
     tf.io.write_table(table.rename_axis("row"), path)
-    read = pd.read_csv(path, index_col=0, dtype=table.dtypes.to_dict(), float_precision="round_trip")
+    exactly = {"double": lambda text: float(text or "nan")}  # pandas 2 may miss the last digit.
+    read = pd.read_csv(path, index_col=0, dtype=table.dtypes.drop("double").to_dict(), converters=exactly)
     pd.testing.assert_frame_equal(read, table.rename_axis("row"), check_exact=True, check_index_type=False)

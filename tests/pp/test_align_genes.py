@@ -129,8 +129,9 @@ def test_replay_moves_known_batches_of_a_subset_of_genes_and_no_others(logs):
     np.testing.assert_array_equal(replayed.X, np.concatenate([measured[:100], expected[100:]]))
     np.testing.assert_array_equal(tf.pp.replay(replayed, source).X, replayed.X)
 
+    sc.pp.scale(logs)
     with pytest.raises(ValueError, match="before you scale"):
-        tf.pp.replay(sc.pp.scale(logs, copy=True), source)
+        tf.pp.replay(logs, source)
     logs.X = logs.layers["counts"]
     with pytest.raises(ValueError, match="raw counts"):
         tf.pp.replay(logs, source)

@@ -42,14 +42,17 @@ class Expression:
         return Inputs(obs=obs, obsm=obsm) if self.from_raw else Inputs(self.layer or "", names, obs, obsm)
 
     def labels(self, gene_symbols: str | None) -> pd.Index:
-        """Give the names that users go by."""
-        return pd.Index(self.var.index if gene_symbols is None else entry(self.var, gene_symbols, "var"))
+        """Give the names that users go by. A gene without a symbol keeps its name."""
+        if gene_symbols is None:
+            return self.var.index
+        symbols = pd.Index(entry(self.var, gene_symbols, "var"))
+        return symbols.astype(str).where(symbols.notna(), self.var.index)
 
     def find(self, markers: str | Iterable[str], gene_symbols: str | None = None) -> Ints:
         """Find some features by their labels or, failing that, by their names."""
         labels, wanted = self.labels(gene_symbols), [markers] if isinstance(markers, str) else list(markers)
         if gene_symbols is not None:
-            labels = labels.astype(str).where(~self.var.index.isin(set(wanted) - set(labels)), self.var.index)
+            labels = labels.where(~self.var.index.isin(set(wanted) - set(labels)), self.var.index)
         return find_markers(wanted, labels)
 
     def values(self, columns: Ints | None = None) -> Any:

@@ -29,10 +29,9 @@ def stored_graph(adata: AnnData, neighbors_key: str | None) -> tuple[sparse.csr_
             f"The graph {neighbors_key!r} is stale: many neighbours are missing, as after subsetting. "
             "Run sc.pp.neighbors again, or leave out neighbors_key=."
         )
-    # scanpy notes no use_rep where it took the components by default. Our own graphs have a record.
-    by_default = (
-        "use_rep" not in params and params.get("n_pcs") != 0 and find_record(adata, neighbors_key) is None
-    )
+    # scanpy notes no input where it took the components by default. Our own graphs have a record.
+    named = "use_rep" in params or "layer" in params or params.get("n_pcs") == 0
+    by_default = not named and find_record(adata, neighbors_key) is None
     if by_default and adata.n_vars > SCANPY_PCS and keys.PCA in adata.obsm:
         params = {**params, "use_rep": keys.PCA}
     return distances, Source.from_uns(params)

@@ -218,7 +218,8 @@ def _sample_table(
     if not read.checks.empty:
         for caveat in [*projection_caveats(table, read.aligned), *file_caveats(table)]:
             logger.warning("%s", caveat)
-    return table.join(own, rsuffix=" (covariate)").rename(index=str)
+    own = own.rename(columns=lambda name: f"{name} (covariate)" if name in table else name)
+    return table.join(own).rename(index=str)
 
 
 def _check_settings(

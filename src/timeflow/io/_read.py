@@ -113,7 +113,7 @@ def read(
             adata = combine(events, all_steer=markers is not None)
             sizes = [len(part.values) for part in events.values()]
         if sheet is not None:
-            _add_sheet(adata, sheet, sizes)
+            _add_sheet(adata, sheet, list(files), sizes)
         written.append(f"{adata.n_obs:,} cells × {adata.n_vars} markers")
     return adata
 
@@ -140,10 +140,11 @@ def _read_events(
     return read
 
 
-def _add_sheet(adata: AnnData, sheet: pd.DataFrame, sizes: list[int]) -> None:
+def _add_sheet(adata: AnnData, sheet: pd.DataFrame, samples: list[str], sizes: list[int]) -> None:
     if taken := [name for name in sheet if name in adata.obs and name != keys.SAMPLE]:
         raise ValueError(f"The files and the sample sheet both have {taken}. Rename it in the sheet.")
     file_of_cell = np.repeat(np.arange(len(sizes)), sizes)
-    for name in sheet:
-        column = sheet[name].astype(str).astype("category") if name == keys.SAMPLE else sheet[name]
+    for name, column in sheet.items():
+        if name == keys.SAMPLE:  # A file that the sheet gives no sample is one of its own.
+            column = column.astype(str).where(column.notna(), samples).astype("category")
         adata.obs[name] = column.iloc[file_of_cell].set_axis(adata.obs_names)

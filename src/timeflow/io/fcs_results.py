@@ -6,6 +6,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.access.columns import read_stages
 from timeflow.io._fcs_writer import extend_fcs
 
 # FCS readers stumble over NaN, so cells without a time sit past the end of the scale.
@@ -18,7 +19,8 @@ def lineage_channels(adata: AnnData) -> pd.DataFrame:
     if slots.lineage not in adata.obs or slots.fate_probabilities not in adata.obsm:
         return adata.obs[[]]
     fates = adata.obsm[slots.fate_probabilities]
-    numbers = fates.columns.get_indexer(adata.obs[slots.lineage].astype(str).map(keys.storable)) + 1
+    lineages = read_stages(adata, slots.lineage).map(keys.storable, na_action="ignore")
+    numbers = fates.columns.get_indexer(lineages) + 1
     # The channels' names are the key to the numbers.
     columns = {f"{slots.prefix}_fate_{n} {name}": fates[name].to_numpy() for n, name in enumerate(fates, 1)}
     return pd.DataFrame({slots.lineage: numbers} | columns, index=adata.obs_names)
