@@ -7,11 +7,10 @@ import pandas as pd
 from tasks import ordering_tasks
 
 import timeflow as tf
-from timeflow.core.graph.bridges import bridge
-from timeflow.core.graph.graph import Graph
-from timeflow.core.graph.neighbors import nearest_neighbors
-from timeflow.core.paths.consensus import RECIPE, consensus_ordering
-from timeflow.core.rows import distinct_rows
+from timeflow.graph.graph import Graph
+from timeflow.graph.neighbors import bridge, nearest_neighbors
+from timeflow.numerics.rows import distinct_rows
+from timeflow.ordering.paths.consensus import RECIPE, consensus_ordering
 
 RECIPES = {
     "default": RECIPE,

@@ -13,7 +13,7 @@ from anndata import AnnData
 from tasks import ordering_tasks, timed
 
 import timeflow as tf
-from timeflow.core.scores import auc
+from timeflow.stats.scores import auc
 
 TIME = "timeflow_pseudotime"
 

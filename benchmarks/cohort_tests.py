@@ -16,10 +16,11 @@ import pandas as pd
 from tasks import data_folder, ordering_tasks
 
 import timeflow as tf
-from timeflow.access.summaries import read_samples, summaries_to_adata, summarise_cells
-from timeflow.core.cohort.measures import compare_measures
-from timeflow.core.cohort.regression import Design
-from timeflow.core.cohort.summary import N_BINS, Summary
+from timeflow.data.design import read_samples
+from timeflow.reference.summaries import summaries_to_adata, summarise_cells
+from timeflow.stats.cohorts.inference import compare_measures
+from timeflow.stats.cohorts.least_squares import DesignMatrix
+from timeflow.trajectory.summary import N_BINS, Summary
 
 TIME, BLOCKED = "timeflow_pseudotime", "Neutrophil intermediate"
 SIZES, N_PATIENTS = (400, 1_000, 2_500, 6_000, 16_000), 120
@@ -116,7 +117,7 @@ def null_run(source, n_cases, n_controls, cells, trouble, rng):
             batches = [np.r_[np.arange(n_cases) < n_cases * 2 / 3, np.arange(n_controls) < n_controls / 3]]
             shifts = np.outer(batches[0], rng.normal(0, BATCH_SHIFT, len(summary.markers)))
         summary = varied(summary, np.sqrt(spread**2 - (source == "simulated")), shifts, rng)
-    results = compare_measures(summary, Design.of(is_case, batches, []), 0.05, 1, rng)
+    results = compare_measures(summary, DesignMatrix.of(is_case, batches, []), 0.05, 1, rng)
     return any((result.difference.p_adjusted <= 0.05).any() for result in results.values())
 
 

@@ -17,9 +17,9 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import RidgeCV
 
 import timeflow as tf
-from timeflow.access.genes import log_expression
-from timeflow.access.inputs import dense
-from timeflow.core.scores import auc
+from timeflow.course.genes import log_expression
+from timeflow.data.inputs import dense
+from timeflow.stats.scores import auc
 
 SEEDS = range(3)
 PAPER_SETTINGS = {

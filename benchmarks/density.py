@@ -9,7 +9,7 @@ from paper_flow import PaperFlow
 from tasks import ordering_tasks, timed
 from zuko.flows import RealNVP
 
-from timeflow.core.density import estimate, torch_flows
+from timeflow.ordering.density import estimate, torch_flows
 
 
 def fitted(cells, model="realnvp", times_the_steps=1):

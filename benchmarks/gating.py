@@ -16,7 +16,7 @@ import pandas as pd
 from tasks import data_folder, timed
 
 import timeflow as tf
-from timeflow.access.selection import select_cells
+from timeflow.selection.cells import select_cells
 
 GATES = data_folder() / "gates"
 SURFACE = ["CD45", "CD45RA", "CD19", "CD11b", "CD4", "CD8", "CD34", "CD20", "CD33", "CD123", "CD38", "CD90"]

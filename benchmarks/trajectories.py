@@ -5,7 +5,7 @@ import pandas as pd
 from anndata import AnnData
 
 import timeflow as tf
-from timeflow.core.simulation import Branch, measure, place_cells
+from timeflow.datasets._simulation import Branch, measure, place_cells
 
 SHAPES = ("linear", "branching", "horseshoe")
 NOISE_LEVELS = (0.04, 0.08, 0.12)

@@ -13,7 +13,7 @@ from pygam import LinearGAM, s
 from scipy import sparse
 
 import timeflow as tf
-from timeflow.core.splines.strays import stray_cells
+from timeflow.trajectory.curves import stray_cells
 
 TRUTHS = {
     "line": lambda t: t,

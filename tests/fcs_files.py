@@ -5,7 +5,7 @@ import struct
 import numpy as np
 
 import timeflow as tf
-from timeflow.io._fcs import open_data_set
+from timeflow.cytometry.files.fcs import open_data_set
 
 FLOW_PANEL = {
     "FSC-A": "",

@@ -21,7 +21,7 @@ from fcs_files import FLOW_PANEL, flow_events, write_fcs
 import timeflow as tf
 from timeflow import atomic
 from timeflow.cli import main
-from timeflow.core.threads import in_threads, kernel
+from timeflow.numerics.threads import in_threads, kernel
 
 
 @pytest.fixture

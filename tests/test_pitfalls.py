@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import timeflow as tf
-from timeflow.core.splines import fit
+from timeflow.trajectory import splines as fit
 
 TIME, FATES = "timeflow_pseudotime", "timeflow_fate_probabilities"
 

@@ -10,8 +10,8 @@ import scanpy as sc
 from simulated_rna import counts
 
 import timeflow as tf
-from timeflow.core.components import signal_rank
-from timeflow.core.counts import log_normalised, recovered_counts, totals
+from timeflow.numerics.counts import log_normalised, recovered_counts, totals
+from timeflow.numerics.pca import signal_rank
 
 TIME = "timeflow_pseudotime"
 QUICK = {"weights": "euclidean"}

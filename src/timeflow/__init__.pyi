@@ -5,7 +5,7 @@ from . import metrics as metrics
 from . import pl as pl
 from . import pp as pp
 from . import tl as tl
-from .cohort import Reference as Reference
 from .io import read as read
+from .tl.reference import Reference as Reference
 
 __version__: str

@@ -100,7 +100,9 @@ def test_an_input_is_never_overwritten(timeflow, tubes, tmp_path):
 def test_an_interruption_leaves_nothing(timeflow, tubes, tmp_path, monkeypatch, request, stop):
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
-    monkeypatch.setattr("timeflow.io.fcs_results.extend_fcs", lambda *_, **__: signal.raise_signal(stop))
+    monkeypatch.setattr(
+        "timeflow.cytometry.files.fcs_writer.extend_fcs", lambda *_, **__: signal.raise_signal(stop)
+    )
     assert timeflow("run", tubes, "--root", "CD34 high", "--out", tmp_path / "a" / "b")[0] == 130
     assert listing(tmp_path) == []
 

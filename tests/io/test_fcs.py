@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import timeflow as tf
-from timeflow.io._fcs import open_data_set
+from timeflow.cytometry.files.fcs import open_data_set
 
 REAL_FILES = {
     "instruments/B01 KC-A-W---91-US.fcs": (1589, 14, 25658.112),

@@ -1,7 +1,7 @@
 import pandas as pd
 from anndata import AnnData
 
-from timeflow.io.fcs_results import lineage_channels
+from timeflow.cytometry.files.fcs_writer import lineage_channels
 
 
 def test_a_cell_without_a_lineage_gets_the_number_zero():

@@ -4,7 +4,7 @@ import pytest
 from fcs_files import FLOW_PANEL, all_channels, flow_events, write_fcs
 
 import timeflow as tf
-from timeflow.io._fcs import open_data_set
+from timeflow.cytometry.files.fcs import open_data_set
 
 SOURCES = [
     "B01 KC-A-W---91-US.fcs",

@@ -10,7 +10,7 @@ import pytest
 from fcs_files import all_channels
 
 import timeflow as tf
-from timeflow.io import _fcs_events
+from timeflow.cytometry.files import fcs_events
 
 STAINS = ["CD3", "CD4", "CD8"]
 FIRST_EVENT = [17.975, 25562.787, 16844.150]
@@ -91,12 +91,12 @@ def test_the_gallios_has_nothing_to_compensate(data_dir, data_set):
 
 def renaming(monkeypatch, new_name):
     """Let the reader see other names in the keywords than the file has."""
-    own = _fcs_events._columns
+    own = fcs_events._columns
 
     def columns(*arguments):
         return [new_name(n, column) for n, column in enumerate(own(*arguments))]
 
-    monkeypatch.setattr(_fcs_events, "_columns", columns)
+    monkeypatch.setattr(fcs_events, "_columns", columns)
 
 
 def nonsense(n):

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from batches import joined, marrow
+from staining import joined, marrow
 
 import timeflow as tf
 from timeflow.report._batches import batch_sections

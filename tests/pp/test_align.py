@@ -2,9 +2,9 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
-from batches import error, joined, line, marrow, stained
 from scipy import sparse
 from scipy.stats import mannwhitneyu, spearmanr, wasserstein_distance
+from staining import error, joined, line, marrow, stained
 
 import timeflow as tf
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import timeflow as tf
-from timeflow.access.cleaning import read_counts
+from timeflow.cytometry.cleaning.step import read_counts
 
 QC = "timeflow_qc"
 CELLS, STAGES, DETECTORS = junk.simulated_cells(4_000)

@@ -7,7 +7,7 @@ import readfcs
 from fcs_files import DYES, FLOW_PANEL, flow_events, spillover_keyword, write_fcs, write_spilled
 
 import timeflow as tf
-from timeflow.io._fcs import open_data_set
+from timeflow.cytometry.files.fcs import open_data_set
 
 
 def dyes(adata):

@@ -11,7 +11,7 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import RidgeCV
 
 import timeflow as tf
-from timeflow.core.counts import log_normalised, totals
+from timeflow.numerics.counts import log_normalised, totals
 
 TIME = "delorean_pseudotime"
 

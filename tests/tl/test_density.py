@@ -5,7 +5,7 @@ import torch
 from sklearn.mixture import GaussianMixture
 
 import timeflow as tf
-from timeflow.core.density.estimate import Density
+from timeflow.ordering.density.estimate import Density
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from forks import fork
 from simulated_rna import counts
 
 import timeflow as tf
-from timeflow.core.splines import modules
+from timeflow.stats.genes import modules
 
 
 @pytest.fixture

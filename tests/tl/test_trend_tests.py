@@ -7,7 +7,7 @@ from forks import fork
 from simulated_rna import changes, counts, found, principal_components
 
 import timeflow as tf
-from timeflow.tl import trend_fit
+from timeflow.stats.genes import measurements
 
 TIME = "timeflow_pseudotime"
 
@@ -92,7 +92,7 @@ def test_a_panel_is_tested_and_a_plot_does_not_pay_for_it(monkeypatch):
     p = tf.get.ranking(adata).set_index("marker")["p_adjusted"]
     assert p["148-CD34"] < 1e-10 < 0.05 < p["CD3"]
     assert np.isnan(p[TIME])
-    monkeypatch.delattr(trend_fit, "trend_test")
+    monkeypatch.delattr(measurements, "trend_test")
     pd.testing.assert_series_equal(tf.get.ranking(adata).set_index("marker")["p_adjusted"], p)
     assert len(tf.get.trends(adata, "CD14")) == 200
 

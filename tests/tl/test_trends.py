@@ -9,7 +9,7 @@ from pygam import LinearGAM, s
 from scipy import sparse
 
 import timeflow as tf
-from timeflow.tl import trend_fit
+from timeflow.trajectory import trends as trend_fit
 
 TIME = "timeflow_pseudotime"
 

@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace, journal: Journal) -> None:
     """Read the summaries or the cells, compare and write."""
-    from timeflow.io.results import write_h5ad  # Here, to keep --help quick.
+    from timeflow.data.outputs import write_h5ad  # Here, to keep --help quick.
 
     of_run = not (options.inputs / "summaries").is_dir() and (options.inputs / RESULT).is_file()
     inputs = (
@@ -131,8 +131,8 @@ def _cells_of_run(options: argparse.Namespace, journal: Journal) -> AnnData:
     # Imported here, so that --help does not wait for them.
     from anndata import read_h5ad
 
-    from timeflow.access.files import read_files
-    from timeflow.io.summaries import with_sample_sheet
+    from timeflow.data.provenance import read_files
+    from timeflow.reference.summaries import with_sample_sheet
 
     cells = read_h5ad(options.inputs / RESULT)
     for warning in cells.uns.get(keys.WARNINGS, []):

@@ -19,7 +19,7 @@ _Z_LIMIT = 10
 
 def holds_counts(adata: AnnData) -> bool:
     """Tell whether ``X`` is the raw counts of genes."""
-    from timeflow.access.expression import read_expression  # Here, to keep --help quick.
+    from timeflow.data.values import read_expression  # Here, to keep --help quick.
 
     return adata.X is not None and read_expression(adata, use_raw=False).form == "counts"
 
@@ -55,7 +55,7 @@ def preprocess(adata: AnnData, options: argparse.Namespace, journal: Journal) ->
 
 def explain_lineages(adata: AnnData, batch_key: str | None, journal: Journal) -> None:
     """Find the drivers and the modules, if the features are genes and there is something to find."""
-    from timeflow.access.markers import MAX_PANEL
+    from timeflow.panel.matching import MAX_PANEL
 
     if adata.n_vars <= MAX_PANEL:
         return
@@ -73,8 +73,8 @@ def _add_components(adata: AnnData, batch_key: str | None) -> dict[str, str]:
     import numpy as np
     import scanpy as sc
 
-    from timeflow.access.components import SCANPY_PCS, VARIABLE_GENES
-    from timeflow.access.inputs import dense, entry
+    from timeflow.data.inputs import dense, entry
+    from timeflow.data.space import SCANPY_PCS, VARIABLE_GENES
 
     sc.pp.highly_variable_genes(adata, n_top_genes=min(VARIABLE_GENES, adata.n_vars))
     chosen = adata.var["highly_variable"].to_numpy()

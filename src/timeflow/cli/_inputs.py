@@ -105,7 +105,7 @@ def _is_usable(adata: AnnData, markers: list[str]) -> bool:
     # Imported here to keep --help quick.
     import numpy as np
 
-    from timeflow.access.markers import find_markers
+    from timeflow.panel.matching import find_markers
 
     find_markers(set(markers) - set(adata.var[keys.CHANNEL]), adata.var_names)
     return bool(np.isfinite(adata.X).all())

@@ -39,7 +39,10 @@ class OutputFolder:
     @contextmanager
     def draft(self) -> Iterator[Path]:
         """Yield a hidden folder to write the files in, and move them into place if the block finishes."""
-        from timeflow.io.results import record_of, write_record  # Here, to keep --help quick.
+        from timeflow.data.outputs import (
+            record_of,
+            write_record,  # Here, to keep --help quick.
+        )
 
         with hidden_folder(_nearest_existing(self.path)) as hidden:
             draft = hidden / "draft"
@@ -57,7 +60,10 @@ class OutputFolder:
                 self._move_in(draft, [path.relative_to(draft) for path in results + records])
 
     def _check(self) -> None:
-        from timeflow.io.results import require_results, spare_inputs  # Here, to keep --help quick.
+        from timeflow.data.outputs import (
+            require_results,
+            spare_inputs,  # Here, to keep --help quick.
+        )
 
         targets = [self.path / name for name in self._names]
         spare_inputs(self._inputs, targets)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import timeflow as tf
-from timeflow import cohort, keys, report
+from timeflow import keys, report
 from timeflow.cli import _inputs
 from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder, add_output
@@ -57,7 +57,9 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
     files = _inputs.input_files(options)
     if options.reference.is_dir():
         options.reference /= keys.REFERENCE_FILE
-    reference = cohort.as_reference(options.reference)
+    from timeflow.tl.reference import as_reference
+
+    reference = as_reference(options.reference)
     # The overview covers the whole folder, and is made anew by every run.
     folder = OutputFolder(
         argparse.Namespace(**vars(options) | {"overwrite": True}), [TABLE, REPORT], files.values()
@@ -76,7 +78,9 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
             files.values(), reference, folder.path, client=client, on_file=tell, **settings
         )
     n_failed = int((table["status"] == "failed").sum())
-    table = cohort.with_earlier_files(table, folder.path)
+    from timeflow.reference.status import with_earlier_files
+
+    table = with_earlier_files(table, folder.path)
     table["error"] = table["error"].map(journal.without_folders)
     n_files = table["file"].nunique()
     summary = f"{table['cells'].sum():,} cells, from {n_files - n_failed:,} of {n_files:,} file(s)."

@@ -3,7 +3,7 @@
 import argparse
 
 import timeflow as tf
-from timeflow import cohort, keys, report
+from timeflow import keys, report
 from timeflow.cli import _inputs, _preprocessing, _run
 from timeflow.cli._journal import Journal
 from timeflow.cli._output import OutputFolder, add_output
@@ -51,7 +51,9 @@ def execute(options: argparse.Namespace, journal: Journal) -> None:
         if keys.Keys().trends not in adata.uns:
             tf.tl.trends(adata)
     with journal.step("Making the reference"):
-        reference = cohort.as_reference(
+        from timeflow.tl.reference import as_reference
+
+        reference = as_reference(
             tf.Reference.from_adata(adata, sample_key=options.sample_key, max_cells=options.max_cells)
         )
     sections = [*_run.draw(adata, options, journal), report.reference_section(reference)]

@@ -32,7 +32,10 @@ class Results:
     @classmethod
     def plan(cls, options: argparse.Namespace, files: Mapping[str, Path]) -> Results:
         """Check, before any work, that the results of these input files can be written."""
-        from timeflow.io.sources import FCS, file_format  # Here, to keep --help quick.
+        from timeflow.cytometry.files.sources import (
+            FCS,
+            file_format,  # Here, to keep --help quick.
+        )
 
         fcs = {sample: path for sample, path in files.items() if file_format(path) == FCS}
         names = [RESULT, CELLS, *map(fcs_name, fcs), REPORT]
@@ -49,9 +52,9 @@ class Results:
     def write(self, adata: AnnData, page: report.Page, times: pd.DataFrame, journal: Journal) -> None:
         """Write all files or none. `times` has a row for each cell, and is added to the FCS files."""
         # Here, to keep --help quick.
-        from timeflow.access.files import forget_folders
-        from timeflow.io.fcs_results import lineage_channels, write_results
-        from timeflow.io.results import write_h5ad
+        from timeflow.cytometry.files.fcs_writer import lineage_channels, write_results
+        from timeflow.data.outputs import write_h5ad
+        from timeflow.data.provenance import forget_folders
 
         with journal.step("Writing"), self.folder.draft() as draft:
             blocks = [block for section in page.sections for block in section.blocks]

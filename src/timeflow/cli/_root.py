@@ -24,21 +24,21 @@ class RootText:
 
     def signature(self, panel: Sequence[str] = ()) -> dict[str, str]:
         """Get the markers that are asked to be high or low."""
-        from timeflow.access.conditions import parse_conditions, read_level
+        from timeflow.selection.conditions import parse_conditions, read_level
 
         return {name: wanted for name, wanted in parse_conditions(self.text, panel) if read_level(wanted)}
 
     @property
     def label_key(self) -> str | None:
         """Get the column of the first label, if there is one."""
-        from timeflow.access.conditions import parse_conditions, read_level, read_limits
+        from timeflow.selection.conditions import parse_conditions, read_level, read_limits
 
         conditions = parse_conditions(self.text)
         return next((key for key, value in conditions if not (read_level(value) or read_limits(value))), None)
 
     def resolve(self, adata: AnnData, what: str = "--root") -> Any:
         """Get the argument for ``root=``."""
-        from timeflow.access.selection import read_conditions
+        from timeflow.selection.cells import read_conditions
 
         text = self.text.strip()
         if text == "auto" or text in adata.obs_names:

@@ -167,7 +167,7 @@ def lineage_cells(adata: AnnData, pairs: list[tuple[str, str]]) -> dict[str, Any
 
 def _check_markers(adata: AnnData, markers: list[str]) -> None:
     """Fail now, and not after the ordering."""
-    from timeflow.access.markers import find_markers  # Here, to keep --help quick.
+    from timeflow.panel.matching import find_markers  # Here, to keep --help quick.
 
     find_markers([name for name in markers if name not in adata.obs], adata.var_names)
 

@@ -1,1 +1,1 @@
-"""What we know of instruments, channels, dyes and markers."""
+"""From a cytometer's files to cells that can be ordered."""

@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from timeflow.core.arrays import Floats, Mask
-from timeflow.cytometry.dyes import split_measure
+from timeflow.numerics.arrays import Floats, Mask
+from timeflow.panel.dyes import split_measure
 
 _WORST_CONDITION = 1e8
 

@@ -8,7 +8,7 @@ from anndata import AnnData
 from scipy import sparse
 from scipy.special import expit
 
-from timeflow.core.arrays import Seed
+from timeflow.numerics.arrays import Seed
 
 _CHANGING, _BRANCHING, _CYCLING = 0.15, 0.1, 0.05  # Shares of the genes.
 _DISPERSION = 0.2

@@ -6,8 +6,8 @@ from anndata import AnnData
 from scipy import sparse
 
 from timeflow import keys
-from timeflow.core.arrays import Floats, Ints, Mask, Seed
-from timeflow.core.simulation import Branch, parting_time, place_cells
+from timeflow.datasets._simulation import Branch, parting_time, place_cells
+from timeflow.numerics.arrays import Floats, Ints, Mask, Seed
 
 _BRANCHES = {
     "A": Branch(parent=None, start=0, share=0.4),

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from timeflow.core.arrays import Floats, Ints, Seed
-from timeflow.core.simulation import Branch, marker_profiles, measure, parting_time, place_cells
+from timeflow.datasets._simulation import Branch, marker_profiles, measure, parting_time, place_cells
+from timeflow.numerics.arrays import Floats, Ints, Seed
 
 # Each lineage: its name, the lineage that it leaves, when, its share of the cells, and its markers.
 _LINEAGES = [

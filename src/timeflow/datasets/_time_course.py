@@ -7,10 +7,9 @@ import pandas as pd
 from anndata import AnnData
 from scipy.special import ndtr, ndtri
 
-from timeflow.core.arrays import Floats, Seed
-from timeflow.core.gp.clock import Clock
-from timeflow.core.gp.kernel import MAX_RANK, Kernel
-from timeflow.core.gp.priors import TimePrior
+from timeflow.course.axis import MAX_RANK, Clock, Kernel
+from timeflow.course.priors import TimePrior
+from timeflow.numerics.arrays import Floats, Seed
 
 _GRID_POINTS = 4_096
 _CHUNK_VALUES = 4_000_000

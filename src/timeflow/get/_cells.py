@@ -3,7 +3,7 @@
 import pandas as pd
 from anndata import AnnData
 
-from timeflow.access.records import Record
+from timeflow.data.records import Record
 
 
 def cell_table(adata: AnnData, record: Record, prefix: str) -> pd.DataFrame:

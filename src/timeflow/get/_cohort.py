@@ -6,9 +6,9 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.markers import suggest
-from timeflow.access.records import Record, read_current, read_record, stale
+from timeflow.data.records import Record, read_current, read_record, stale
 from timeflow.get.descriptions import described
+from timeflow.panel.matching import suggest
 
 
 @described

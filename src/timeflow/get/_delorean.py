@@ -7,10 +7,10 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.inputs import entry
-from timeflow.access.markers import find_markers
-from timeflow.access.records import read_record
+from timeflow.data.inputs import entry
+from timeflow.data.records import read_record
 from timeflow.get._cells import cell_table
+from timeflow.panel.matching import find_markers
 
 
 def delorean(adata: AnnData, *, key: str = keys.DELOREAN) -> pd.DataFrame:

@@ -4,9 +4,9 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.inputs import entry
-from timeflow.access.markers import suggest
-from timeflow.access.records import read_record
+from timeflow.data.inputs import entry
+from timeflow.data.records import read_record
+from timeflow.panel.matching import suggest
 
 
 def drivers(

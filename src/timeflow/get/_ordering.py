@@ -5,7 +5,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.records import read_record, writer_of
+from timeflow.data.records import read_record, writer_of
 from timeflow.get._cells import cell_table
 from timeflow.get.descriptions import described
 

@@ -8,13 +8,14 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.lineages import LineageChoice, read_lineages
-from timeflow.access.signals import Signals
-from timeflow.core.splines.fit import BAND_Z
+from timeflow.data.signals import Signals
 from timeflow.get._genes import with_symbols
 from timeflow.get.curves import curve_settings, read_curves, stored_markers
 from timeflow.get.descriptions import described
-from timeflow.tl.trend_fit import Settings, Trend, rank, with_tests
+from timeflow.stats.genes.measurements import with_tests
+from timeflow.trajectory.lineages import LineageChoice, read_lineages
+from timeflow.trajectory.splines import BAND_Z
+from timeflow.trajectory.trends import Trend, TrendSettings, rank
 
 
 @described
@@ -140,7 +141,7 @@ def _curves(
     pseudotime_key: str | None,
     gene_symbols: str | None,
     **given: Any,
-) -> tuple[Signals, list[Trend], Settings]:
+) -> tuple[Signals, list[Trend], TrendSettings]:
     settings = curve_settings(adata, key, pseudotime_key, **given)
     branches = read_lineages(adata, settings.pseudotime_key, settings.lineages, settings.fate_key)
     if markers is None:

@@ -9,24 +9,24 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.checksums import has_slot
-from timeflow.access.columns import read_stages
-from timeflow.access.inputs import marker_roles
-from timeflow.access.lineages import Lineage, read_lineages
-from timeflow.access.records import Record, find_record, is_current, writer_of
-from timeflow.access.signals import Signals, read_signals
-from timeflow.core.splines.curves import Curves
-from timeflow.cytometry.markers import COPY
-from timeflow.tl.trend_fit import DIRECTIONS, MIN_CELLS, TEST_COLUMNS, Settings, Trend, fit_trends
+from timeflow.data.checksums import has_slot
+from timeflow.data.design import read_stages
+from timeflow.data.inputs import marker_roles
+from timeflow.data.records import Record, find_record, is_current, writer_of
+from timeflow.data.signals import Signals, read_signals
+from timeflow.panel.markers import COPY
+from timeflow.trajectory.curves import Curves
+from timeflow.trajectory.lineages import Lineage, read_lineages
+from timeflow.trajectory.trends import DIRECTIONS, MIN_CELLS, TEST_COLUMNS, Trend, TrendSettings, fit_trends
 
 
-def curve_settings(adata: AnnData, key: str, pseudotime_key: str | None, **given: Any) -> Settings:
+def curve_settings(adata: AnnData, key: str, pseudotime_key: str | None, **given: Any) -> TrendSettings:
     """Take the settings of ``tl.trends``, if it ran on this pseudotime, and change those that are `given`."""
     slots = keys.Keys(key)
     record = find_record(adata, slots.trends)
-    stored = Settings(**record.params) if record else Settings(slots.pseudotime)
+    stored = TrendSettings(**record.params) if record else TrendSettings(slots.pseudotime)
     if pseudotime_key not in (None, stored.pseudotime_key):
-        stored = Settings(str(pseudotime_key))
+        stored = TrendSettings(str(pseudotime_key))
     changes = {name: value for name, value in given.items() if value is not None}
     if changes.get("groupby") is False:
         changes["groupby"] = None
@@ -44,7 +44,7 @@ def curve_settings(adata: AnnData, key: str, pseudotime_key: str | None, **given
     return settings
 
 
-def stored_markers(adata: AnnData, key: str, settings: Settings) -> list[str] | None:
+def stored_markers(adata: AnnData, key: str, settings: TrendSettings) -> list[str] | None:
     """List those of the markers and ``obs`` columns of the stored curves that are still there."""
     record = find_record(adata, keys.Keys(key).trends)
     if record is None or record.params["pseudotime_key"] != settings.pseudotime_key:
@@ -58,7 +58,7 @@ def read_curves(
     adata: AnnData,
     markers: str | Iterable[str] | None,
     lineages: list[Lineage],
-    settings: Settings,
+    settings: TrendSettings,
     key: str | None,
     gene_symbols: str | None = None,
 ) -> tuple[Signals, list[Trend]]:
@@ -69,7 +69,7 @@ def read_curves(
     record = None if key is None else find_record(adata, keys.Keys(key).trends)
     if (
         record is not None
-        and Settings(**record.params) == settings
+        and TrendSettings(**record.params) == settings
         and set(signals.names) <= set(record["ranking"]["marker"])
         and adata.var_names.is_unique
         and _is_current(adata, record)
@@ -82,7 +82,7 @@ def curves_to_draw(
     adata: AnnData,
     markers: str | Iterable[str] | None,
     lineages: list[Lineage],
-    settings: Settings,
+    settings: TrendSettings,
     key: str | None,
     n_top: int,
     gene_symbols: str | None = None,
@@ -109,7 +109,7 @@ def _stored(
     record: Record,
     signals: Signals,
     lineages: list[Lineage],
-    settings: Settings,
+    settings: TrendSettings,
     slots: keys.Keys,
 ) -> Iterator[Trend]:
     """Gather what ``tl.trends`` laid out."""

@@ -11,15 +11,15 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.files import stated
-from timeflow.io._combine import combine
-from timeflow.io._events import Choices, Events
-from timeflow.io._fcs_events import read_fcs
-from timeflow.io._h5ad import read_h5ads
-from timeflow.io._sample_sheet import describe_samples
-from timeflow.io._table_events import read_export
-from timeflow.io.panel import PanelSource, read_panel_table
-from timeflow.io.sources import FCS, H5AD, AnyPath, blaming, file_format, list_files
+from timeflow.cytometry.files.combine import combine
+from timeflow.cytometry.files.events import Choices, Events
+from timeflow.cytometry.files.fcs_events import read_fcs
+from timeflow.cytometry.files.h5ad import read_h5ads
+from timeflow.cytometry.files.panel_table import PanelSource, read_panel_table
+from timeflow.cytometry.files.sample_sheet import describe_samples
+from timeflow.cytometry.files.sources import FCS, H5AD, AnyPath, blaming, file_format, list_files
+from timeflow.cytometry.files.table_events import read_export
+from timeflow.data.provenance import stated
 from timeflow.progress import logged, progress_bar
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from timeflow.io._spreadsheet import read_table
-from timeflow.io._table_events import require_numbers
-from timeflow.io.sources import AnyPath, blaming
+from timeflow.cytometry.files.sources import AnyPath, blaming
+from timeflow.cytometry.files.table_events import require_numbers
+from timeflow.cytometry.files.tables import read_table
 
 
 def read_spillover(path: AnyPath) -> pd.DataFrame:

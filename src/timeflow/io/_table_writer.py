@@ -9,7 +9,7 @@ import orjson
 import pandas as pd
 
 from timeflow.atomic import replacing
-from timeflow.io.sources import AnyPath
+from timeflow.cytometry.files.sources import AnyPath
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _CHUNK_ROWS = 20_000

@@ -8,10 +8,11 @@ from anndata import AnnData
 from scipy import stats
 
 from timeflow import keys
-from timeflow.access.columns import read_pseudotime, read_stages
-from timeflow.access.inputs import marker_values
-from timeflow.core import scores
-from timeflow.core.arrays import Floats
+from timeflow.data.design import read_stages
+from timeflow.data.inputs import marker_values
+from timeflow.data.pseudotimes import read_pseudotime
+from timeflow.numerics.arrays import Floats
+from timeflow.stats import scores
 
 
 def ordering(

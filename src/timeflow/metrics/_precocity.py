@@ -6,9 +6,10 @@ from anndata import AnnData
 from scipy.stats import median_abs_deviation
 
 from timeflow import keys
-from timeflow.access.columns import read_numbers, read_stages
-from timeflow.access.delorean import fitted_captures, read_fit
-from timeflow.access.inputs import entry
+from timeflow.course.stored import fitted_captures, read_fit
+from timeflow.data.design import read_stages
+from timeflow.data.inputs import entry
+from timeflow.data.pseudotimes import read_numbers
 
 _FEWEST_PEERS = 5
 

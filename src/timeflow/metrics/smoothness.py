@@ -8,13 +8,13 @@ from anndata import AnnData
 from scipy import stats
 
 from timeflow import keys
-from timeflow.access.captures import read_captures
-from timeflow.access.columns import read_pseudotime
-from timeflow.access.genes import GeneChoice, choose_genes, find_genes, log_expression
-from timeflow.access.inputs import dense
-from timeflow.core.arrays import Floats, Mask, Seed
-from timeflow.core.roughness import gene_roughness, mean_roughness, standardised
+from timeflow.course.genes import GeneChoice, choose_genes, find_genes, log_expression
+from timeflow.data.captures import read_captures
+from timeflow.data.inputs import dense
+from timeflow.data.pseudotimes import read_pseudotime
+from timeflow.numerics.arrays import Floats, Mask, Seed
 from timeflow.progress import logger
+from timeflow.stats.roughness import gene_roughness, mean_roughness, standardised
 
 _DEFAULT_GENES = 100
 _MOST_DRAWS = 200

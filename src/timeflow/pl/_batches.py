@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from scipy.ndimage import gaussian_filter1d
 
 from timeflow import keys
-from timeflow.access.batches import BeforeAndAfter, before_and_after, read_alignment
-from timeflow.access.markers import find_markers
-from timeflow.core.arrays import Floats
+from timeflow.batches.step import BeforeAndAfter, before_and_after, read_alignment
 from timeflow.get.descriptions import described
+from timeflow.numerics.arrays import Floats
+from timeflow.panel.matching import find_markers
 from timeflow.pl._colors import PALETTE, palette
 from timeflow.pl._figure import AxesLike, Drawn, finish, label, legend, panels
 

@@ -6,7 +6,7 @@ from anndata import AnnData
 from matplotlib.colors import to_rgba_array
 
 from timeflow import get, keys
-from timeflow.access.delorean import axis_name, fitted_captures, read_fit
+from timeflow.course.stored import axis_name, fitted_captures, read_fit
 from timeflow.get.descriptions import described
 from timeflow.pl._colors import PALETTE, UNLABELLED
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, label, literal, panels

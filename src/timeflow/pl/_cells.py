@@ -13,21 +13,20 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from scipy.ndimage import gaussian_filter
 
 from timeflow import keys
-from timeflow.access.expression import read_expression
-from timeflow.access.gates import find_gate, gate_names, in_gates
-from timeflow.access.inputs import MAX_FEATURES, dense, entry, require_cells
-from timeflow.access.markers import MAX_PANEL
-from timeflow.access.records import find_record
-from timeflow.access.units import Readings, is_mass_cytometry, read_channel
-from timeflow.core.arrays import Floats
-from timeflow.core.ranges import robust_range
-from timeflow.cytometry.axes import decade_ticks
+from timeflow.cytometry.gating.stored import find_gate, gate_names, in_gates
+from timeflow.cytometry.transforms import decade_ticks
+from timeflow.cytometry.units import Readings, as_compensated, is_mass_cytometry, read_channel
+from timeflow.data.inputs import MAX_FEATURES, dense, entry, require_cells
+from timeflow.data.records import find_record
+from timeflow.data.values import read_expression
 from timeflow.get.descriptions import described
+from timeflow.numerics.arrays import Floats
+from timeflow.numerics.outliers import robust_range
+from timeflow.panel.matching import MAX_PANEL
 from timeflow.pl._colors import PALETTE
 from timeflow.pl._figure import INK, SMALL_TEXT_SIZE, AxesLike, Drawn, finish, literal, panels
 from timeflow.pl._plane import Plane
 from timeflow.pl._scatter import Coloring, draw_cells, holds_labels
-from timeflow.pp.views import as_compensated
 
 _DENSITY_BINS = 100
 _MOST_STARS = 10

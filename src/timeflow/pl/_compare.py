@@ -13,9 +13,8 @@ from matplotlib.patches import Patch, StepPatch
 from scipy import stats
 
 from timeflow import keys
-from timeflow.core.arrays import Floats
-from timeflow.core.cohort.summary import ALL_CELLS
 from timeflow.get.descriptions import described
+from timeflow.numerics.arrays import Floats
 from timeflow.pl._compare_view import View
 from timeflow.pl._figure import (
     GUIDE,
@@ -30,6 +29,7 @@ from timeflow.pl._figure import (
     literal,
     panels,
 )
+from timeflow.trajectory.summary import ALL_CELLS
 
 _SHADE = "#f4e9c1"
 _MOST_MAP_ROWS = 40

@@ -7,12 +7,12 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.markers import find_markers, suggest
-from timeflow.access.records import read_current
-from timeflow.core.arrays import Floats
-from timeflow.core.cohort.profiles import GRID
+from timeflow.data.records import read_current
+from timeflow.numerics.arrays import Floats
+from timeflow.panel.matching import find_markers, suggest
 from timeflow.pl._colors import PALETTE, palette
 from timeflow.pl._figure import time_label
+from timeflow.stats.cohorts.profiles import GRID
 
 _MOST_LINEAGES = 12
 

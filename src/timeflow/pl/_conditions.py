@@ -5,7 +5,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import get, keys
-from timeflow.access.delorean import axis_name, read_fit
+from timeflow.course.stored import axis_name, read_fit
 from timeflow.get.descriptions import described
 from timeflow.pl._figure import AxesLike, Drawn, finish, label, panels
 from timeflow.pl._scatter import Coloring

@@ -8,9 +8,9 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 
 from timeflow import keys
-from timeflow.access.columns import read_numbers
-from timeflow.access.delorean import axis_name, read_fit
-from timeflow.core.convergence import GOOD_RHAT
+from timeflow.course.convergence import GOOD_RHAT
+from timeflow.course.stored import axis_name, read_fit
+from timeflow.data.pseudotimes import read_numbers
 from timeflow.get.descriptions import described
 from timeflow.pl._colors import PALETTE, distinct_colors
 from timeflow.pl._figure import GUIDE, INK, AxesLike, Drawn, finish, label, panels

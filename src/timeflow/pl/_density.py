@@ -6,12 +6,12 @@ import numpy as np
 from anndata import AnnData
 
 from timeflow import get, keys
-from timeflow.core.scores import histogram
 from timeflow.get.descriptions import described
 from timeflow.pl._colors import PALETTE
 from timeflow.pl._figure import SMALL_TEXT_SIZE, AxesLike, Drawn, finish, label, panels
 from timeflow.pl._plane import Plane
 from timeflow.pl._scatter import Coloring, draw_cells
+from timeflow.stats.scores import histogram
 
 
 @described

@@ -5,14 +5,14 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 
 from timeflow import keys
-from timeflow.access.columns import read_pseudotime
-from timeflow.core.arrays import Floats
-from timeflow.core.scores import entropy, histogram
+from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.get.descriptions import described
+from timeflow.numerics.arrays import Floats
 from timeflow.pl._colors import PALETTE, UNLABELLED
 from timeflow.pl._figure import AxesLike, Drawn, finish, label, panels, time_label
 from timeflow.pl._scatter import Coloring
 from timeflow.pl._staging import StageChoice, Staging, count_in_bins, draw_stack, draw_strip
+from timeflow.stats.scores import entropy, histogram
 
 
 @described

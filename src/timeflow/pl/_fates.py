@@ -8,9 +8,9 @@ from anndata import AnnData
 from scipy.special import entr
 
 from timeflow import get, keys
-from timeflow.access.markers import suggest
-from timeflow.core.arrays import Floats
 from timeflow.get.descriptions import described
+from timeflow.numerics.arrays import Floats
+from timeflow.panel.matching import suggest
 from timeflow.pl._figure import AxesLike, Drawn, finish, label, panels
 from timeflow.pl._plane import Plane
 from timeflow.pl._scatter import Coloring, draw_cells

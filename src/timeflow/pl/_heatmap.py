@@ -9,15 +9,15 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 
 from timeflow import keys
-from timeflow.access.columns import read_pseudotime
-from timeflow.access.lineages import LineageChoice
-from timeflow.core.arrays import Floats, Mask
+from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.get.curves import curve_settings, read_curves
 from timeflow.get.descriptions import described
+from timeflow.numerics.arrays import Floats, Mask
 from timeflow.pl._colors import COLORMAP, UNLABELLED
 from timeflow.pl._figure import AxesLike, Drawn, colorbar, finish, label, literal, panels, time_label
 from timeflow.pl._staging import StageChoice, Staging, count_in_bins, draw_strip
-from timeflow.tl.trend_fit import Trend
+from timeflow.trajectory.lineages import LineageChoice
+from timeflow.trajectory.trends import Trend
 
 _MARKERS = 40
 _SHARED_DISCOUNT = 0.75  # A change that all lineages share counts a quarter as much as a lineage's own.

@@ -9,11 +9,11 @@ from matplotlib.ticker import MaxNLocator
 from scipy.ndimage import gaussian_filter1d
 
 from timeflow import get, keys
-from timeflow.access.columns import read_pseudotime
-from timeflow.access.inputs import entry
-from timeflow.core.arrays import Floats, Ints, Mask
-from timeflow.core.lineages.branching import SUPPORTED
+from timeflow.data.inputs import entry
+from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.get.descriptions import described
+from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.ordering.tree.consensus import SUPPORTED
 from timeflow.pl._colors import UNLABELLED
 from timeflow.pl._figure import (
     GUIDE,

@@ -8,8 +8,8 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 
 from timeflow import keys, metrics
-from timeflow.access.columns import read_pseudotime
-from timeflow.access.signals import read_signals
+from timeflow.data.pseudotimes import read_pseudotime
+from timeflow.data.signals import read_signals
 from timeflow.get.descriptions import described
 from timeflow.pl._distribution import draw_histogram
 from timeflow.pl._figure import (

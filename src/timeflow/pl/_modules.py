@@ -4,7 +4,7 @@ from anndata import AnnData
 from matplotlib.lines import Line2D
 
 from timeflow import get, keys
-from timeflow.access.records import read_record
+from timeflow.data.records import read_record
 from timeflow.get.descriptions import described
 from timeflow.pl._colors import palette
 from timeflow.pl._figure import AxesLike, Drawn, finish, label, legend, panels, same_limits, time_label

@@ -9,15 +9,15 @@ from scipy.cluster.vq import kmeans, vq
 from scipy.ndimage import gaussian_filter1d
 
 from timeflow import keys
-from timeflow.access.inputs import read_features
-from timeflow.access.records import read_record
-from timeflow.access.selection import Cells, select_cells
-from timeflow.core.arrays import Floats, Ints
+from timeflow.data.inputs import read_features
+from timeflow.data.records import read_record
 from timeflow.get.descriptions import described
+from timeflow.numerics.arrays import Floats, Ints
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, panels
 from timeflow.pl._plane import Plane
 from timeflow.pl._scatter import Coloring, draw_cells, holds_labels
 from timeflow.pl._staging import labels_in_time_order
+from timeflow.selection.cells import Cells, select_cells
 
 MAX_PATHS = 500
 _CANDIDATES = 5_000

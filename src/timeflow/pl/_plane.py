@@ -9,9 +9,9 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 
 from timeflow import keys
-from timeflow.access.genes import log_expression
-from timeflow.access.inputs import MAX_FEATURES, dense, entry, marker_values
-from timeflow.core.arrays import Floats
+from timeflow.course.genes import log_expression
+from timeflow.data.inputs import MAX_FEATURES, dense, entry, marker_values
+from timeflow.numerics.arrays import Floats
 from timeflow.pl._figure import label
 
 _EMBEDDINGS = ("X_umap", "X_tsne", keys.Keys().map, "X_pca")

@@ -7,13 +7,13 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.columns import read_stages
-from timeflow.access.inputs import dense
-from timeflow.access.records import require_fresh
-from timeflow.access.signals import read_signals
-from timeflow.core.arrays import Ints
-from timeflow.cytometry.markers import short_names
+from timeflow.data.design import read_stages
+from timeflow.data.inputs import dense
+from timeflow.data.records import require_fresh
+from timeflow.data.signals import read_signals
 from timeflow.get.descriptions import described
+from timeflow.numerics.arrays import Ints
+from timeflow.panel.markers import short_names
 from timeflow.pl._colors import COLORMAP
 from timeflow.pl._figure import AxesLike, Drawn, colorbar, finish, literal, panels
 from timeflow.pl._scatter import MAX_LABELS

@@ -7,13 +7,13 @@ from anndata import AnnData
 from matplotlib.patheffects import withStroke
 
 from timeflow import get, keys
-from timeflow.access.columns import read_numbers
-from timeflow.access.delorean import axis_name, read_fit
-from timeflow.access.genes import log_expression
-from timeflow.access.inputs import dense, entry, finite
-from timeflow.access.markers import find_markers
-from timeflow.core.gp.support import supported
+from timeflow.course.genes import log_expression
+from timeflow.course.moments import supported
+from timeflow.course.stored import axis_name, read_fit
+from timeflow.data.inputs import dense, entry, finite
+from timeflow.data.pseudotimes import read_numbers
 from timeflow.get.descriptions import described
+from timeflow.panel.matching import find_markers
 from timeflow.pl._capture_times import capture_coloring
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, label, panels
 from timeflow.pl._scatter import Coloring, draw_cells

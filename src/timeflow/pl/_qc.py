@@ -8,10 +8,10 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, FixedLocator, PercentFormatter
 
-from timeflow.access.cleaning import STEP, read_counts, read_views
-from timeflow.access.steps import steps_done
-from timeflow.cytometry.junk import PASS, REASONS
-from timeflow.cytometry.junk_views import View
+from timeflow.cytometry.cleaning.junk import PASS, REASONS
+from timeflow.cytometry.cleaning.step import STEP, read_counts, read_views
+from timeflow.cytometry.cleaning.views import Biplot
+from timeflow.data.provenance import steps_done
 from timeflow.get.descriptions import described
 from timeflow.pl._batches import batch_markers, draw_batches
 from timeflow.pl._colors import PALETTE
@@ -131,7 +131,7 @@ def _draw_shares(panel: Axes, counts: pd.DataFrame) -> None:
     label(panel, x="junk", y=None if named else "files", title=f"{total:.1%} of all events")
 
 
-def _draw_view(panel: Axes, view: View, file: str) -> None:
+def _draw_view(panel: Axes, view: Biplot, file: str) -> None:
     x, y = view.points.T
     draw_cells(panel, x, y, Coloring(view.codes.astype(int) - 1, list(_COLORS.values()), list(_COLORS)))
     for name, values, cofactor in (("x", x, view.x_cofactor), ("y", y, view.y_cofactor)):

@@ -4,7 +4,7 @@ import numpy as np
 from anndata import AnnData
 
 from timeflow import keys, metrics
-from timeflow.access.genes import GeneChoice
+from timeflow.course.genes import GeneChoice
 from timeflow.metrics.smoothness import Roughness
 from timeflow.pl._colors import PALETTE, UNLABELLED
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, label, legend, panels

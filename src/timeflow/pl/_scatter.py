@@ -11,10 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_hex, to_rgba_array
 
-from timeflow.access.columns import read_numbers, read_stages
-from timeflow.access.expression import read_expression
-from timeflow.access.inputs import dense, entry, finite
-from timeflow.core.arrays import Floats, Ints, Mask
+from timeflow.data.design import read_stages
+from timeflow.data.inputs import dense, entry, finite
+from timeflow.data.pseudotimes import read_numbers
+from timeflow.data.values import read_expression
+from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.pl._colors import COLORMAP, PALETTE, UNLABELLED, palette
 from timeflow.pl._figure import AxesLike, colorbar, legend
 

@@ -5,13 +5,13 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 
 from timeflow import keys
-from timeflow.access.columns import read_pseudotime
-from timeflow.access.lineages import Lineage, LineageChoice
-from timeflow.core.arrays import Floats
-from timeflow.core.scores import cell_accuracy, stage_composition, stage_cutoffs
+from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.get.descriptions import described
+from timeflow.numerics.arrays import Floats
 from timeflow.pl._figure import SMALL_TEXT_SIZE, AxesLike, Drawn, finish, label, literal, panels
 from timeflow.pl._staging import StageChoice, Staging
+from timeflow.stats.scores import cell_accuracy, stage_composition, stage_cutoffs
+from timeflow.trajectory.lineages import Lineage, LineageChoice
 
 
 @described

@@ -13,14 +13,15 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.patches import StepPatch
 from matplotlib.transforms import Affine2D
 
-from timeflow.access.columns import read_pseudotime, read_stages
-from timeflow.access.lineages import Lineage, LineageChoice, read_lineages
-from timeflow.access.markers import suggest
-from timeflow.core.arrays import Floats, Ints
-from timeflow.core.scores import stage_cutoffs
+from timeflow.data.design import read_stages
+from timeflow.data.pseudotimes import read_pseudotime
+from timeflow.numerics.arrays import Floats, Ints
+from timeflow.panel.matching import suggest
 from timeflow.pl._figure import GUIDE, AxesLike
 from timeflow.pl._scatter import Coloring, require_one_color
-from timeflow.tl.trend_fit import Settings
+from timeflow.stats.scores import stage_cutoffs
+from timeflow.trajectory.lineages import Lineage, LineageChoice, read_lineages
+from timeflow.trajectory.trends import TrendSettings
 
 StageChoice: TypeAlias = Sequence[str] | Mapping[str, Sequence[str]] | None
 
@@ -68,7 +69,7 @@ class Staging:
         return cls(branches, coloring, orders, labels.ordered)
 
     @classmethod
-    def of_curves(cls, adata: AnnData, key: str | None, stages: StageChoice, settings: Settings) -> Self:
+    def of_curves(cls, adata: AnnData, key: str | None, stages: StageChoice, settings: TrendSettings) -> Self:
         """Do as :meth:`of` for a plot of curves, whose cells need no labels."""
         choice = (settings.pseudotime_key, settings.lineages, settings.fate_key)
         if key is not None:

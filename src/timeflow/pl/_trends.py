@@ -10,12 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from timeflow import keys
-from timeflow.access.columns import read_pseudotime
-from timeflow.access.lineages import LineageChoice
-from timeflow.core.arrays import Floats
-from timeflow.core.splines.fit import BAND_Z
+from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.get.curves import curve_settings, curves_to_draw
 from timeflow.get.descriptions import described
+from timeflow.numerics.arrays import Floats
 from timeflow.pl._colors import palette
 from timeflow.pl._figure import (
     INK,
@@ -31,7 +29,9 @@ from timeflow.pl._figure import (
 )
 from timeflow.pl._scatter import Coloring, draw_cells, holds_labels
 from timeflow.pl._staging import StageChoice, Staging
-from timeflow.tl.trend_fit import Trend
+from timeflow.trajectory.lineages import LineageChoice
+from timeflow.trajectory.splines import BAND_Z
+from timeflow.trajectory.trends import Trend
 
 _MARKERS_IN_GRID, _MARKERS_IN_ROWS = 8, 4
 _MOST_OVERLAID_LINEAGES = 6

@@ -1,21 +1,11 @@
 """Estimate and remove differences in cell size."""
 
-from typing import Any, Self
-
-import numpy as np
 from anndata import AnnData
-from scipy import sparse
 
-from timeflow import keys
-from timeflow.access.captures import read_captures
-from timeflow.access.genes import choose_genes, require_log_scale
-from timeflow.access.inputs import MAX_FEATURES, expression
-from timeflow.access.steps import steps_done
-from timeflow.core.cell_sizes import median_offsets, widely_expressed
-from timeflow.pp._steps import COMPONENTS, Draft, Step, skip
+from timeflow.course.cell_sizes import CellSizes
+from timeflow.data.provenance import steps_done
+from timeflow.data.steps import Draft, skip
 from timeflow.progress import logged
-
-_FEWEST_GENES = 3
 
 
 def cell_sizes(
@@ -55,47 +45,3 @@ def cell_sizes(
         return skip(adata, "Cell sizes were removed already.", copy)
     with logged("cell_sizes"):
         return Draft(adata).apply(CellSizes({"capture_key": capture_key, "adjust": adjust})).commit(copy)
-
-
-class CellSizes(Step):
-    """Estimate sizes within the captures in ``capture_key``, and subtract them if ``adjust``.
-
-    Nothing carries over from other cells: sizes are always relative to the capture at hand.
-    """
-
-    name = "cell_sizes"
-
-    @property
-    def effect(self) -> dict[str, Any]:
-        return {"capture_key": self.parameters["capture_key"]} if self.parameters["adjust"] else {}
-
-    def adapted(self, draft: Draft) -> Self | None:
-        return self if self.effect else None
-
-    def apply(self, draft: Draft) -> None:
-        adata, adjust = draft.adata, self.parameters["adjust"]
-        captures, everything = (
-            read_captures(adata, self.parameters["capture_key"]).codes,
-            np.arange(adata.n_vars),
-        )
-        if adjust and sparse.issparse(adata.X) and adata.n_vars > MAX_FEATURES:
-            raise ValueError(
-                f"Subtracting sizes would make {adata.n_vars:,} sparse genes dense. Keep at most "
-                f"{MAX_FEATURES:,} first, such as the highly variable ones, or pass adjust=False."
-            )
-        values = draft.values if draft.is_changed else expression(adata)
-        genes = choose_genes(values, adata.var_names, captures, everything, adata.n_vars)
-        if not draft.is_changed:
-            require_log_scale(adata, genes, None)
-        common = np.intersect1d(widely_expressed(genes.matrix), genes.chosen)
-        if len(common) < _FEWEST_GENES:
-            raise ValueError(
-                f"Only {len(common)} varying genes are above 0 in over half of the cells, too few to "
-                "tell sizes from. For sparse counts, run sc.pp.normalize_total before sc.pp.log1p instead."
-            )
-        sizes = draft.obs[keys.CELL_SIZE] = median_offsets(
-            genes.matrix, common, captures, genes.moments.means
-        )
-        if adjust:
-            draft.values -= sizes[:, None]
-            draft.obsolete |= COMPONENTS

@@ -1,24 +1,12 @@
 """Flag and remove the events that are not single, live cells."""
 
-from dataclasses import dataclass
-from typing import Any, Self
-
-import numpy as np
-import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.acquisitions import acquisitions
-from timeflow.access.cleaning import STEP, given_matrix, views_to_uns
-from timeflow.access.steps import steps_done
-from timeflow.core.arrays import Ints
-from timeflow.cytometry.junk import PASS, REASONS, find_junk, reason_codes
-from timeflow.cytometry.junk_views import junk_views
-from timeflow.pp._steps import Draft, Step, skip
-from timeflow.progress import logged, logger
-
-# The events that are kept for the plot, of one file and of all.
-_MOST_SHOWN, _FEWEST_SHOWN, _SHOWN_IN_ALL = 5_000, 500, 50_000
+from timeflow.cytometry.cleaning.step import STEP, Clean
+from timeflow.data.provenance import steps_done
+from timeflow.data.steps import Draft, skip
+from timeflow.progress import logged
 
 
 def clean(adata: AnnData, *, remove: bool = True, copy: bool = False) -> AnnData | None:
@@ -74,61 +62,3 @@ def clean(adata: AnnData, *, remove: bool = True, copy: bool = False) -> AnnData
         copied = draft.commit(copy)
         (adata if copied is None else copied).uns[keys.QC] = step.views
     return copied
-
-
-@dataclass(frozen=True)
-class Clean(Step):
-    """Flag the junk in some ``files``, and say whether to ``remove`` it. New files are judged anew."""
-
-    name = STEP
-    reasons: Any = None
-    """Each event's reason."""
-    views: Any = None
-    """What goes to ``uns["timeflow_qc"]``."""
-
-    @classmethod
-    def fit(cls, draft: Draft, remove: bool) -> Self:
-        """Judge each file."""
-        adata = draft.adata
-        codes, counts, views = np.zeros(adata.n_obs, np.int8), [], []
-        for name, rows, events in acquisitions(adata, given_matrix(draft.steps)):
-            found = find_junk(events)
-            codes[rows] = own = reason_codes(found, len(rows))
-            counts.append(_counts(name, own) | {"unchecked": ", ".join(r for r in REASONS if r not in found)})
-            shown = np.clip(_SHOWN_IN_ALL * len(rows) // adata.n_obs, _FEWEST_SHOWN, _MOST_SHOWN)
-            views += [(name, view) for view in junk_views(events, own, shown)]
-            if events.roles.viability and events.viability is None:
-                logger.warning(
-                    "Dead cells stay in %s, since its viability dye cannot be compensated. "
-                    "Read it again, and run tf.pp.compensate with a matrix= before tf.pp.clean.",
-                    name,
-                )
-        reasons = pd.Categorical.from_codes(codes, [PASS, *REASONS], validate=False)
-        return cls({"remove": remove, "files": _by_file(counts)}, reasons, views_to_uns(views))
-
-    def adapted(self, draft: Draft) -> Self:
-        return self.fit(draft, bool(self.parameters["remove"]))
-
-    @property
-    def effect(self) -> dict[str, Any]:
-        return {}
-
-    def apply(self, draft: Draft) -> None:
-        draft.obs[keys.QC] = self.reasons
-        if self.parameters["remove"]:
-            draft.kept &= np.asarray(self.reasons == PASS)
-
-
-def _counts(file: str, codes: Ints) -> dict[str, Any]:
-    counts = [np.count_nonzero(codes == code) for code in range(1 + len(REASONS))]
-    return {"file": file, "events": len(codes), **dict(zip((PASS, *REASONS), counts, strict=True))}
-
-
-def _by_file(counts: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-    """Sum up the parts of each file, as plain columns that every format can hold."""
-    numbers = ["events", PASS, *REASONS]
-    table = pd.DataFrame(counts, columns=["file", *numbers, "unchecked"]).astype(dict.fromkeys(numbers, int))
-    table = table.groupby("file", sort=False).agg(dict.fromkeys(numbers, "sum") | {"unchecked": "first"})
-    for file, row in table.iterrows():
-        logger.info("%s: %s", file, ", ".join(f"{row[r]:,} {r}" for r in (PASS, *REASONS) if row[r]))
-    return {str(name): column.to_numpy() for name, column in table.reset_index().items()}

@@ -10,18 +10,18 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.checksums import Inputs
-from timeflow.access.files import FileRecord, read_files
-from timeflow.access.inputs import require_cells
-from timeflow.access.results import Result, store, write
-from timeflow.access.selection import Cells, needs_values, select_subset
-from timeflow.core.arrays import Ints, Mask
-from timeflow.cytometry.gating import GatePath, GateTree, deepest_gates, gate_titles
-from timeflow.io.workspace import SampleGates, read_gates
+from timeflow.cytometry.gating.signals import GATE_FIRST, GateEvents, GateSignals
+from timeflow.cytometry.gating.tree import GatePath, GateTree, deepest_gates, gate_titles
+from timeflow.cytometry.gating.workspace import SampleGates, read_gates
+from timeflow.cytometry.units import awaits_compensation, without_results
+from timeflow.data.checksums import Inputs
+from timeflow.data.inputs import require_cells
+from timeflow.data.provenance import FileRecord, read_files
+from timeflow.data.records import Result, store, write
+from timeflow.numerics.arrays import Ints, Mask
 from timeflow.pp._compensate import compensate
-from timeflow.pp._gate_signals import GATE_FIRST, Measurements, Signals
-from timeflow.pp.views import awaits_compensation, without_results
 from timeflow.progress import logged, logger, progress_bar
+from timeflow.selection.cells import Cells, needs_values, select_subset
 
 UNGATED = "ungated"
 # FlowJo bins events on a grid, so a few at the edge of each gate fall on the other side.
@@ -137,11 +137,11 @@ def _members_by_file(
             "It is no longer known which file each cell is from, as after anndata.concat. Read the files "
             "together, as in tf.read([first, second]), or gate them before joining them."
         )
-    measurements = Measurements(adata, files)
+    measurements = GateEvents(adata, files)
     with progress_bar("Gating", len(files)) as bar:
         for file, own in zip(files, read_gates(path, files, template), strict=True):
             rows = rows_of[file.name]
-            signals = Signals(measurements, file, rows, own.clock_rate)
+            signals = GateSignals(measurements, file, rows, own.clock_rate)
             found = GateTree(own.strategy, signals, len(rows)).members()
             if not found:
                 raise ValueError(f"{path.name} has no gates for {file.name}. Draw some, or pass template=.")
@@ -152,7 +152,7 @@ def _members_by_file(
 
 
 def _require_decided(
-    gates: SampleGates, signals: Signals, found: dict[GatePath, Mask], file: FileRecord
+    gates: SampleGates, signals: GateSignals, found: dict[GatePath, Mask], file: FileRecord
 ) -> None:
     """Refuse a gate whose edge runs through events that the steps have rounded or clipped."""
     n_events = len(next(iter(found.values())))

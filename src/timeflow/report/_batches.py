@@ -4,7 +4,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import pl
-from timeflow.access.batches import AlignedBatches, before_and_after, read_alignment
+from timeflow.batches.step import AlignedBatches, before_and_after, read_alignment
 from timeflow.report._page import Section
 
 _MOST_BATCHES_UNFOLDED = 12

@@ -3,9 +3,9 @@
 from anndata import AnnData
 
 from timeflow import pl
-from timeflow.access.cleaning import HEAVY_LOSS, STEP, read_counts
-from timeflow.access.steps import steps_done
-from timeflow.cytometry.junk import PASS, REASONS
+from timeflow.cytometry.cleaning.junk import PASS, REASONS
+from timeflow.cytometry.cleaning.step import HEAVY_LOSS, STEP, read_counts
+from timeflow.data.provenance import steps_done
 from timeflow.report._page import Section
 
 _MOST_FILES_UNFOLDED = 12

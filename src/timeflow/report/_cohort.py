@@ -2,11 +2,11 @@
 
 import pandas as pd
 
-from timeflow.cohort import Reference
-from timeflow.core.cohort.regression import MIN_SAMPLES
-from timeflow.core.cohort.staining import NOTABLE_SHIFT
+from timeflow import Reference
+from timeflow.batches.staining import NOTABLE_SHIFT
 from timeflow.report._comparison import readable_checks
 from timeflow.report._page import Section
+from timeflow.stats.cohorts.least_squares import MIN_SAMPLES
 
 
 def reference_section(reference: Reference) -> Section:

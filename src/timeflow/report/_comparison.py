@@ -9,9 +9,9 @@ from anndata import AnnData
 
 import timeflow as tf
 from timeflow import keys
-from timeflow.core.cohort.summary import ALL_CELLS, UNPLACED
-from timeflow.cytometry.markers import short_name
+from timeflow.panel.markers import short_name
 from timeflow.report._page import Section
+from timeflow.trajectory.summary import ALL_CELLS, UNPLACED
 
 _MOST_DRAWN, _MOST_IN_FULL, _MOST_TOLD, _MOST_NAMED = 12, 2, 3, 3
 # For effects that are up, and down.

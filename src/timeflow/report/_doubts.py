@@ -5,7 +5,7 @@ from anndata import AnnData
 
 import timeflow as tf
 from timeflow import keys
-from timeflow.core.lineages.branching import SUPPORTED
+from timeflow.ordering.tree.consensus import SUPPORTED
 from timeflow.report._cleaning import cleaning_doubts
 
 _ONE_SOURCE = 0.9

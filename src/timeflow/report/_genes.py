@@ -5,7 +5,7 @@ from anndata import AnnData
 import timeflow as tf
 from timeflow import keys
 from timeflow.report._page import Section
-from timeflow.tl.trend_fit import FALSE_DISCOVERY_RATE
+from timeflow.trajectory.trends import FALSE_DISCOVERY_RATE
 
 _DRIVERS_LISTED = 15
 

@@ -7,13 +7,13 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.files import RNA, read_panel, var_channels
-from timeflow.access.inputs import marker_roles
-from timeflow.access.markers import MAX_PANEL, matching_markers
-from timeflow.cytometry import channels
-from timeflow.cytometry.channels import Channel
-from timeflow.cytometry.instruments import lacks_unmixing, names_mass_cytometry
-from timeflow.cytometry.markers import COPY, STATE, TYPE
+from timeflow.data.inputs import marker_roles
+from timeflow.data.provenance import RNA, read_panel, var_channels
+from timeflow.panel import channels
+from timeflow.panel.channels import Channel
+from timeflow.panel.instruments import lacks_unmixing, names_mass_cytometry
+from timeflow.panel.markers import COPY, STATE, TYPE
+from timeflow.panel.matching import MAX_PANEL, matching_markers
 from timeflow.report._cleaning import cleaning_summary
 from timeflow.report._page import Section
 

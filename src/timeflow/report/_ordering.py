@@ -8,9 +8,9 @@ from anndata import AnnData
 
 import timeflow as tf
 from timeflow import keys
-from timeflow.access.inputs import marker_values
-from timeflow.access.markers import MAX_PANEL, matching_markers
-from timeflow.core.arrays import inspected_rows
+from timeflow.data.inputs import marker_values
+from timeflow.numerics.arrays import inspected_rows
+from timeflow.panel.matching import MAX_PANEL, matching_markers
 from timeflow.report._doubts import doubts, finding
 from timeflow.report._genes import gene_sections
 from timeflow.report._page import DOUBTS, Section

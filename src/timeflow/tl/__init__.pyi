@@ -1,5 +1,4 @@
-import timeflow.cohort
-
+from ._compare import compare as compare
 from ._delorean import delorean as delorean
 from ._delorean_draws import delorean_to_arviz as delorean_to_arviz
 from ._density import density as density
@@ -8,9 +7,7 @@ from ._embed import embed as embed
 from ._lineages import lineages as lineages
 from ._lineages import rename_lineages as rename_lineages
 from ._modules import modules as modules
+from ._project import project as project
+from ._project_files import project_files as project_files
 from ._pseudotime import pseudotime as pseudotime
 from ._trends import trends as trends
-
-compare = timeflow.cohort.compare
-project = timeflow.cohort.project
-project_files = timeflow.cohort.project_files

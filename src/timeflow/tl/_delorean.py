@@ -9,8 +9,9 @@ import torch
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.checksums import Inputs
-from timeflow.access.genes import (
+from timeflow.course.axis import MAX_RANK
+from timeflow.course.fit import fit
+from timeflow.course.genes import (
     GeneChoice,
     choose_genes,
     count_depths,
@@ -18,21 +19,25 @@ from timeflow.access.genes import (
     log_expression,
     require_log_scale,
 )
-from timeflow.access.inputs import MAX_FEATURES, Source, read_features
-from timeflow.access.results import store
-from timeflow.access.selection import Cells
-from timeflow.access.study import Study, read_study
-from timeflow.core.arrays import Floats, Seed
-from timeflow.core.gp.fit import fit
-from timeflow.core.gp.inference import MAX_SAMPLED_CELLS, Inference, Method
-from timeflow.core.gp.kernel import MAX_RANK
-from timeflow.core.gp.learning import FIRST_SIGMA
-from timeflow.core.gp.moments import Expression
-from timeflow.core.gp.pilot import Settings
-from timeflow.core.gp.priors import WIDEST_TRUNCATION
+from timeflow.course.inference import MAX_SAMPLED_CELLS, Inference, Solver
+from timeflow.course.moments import GroupedGenes
+from timeflow.course.pilot import ModelSettings
+from timeflow.course.priors import WIDEST_TRUNCATION
+from timeflow.course.results import (
+    course_guides,
+    course_lineages,
+    course_result,
+    warn_if_timeless,
+    warn_if_unreliable,
+)
+from timeflow.course.study import Study, read_study
+from timeflow.course.variational import FIRST_SIGMA
+from timeflow.data.checksums import Inputs
+from timeflow.data.inputs import MAX_FEATURES, Source, read_features
+from timeflow.data.records import store
+from timeflow.numerics.arrays import Floats, Seed
 from timeflow.progress import logged
-from timeflow.tl._delorean_lineages import course_guides, course_lineages
-from timeflow.tl._delorean_results import course_result, warn_if_timeless, warn_if_unreliable
+from timeflow.selection.cells import Cells
 
 Noise: TypeAlias = Literal["auto", "shared", "independent"]
 
@@ -182,7 +187,7 @@ def delorean(
                 "independent" if length_scale and np.isfinite(sigma).all() and depths is None else "shared"
             )
         limit = min(truncate or np.inf, WIDEST_TRUNCATION)
-        settings = Settings(
+        settings = ModelSettings(
             sigma, limit, length_scale, period, n_basis, noise == "shared", n_lineages, guides
         )
         found = fit(fitted, profiled, study.groups, settings, method, np.random.default_rng(rng), device)
@@ -200,7 +205,7 @@ def delorean(
     return adata if copy else None
 
 
-def _method(inference: Inference, n_chains: int, n_sweeps: int | None, n_cells: int) -> Method:
+def _method(inference: Inference, n_chains: int, n_sweeps: int | None, n_cells: int) -> Solver:
     if inference not in get_args(Inference):
         raise ValueError(f"inference must be one of {get_args(Inference)}, not {inference!r}.")
     if n_chains < 2 or (n_sweeps is not None and n_sweeps < _FEWEST_SWEEPS):
@@ -212,7 +217,7 @@ def _method(inference: Inference, n_chains: int, n_sweeps: int | None, n_cells: 
             f"MCMC is limited to {MAX_SAMPLED_CELLS:,} cells, and adata has {n_cells:,}. "
             'Use inference="variational", which is accurate with this many.'
         )
-    return Method(inference, n_chains, n_sweeps)
+    return Solver(inference, n_chains, n_sweeps)
 
 
 def _check_model(
@@ -257,7 +262,7 @@ def _require_positive(**settings: Any) -> None:
 
 def _expression(
     adata: AnnData, study: Study, genes: GeneChoice, n_genes: int | None, source: Source, counted: bool
-) -> tuple[Expression, Expression, list[str]]:
+) -> tuple[GroupedGenes, GroupedGenes, list[str]]:
     """Read what the pseudotimes are fitted to, the genes that get profiles, and the names of the former."""
     groups, batches = study.groups.of_cell, None if study.batches is None else study.batches.codes
     if source.use_rep is not None:
@@ -268,7 +273,7 @@ def _expression(
         fitted = choose_genes(
             features.values, pd.Index(features.names), groups, columns, len(columns), batches
         )
-        return fitted, Expression.of(log_expression(adata, source.layer), groups, batches), features.names
+        return fitted, GroupedGenes.of(log_expression(adata, source.layer), groups, batches), features.names
     candidates = np.arange(adata.n_vars) if genes is None else find_genes(adata, genes)
     # The other half can test the ordering.
     usual = int(np.clip(adata.n_vars // 2, _FEWEST_GENES, _MOST_GENES))

@@ -6,8 +6,8 @@ import numpy as np
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.delorean import read_fit
-from timeflow.access.inputs import entry
+from timeflow.course.stored import read_fit
+from timeflow.data.inputs import entry
 
 if TYPE_CHECKING:
     from xarray import Dataset

@@ -11,19 +11,17 @@ import numpy as np
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.checksums import Inputs
-from timeflow.access.columns import read_numbers
-from timeflow.access.components import named_source, read_space
-from timeflow.access.inputs import Features, Source
-from timeflow.access.records import Record, find_record, is_current, require_fresh
-from timeflow.access.results import Result, store
-from timeflow.core.arrays import Floats, Seed
-from timeflow.core.density.estimate import Density, default_steps, fit_density
-from timeflow.formats.archive import read_archive
-from timeflow.formats.schema import conformed
-from timeflow.formats.schemas import CURVE, FLOW, REFERENCE
-from timeflow.pp.query import Panel
+from timeflow.data.checksums import Inputs
+from timeflow.data.formats.archive import read_archive
+from timeflow.data.formats.schemas import CURVE, FLOW, REFERENCE, conformed
+from timeflow.data.inputs import Features, Source
+from timeflow.data.pseudotimes import read_numbers
+from timeflow.data.records import Record, Result, find_record, is_current, require_fresh, store
+from timeflow.data.space import named_source, read_space
+from timeflow.numerics.arrays import Floats, Seed
+from timeflow.ordering.density.estimate import Density, default_steps, fit_density
 from timeflow.progress import logged
+from timeflow.reference.panel import Panel
 
 if TYPE_CHECKING:
     import torch

@@ -9,21 +9,20 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.columns import own_pseudotime, read_pseudotime
-from timeflow.access.expression import CountsChoice, read_expression
-from timeflow.access.inputs import MAX_FEATURES, dense
-from timeflow.access.lineages import Lineage, lineage_tables, read_lineages
-from timeflow.access.measurements import column_names, read_measurements
-from timeflow.access.results import Result, store
-from timeflow.access.scale import require_transformed
-from timeflow.access.signals import placed_values
-from timeflow.core.arrays import Floats, Ints, inspected_rows
-from timeflow.core.association.drivers import MIN_CELLS, Fork, divergence, lean
-from timeflow.core.association.regression import false_discovery_rates
-from timeflow.core.association.sample import Measurements
-from timeflow.core.association.trends import with_stable_sizes
+from timeflow.data.inputs import MAX_FEATURES, column_names, dense
+from timeflow.data.pseudotimes import own_pseudotime, read_pseudotime
+from timeflow.data.records import Result, store
+from timeflow.data.signals import placed_values
+from timeflow.data.value_scale import require_transformed
+from timeflow.data.values import CountsChoice, read_expression
+from timeflow.numerics.arrays import Floats, Ints, inspected_rows
 from timeflow.progress import logged
-from timeflow.tl.trend_fit import FALSE_DISCOVERY_RATE
+from timeflow.stats.genes.drivers import MIN_CELLS, Fork, divergence, lean
+from timeflow.stats.genes.measurements import read_measurements
+from timeflow.stats.genes.score_tests import Measurements, false_discovery_rates
+from timeflow.stats.genes.trends import with_stable_sizes
+from timeflow.trajectory.lineages import Lineage, lineage_tables, read_lineages
+from timeflow.trajectory.trends import FALSE_DISCOVERY_RATE
 
 
 def drivers(

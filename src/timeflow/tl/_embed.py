@@ -5,13 +5,12 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.checksums import Inputs
-from timeflow.access.columns import read_pseudotime
-from timeflow.access.inputs import read_cells
-from timeflow.access.records import read_record
-from timeflow.access.results import Result, store
-from timeflow.core.layout import cell_map
+from timeflow.data.checksums import Inputs
+from timeflow.data.inputs import read_cells
+from timeflow.data.pseudotimes import read_pseudotime
+from timeflow.data.records import Result, read_record, store
 from timeflow.progress import logged
+from timeflow.trajectory.layout import cell_map
 
 _STAGES = 10  # The stretches of pseudotime that each get their own share of the map.
 

@@ -7,24 +7,29 @@ from anndata import AnnData
 from scipy import sparse
 
 from timeflow import keys
-from timeflow.access.columns import read_pseudotime, read_stages
-from timeflow.access.expression import read_expression
-from timeflow.access.inputs import Features, Source, entry, read_features
-from timeflow.access.lineage_results import checked_names, lineage_result
-from timeflow.access.markers import suggest
-from timeflow.access.records import read_current, read_record
-from timeflow.access.results import Result, store
-from timeflow.access.selection import Cells
-from timeflow.core.arrays import Floats, Ints
-from timeflow.core.graph.graph import Graph
-from timeflow.core.lineages.fates import find_fates
-from timeflow.core.lineages.forest import Forest
-from timeflow.core.lineages.states import States
-from timeflow.core.outliers import clip_outliers
-from timeflow.core.paths.roots import without_strays
-from timeflow.cytometry.naming import marker_names
+from timeflow.data.design import read_stages
+from timeflow.data.inputs import Features, Source, entry, read_features
+from timeflow.data.pseudotimes import read_pseudotime
+from timeflow.data.records import Result, read_current, read_record, store
+from timeflow.data.values import read_expression
+from timeflow.graph.graph import Graph
+from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.outliers import clip_outliers
+from timeflow.ordering.roots import without_strays
+from timeflow.ordering.tree.fates import find_fates
+from timeflow.ordering.tree.forest import Forest
+from timeflow.ordering.tree.results import (
+    check_count,
+    checked_names,
+    lineage_result,
+    read_guides,
+    require_count,
+)
+from timeflow.ordering.tree.states import States
+from timeflow.panel.markers import marker_names
+from timeflow.panel.matching import suggest
 from timeflow.progress import logged, logger
-from timeflow.tl._lineage_guides import check_count, read_guides, require_count
+from timeflow.selection.cells import Cells
 
 MAX_GROUPS = 200
 _CLUSTERED = 0.2  # Cohen's kappa between the labels of neighbours, up to which agreement is called slight.

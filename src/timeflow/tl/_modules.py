@@ -7,12 +7,11 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.markers import find_markers
-from timeflow.access.records import Record, read_current
-from timeflow.access.results import Result, store
-from timeflow.core.splines.modules import find_modules, standardised
+from timeflow.data.records import Record, Result, read_current, store
+from timeflow.panel.matching import find_markers
 from timeflow.progress import logged
-from timeflow.tl.trend_fit import FALSE_DISCOVERY_RATE
+from timeflow.stats.genes.modules import find_modules, standardised
+from timeflow.trajectory.trends import FALSE_DISCOVERY_RATE
 
 MAX_MODULES = 100
 _EVERY = 4  # Smooth curves need only every fourth time of their grid.

@@ -6,23 +6,21 @@ from typing import TYPE_CHECKING, Any, Literal
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.checksums import Inputs
-from timeflow.access.cleaning import require_clean
-from timeflow.access.comparable import require_comparable
-from timeflow.access.components import named_source, read_space
-from timeflow.access.expression import by_names
-from timeflow.access.graphs import graph_entry, stored_graph
-from timeflow.access.inputs import Features, Source, require_cells
-from timeflow.access.results import Result
-from timeflow.access.selection import FORMS, Cells, select_cells
-from timeflow.core.arrays import Ints, Seed
-from timeflow.core.paths.methods import METHODS
-from timeflow.core.structure import has_structure
-from timeflow.core.threads import meanwhile, one_blas_thread
+from timeflow.batches.comparable import require_comparable
+from timeflow.cytometry.cleaning.step import require_clean
+from timeflow.data.checksums import Inputs
+from timeflow.data.inputs import Features, Source, require_cells
+from timeflow.data.records import Result
+from timeflow.data.space import graph_entry, named_source, read_space, stored_graph
+from timeflow.graph.structure import has_structure
+from timeflow.numerics.arrays import Ints, Seed
+from timeflow.numerics.threads import meanwhile, one_blas_thread
+from timeflow.ordering.auto_root import automatic_root
+from timeflow.ordering.paths.methods import METHODS
+from timeflow.ordering.paths.results import cell_graph, order_cells
 from timeflow.progress import logged, logger
-from timeflow.tl._auto_root import automatic_root
+from timeflow.selection.cells import FORMS, Cells, by_names, select_cells
 from timeflow.tl._density import chosen_density, density_for_ordering, given_density, ready
-from timeflow.tl._pseudotime_paths import cell_graph, order_cells
 
 if TYPE_CHECKING:
     import torch

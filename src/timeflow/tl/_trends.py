@@ -10,19 +10,19 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.access.checksums import Inputs
-from timeflow.access.columns import own_pseudotime
-from timeflow.access.expression import CountsChoice
-from timeflow.access.inputs import MAX_FEATURES, dense
-from timeflow.access.lineages import LineageChoice, lineage_tables, read_lineages
-from timeflow.access.measurements import column_names
-from timeflow.access.results import Result, store
-from timeflow.access.scale import require_transformed
-from timeflow.access.signals import Signals, read_signals
-from timeflow.core.arrays import Floats, inspected_rows
-from timeflow.core.splines.fit import N_SPLINES
+from timeflow.data.checksums import Inputs
+from timeflow.data.inputs import MAX_FEATURES, column_names, dense
+from timeflow.data.pseudotimes import own_pseudotime
+from timeflow.data.records import Result, store
+from timeflow.data.signals import Signals, read_signals
+from timeflow.data.value_scale import require_transformed
+from timeflow.data.values import CountsChoice
+from timeflow.numerics.arrays import Floats, inspected_rows
 from timeflow.progress import logged
-from timeflow.tl.trend_fit import Settings, Trend, fit_trends, rank, require_room, with_tests
+from timeflow.stats.genes.measurements import with_tests
+from timeflow.trajectory.lineages import LineageChoice, lineage_tables, read_lineages
+from timeflow.trajectory.splines import N_SPLINES
+from timeflow.trajectory.trends import Trend, TrendSettings, fit_trends, rank, require_room
 
 
 def trends(
@@ -124,7 +124,7 @@ def trends(
     slots = keys.Keys(key_added)
     with logged("trends"):
         pseudotime_key = pseudotime_key or own_pseudotime(adata, key_added)
-        settings = Settings(
+        settings = TrendSettings(
             pseudotime_key,
             groupby,
             lineages,

@@ -1,1 +1,0 @@
-"""How every tool reads its input from an AnnData, and checks it."""

@@ -1,0 +1,1 @@
+"""The alignment of staining and of genes between batches."""

@@ -1,0 +1,295 @@
+"""The step that aligns the staining of batches, and its record."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from typing_extensions import override
+
+from timeflow import keys
+from timeflow.batches.alignment import LEAST_SUPPORT, PER_MARKER, Alignment, Batch, linked_groups
+from timeflow.batches.staining import MIN_CELLS
+from timeflow.data.design import read_labels, read_stages
+from timeflow.data.inputs import Features, dense, expression
+from timeflow.data.provenance import steps_done
+from timeflow.data.steps import Draft, Step
+from timeflow.data.value_scale import require_scale
+from timeflow.numerics.arrays import Floats, Ints
+from timeflow.panel.matching import suggest
+from timeflow.panel.value_scale import TRANSFORMED
+from timeflow.progress import logger
+from timeflow.selection.cells import Cells, select_cells
+
+_CELLS_SHOWN = 20_000
+MAX_BATCHES = 500
+MAX_CONDITIONS = 100
+MAX_MARKERS = 200
+
+
+@dataclass(frozen=True)
+class AlignedBatches:
+    """What ``pp.align`` fitted: an `alignment` of the `markers`, for the `batches` in ``obs[batch_key]``.
+
+    `protected` names the columns whose conditions were kept apart, and `linked` says whether all batches
+    could still be matched with each other.
+    """
+
+    batch_key: str
+    batches: list[str]
+    markers: list[str]
+    alignment: Alignment
+    protected: list[str]
+    linked: bool
+    goal: str  # The batch that stayed as it was, or "" if all went to their average.
+
+    @property
+    def anchored(self) -> bool:
+        """Whether the corrections come from anchor samples."""
+        return self.alignment.by_population is not None
+
+    def to_uns(self) -> dict[str, Any]:
+        """Write the step's parameters."""
+        return {
+            "batch_key": self.batch_key,
+            "batches": self.batches,
+            "markers": self.markers,
+            "protected": self.protected,
+            "linked": self.linked,
+            "goal": self.goal,
+            **self.alignment.to_arrays(),
+        }
+
+    @classmethod
+    def from_uns(cls, stored: Mapping[str, Any]) -> Self:
+        """Read what :meth:`to_uns` wrote."""
+        batches, markers, protected = (
+            list(map(str, stored[key])) for key in ("batches", "markers", "protected")
+        )
+        alignment = Alignment.from_arrays(stored)
+        batch_key, linked, goal = str(stored["batch_key"]), bool(stored["linked"]), str(stored["goal"])
+        return cls(batch_key, batches, markers, alignment, protected, linked, goal)
+
+    def rows(self, adata: AnnData) -> list[Ints]:
+        """Find the cells of each of these batches. Cells of other batches, or of none, are left out."""
+        return batch_rows(adata, self.batch_key, self.batches)
+
+
+@dataclass(frozen=True)
+class BeforeAndAfter:
+    """Some cells of each batch, cells × markers, as they were measured and as they were aligned."""
+
+    markers: list[str]
+    before: dict[str, Floats]
+    after: dict[str, Floats]
+
+    def shifts(self) -> pd.DataFrame:
+        """Give the root mean square of each batch's move in each marker, as a share of the marker's range.
+
+        It is positive where the batch was brighter than its goal.
+        """
+        span = np.ptp(np.quantile(np.concatenate(list(self.after.values())), [0.001, 0.999], axis=0), axis=0)
+        excess = [self.before[batch] - self.after[batch] for batch in self.before]
+        sizes = [np.copysign(np.sqrt((own**2).mean(axis=0)), own.mean(axis=0)) for own in excess]
+        return pd.DataFrame(sizes / np.where(span > 0, span, np.inf), list(self.before), self.markers)
+
+
+def rows_of(labels: pd.Categorical) -> list[Ints]:
+    """List the cells of each category."""
+    sizes = np.bincount(labels.codes + 1, minlength=len(labels.categories) + 1)
+    return [*np.split(np.argsort(labels.codes, kind="stable"), np.cumsum(sizes)[:-1])[1:]]
+
+
+def batch_rows(adata: AnnData, batch_key: str, batches: list[str]) -> list[Ints]:
+    """List the cells of each of these batches. Without the column, there are none."""
+    if batch_key not in adata.obs:
+        return [np.empty(0, np.intp) for _ in batches]
+    return rows_of(read_stages(adata, batch_key).set_categories(batches))
+
+
+def read_alignment(adata: AnnData) -> AlignedBatches | None:
+    """Read what ``pp.align`` did to these cells, if anything."""
+    steps = steps_done(adata)
+    return AlignedBatches.from_uns(steps["align"]) if "align" in steps else None
+
+
+def before_and_after(adata: AnnData) -> BeforeAndAfter | None:
+    """Read the cells that ``pp.align`` moved, in the units that they had then."""
+    aligned = read_alignment(adata)
+    if aligned is None or keys.UNALIGNED not in adata.layers:
+        return None
+    markers = [name for name in aligned.markers if name in adata.var_names]
+    measured, columns = expression(adata, keys.UNALIGNED), adata.var_names.get_indexer(markers)
+    present = pd.Index(aligned.markers).get_indexer(markers)
+    alignment = Alignment.from_arrays(aligned.alignment.to_arrays(), present)
+    before, after = {}, {}
+    for batch, (name, rows) in enumerate(zip(aligned.batches, aligned.rows(adata), strict=True)):
+        if len(rows) and markers:
+            before[name] = dense(measured[rows[:: -(-len(rows) // _CELLS_SHOWN)]][:, columns])
+            after[name] = alignment.apply(before[name], batch)
+    return BeforeAndAfter(markers, before, after) if before else None
+
+
+def as_measured(adata: AnnData) -> AnnData:
+    """Give the cells with ``X`` as it would be without such an alignment. All else is shared with `adata`."""
+    alignment, steps = read_alignment(adata), steps_done(adata)
+    if alignment is None or alignment.anchored:
+        return adata
+    if keys.UNALIGNED not in adata.layers:
+        logger.warning(
+            "layers[%r] is gone, so the aligned values stand in for the measured ones. The alignment may "
+            "have erased or made differences between samples.",
+            keys.UNALIGNED,
+        )
+        return adata
+    values = dense(expression(adata, keys.UNALIGNED))
+    if "scale" in steps and not steps["align"]["after_scale"]:
+        ends = pd.DataFrame({end: steps["scale"][end] for end in ("low", "high")}, steps["scale"]["markers"])
+        low, high = ends.reindex(adata.var_names).fillna({"low": 0, "high": 1}).to_numpy(np.float32).T
+        values = (values - low) / np.where(high > low, high - low, 1)
+    return AnnData(values, adata.obs.copy(deep=False), adata.var, dict(adata.uns))
+
+
+class Align(Step):
+    """Correct the cells of each known batch. Those of other batches stay as they were measured."""
+
+    name, per_marker = "align", PER_MARKER
+
+    @classmethod
+    def fit(
+        cls,
+        draft: Draft,
+        features: Features,
+        batches: pd.Categorical,
+        batch_key: str,
+        anchors: Cells | None,
+        protected: list[str],
+        target: str,
+    ) -> Self:
+        """Find the corrections, from the `anchors` or else from like cells."""
+        if len(features.names) > MAX_MARKERS:
+            raise ValueError(
+                f"{len(features.names):,} markers are more than the limit of {MAX_MARKERS}. Choose some with "
+                "markers=. For RNA, use tf.pp.align_genes."
+            )
+        names, rows = list(batches.categories), rows_of(batches)
+        if target and target not in names:
+            raise KeyError(f"obs[{batch_key!r}] has no batch {target!r}. {suggest(target, names)}")
+        goal = names.index(target) if target else None
+        conditions = _read_conditions(draft.adata, protected)
+        if anchors is None:
+            alignment, linked = _by_like_cells(features, names, rows, conditions, protected, goal)
+        else:
+            chosen = np.zeros(len(batches), bool)
+            chosen[select_cells(draft.adata, anchors, features.values, None, "set of anchors")] = True
+            anchor_rows = [own[chosen[own]] for own in rows]
+            alignment, linked = _by_anchors(features, names, anchor_rows, goal), True
+        fitted = AlignedBatches(batch_key, names, features.names, alignment, protected, linked, target)
+        return cls(fitted.to_uns() | {"after_scale": "scale" in draft.steps})
+
+    @property
+    def effect(self) -> dict[str, Any]:
+        """An alignment belongs to its batches, so new cells may have had their own."""
+        return {}
+
+    @override
+    def adapted(self, draft: Draft) -> Self | None:
+        fitted = AlignedBatches.from_uns(self.parameters) if self.parameters["markers"] else None
+        if fitted is None or not any(map(len, fitted.rows(draft.adata))):
+            return None
+        if "scale" in draft.steps and not self.parameters["after_scale"]:
+            raise ValueError("The new cells were scaled without the source's alignment. Read them again.")
+        if "transform" not in draft.steps and "scale" not in draft.steps:
+            require_scale(draft.adata, TRANSFORMED)
+        return self
+
+    @override
+    def apply(self, draft: Draft) -> None:
+        fitted, values = AlignedBatches.from_uns(self.parameters), draft.values
+        columns = draft.columns(fitted.markers)
+        whole = np.array_equal(columns, np.arange(values.shape[1]))
+        for batch, rows in enumerate(fitted.rows(draft.adata)):
+            place = rows if whole else np.ix_(rows, columns)
+            values[place] = fitted.alignment.apply(values[place], batch)
+
+
+def read_batches(adata: AnnData, key: str) -> pd.Categorical:
+    """Read each cell's batch."""
+    return read_labels(adata, key, "batch", "batches", MAX_BATCHES)
+
+
+def _read_conditions(adata: AnnData, protected: list[str]) -> Ints:
+    """Give each combination of labels a number. Having no label is a condition too."""
+    conditions = np.zeros(adata.n_obs, np.intp)
+    for key in protected:
+        labels = read_stages(adata, key)
+        conditions = pd.factorize(conditions * (len(labels.categories) + 1) + labels.codes + 1, sort=True)[0]
+        if conditions.max() >= MAX_CONDITIONS:
+            raise ValueError(
+                f"protect={protected} makes more than {MAX_CONDITIONS} conditions. Name columns of a few "
+                "labels each, such as the diagnosis, or cut a column of numbers into classes."
+            )
+    return conditions
+
+
+def _by_anchors(features: Features, names: list[str], rows: list[Ints], goal: int | None) -> Alignment:
+    _require_cells(names, rows, "anchor cells", "Leave out anchors= to match like cells, or drop that batch.")
+    return Alignment.by_anchors(_draw(features, names, rows, np.zeros(len(features.values), np.intp)), goal)
+
+
+def _by_like_cells(
+    features: Features,
+    names: list[str],
+    rows: list[Ints],
+    conditions: Ints,
+    protected: list[str],
+    goal: int | None,
+) -> tuple[Alignment, bool]:
+    """Fit the alignment, and tell whether shared conditions link all the batches."""
+    _require_cells(names, rows, "cells", "Join it to a batch that was stained with it, or drop it.")
+    batches = _draw(features, names, rows, conditions)
+    groups = linked_groups(batches)
+    if len(groups) == len(batches):
+        raise ValueError(
+            f"No two batches share a condition of {protected}, so their staining cannot be told from the "
+            "condition. Pass anchors= if a control was run in each. To order the cells together at the cost "
+            "of that difference, leave out protect=."
+        )
+    alignment, support = Alignment.by_like_cells(batches, groups, goal)
+    if unlike := [name for name, own in zip(names, support, strict=True) if own < LEAST_SUPPORT]:
+        raise ValueError(
+            f"The cells of {unlike[:5]} have too few like cells in the other batches to compare their "
+            "staining. If batches hold different populations or times, name that column in protect=, "
+            "or pass anchors=."
+        )
+    if len(groups) > 1:
+        logger.warning(
+            "The batches fall into %d sets that share no condition of %s, such as %s and %s. Each set was "
+            "aligned within itself, and any difference in staining between the sets stays.",
+            *(len(groups), protected, names[groups[0][0]], names[groups[1][0]]),
+        )
+    return alignment, len(groups) == 1
+
+
+def _draw(features: Features, names: list[str], rows: list[Ints], conditions: Ints) -> list[Batch]:
+    """Sample the batches. A marker that one of them lacks would pull the others to its constant."""
+    batches = Batch.draw(features.values, rows, conditions)
+    constant = np.array([np.ptp(batch.cells, axis=0) == 0 for batch in batches])
+    common = np.array(
+        [np.ptp(np.quantile(b.cells[:MIN_CELLS], [0.1, 0.9], axis=0), axis=0) > 0 for b in batches]
+    )
+    if len(lacking := np.argwhere(constant & common.any(axis=0))):
+        batch, marker = lacking[0]
+        raise ValueError(
+            f"{features.names[marker]!r} is the same in all cells of batch {names[batch]!r}, as if it was "
+            "not measured there. Drop it, or name the other markers in markers=."
+        )
+    return batches
+
+
+def _require_cells(names: list[str], rows: list[Ints], what: str, cure: str) -> None:
+    for name, own in zip(names, rows, strict=True):
+        if len(own) < MIN_CELLS:
+            raise ValueError(f"Batch {name!r} has {len(own)} {what}, and aligning takes {MIN_CELLS}. {cure}")

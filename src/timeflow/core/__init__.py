@@ -1,1 +1,0 @@
-"""Numerics: arrays in, arrays or small frozen dataclasses out."""

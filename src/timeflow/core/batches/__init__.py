@@ -1,1 +1,0 @@
-"""Find and remove differences in staining between batches."""

@@ -1,1 +1,0 @@
-"""Place cells on a reference, summarise samples, and test between groups of samples."""

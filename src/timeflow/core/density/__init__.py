@@ -1,1 +1,0 @@
-"""Densities from normalizing flows."""

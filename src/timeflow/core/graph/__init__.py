@@ -1,1 +1,0 @@
-"""Nearest neighbours, and the graph that they form."""

@@ -1,1 +1,0 @@
-"""Terminal states, the tree that leads to them, and each cell's fate."""

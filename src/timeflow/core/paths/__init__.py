@@ -1,1 +1,0 @@
-"""Shortest paths from the root, and the pseudotimes measured along them."""

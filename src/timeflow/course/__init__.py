@@ -1,0 +1,1 @@
+"""DeLorean: its priors, start, solvers and conditions."""

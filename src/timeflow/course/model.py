@@ -1,0 +1,347 @@
+"""The model on one grid: pseudotimes given the profiles, and profiles given the pseudotimes.
+
+A gene's centred values are ``y = Φ w + noise``, with weights ``w ~ N(0, ψ I)`` and noise of variance ω.
+In the eigenvectors of ``ΦᵀΦ`` the weights are independent for any ψ and ω, so one small
+eigendecomposition serves every gene. The first axis of each tensor is a batch of chains, starts or
+draws. `log_variances` is batch × 2 × genes: log ψ, then log ω.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from timeflow.course.priors import Priors, VariancePrior, centres, finer_edges, first_edges
+from timeflow.numerics.arrays import Floats, Ints
+
+_BLOCK_ENTRIES = 2**18  # A block's table stays in the processor's cache.
+_FEWEST_ROWS = 64
+_BITS = 1 / np.log(2)  # Tables are in bits, because exp2 is several times faster than exp.
+_NEGLIGIBLE = -60.0  # Smaller log weights would turn into subnormal numbers, which are slow.
+_DEGREES_OF_FREEDOM = 8
+INTERVAL = (0.05, 0.95)
+_LONGEST_STEP, _SETTLED, _MOST_STEPS = 1.5, 0.01, 40
+_LEAST_NOISE = 1e-5  # As a share of a gene's variance. Below it, single precision cannot place cells.
+
+
+class State(NamedTuple):
+    """A batch of fits: the profiles' mean and variance, batch × nodes × features, and log ψ and log ω."""
+
+    profiles: Tensor
+    uncertainty: Tensor
+    log_variances: Tensor
+
+    def take(self, members: list[int]) -> "State":
+        """Choose, or repeat, members of the batch."""
+        return State(*(part[members] for part in self))
+
+    @property
+    def coefficients(self) -> Tensor:
+        """What gives a cell's log likelihood at each node, up to a constant, from its values and a 1."""
+        precision = torch.exp(-self.log_variances[:, 1:]).to(self.profiles.dtype)
+        offsets = (self.profiles.square() + self.uncertainty) @ precision.mT / -2
+        return torch.cat([self.profiles * precision, offsets], dim=2).float()
+
+
+class Block(NamedTuple):
+    """Some consecutive cells, and the bins that their priors allow, also as nodes."""
+
+    rows: slice
+    bins: slice
+    nodes: slice
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Cells, sorted by group, and the prior of each group on the nodes.
+
+    A row of `design` holds a cell's centred values and a 1, all times the cell's own precision.
+    """
+
+    design: Tensor
+    groups: Tensor
+    edges: Tensor
+    log_prior: Tensor
+    first_bin: Ints
+    last_bin: Ints
+
+    @classmethod
+    def of(cls, design: Tensor, groups: Ints, edges: Floats, masses: Floats, shares: Floats) -> Self:
+        """Take the prior's `masses`, groups × bins, and the lineages' `shares`."""
+        allowed = masses > 0
+        first, last = allowed.argmax(axis=1), masses.shape[1] - 1 - allowed[:, ::-1].argmax(axis=1)
+        grid = torch.as_tensor(edges, device=design.device)
+        log_prior = grid.new_tensor(np.kron(masses, shares)).log2().float()
+        return cls(design, torch.as_tensor(groups, device=design.device), grid, log_prior, first, last)
+
+    @property
+    def n_lineages(self) -> int:
+        """The number of nodes in a bin."""
+        return self.log_prior.shape[1] // (len(self.edges) - 1)
+
+    def blocks(self, batch: int) -> list[Block]:
+        """Split the cells so that a table for `batch` likelihoods is small."""
+        width = self.n_lineages * (int((self.last_bin - self.first_bin).max()) + 1)
+        height = max(_FEWEST_ROWS, _BLOCK_ENTRIES // (batch * width))
+        starts = np.arange(0, len(self.design), height)
+        stops = np.minimum(starts + height, len(self.design))
+        blocks = []
+        for start, stop, a, b in zip(
+            starts, stops, self.groups[starts].tolist(), self.groups[stops - 1].tolist(), strict=True
+        ):
+            ends = np.array([self.first_bin[a : b + 1].min(), self.last_bin[a : b + 1].max() + 1])
+            blocks.append(Block(slice(start, stop), slice(*ends), slice(*ends * self.n_lineages)))
+        return blocks
+
+    def tables(
+        self, state: State, blocks: list[Block] | None = None
+    ) -> Iterator[tuple[Block, Tensor, Tensor]]:
+        """Yield each block's posterior weights, batch × cells × nodes, and the log of their unit."""
+        coefficients = state.coefficients * _BITS
+        for block in blocks or self.blocks(len(coefficients)):
+            table = self.design[block.rows] @ coefficients[:, block.nodes].mT
+            table += self.log_prior[:, block.nodes].index_select(0, self.groups[block.rows])
+            unit = table.amax(dim=2, keepdim=True)
+            yield block, table.sub_(unit).clamp_(min=_NEGLIGIBLE).exp2_(), unit / _BITS
+
+    def expect(self, state: State, blocks: list[Block] | None = None) -> tuple[Tensor, Tensor]:
+        """Give each node's expected sum of `design`, and the divergence of posterior from prior."""
+        coefficients = state.coefficients
+        totals = torch.zeros_like(coefficients, dtype=torch.float64)
+        log_evidence = totals.new_zeros(len(totals))
+        for block, weights, unit in self.tables(state, blocks):
+            total = weights.sum(dim=2, keepdim=True)
+            totals[:, block.nodes] += ((self.design[block.rows] / total).mT @ weights).mT
+            log_evidence += (total.log() + unit).sum(dim=(1, 2), dtype=torch.float64)
+        return totals, (totals * coefficients).sum(dim=(1, 2)) - log_evidence
+
+    def reweigh(self, state: State) -> Tensor:
+        """Give each cell the precision that Student's t noise expects of it, and return its squared misfit.
+
+        Shallow and damaged cells are noisier than others, and would else bend the profiles towards them.
+        """
+        coefficients, precision = state.coefficients, torch.exp(-state.log_variances[:, 1]).float()
+        misfits = self.design.new_empty(len(self.design))
+        for block, weights, _ in self.tables(state):
+            design = self.design[block.rows]
+            design /= design[:, -1:].clone()
+            fit = (weights @ coefficients[:, block.nodes] * design).sum(dim=2) / weights.sum(dim=2)
+            misfit = misfits[block.rows] = (
+                (precision @ design[:, :-1].square().T - 2 * fit).mean(dim=0).clamp(min=0)
+            )
+            design *= (_DEGREES_OF_FREEDOM + precision.shape[1]) / (_DEGREES_OF_FREEDOM + misfit[:, None])
+        return misfits
+
+
+def design_of(values: Floats, device: str | torch.device) -> Tensor:
+    """Give cells equal precision."""
+    return torch.nn.functional.pad(
+        torch.as_tensor(values, dtype=torch.float32, device=device), (0, 1), value=1
+    )
+
+
+def margins(weights: Tensor, n_lineages: int) -> tuple[Tensor, Tensor]:
+    """Turn weights, cells × nodes, into those of the bins, and the probabilities of the lineages."""
+    if n_lineages == 1:
+        return weights, torch.ones_like(weights[:, :1])
+    by_node = weights.unflatten(1, (-1, n_lineages))
+    return by_node.sum(dim=2), by_node.sum(dim=1) / weights.sum(dim=1, keepdim=True)
+
+
+def cumulate(weights: Tensor) -> Tensor:
+    """Turn weights into the probability of being below each bin's upper edge."""
+    cdf = weights.cumsum(dim=-1)
+    return cdf.div_(cdf[..., -1:].clone())
+
+
+def quantiles(cdf: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
+    """Find the bin in which each level, in (0, 1), is reached, and how far into the bin."""
+    bins = torch.searchsorted(cdf, levels)
+    below, above = bin_levels(cdf, bins)
+    return bins, (levels - below) / (above - below)
+
+
+def bin_levels(cdf: Tensor, bins: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the probability of being below the lower and the upper edge of some bins."""
+    return cdf.gather(-1, (bins - 1).clamp(min=0)) * (bins > 0), cdf.gather(-1, bins)
+
+
+def times_at(edges: Tensor, bins: Tensor, fractions: Tensor) -> Tensor:
+    """Turn places in bins into pseudotimes."""
+    return torch.lerp(edges[bins], edges[bins + 1], fractions.to(edges.dtype))
+
+
+def summarise(weights: Tensor, cdf: Tensor, edges: Tensor) -> Tensor:
+    """Give each cell's mean, standard deviation and 90% interval, cells × 4. Bins are uniform inside."""
+    middles, widths = centres(edges), edges.diff()
+    powers = torch.stack([torch.ones_like(middles), middles, middles.square() + widths.square() / 12], dim=1)
+    total, first, second = (weights.double() @ powers).split(1, dim=1)
+    mean = first / total
+    interval = times_at(edges, *quantiles(cdf, cdf.new_tensor(INTERVAL).repeat(len(cdf), 1)))
+    return torch.cat([mean, (second / total - mean.square()).clamp(min=0).sqrt(), interval], dim=1)
+
+
+@dataclass(frozen=True)
+class Genes:
+    """What the regression needs to know of the genes, wherever the cells are."""
+
+    n_cells: int
+    squares: Tensor
+    prior_mean: Tensor
+    prior_precision: Tensor
+
+    @classmethod
+    def of(cls, n_cells: int, squares: Tensor, prior: VariancePrior) -> Self:
+        """Take each gene's sum of squared centred values."""
+        mean, precision = squares.new_tensor(prior.mean), squares.new_tensor(prior.sd**-2)
+        return cls(n_cells, squares * (1 + _LEAST_NOISE), mean[:, None], precision[:, None])
+
+
+class Score(NamedTuple):
+    """Each gene's log posterior, and a Newton step for its `log_variances` with the curvature behind it."""
+
+    log_posterior: Tensor
+    step: Tensor
+    curvature: Tensor
+
+
+class Regression:
+    """The regression for ``gram = ΦᵀΦ`` and ``products = Φᵀy``, or for their expectations."""
+
+    def __init__(self, genes: Genes, gram: Tensor, products: Tensor) -> None:
+        self.genes = genes
+        eigenvalues, self.rotation = torch.linalg.eigh(gram)
+        self._eigenvalues = eigenvalues.clamp(min=0)[:, :, None]
+        self._products = self.rotation.mT @ products
+
+    @classmethod
+    def of_nodes(cls, genes: Genes, basis: Tensor, counts: Tensor, sums: Tensor) -> Self:
+        """Regress on the number of cells at each node, and their summed values, batch × nodes × genes."""
+        return cls(genes, basis.mT @ (counts[:, :, None] * basis), basis.mT @ sums)
+
+    def most_probable(self) -> Tensor:
+        """Find log ψ and log ω by Newton's method."""
+        log_variances = (self.genes.squares / self.genes.n_cells).log().expand(len(self.rotation), 2, -1)
+        for _ in range(_MOST_STEPS):
+            step = self.score(log_variances).step
+            log_variances = log_variances + step
+            if step.abs().max() < _SETTLED:
+                break
+        return log_variances
+
+    def weights(self, log_variances: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the posterior mean and variance of the weights of ``basis @ rotation``."""
+        psi, omega = log_variances.exp().split(1, dim=1)
+        precision = self._eigenvalues + omega / psi
+        return self._products / precision, omega / precision
+
+    def profiles(self, basis: Tensor, log_variances: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the posterior mean and variance of the centred profiles, batch × times × genes."""
+        mean, variance = self.weights(log_variances)
+        rotated = basis @ self.rotation
+        return rotated @ mean, rotated.square() @ variance
+
+    def score(self, log_variances: Tensor) -> Score:
+        """Score ψ and ω with the profiles integrated out. The prior's constant is left out."""
+        n_cells = self.genes.n_cells
+        psi, omega = log_variances.exp().split(1, dim=1)
+        mean, variance = self.weights(log_variances)
+        unlearnt = variance / psi
+        learnt = 1 - unlearnt
+        sizes = mean.square() / psi
+        misfit = (self.genes.squares - (mean * self._products).sum(dim=1)) / omega[:, 0]
+        log_determinant = n_cells * log_variances[:, 1] - unlearnt.log().sum(dim=1)
+        log_likelihood = -0.5 * (misfit + log_determinant + n_cells * math.log(2 * math.pi))
+
+        size, freedom = sizes.sum(dim=1), learnt.sum(dim=1)
+        residual, left = misfit - size, n_cells - freedom
+        gradient = torch.stack([size - freedom, residual - left], dim=1) / 2
+        # Close to the observed information, but never negative.
+        information = (
+            torch.stack([(learnt * (sizes + unlearnt)).sum(dim=1), (residual + left) / 2], dim=1) / 2
+        )
+        offset = log_variances - self.genes.prior_mean
+        pull = offset * self.genes.prior_precision
+        curvature = information + self.genes.prior_precision
+        step = ((gradient - pull) / curvature).clamp(-_LONGEST_STEP, _LONGEST_STEP)
+        return Score(log_likelihood - (offset * pull).sum(dim=1) / 2, step, curvature)
+
+
+class Tally(NamedTuple):
+    """The `totals` of the cells' design, batch × nodes × (features + 1), at the nodes of some `times`.
+
+    It is all that profiles are fitted to, so it carries a fit over to another grid, kernel or rotation.
+    """
+
+    times: Tensor
+    totals: Tensor
+
+    @classmethod
+    def of_cells(cls, design: Tensor, times: Floats, fates: Floats) -> Self:
+        """Put each cell at one time, batch × cells, and share it out among the lineages."""
+        totals = (design.new_tensor(fates)[:, :, None] * design[:, None]).flatten(0, 1).double()
+        return cls(totals.new_tensor(times), totals.expand(len(times), -1, -1))
+
+
+@dataclass(frozen=True)
+class Model:
+    """The cells, the features, and the profiles' basis at each node."""
+
+    priors: Priors
+    edges: Floats
+    cells: Cells
+    genes: Genes
+    basis: Tensor
+
+    @classmethod
+    def of(cls, design: Tensor, groups: Ints, priors: Priors, edges: Floats | None = None) -> Self:
+        """Take cells that are sorted by group."""
+        edges = first_edges(priors.times, priors.kernel) if edges is None else edges
+        squares = (design[:, :-1].square() / design[:, -1:]).sum(dim=0, dtype=torch.float64)
+        hidden = len(design) * squares.new_tensor(priors.rounding)
+        return cls(
+            priors,
+            edges,
+            Cells.of(design, groups, edges, priors.times.masses(edges), priors.kernel.tree.shares),
+            Genes.of(len(design), squares + hidden, priors.variances),
+            squares.new_tensor(priors.basis(centres(edges), len(design))),
+        )
+
+    @property
+    def times(self) -> Floats:
+        """The middle of each bin."""
+        return centres(self.edges)
+
+    def edges_for(self, state: State, priors: Priors) -> Floats:
+        """Give a grid for other `priors`, fine enough for the posteriors under these profiles."""
+        omega = state.log_variances[0, 1].exp().cpu().numpy()
+        profiles = state.profiles[0].unflatten(0, (len(self.times), -1)).cpu().numpy()
+        information = np.gradient(profiles, self.times, axis=0) ** 2 @ (1 / omega) @ priors.kernel.tree.shares
+        edges = first_edges(priors.times, priors.kernel)
+        return finer_edges(edges, np.interp(centres(edges), self.times, information), priors.times)
+
+    def tally(self, state: State) -> Tally:
+        """Place the cells under some profiles."""
+        return Tally(centres(self.cells.edges)[None], self.cells.expect(state)[0])
+
+    def regress(self, tally: Tally) -> tuple[State, Tensor]:
+        """Fit profiles, and give their log posterior too."""
+        n_lineages = self.cells.n_lineages
+        times = tally.times.repeat_interleave(n_lineages, dim=1)
+        basis = self.basis_at(times, torch.arange(times.shape[1], device=times.device) % n_lineages)
+        regression = Regression.of_nodes(self.genes, basis, tally.totals[:, :, -1], tally.totals[:, :, :-1])
+        log_variances = regression.most_probable()
+        state = State(*regression.profiles(self.basis, log_variances), log_variances)
+        return state, regression.score(log_variances).log_posterior.sum(dim=1)
+
+    def basis_at(self, times: Tensor, lineages: Tensor) -> Tensor:
+        """Interpolate the basis between the middles of the bins."""
+        middles, n_lineages = centres(self.cells.edges), self.cells.n_lineages
+        left = (torch.bucketize(times, middles) - 1).clamp(0, len(middles) - 2)
+        fractions = ((times - middles[left]) / middles.diff()[left]).clamp(-1, 2)
+        rows, nodes = torch.nn.functional.embedding, left * n_lineages + lineages
+        return rows(nodes, self.basis).lerp_(rows(nodes + n_lineages, self.basis), fractions[..., None])

@@ -1,0 +1,165 @@
+"""The priors of the pseudotimes and of each gene's two variances, and the grid of bins that they call for."""
+
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import numpy as np
+from scipy.ndimage import maximum_filter1d
+from scipy.special import ndtr
+from torch import Tensor
+
+from timeflow.course.axis import Kernel
+from timeflow.course.moments import CaptureMoments
+from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.ties import ties
+
+WIDEST_TRUNCATION = 8.0  # A normal has less mass beyond this than double precision can hold.
+_WEAKEST_SIGNAL = 0.1
+_SMALLEST_SHARE = 1e-3
+_NARROWEST_LOG_SD = 0.5
+Edges = TypeVar("Edges", Floats, Tensor)
+_MAX_BINS = 2_048
+_BINS_PER_SIGMA = 4
+_BINS_PER_LENGTH_SCALE = 8
+_BINS_PER_PERIOD = 24
+_BINS_PER_POSTERIOR_SD = 1.0
+
+
+@dataclass(frozen=True)
+class TimePrior:
+    """A normal around the centre of each group of cells, cut off `truncate` standard deviations away."""
+
+    centres: Floats
+    sigma: Floats
+    truncate: float
+
+    @property
+    def lower(self) -> Floats:
+        """The earliest pseudotime that each group allows."""
+        return self.centres - self.truncate * self.sigma
+
+    @property
+    def upper(self) -> Floats:
+        """The latest pseudotime that each group allows."""
+        return self.centres + self.truncate * self.sigma
+
+    def masses(self, edges: Floats) -> Floats:
+        """Give the probability of each bin, groups × bins."""
+        inside = np.clip(edges, self.lower[:, None], self.upper[:, None])
+        masses = np.diff(ndtr((inside - self.centres[:, None]) / self.sigma[:, None]))
+        return masses / masses.sum(axis=1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class VariancePrior:
+    """Normal priors for log ψ, a gene's temporal variance, and log ω, its noise, in that order."""
+
+    mean: Floats
+    sd: Floats
+
+    @classmethod
+    def of(cls, log_variances: Floats) -> Self:
+        """Set the priors by empirical Bayes, from :func:`rough_log_variances`."""
+        sd = log_variances.std(axis=1, ddof=min(1, log_variances.shape[1] - 1))
+        # Rough estimates that happen to agree, as those of a few genes can, are still rough.
+        return cls(log_variances.mean(axis=1), np.maximum(sd, _NARROWEST_LOG_SD))
+
+
+@dataclass(frozen=True)
+class Priors:
+    """All that is assumed before the pseudotimes are inferred.
+
+    `rank` fixes the size of the basis, and `rounding` is each gene's :func:`rounding_noise`.
+    """
+
+    kernel: Kernel
+    times: TimePrior
+    variances: VariancePrior
+    rank: int | None = None
+    rounding: Floats | float = 0.0
+    of_components: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        values: Floats,
+        groups: Ints,
+        kernel: Kernel,
+        times: TimePrior,
+        rank: int | None,
+        rounding: Floats,
+    ) -> Self:
+        """Set the priors of ψ and ω from the variance between and within the groups."""
+        rough = rough_log_variances(CaptureMoments.of(values, groups), times.centres, kernel)
+        return cls(kernel, times, VariancePrior.of(rough), rank, rounding)
+
+    def basis(self, times: Floats, n_cells: int) -> Floats:
+        """Give the eigenfunctions whose signal in `n_cells` is over a tenth of a typical gene's noise."""
+        log_psi, log_omega = self.variances.mean
+        # Unlike genes, a few components hold most of the signal.
+        log_psi += self.of_components * self.variances.sd[0]
+        return self.kernel.basis(times, _WEAKEST_SIGNAL / n_cells * np.exp(log_omega - log_psi), self.rank)
+
+
+def rounding_noise(values: Floats) -> Floats:
+    """Give the variance that repeated values hide in each gene, as if they had been rounded.
+
+    Without it, a gene that is nearly always 0 looks free of noise, and its few other cells steer the fit.
+    """
+    noise = []
+    for column in values.T:
+        counts, gap = ties(column)
+        step = gap.clip(max=np.ptp(column))
+        noise.append(np.sum(counts * step**2, where=counts > 2) / (12 * len(column)))
+    return np.array(noise)
+
+
+def rough_log_variances(moments: CaptureMoments, centres: Floats, kernel: Kernel) -> Floats:
+    """Estimate log ψ and log ω, 2 × genes, as if each cell's pseudotime were the centre of its group."""
+    expected_spread = max(
+        1 - Kernel(kernel.length_scale, kernel.period)(centres, centres).mean(), _SMALLEST_SHARE
+    )
+    psi = moments.means.var(axis=0, ddof=1) / expected_spread
+    replicated = moments.sizes > 1
+    if replicated.any():
+        sizes = moments.sizes[replicated, None]
+        omega = np.mean(moments.variances[replicated] * sizes / (sizes - 1), axis=0)
+    else:
+        omega = np.mean(np.diff(moments.means, axis=0) ** 2, axis=0) / 2
+    return np.log(np.maximum([psi, omega], _SMALLEST_SHARE * moments.variance))
+
+
+def first_edges(prior: TimePrior, kernel: Kernel) -> Floats:
+    """Resolve each capture's prior and the kernel. With a period, cover a whole cycle."""
+    cycle = [] if kernel.period is None else [prior.lower.min() + kernel.period]
+    ends = np.r_[prior.lower, prior.upper]
+    ends = np.unique(np.r_[ends, np.maximum(cycle, ends.max())])
+    middles = centres(ends)[:, None]
+    allowed = (prior.lower < middles) & (middles < prior.upper)
+    for_priors = (allowed * _BINS_PER_SIGMA / prior.sigma).max(axis=1) * np.diff(ends)
+    for_kernel = max(
+        _BINS_PER_LENGTH_SCALE / kernel.length_scale, _BINS_PER_PERIOD / (kernel.period or np.inf)
+    )
+    return _spread(ends, np.maximum(for_priors, for_kernel * np.diff(ends)), prior)
+
+
+def finer_edges(edges: Floats, information: Floats, prior: TimePrior) -> Floats:
+    """Split :func:`first_edges` to resolve a cell's posterior, given its Fisher `information` in each bin."""
+    # Where the profiles turn, the information vanishes though the posteriors stay narrow.
+    density = _BINS_PER_POSTERIOR_SD * np.sqrt(maximum_filter1d(information, _BINS_PER_SIGMA + 1))
+    possible = prior.masses(edges).any(axis=0)
+    return _spread(edges, np.maximum(possible * density * np.diff(edges), 1), prior)
+
+
+def centres(edges: Edges) -> Edges:
+    """Give the middle of each bin."""
+    return (edges[:-1] + edges[1:]) / 2
+
+
+def _spread(ends: Floats, n_bins: Floats, prior: TimePrior) -> Floats:
+    """Put about `n_bins` between each two `ends`. No bin straddles the end of a prior."""
+    reached = np.r_[0, np.cumsum(n_bins)]
+    edges = np.interp(np.linspace(0, reached[-1], min(round(reached[-1]), _MAX_BINS) + 1), reached, ends)
+    bounds = np.r_[prior.lower, prior.upper]
+    replaced = np.rint(np.interp(bounds, edges, np.arange(len(edges)))).astype(int)
+    return np.unique(np.r_[np.delete(edges, replaced), bounds])

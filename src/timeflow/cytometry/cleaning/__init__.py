@@ -1,0 +1,1 @@
+"""Find the events that are not single, live cells."""

@@ -1,0 +1,91 @@
+"""The modes of one channel, and the valleys between them."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+from scipy.signal import find_peaks
+
+from timeflow.numerics.arrays import Floats, Ints, Mask
+
+OUTLIER_SDS = 4  # Three in 100,000 normal values lie further above the mean.
+_SAMPLE = 50_000
+_MAD_TO_SD = 1.4826
+_STEPS_PER_BANDWIDTH = 4
+# The square root of a count has a standard deviation of 1/2, so this is two standard errors of a difference.
+_SIGNIFICANT = 1.4
+# A dip that keeps more of the density than this only dents one population.
+_SHALLOWEST = 0.85
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A peak of the density, the valleys on either side of it, and the share of the values between them."""
+
+    peak: float
+    start: float
+    stop: float
+    share: float
+
+    def holds(self, values: Floats) -> Mask:
+        """Tell which values lie between the valleys."""
+        return (values >= self.start) & (values < self.stop)
+
+
+def evenly(n_events: int, size: int = _SAMPLE) -> slice:
+    """Choose at most `size` events from all over an acquisition."""
+    return slice(None, None, max(1, -(-n_events // size)))
+
+
+def sampled(left: Mask, *columns: Floats, size: int = _SAMPLE) -> Ints:
+    """Choose at most `size` of the events that are `left`, and have finite values in all `columns`."""
+    rows = np.arange(*evenly(len(left), size).indices(len(left)))
+    return rows[np.logical_and.reduce([left[rows], *(np.isfinite(column[rows]) for column in columns)])]
+
+
+def robust_sd(values: Floats) -> Floats:
+    """Estimate the standard deviation of each column from its median absolute deviation."""
+    return _MAD_TO_SD * np.median(np.abs(values - np.median(values, axis=0)), axis=0)
+
+
+def find_modes(values: Floats, *, bandwidth: float) -> list[Mode]:
+    """List the significant modes of finite values on a logarithmic scale, from the lowest up."""
+    grid, height = _root_density(values, bandwidth, values.max())
+    peaks, _ = find_peaks(height, prominence=_least_depth(height))
+    if len(peaks) == 0:
+        peaks = [height.argmax()]
+    valleys = [grid[left + _middle_minimum(height[left:right])] for left, right in pairwise(peaks)]
+    return [
+        Mode(float(peak), float(start), float(stop), float(np.mean((values >= start) & (values < stop))))
+        for peak, (start, stop) in zip(grid[peaks], pairwise([-np.inf, *valleys, np.inf]), strict=True)
+    ]
+
+
+def deepest_dip(values: Floats, *, below: float, stop: float, bandwidth: float) -> float:
+    """Find where, up to `stop`, the density has fallen furthest from its height `below`. -inf if nowhere."""
+    if not (values < below).any():
+        return -np.inf
+    grid, height = _root_density(values, bandwidth, max(stop, values.max()))
+    before = np.maximum.accumulate(np.where(grid <= below, height, 0))
+    depth = (before - height - _least_depth(before))[grid <= stop]
+    return float(grid[_middle_minimum(-depth)]) if depth.max() > 0 else -np.inf
+
+
+def _root_density(values: Floats, bandwidth: float, stop: float) -> tuple[Floats, Floats]:
+    """Estimate the density in the unit in which it varies like a Poisson count, and take the square root."""
+    step = bandwidth / _STEPS_PER_BANDWIDTH
+    edges = np.arange(values.min() - 4 * bandwidth, stop + 4 * bandwidth, step)
+    counts = np.bincount(((values - edges[0]) / step).astype(np.intp), minlength=len(edges))
+    density = gaussian_filter1d(counts * (2 * np.sqrt(np.pi) * _STEPS_PER_BANDWIDTH), _STEPS_PER_BANDWIDTH)
+    return edges + step / 2, np.sqrt(density)
+
+
+def _least_depth(height: Floats) -> Floats:
+    return np.maximum(_SIGNIFICANT, height * (1 - np.sqrt(_SHALLOWEST)))
+
+
+def _middle_minimum(values: Floats) -> int:
+    """Find the minimum, and of an empty gap its middle."""
+    lowest = np.flatnonzero(values == values.min())
+    return int(lowest[len(lowest) // 2])

@@ -1,0 +1,1 @@
+"""FCS files, tables, sample sheets and panel tables."""

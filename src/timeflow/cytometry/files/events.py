@@ -1,0 +1,97 @@
+"""One file's events, whatever its format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+
+from timeflow.cytometry.files.panel_table import PanelRow, apply_panel
+from timeflow.data.provenance import FileRecord, judged
+from timeflow.numerics.arrays import Floats
+from timeflow.panel import channels
+from timeflow.panel.channels import Channel
+from timeflow.panel.markers import marker_key
+from timeflow.panel.matching import find_markers, matching_markers
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user said about the channels."""
+
+    markers: Sequence[str] | None = None
+    labels: Sequence[str] = ()
+    panel: Sequence[PanelRow] | None = None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A file's channels once the user has had their say, and the positions of those that go to ``X``."""
+
+    panel: list[Channel]
+    chosen: list[int]
+    roles: dict[str, str]  # that the panel table gives, by marker
+    own_names: dict[str, str]  # that the file has for its channels
+
+    @property
+    def rest(self) -> list[int]:
+        """The positions of the channels that go to ``obs``."""
+        return sorted(set(range(len(self.panel))) - set(self.chosen))
+
+
+@dataclass(frozen=True)
+class Events:
+    """The markers as float32, and every other column as it was stored."""
+
+    record: FileRecord
+    markers: list[Channel]
+    values: np.ndarray
+    others: dict[Channel, np.ndarray | pd.Categorical]
+    roles: dict[str, str] = field(default_factory=dict)
+    own_names: dict[str, str] = field(default_factory=dict)
+    row_names: list[str] | None = None
+
+
+def select(inferred: list[Channel], choices: Choices) -> Selection:
+    """Let the panel table, `labels` and `markers` overrule what was inferred."""
+    panel, roles = (inferred, {}) if choices.panel is None else apply_panel(choices.panel, inferred)
+    panel = [
+        replace(c, kind=channels.LABEL, evidence="it is among the labels") if c.name in choices.labels else c
+        for c in panel
+    ]
+    own_names = {channel.name: own.name for channel, own in zip(panel, inferred, strict=True)}
+    return Selection(panel, _choose_markers(panel, choices.markers), roles, own_names)
+
+
+def marker_columns(selection: Selection) -> list[int]:
+    """List the columns by which a file is judged: all markers, whichever of them were asked for."""
+    return [
+        i for i, channel in enumerate(selection.panel) if channel.kind == channels.MARKER
+    ] or selection.chosen
+
+
+def judged_by_markers(record: FileRecord, selection: Selection, sample: Floats) -> FileRecord:
+    """Find the instrument and the scale. `sample` has some events of all columns, with NaN for text."""
+    columns = [i for i in marker_columns(selection) if np.isfinite(sample[:, i]).any()]
+    return judged(record, sample[:, columns], selection.panel)
+
+
+def _choose_markers(panel: list[Channel], markers: Sequence[str] | None) -> list[int]:
+    """Find the channels that go to ``X``: those asked for, by stain or detector, or else all markers."""
+    if markers is None:
+        chosen = [i for i, c in enumerate(panel) if c.kind == channels.MARKER]
+        if not chosen:
+            kinds = ", ".join(f"{channel.name} ({channel.kind})" for channel in panel[:20])
+            raise ValueError(f"None of its columns looks like a marker: {kinds}. Name them with markers=.")
+        return chosen
+    names = [channel.name for channel in panel]
+    detectors = [channel.detector for channel in panel]
+    chosen = []
+    for marker in markers:
+        found = matching_markers(marker, names)
+        if not found and marker in detectors:
+            found = [detectors.index(marker)]
+        # Another file may have had this marker on another dye.
+        found = found or [i for i, name in enumerate(names) if marker_key(name) == marker_key(marker)]
+        chosen.append(found[0] if len(found) == 1 else int(find_markers(marker, names)[0]))
+    return list(dict.fromkeys(chosen))

@@ -1,0 +1,227 @@
+"""Read tables as people and spreadsheets save them."""
+
+import csv
+import datetime
+import gzip
+import io
+import itertools
+import re
+import warnings
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from bs4.dammit import UnicodeDammit
+
+from timeflow.progress import logger
+
+_LARGEST_SHEET = 300_000  # bytes: some thousands of rows
+_LINES_INSPECTED = 500
+_BYTES_INSPECTED = 2_000_000  # Fewer lines will do if each has a whole genome.
+_DELIMITERS = "\t;,|"
+# From a first line that is a keyword to the first empty row, or failing one, to the last keyword.
+_KEYWORD_BLOCK = re.compile(r'(?="?(?:\$|FJ_|FCSversion))(?:(?:.*+\n)+?[,;\t]*\r?\n(?=.)|(?:"?\$.*+\n)+)')
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
+
+
+def decode(data: bytes) -> str:
+    """Read text by its byte-order mark, or else as UTF-8 or, where that cannot be, as Windows wrote it."""
+    # Latin-1 has the five bytes that Windows-1252 lacks.
+    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
+
+
+def read_text(path: Path) -> str:
+    """Read a text file, which may be gzipped, or the first sheet of a workbook that has a table."""
+    try:
+        match path.suffix.lower():
+            case ".xlsx":
+                return _first_sheet(path)
+            case ".gz":
+                return decode(gzip.decompress(path.read_bytes()))
+            case _:
+                return decode(path.read_bytes())
+    # openpyxl raises the last two for a missing part, and for broken XML.
+    except (gzip.BadGzipFile, EOFError, zlib.error, zipfile.BadZipFile, KeyError, SyntaxError) as error:
+        raise ValueError(
+            f"It is truncated, or no {path.suffix} file ({error}). Copy or save it again."
+        ) from None
+
+
+def _first_sheet(path: Path) -> str:
+    # Imported here, since few need it and it takes as long as reading a million events.
+    import openpyxl
+
+    with path.open("rb") as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="openpyxl")  # It warns of styles that it cannot keep.
+        # Only a workbook that is loaded whole shows its merged cells, and tables of events have none.
+        large = path.stat().st_size > _LARGEST_SHEET
+        book = openpyxl.load_workbook(file, read_only=large, data_only=True)
+        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        for sheet in visible:
+            if large:
+                sheet.reset_dimensions()  # Some writers state wrong ones.
+            else:
+                _fill_merged_rows(sheet)
+        filled = [sheet for sheet in visible if _has_table(sheet.values)]
+        if len(filled) > 1:
+            logger.warning(
+                "%s has several sheets with tables. Reading the first, %r.", path.name, filled[0].title
+            )
+        text = io.StringIO()
+        csv.writer(text).writerows(map(_as_typed, row) for sheet in filled[:1] for row in sheet.values)
+    return text.getvalue()
+
+
+def _fill_merged_rows(sheet: Any) -> None:
+    """Repeat a label in each row that it was merged over."""
+    for merged in list(sheet.merged_cells.ranges):
+        if merged.min_col == merged.max_col:
+            sheet.unmerge_cells(merged.coord)
+            for row in range(merged.min_row + 1, merged.max_row + 1):
+                sheet.cell(row, merged.min_col, sheet.cell(merged.min_row, merged.min_col).value)
+
+
+def _has_table(rows: Iterable[tuple[object, ...]]) -> bool:
+    """Tell a table, with two rows of two cells at least, from a cover sheet."""
+    wide = (row for row in rows if sum(cell is not None for cell in row) > 1)
+    return len(list(itertools.islice(wide, 2))) == 2
+
+
+def _as_typed(cell: object) -> object:
+    """Write a date without the midnight that Excel adds to it."""
+    return cell.date() if isinstance(cell, datetime.datetime) and cell.time() == datetime.time() else cell
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    header: list[str]
+    header_line: int
+    rows: list[list[str]]  # the first ones below the header
+
+
+def read_table(
+    path: Path, decimal: str | None, is_text: Callable[[int, str], bool], small_numbers: bool = False
+) -> pd.DataFrame:
+    """Read a table whose index is each row's line number. Blank cells are missing; empty rows are dropped.
+
+    Columns for which `is_text`, given the position and name, is true are never taken for numbers.
+    With `small_numbers`, 1,234 is known to be a fraction.
+    """
+    text, skipped = _without_keywords(read_text(path))
+    content = text.encode()
+    del text
+    try:
+        layout = _find_layout(content, skipped)
+        text_columns = [i for i, name in enumerate(layout.header) if is_text(i, name)]
+        cells = [c for row in layout.rows for i, c in enumerate(row) if i not in text_columns]
+        decimal = decimal or _decimal_mark(cells, layout.delimiter, small_numbers)
+        # One spare column catches a row that is too long, which pandas would otherwise cut short.
+        width = max(len(layout.header), *map(len, layout.rows)) + 1
+        table = pd.read_csv(
+            io.BytesIO(content),
+            sep=layout.delimiter,
+            names=range(width),
+            skiprows=layout.header_line - skipped,
+            decimal="." if decimal == layout.delimiter else decimal,
+            dtype=dict.fromkeys(text_columns, str),
+            keep_default_na=False,
+            na_values=[""],
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+        )
+    except (csv.Error, pd.errors.ParserError) as error:
+        raise ValueError(f"Its rows do not form a table: {str(error).strip()}") from None
+    table.index += layout.header_line + 1
+    for position in table.columns:
+        if table[position].dtype.kind not in "iuf":
+            table[position] = _tidied(table[position], None if position in text_columns else decimal)
+    table = table.dropna(how="all")
+
+    names = layout.header + [""] * (width - len(layout.header))
+    used = [i for i, name in enumerate(names) if name or table[i].notna().any()]
+    if unnamed := [i for i in used[1:] if not names[i]]:
+        raise ValueError(
+            f"Line {table[unnamed[0]].first_valid_index()} has a value in column {unnamed[0] + 1}, which has "
+            f"no name in line {layout.header_line}. Name the column, or mend the row."
+        )
+    if repeated := [name for name, n in Counter(names[i] for i in used).items() if n > 1]:
+        raise ValueError(f"Several columns are named {repeated[0]!r}. Give each its own name.")
+    return table[used].set_axis([names[i] for i in used], axis=1)
+
+
+def as_numbers(text: pd.Series, decimal: str) -> pd.Series:
+    """Convert text to numbers. What is no number becomes NaN."""
+    swapped = text.str.translate(str.maketrans(",.", ".,")) if decimal == "," else text
+    return pd.to_numeric(swapped.str.replace("−", "-"), errors="coerce").astype(float)
+
+
+def _tidied(column: pd.Series, decimal: str | None) -> pd.Series:
+    """Strip the spaces around text, and convert it if it then is all numbers."""
+    text = column.astype("string").str.strip().replace("", pd.NA)
+    if decimal is None:
+        return text
+    numbers = as_numbers(text, decimal)
+    return numbers if numbers.count() == text.count() else text
+
+
+def _without_keywords(text: str) -> tuple[str, int]:
+    """Cut off the FCS keywords that FlowJo puts above a table, and count their lines."""
+    block = _KEYWORD_BLOCK.match(text)
+    if not block or not re.search(r"\$(TOT|PAR)\b", block[0]):
+        return text, 0
+    return text[block.end() :], len(block[0].splitlines())
+
+
+def _find_layout(content: bytes, skipped: int) -> _Layout:
+    with io.TextIOWrapper(io.BytesIO(content), encoding="utf-8", newline="") as file:
+        lines = file.readlines(_BYTES_INSPECTED)[:_LINES_INSPECTED]
+    filled = sum(bool(line.strip()) for line in lines)
+    if any("\0" in line for line in lines):
+        raise ValueError('It is not text. Save it as "CSV UTF-8".')
+    for delimiter in [mark for mark in _DELIMITERS if 2 * sum(mark in line for line in lines) >= filled]:
+        # A row's width leaves out the empty cells that spreadsheets pad it with.
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        rows = [[cell.strip() for cell in row] for row in reader]
+        widths = [max((i + 1 for i, cell in enumerate(row) if cell), default=0) for row in rows]
+        if sum(width > 1 for width in widths) > sum(width == 1 for width in widths):
+            break
+    else:
+        raise ValueError("It has no table. It needs columns parted by commas, semicolons or tabs.")
+
+    usual = Counter(width for width in reversed(widths) if width > 1).most_common(1)[0][0]
+    # A title has few cells, however it is padded. R leaves the row names' column out of the header.
+    line = next(i for i, row in enumerate(rows) if widths[i] >= usual or sum(map(bool, row)) == usual - 1 > 1)
+    header = [""] * (usual - len(rows[line])) + rows[line]
+    if 2 * sum(bool(_NUMBER.fullmatch(name)) for name in header) >= sum(map(bool, header)):
+        raise ValueError(
+            f"Line {skipped + line + 1} holds numbers, where the columns' names belong. Add a header."
+        )
+    below = [row for row, width in zip(rows[line + 1 :], widths[line + 1 :], strict=True) if width]
+    if not below:
+        raise ValueError(f"It has no rows below the header in line {skipped + line + 1}.")
+    return _Layout(delimiter, [" ".join(name.split()) for name in header], skipped + line + 1, below)
+
+
+def _decimal_mark(cells: list[str], delimiter: str, small_numbers: bool) -> str:
+    """Tell 1,5 from 1.5, and stop if the only marks could as well part thousands."""
+    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
+    marked = {mark: [cell for cell in numbers if mark in cell] for mark in ".,"}
+    sure = {
+        mark: sum(small_numbers or not re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell) for cell in found)
+        for mark, found in marked.items()
+    }
+    if any(sure.values()):
+        return max(sure, key=lambda mark: sure[mark])
+    if doubtful := marked[","] or (marked["."] if delimiter != "," else []):
+        raise ValueError(
+            f"{doubtful[0]!r} could be a fraction or thousands. If it is a fraction, pass "
+            f'decimal="{doubtful[0][-4]}". If not, save the file without thousands separators.'
+        )
+    return "."

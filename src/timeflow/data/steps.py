@@ -1,0 +1,142 @@
+"""What a preprocessing step is: parameters that were fitted to some cells, and apply to any."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.data.checksums import Slot, X, has_slot
+from timeflow.data.inputs import dense, expression, require_cells
+from timeflow.data.provenance import steps_done, steps_to_uns
+from timeflow.data.records import all_records, outdate, writable, write
+from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.progress import logger
+
+COMPONENTS: set[Slot] = {("obsm", keys.PCA), ("varm", "PCs"), ("uns", "pca")}
+"""What ``sc.pp.pca`` writes. Tools use it for genes unasked, and it has no record by which to outdate it."""
+
+
+class Draft:
+    """Cells on their way through some steps. Nothing reaches `adata` before :meth:`commit`."""
+
+    def __init__(self, adata: AnnData) -> None:
+        require_cells(adata)
+        self.adata = adata
+        self.names = list(map(str, adata.var_names))
+        """The markers under the names that the steps know."""
+        self.steps = steps_done(adata)
+        self.obs: dict[str, Any] = {}
+        """The columns that steps have replaced or added."""
+        self.obsm: dict[str, Any] = {}
+        """The same for tables."""
+        self.obsolete: set[Slot] = set()
+        """Other tools' slots that no longer follow from the values."""
+        self.kept: Mask = np.ones(adata.n_obs, bool)
+        """The cells that no step has removed. All else here still has a row for every cell."""
+
+    @cached_property
+    def values(self) -> Floats:
+        """A copy of ``X`` that steps change in place. Asking for it counts as a change."""
+        matrix = expression(self.adata)
+        values = dense(matrix)
+        return (
+            values.copy() if isinstance(matrix, np.ndarray) and np.shares_memory(values, matrix) else values
+        )
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether a step has asked for the values."""
+        return "values" in vars(self)
+
+    def columns(self, markers: Any) -> Ints:
+        """Find markers among the values."""
+        same = list(markers) == self.names
+        return np.arange(len(self.names)) if same else pd.Index(self.names).get_indexer_for(markers)
+
+    def apply(self, step: "Step") -> Self:
+        """Apply a step, and note it."""
+        step.apply(self)
+        self.steps[step.name] = step.parameters
+        return self
+
+    def commit(self, copy: bool) -> AnnData | None:
+        """Write all to the cells or to a copy of them, and remove the results that this outdates."""
+        if self.adata.isbacked and not copy:
+            raise ValueError(
+                "The values of a backed file cannot be replaced. Pass copy=True, or use to_memory()."
+            )
+        records, adata = all_records(self.adata), writable(self.adata, copy)
+        slots = {"obs": self.obs, "obsm": self.obsm, "uns": {keys.PREPROCESSING: steps_to_uns(self.steps)}}
+        changed = {(place, key) for place, values in slots.items() for key in values}
+        if self.is_changed:
+            adata.X = self.values
+            changed.add(X)
+        outdate(adata, records, changed | self.obsolete)
+        if gone := sorted(slot for slot in self.obsolete if has_slot(adata, slot)):
+            names = ", ".join(f"{place}[{key!r}]" for place, key in gone)
+            logger.warning("Removed what was computed from the old values: %s.", names)
+        for place, key in gone:
+            del getattr(adata, place)[key]
+        write(adata, slots)
+        if not self.kept.all():
+            _keep_rows(adata, self.kept)
+        return adata if copy else None
+
+
+def _keep_rows(adata: AnnData, kept: Mask) -> None:
+    """Subset in place, as scanpy's filters do, but spare AnnData its two slow checks of the names."""
+    names = adata.obs_names
+    adata.obs_names = pd.Index(pd.array([None], dtype="string").repeat(len(names)))
+    try:
+        adata._inplace_subset_obs(kept)
+    finally:
+        adata.obs_names = names[kept] if adata.n_obs < len(names) else names
+
+
+@dataclass(frozen=True)
+class Step(ABC):
+    """A fitted step. Its `parameters` are what ``uns["timeflow_pp"][name]`` holds.
+
+    Each kind is listed in ``replay.STEPS``, and learns its parameters in a class method ``fit``. Of these,
+    ``"markers"`` names the rows of those that are `per_marker`, and ``"files"`` is about the cells at hand.
+    """
+
+    name: ClassVar[str]
+    per_marker: ClassVar[tuple[str, ...]] = ()
+    parameters: dict[str, Any]
+
+    @abstractmethod
+    def apply(self, draft: Draft) -> None:
+        """Change the draft's values or columns."""
+
+    def adapted(self, draft: Draft) -> Self | None:
+        """Give the step as it applies to new cells, or None if they need none. Raise if it cannot."""
+        return self
+
+    @property
+    def effect(self) -> dict[str, Any]:
+        """The parameters that shape the values. Two steps with the same effect are interchangeable."""
+        return {key: value for key, value in self.parameters.items() if key not in ("markers", "files")}
+
+    def for_markers(self, names: list[str]) -> Self:
+        """Keep the parameters of these markers, in this order."""
+        if "markers" not in self.parameters:
+            return self
+        markers = pd.Index(self.parameters["markers"])
+        rows = markers.get_indexer_for(names)  # Genes may share a name.
+        rows = rows[rows >= 0]
+        kept = {
+            key: np.asarray(self.parameters[key])[rows] for key in self.per_marker if key in self.parameters
+        }
+        return type(self)(self.parameters | kept | {"markers": list(map(str, markers[rows]))})
+
+
+def skip(adata: AnnData, reason: str, copy: bool) -> AnnData | None:
+    """End a step that has nothing to do."""
+    logger.warning("%s Nothing was changed.", reason)
+    return writable(adata, copy) if copy else None

@@ -1,0 +1,1 @@
+"""Neighbours, graphs and walks."""

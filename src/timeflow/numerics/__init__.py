@@ -1,0 +1,1 @@
+"""What all subjects compute with: arrays, threads, kernels and hashes of rows."""

@@ -1,0 +1,1 @@
+"""TimeFlow: the density, the paths from a root, and the tree of lineages."""

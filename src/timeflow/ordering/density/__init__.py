@@ -1,0 +1,1 @@
+"""Normalizing flows, and the densities that they give."""

@@ -1,0 +1,1 @@
+"""Shortest paths along the density, and the times that they give."""

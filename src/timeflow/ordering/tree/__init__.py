@@ -1,0 +1,1 @@
+"""The tree of lineages, as the consensus of a forest."""

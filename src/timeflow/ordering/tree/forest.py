@@ -1,0 +1,145 @@
+"""Grow a pruned tree on each of many resamples of the cells."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from timeflow.graph.graph import Graph, Walk
+from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.ordering.tree.skeleton import GAP, Skeleton, prune
+from timeflow.ordering.tree.states import States, Tallies, commonest, find_states
+
+_CELLS_PER_STATE = 5
+_LONGEST_ISLAND = 3.0  # In units of the noise. A longer stretch is a trajectory of its own.
+_SERIES_VOTES = 5
+_POPULATIONS_PER_LINEAGE = 4
+_FAR = 3.0  # In units of the noise.
+_TOLERANCE = 0.25  # A state is still on a route that is this much farther than the nearest, in squared noise.
+
+
+@dataclass(frozen=True)
+class Terminal:
+    """The states in which a lineage must `end`, those that it must pass `via`, and those to `avoid`."""
+
+    end: Ints
+    via: Ints = field(default_factory=lambda: np.zeros(0, np.intp))
+    avoid: Ints = field(default_factory=lambda: np.zeros(0, np.intp))
+
+
+@dataclass(frozen=True)
+class PrunedTree:
+    """A `skeleton`, the prominence of its `tips`, and the `squared` distances from states to populations."""
+
+    skeleton: Skeleton
+    tips: dict[int, float]
+    squared: Floats
+
+    @cached_property
+    def _off_step(self) -> Floats:
+        return self.skeleton.project(self.squared)[0]
+
+    def membership(self, tips: Sequence[int], *, or_none: bool = False) -> Floats:
+        """Tell, from 0 to 1, how far each state lies on the route to each of `tips` rather than another.
+
+        With `or_none`, a last column is for the states that are far from all of them.
+        """
+        variance = self.skeleton.populations.noise**2
+        off_route = [self._off_step[:, self.skeleton.routes[tip]].min(axis=1) / variance for tip in tips]
+        squared = np.column_stack(off_route + [np.full(len(self.squared), _FAR**2)] * or_none)
+        return np.exp((squared.min(axis=1, keepdims=True) - squared) / _TOLERANCE)
+
+    def positions(self) -> Floats:
+        """Measure along the routes to where each state is nearest to them."""
+        tree, tips = self.skeleton, list(self.tips)
+        before = tree.project(self.squared, extend=np.isin(np.arange(len(tree.parent)), tips))[1]
+        nearest = np.where(tree.routes[tips].any(axis=0), self._off_step, np.inf).argmin(axis=1)
+        return (tree.routes @ tree.step)[nearest] - before[np.arange(len(nearest)), nearest]
+
+
+class Forest:
+    """The states of ordered cells, on which trees are grown. Each resample has a fixed seed."""
+
+    def __init__(
+        self, graph: Graph, values: Floats, time: Floats, roots: Ints, groups: Ints | None = None
+    ) -> None:
+        self.walk, self.values = Walk(graph), values
+        self.states: States = find_states(self.walk, values, cells_per_state=_CELLS_PER_STATE, groups=groups)
+        self.time = self.states.means(time)
+        self._roots = np.bincount(self.states.of_cell[roots], minlength=len(self.time))
+        self.groups = None if groups is None else commonest(self.states.of_cell, groups)
+        self._tallies = Tallies.by_fold(graph, values, self.states)
+        self._doublets = np.zeros(len(self.time))
+
+    def discount_doublets(self) -> None:
+        """Let no tree end in the states that look like doublets."""
+        self._doublets = self.states.doublets.astype(float)
+
+    @cached_property
+    def is_series(self) -> bool:
+        """Tell whether the data are islands in a row, as are the samples of a sparse time course."""
+        votes: list[bool] = []
+        while max(votes.count(True), votes.count(False)) <= _SERIES_VOTES // 2:
+            votes.append(_is_row_of_islands(self._grow(len(votes), series=True)))
+        return votes[-1]
+
+    def grow(
+        self,
+        n_trees: int,
+        *,
+        n_tips: int | None = None,
+        terminals: Sequence[Terminal] = (),
+        groups: Ints | None = None,
+    ) -> list[PrunedTree]:
+        """Grow trees with `n_tips` each, or with `terminals` as their first tips, or as the data have it.
+
+        They join the `groups` of states, or else clusters of their own.
+        """
+        return [self._grow(draw, self.is_series, n_tips, terminals, groups) for draw in range(n_trees)]
+
+    def _grow(
+        self,
+        draw: int,
+        series: bool,
+        n_tips: int | None = None,
+        terminals: Sequence[Terminal] = (),
+        labels: Ints | None = None,
+    ) -> PrunedTree:
+        rng = np.random.default_rng(draw)
+        tallies = self._tallies.resampled(rng)
+        if labels is None:
+            at_least = _POPULATIONS_PER_LINEAGE * (n_tips or 1)
+            labels = tallies.clustered(rng, islands=series, at_least=at_least)
+        marked = [
+            states for terminal in terminals for states in (terminal.avoid, terminal.via) if len(states)
+        ]
+        populations = tallies.gathered(labels, [*marked, *(terminal.end for terminal in terminals)])
+        tree = Skeleton.spanning(populations, np.bincount(populations.of_state, self._roots), series=series)
+
+        def holding(states: Ints) -> Mask:
+            return np.isin(np.arange(len(tree.parent)), populations.of_state[states])
+
+        ends = [int(populations.of_state[terminal.end[0]]) for terminal in terminals]
+        for end, terminal in zip(ends, terminals, strict=True):
+            # No lineage runs through another's end, unless it is told to.
+            avoid, via = holding(terminal.avoid), holding(terminal.via)
+            avoid[ends] = ~via[ends]
+            avoid[end] = False
+            tree = tree.rerouted(end, via=via, avoid=avoid)
+        tips = prune(
+            tree, populations.means(self.time), populations.means(self._doublets), kept=ends, n_tips=n_tips
+        )
+        return PrunedTree(tree, tips, cdist(self.states.centre, populations.centre, "sqeuclidean"))
+
+
+def _is_row_of_islands(tree: PrunedTree) -> bool:
+    if len(tree.tips) > 1:
+        return False
+    skeleton = tree.skeleton
+    route = skeleton.routes[next(iter(tree.tips))]
+    gap = route & (skeleton.link < GAP)
+    island = (skeleton.routes & gap).sum(axis=1)
+    lengths = np.bincount(island, skeleton.step * (route & ~gap))
+    return bool(gap.any() and lengths.max() < _LONGEST_ISLAND * skeleton.populations.noise)

@@ -1,0 +1,249 @@
+"""Summarise cells as a few hundred small states, and those as the few dozen populations that a tree joins.
+
+Cells are dealt into folds once, and tallied by fold and state. A resample is then a choice of folds, so
+its cost does not grow with the number of cells.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial.distance import cdist
+
+from timeflow.graph.graph import Graph, Walk
+from timeflow.graph.index import group_means, kmeans, nearest_centre
+from timeflow.graph.kmeans import spread_seeds
+from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.rows import row_hashes
+
+_MAX_STATES = 300
+_SMALLEST = 0.2  # A state with less than this share of the usual size is dissolved.
+_SAMPLE, _SEED_SAMPLE, _SEED_VALUES = 40_000, 10_000, 1_000_000
+_DENOISING = 2
+_NEARBY_SHARE = 0.04
+_PARTS_TRIED, _DOUBLET_MISFIT = 60, 0.4
+_MOST_DOUBLETS = 0.15  # More than this are a shape that only looks like them.
+_FEWEST_FEATURES = 8  # With fewer, any point looks like the sum of some two others.
+_FOLDS = 8
+_LEFT_OUT = 0.02  # The weight of the cells outside a resample, so that no state is ever empty.
+_COUNTED_AT_ONCE = 20_000
+_POPULATIONS = 32  # With many more, a wide cloud falls into lobes that look like branches.
+_VARIED_BY = 1.4  # Each resample has up to this many times more or fewer, so that no one number decides.
+_LLOYD_ROUNDS = 4
+_RESOLUTION = 0.6  # Populations are at least this far apart, in units of the noise.
+# Islands stay whole. Each has a few odd cells, often poor ones, which are alike and would bridge them.
+_ISLAND_RESOLUTION, _ODD_CELLS = 1.2, 0.03
+_FEW_CELLS = 10  # The centre of so small a population is mostly noise, so it merges from farther away.
+
+
+@dataclass(frozen=True)
+class States:
+    """Each cell's state in `of_cell`, and each state's `size` and `centre`."""
+
+    of_cell: Ints
+    size: Ints
+    centre: Floats
+    noise: float
+    """The usual distance from a cell to its state's centre."""
+
+    def means(self, values: Floats) -> Floats:
+        """Average the cells' values in each state."""
+        return group_means(self.of_cell, values)
+
+    @cached_property
+    def separation(self) -> Floats:
+        """Measure between each two states, in units of the noise."""
+        return cdist(self.centre, self.centre) / max(self.noise, 1e-30)
+
+    @cached_property
+    def doublets(self) -> Mask:
+        """Flag the states that look like two larger ones at once: each marker as bright as in either."""
+        flagged = np.zeros(len(self.size), bool)
+        if self.centre.shape[1] < _FEWEST_FEATURES:
+            return flagged
+        for state, centre in enumerate(self.centre):
+            distances = self.separation[state]
+            parts = np.flatnonzero((distances > 2) & (self.size > self.size[state]))
+            too_bright = np.linalg.norm(np.maximum(self.centre[parts] - centre, 0), axis=1)
+            parts = parts[np.argsort(too_bright)[:_PARTS_TRIED]]
+            misfit = centre - np.maximum(self.centre[parts, None], self.centre[parts])
+            # Two cells' light adds up, so all markers are a little brighter still.
+            misfit -= misfit.mean(axis=2, keepdims=True).clip(0, 2 * self.noise / len(centre) ** 0.5)
+            nearer_part = np.minimum.outer(distances[parts], distances[parts]) * self.noise
+            flagged[state] = (np.linalg.norm(misfit, axis=2) < _DOUBLET_MISFIT * nearer_part).any()
+        return flagged & (self.size[flagged].sum() <= _MOST_DOUBLETS * self.size.sum())
+
+
+def find_states(
+    walk: Walk, values: Floats, *, cells_per_state: int = 25, groups: Ints | None = None
+) -> States:
+    """Cluster the denoised cells. The result depends on neither a seed nor the order of the rows.
+
+    Each of the `groups` of cells gets at least one state in which it prevails.
+    """
+    denoised = walk.average(values, _DENOISING)
+    sampled = np.argsort(row_hashes(values))[:_SAMPLE]
+    sample = denoised[sampled]
+    n_states = min(_MAX_STATES, max(2, len(sample) // cells_per_state))
+    # Seeding reads its cells once for each seed, so with many features it takes few enough for the cache.
+    seeding = sample[: np.clip(_SEED_VALUES // sample.shape[1], 4 * n_states, _SEED_SAMPLE)]
+    centres = kmeans(sample, spread_seeds(seeding, n_states, np.random.default_rng(0)))
+    sizes = np.bincount(nearest_centre(centres, sample), minlength=len(centres))
+    centres = centres[sizes >= min(max(2, _SMALLEST * cells_per_state), sizes.max())]
+    state = nearest_centre(centres, denoised)
+    if groups is not None:
+        prevails = np.isin(groups, commonest(state, groups)[state])
+        state = np.where(prevails, state, len(centres) + groups)
+    state = np.unique(state, return_inverse=True)[1].astype(np.int32)
+
+    centres = group_means(state, values)
+    noise = np.median(np.linalg.norm(values[sampled] - centres[state[sampled]], axis=1))
+    # With few features states are much narrower than the cloud, so a small share of all cells is the floor.
+    pairs = centres[state[sampled]] - centres[state[np.roll(sampled, 1)]]
+    floor = np.quantile(np.linalg.norm(pairs, axis=1), _NEARBY_SHARE)
+    return States(state, np.bincount(state), centres, float(max(noise, floor)))
+
+
+def commonest(state: Ints, groups: Ints) -> Ints:
+    """Find the group that has the most cells in each state."""
+    shape = int(state.max()) + 1, int(groups.max()) + 1
+    counts = np.bincount(np.ravel_multi_index((state, groups), shape), minlength=shape[0] * shape[1])
+    return counts.reshape(shape).argmax(axis=1)
+
+
+@dataclass(frozen=True)
+class Populations:
+    """Each state's population in `of_state`, and what the resampled cells tell of each population."""
+
+    of_state: Ints
+    size: Floats
+    centre: Floats
+    variance: Floats
+    """The mean squared distance of its cells from its centre."""
+    edges: Floats
+    """The graph's edges between each two."""
+    state_size: Floats
+
+    def means(self, values: Floats) -> Floats:
+        """Average the states' values in each population."""
+        return np.bincount(self.of_state, self.state_size * values) / self.size
+
+    @cached_property
+    def noise(self) -> float:
+        """Give the usual distance from a cell to its population's centre."""
+        return max(float(np.average(self.variance, weights=self.size)), 1e-30) ** 0.5
+
+    @cached_property
+    def distances(self) -> Floats:
+        """Measure between each two centres."""
+        return cdist(self.centre, self.centre)
+
+    @cached_property
+    def volume(self) -> Floats:
+        """Count the edges at each population's cells."""
+        return np.maximum(self.edges.sum(axis=1), 1e-9)
+
+    @cached_property
+    def connectivity(self) -> Floats:
+        """Give the share of their edges that runs between each two."""
+        return self.edges / np.sqrt(np.outer(self.volume, self.volume))
+
+
+@dataclass(frozen=True)
+class Tallies:
+    """By state: the `size`, the `sums` and summed `squares` of the values, and the `edges` to each state.
+
+    Those of :meth:`by_fold` have a leading axis of folds.
+    """
+
+    size: Floats
+    sums: Floats
+    squares: Floats
+    edges: Floats
+
+    @classmethod
+    def by_fold(cls, graph: Graph, values: Floats, states: States) -> Self:
+        """Deal the cells into folds by their values, so that the order of the rows does not matter."""
+        shape = _FOLDS, len(states.size)
+        fold = (row_hashes(values) >> np.uint64(20)) % np.uint64(_FOLDS)
+        cell_bin = fold.astype(np.intp) * shape[1] + states.of_cell
+        # Offsets from the centres keep their precision, however far from 0 the values lie.
+        size, squares, edges = np.zeros(shape), np.zeros(shape), np.zeros((*shape, shape[1]))
+        offsets = np.zeros((*shape, values.shape[1]))
+        for start in range(0, len(values), _COUNTED_AT_ONCE):
+            rows = slice(start, start + _COUNTED_AT_ONCE)
+            bins, offset = cell_bin[rows], values[rows] - states.centre[states.of_cell[rows]]
+            cells = np.ones(len(bins)), bins, np.arange(len(bins) + 1)
+            members = sparse.csc_array(cells, (size.size, len(bins)))
+            size += members.sum(axis=1).reshape(shape)
+            offsets += (members @ offset).reshape(offsets.shape)
+            squares += (members @ np.einsum("ij,ij->i", offset, offset)).reshape(shape)
+            pairs = np.repeat(bins * shape[1], graph.degrees[rows])
+            pairs += states.of_cell[graph.targets[graph.starts[start] :][: len(pairs)]]
+            edges += np.bincount(pairs, minlength=edges.size).reshape(edges.shape)
+        centre = states.centre.astype(float)
+        squares += 2 * (offsets * centre).sum(axis=2) + size * (centre**2).sum(axis=1)
+        return cls(size, offsets + size[..., None] * centre, squares, edges)
+
+    def resampled(self, rng: np.random.Generator) -> Self:
+        """Take a random half of the folds, which varies as much as a new sample of all the cells would."""
+        weights = np.where(rng.permutation(_FOLDS) < _FOLDS // 2, 1, _LEFT_OUT)
+        weights /= weights.mean()
+        tallies = self.size, self.sums, self.squares, self.edges
+        return type(self)(*(np.tensordot(weights, tally, axes=1) for tally in tallies))
+
+    def gathered(self, labels: Ints, pinned: Sequence[Ints] = ()) -> Populations:
+        """Make a population of the states with each label, and one of each set of `pinned` states."""
+        labels = labels.copy()
+        for states in pinned:
+            labels[states] = labels.max() + 1
+        labels, members = _memberships(labels)
+        size, centre, variance = self._moments(members)
+        edges = members @ self.edges @ members.T
+        return Populations(labels, size, centre, variance, (edges + edges.T) / 2, self.size)
+
+    def clustered(self, rng: np.random.Generator, *, islands: bool, at_least: int = 2) -> Ints:
+        """Label the states by k-means, and merge the clusters that noise blurs, or all within an island."""
+        usual = min(_POPULATIONS, self.size.sum() ** 0.5)
+        n_clusters = int(max(at_least, usual * _VARIED_BY ** rng.uniform(-1, 1)))
+        points = self.sums / self.size[:, None]
+        centres = spread_seeds(points, n_clusters, rng, self.size)
+        for _ in range(_LLOYD_ROUNDS):
+            labels, members = _memberships(cdist(points, centres, "sqeuclidean").argmin(axis=1))
+            size, centres, variance = self._moments(members)
+        limit = (_ISLAND_RESOLUTION if islands else _RESOLUTION) ** 2 * np.average(variance, weights=size)
+        return _merged(centres, size, float(limit), _ODD_CELLS * size.sum() * islands, max(4, at_least))[
+            labels
+        ]
+
+    def _moments(self, members: Floats) -> tuple[Floats, Floats, Floats]:
+        size = members @ self.size
+        centre = members @ self.sums / size[:, None]
+        return size, centre, np.maximum(members @ self.squares / size - (centre**2).sum(axis=1), 0)
+
+
+def _memberships(labels: Ints) -> tuple[Ints, Floats]:
+    """Renumber the labels without holes, and lay them out as a matrix of labels × states."""
+    labels = (np.cumsum(np.bincount(labels) > 0) - 1)[labels]
+    return labels, (labels == np.arange(labels.max() + 1)[:, None]).astype(float)
+
+
+def _merged(centres: Floats, size: Floats, limit: float, n_odd: float, fewest: int) -> Ints:
+    """Merge the closest two clusters for as long as their squared distance is under `limit`."""
+    labels = np.arange(len(size))
+    while len(size) > fewest:
+        doubt = _FEW_CELLS / size + (n_odd / size) ** 2
+        squared = cdist(centres, centres, "sqeuclidean") / (1 + doubt + doubt[:, None])
+        np.fill_diagonal(squared, np.inf)
+        one, other = sorted(divmod(int(squared.argmin()), len(size)))
+        if squared[one, other] > limit:
+            break
+        centres[one] += (centres[other] - centres[one]) * size[other] / (size[one] + size[other])
+        size[one] += size[other]
+        kept = np.arange(len(size)) != other
+        centres, size = centres[kept], size[kept]
+        labels = np.where(labels == other, one, labels - (labels > other))
+    return labels

@@ -1,0 +1,1 @@
+"""What is known of channels, dyes, markers and instruments."""

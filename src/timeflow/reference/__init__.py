@@ -1,0 +1,1 @@
+"""References, and the projection of new samples on them."""

@@ -1,0 +1,95 @@
+"""Gather the parts of a reference from fitted cells."""
+
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.batches.step import as_measured
+from timeflow.data.design import read_samples
+from timeflow.data.inputs import Source, read_cells
+from timeflow.data.pseudotimes import read_pseudotime
+from timeflow.data.records import find_record, follows, read_record, require_fresh, stale
+from timeflow.numerics.arrays import Floats
+from timeflow.numerics.rows import fingerprint
+from timeflow.progress import logger
+from timeflow.reference.landmarks import Landmarks, Placer
+from timeflow.reference.panel import Panel
+from timeflow.trajectory.curves import GRID_POINTS, fit_curves, stray_cells
+from timeflow.trajectory.lineages import projected_weights
+from timeflow.trajectory.placement import Atlas, choose_points
+from timeflow.trajectory.splines import bin_cells
+from timeflow.trajectory.summary import ALL_CELLS, summarise
+
+MOST_SAMPLES = 200
+_TIME_STRATA = 20
+_FEWEST_FOR_A_CURVE = 10
+
+
+def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: int) -> dict[str, Any]:
+    """Give the fields of a :class:`Reference`."""
+    record = read_record(adata, slots.prefix, "pseudotime")
+    require_fresh(adata, ("uns", slots.lineages))
+    source, time = record.source, read_pseudotime(adata, slots.pseudotime)
+    features = read_cells(adata, source)
+    if features.names != list(record["features"]) and set(features.names) >= set(record["features"]):
+        features = read_cells(adata, Source.of(source.layer, None, record["features"]))
+    if features.names != list(record["features"]) or not follows(adata, record):
+        raise stale(record)
+    if not ((time >= 0) & (time <= 1)).all():
+        raise ValueError(f"obs[{slots.pseudotime!r}] has left [0, 1]. Run tf.tl.pseudotime again.")
+    panel = Panel.of(adata, record)
+    measured = adata if source.layer or source.use_rep else as_measured(adata)
+    values = panel.prepare(measured, source.layer, source.use_rep).values[:, : len(panel.markers)]
+
+    lineage = adata.obs[slots.lineage].cat.codes.to_numpy(np.intp) + 1 if slots.lineage in adata.obs else 0
+    strata = lineage * (_TIME_STRATA + 1) + (time * _TIME_STRATA).astype(np.intp)
+    rows = choose_points(features.values, strata, max_cells)
+    atlas, landmarks = Atlas.of(features.values[rows], features.values), Landmarks.of(adata, slots, rows)
+
+    # The healthy samples are projected too, so that they are measured just as patients will be.
+    samples = read_samples(adata, sample_key)
+    if len(samples.categories) > MOST_SAMPLES:
+        logger.warning("The healthy range is that of the %d samples with the most cells.", MOST_SAMPLES)
+        samples = samples.set_categories(samples.value_counts().nlargest(MOST_SAMPLES).index)
+    found = Placer(atlas, panel.features).place(features.values, panel.features, samples, panel.is_stained, 1)
+    placed, lineages = landmarks.inherit(found.neighbors, found.foreign, slots, adata.obs_names)
+    weights = projected_weights(lineages[0].slots["obsm"], slots) if lineages else {}
+    donors = samples.codes, weights, values, panel.markers, [0.0, 1.0], len(samples.categories)
+    healthy = summarise(placed[slots.pseudotime], *donors)
+
+    cells = fingerprint(np.column_stack([values[rows], atlas.points, landmarks.time, landmarks.fates]))
+    named = [cells, panel.markers, landmarks.lineages, list(samples.categories), healthy.cells.tolist()]
+    return {
+        "identity": hashlib.sha256(json.dumps(named).encode()).hexdigest()[:16],
+        "n_cells": adata.n_obs,
+        "samples": list(samples.categories),
+        "panel": panel,
+        "atlas": atlas,
+        "landmarks": landmarks,
+        "healthy": healthy,
+        "curves": _curves(time, values, projected_weights(adata.obsm, slots)),
+        "flow": stored_flow(adata, slots, panel),
+    }
+
+
+def stored_flow(adata: AnnData, slots: keys.Keys, panel: Panel) -> dict[str, Any] | None:
+    """Find the weights of the density that was fitted on the panel's features, if it is a flow."""
+    density = find_record(adata, slots.density) or find_record(adata, keys.Keys().density)
+    usable = density and list(density["features"]) == panel.features and follows(adata, density)
+    return density.flow if density and usable else None
+
+
+def _curves(time: Floats, values: Floats, weights: dict[str, Floats]) -> list[dict[str, Any]]:
+    curves = []
+    for name, weight in (weights or {ALL_CELLS: np.ones(len(time))}).items():
+        rows = np.flatnonzero(weight > 0)
+        if values.shape[1] and len(rows) >= _FEWEST_FOR_A_CURVE and np.ptp(time[rows]):
+            rows = rows[~stray_cells(time[rows])]
+            grid = np.linspace(time[rows].min(), time[rows].max(), GRID_POINTS)
+            mean = fit_curves(bin_cells(time[rows], values, weight[rows], rows), grid).mean
+            curves.append({"lineage": name, "time": grid, "mean": mean.astype(np.float32)})
+    return curves

@@ -1,0 +1,174 @@
+"""A fitted time course as a reference, and how new cells are placed on it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys
+from timeflow.course.genes import count_depths
+from timeflow.data.captures import read_captures
+from timeflow.data.checksums import Inputs
+from timeflow.data.design import read_stages
+from timeflow.data.formats.archive import write_archive
+from timeflow.data.formats.schemas import COURSE_REFERENCE, conformed
+from timeflow.data.inputs import expression, require_cells
+from timeflow.data.records import Result, find_record, read_record
+from timeflow.numerics.arrays import Floats
+from timeflow.numerics.counts import log_normalised, totals
+from timeflow.ordering.tree.results import lineage_slots
+from timeflow.reference.panel import Panel, Query
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class CourseReference:
+    """A time course that :func:`timeflow.tl.delorean` has fitted, for :func:`timeflow.tl.project`.
+
+    :meth:`timeflow.Reference.from_adata` and :meth:`timeflow.Reference.load` give one. It holds the fitted
+    model, and none of the cells.
+    """
+
+    n_cells: int
+    panel: Panel
+    captures: dict[str, Any]
+    counts: dict[str, Any] | None
+    projection: dict[str, Any]
+    course: dict[str, Any]
+    lineages: list[str]
+    tree: dict[str, Any] | None
+    flow = None  # A course has no density to pass on.
+
+    @classmethod
+    def of_fit(cls, adata: AnnData, key: str) -> Self:
+        """Gather what ``tf.tl.delorean`` stored under this prefix."""
+        record = read_record(adata, key, "delorean")
+        if "course" not in record.entry:
+            raise ValueError(f"uns[{key!r}] lacks the fitted model. Run tf.tl.delorean again.")
+        params, table = record.params, record["captures"]
+        content = {
+            "n_cells": record.n_cells,
+            "panel": Panel.of(adata, record),
+            "captures": {
+                "key": params["capture_key"],
+                "unit": params["unit"],
+                "labels": list(table.index),
+                "times": table["time"].to_numpy(),
+            },
+            "counts": {"genes": record.inputs.var, "depth": params["depth"]} if "depth" in params else None,
+            "projection": record["projection"],
+            "course": record["course"],
+            "lineages": [],
+        }
+        if found := find_record(adata, keys.Keys(key).lineages):
+            tree = {name: found[name].to_dict("list") for name in ("terminals", "segments")}
+            content |= {
+                "lineages": list(found["terminals"].index),
+                "tree": tree | {"leads_to": found["leads_to"]},
+            }
+        return cls.of_content(conformed(content, COURSE_REFERENCE.schema, f"uns[{key!r}]"))
+
+    @classmethod
+    def of_content(cls, content: dict[str, Any]) -> Self:
+        """Take what conforms to the stored format."""
+        return cls(panel=Panel(**content.pop("panel")), **content)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write one file, by custom named ``*.tfref``. It appears whole or not at all."""
+        write_archive(Path(path).expanduser(), COURSE_REFERENCE, self, overwrite)
+
+    @property
+    def markers(self) -> list[str]:
+        """The genes that place new cells."""
+        return list(self.panel.features)
+
+    def __repr__(self) -> str:
+        return (
+            f"Reference of a course of {self.n_cells:,} cells in {len(self.captures['labels'])} captures, "
+            f"with {len(self.markers):,} features and {len(self.lineages)} lineage(s)"
+        )
+
+
+def place_on_course(
+    adata: AnnData,
+    reference: CourseReference,
+    prefix: str,
+    capture_key: str | Literal[False] | None,
+    max_novelty: float,
+    layer: str | None,
+    use_rep: str | None,
+) -> list[Result]:
+    """Give the projection, and any lineages."""
+    # Imported here, so that a snapshot's projection does not wait for torch.
+    from timeflow.course.branches import branch_masks
+    from timeflow.course.placement import Course
+
+    require_cells(adata)
+    query, inputs = _query(adata, reference, layer, use_rep)
+    features = query.coordinates @ reference.projection["loadings"] - reference.projection["origin"]
+    codes = {}
+    for kind in ("batch", "condition"):
+        if (known := reference.projection[kind]) and known["key"] in adata.obs:
+            codes[kind] = read_stages(adata, known["key"]).set_categories(known["labels"]).codes
+            features -= np.pad(known["offsets"], ((0, 1), (0, 0)))[
+                codes[kind]
+            ]  # An unknown label has the code −1.
+    if capture_key is None and reference.captures["key"] in adata.obs:
+        capture_key = reference.captures["key"]
+    times = _capture_times(adata, capture_key, reference) if capture_key else np.full(adata.n_obs, np.nan)
+    # Other conditions keep another pace than the control, whose time this is.
+    times[codes.get("condition", np.zeros(adata.n_obs)) != 0] = np.nan
+
+    course, slots = Course(**reference.course), keys.Keys(prefix)
+    summary, fates, novelty = course.place(features, times)
+    summary[~query.kept] = np.nan
+    obs = dict(zip(keys.DeLoreanKeys(prefix).summary, summary.T, strict=True))
+    obs |= {slots.novelty: novelty, slots.novel: novelty > max_novelty}
+    params = {"capture_key": capture_key or None, "max_novelty": float(max_novelty)}
+    results = [Result("project", slots.projection, inputs, {"obs": obs}, {}, params)]
+    if tree := reference.tree:
+        masks, weak = branch_masks(fates, course.shares) & query.kept[:, None], np.zeros(adata.n_obs, bool)
+        by_cell = lineage_slots(
+            adata.obs_names, slots, fates.astype(np.float64), masks, weak, reference.lineages
+        )
+        terminals = pd.DataFrame(tree["terminals"], index=reference.lineages)
+        terminals["n_cells"] = by_cell["obs"][slots.lineage].value_counts()
+        content = tree | {"terminals": terminals, "segments": pd.DataFrame(tree["segments"])}
+        results.append(Result("lineages", slots.lineages, Inputs(obs=[slots.pseudotime]), by_cell, content))
+    return results
+
+
+def _query(
+    adata: AnnData, reference: CourseReference, layer: str | None, use_rep: str | None
+) -> tuple[Query, Inputs]:
+    """Bring the new cells' values onto the scale of the course."""
+    if reference.counts is None:
+        query = reference.panel.as_measured().prepare(adata, layer, use_rep)
+        return query, query.inputs
+    if count_depths(adata, layer) is None:
+        raise ValueError(
+            "The course was fitted to raw counts. Give the new cells' counts, in X or with layer=."
+        )
+    counts, known = expression(adata, layer), adata.var_names.isin(reference.counts["genes"])
+    fitted = adata.var_names.isin(reference.markers)
+    values = log_normalised(counts[:, fitted], totals(counts[:, known]), reference.counts["depth"])
+    query = reference.panel.prepare(AnnData(values, var=adata.var.loc[fitted, []]), None, use_rep)
+    return query, Inputs(layer or "", list(adata.var_names[known]))
+
+
+def _capture_times(adata: AnnData, key: str, reference: CourseReference) -> Floats:
+    """Read the times of the cells that have one. A label of the course's keeps the time that it had there."""
+    labels, known = read_stages(adata, key), reference.captures
+    times = np.r_[known["times"], np.nan][labels.set_categories(known["labels"]).codes]
+    if (new := np.isnan(times) & ~labels.isna()).any():
+        captures = read_captures(AnnData(obs=adata.obs.loc[new, [key]]), key)
+        if captures.unit != known["unit"]:
+            raise ValueError(
+                f"obs[{key!r}] has times such as {captures.labels[0]!r}, and the course such as "
+                f"{known['labels'][-1]!r}. Write them in the course's unit, or pass capture_key=False."
+            )
+        times[new] = captures.times[captures.codes]
+    return times

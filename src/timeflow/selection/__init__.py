@@ -1,0 +1,1 @@
+"""The ways in which users point at cells."""

@@ -1,0 +1,117 @@
+"""Read conditions on cells, such as ``CD45 > 1000, CD3 low``, as (name, wanted) pairs."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
+
+from timeflow.cytometry.gating.stored import find_gate
+from timeflow.cytometry.units import COMPARISONS, Limit
+from timeflow.panel.matching import matching_markers
+
+Conditions: TypeAlias = list[tuple[str, Any]]
+GATE = "gate"
+HIGH, LOW = "high", "low"
+_HIGH, _LOW = "high|hi|pos", "low|lo|neg"
+_SIGNS = str.maketrans({"≥": ">=", "≤": "<=", "−": "-"})
+_COMPARISON = "|".join(COMPARISONS)
+# As on a cytometer's axes: 50K, 10^3.
+_NUMBER = r"[-+]?(?:10\^\d{1,2}|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+|[kKM])?)"
+_LIMIT = re.compile(rf"({_COMPARISON})\s*({_NUMBER})")
+_THRESHOLD = re.compile(
+    rf"(?:(?P<other>{_NUMBER})\s*(?P<mirrored>{_COMPARISON}))?(?P<name>[^<>=]+)(?P<limit>{_LIMIT.pattern})"
+)
+# A hyphen that runs on into a word may be part of a name, as in HLA-DR. Only the panel can tell.
+_TERM = re.compile(
+    rf"""(?P<name>[^,]+?)
+    (?P<level> [\s=:]+(?i:{_HIGH}|{_LOW})\b | (?:{_HIGH}|{_LOW})(?=[\s/A-Z]|$) | \s*(?:\++|−|-(?=[\s/]|$)) )
+    [\s/]*""",
+    re.VERBOSE,
+)
+
+
+def read_level(wanted: object) -> str | None:
+    """Read any spelling of `HIGH` or `LOW`."""
+    spellings = {HIGH: rf"{_HIGH}|\+", LOW: f"{_LOW}|-|−"}
+    return next((key for key, words in spellings.items() if re.fullmatch(words, str(wanted), re.I)), None)
+
+
+def read_limits(wanted: object) -> list[Limit]:
+    """Read ``< 500`` or ``> 100, < 500``. Anything else has no limits."""
+    found = [_LIMIT.fullmatch(part.strip()) for part in str(wanted).translate(_SIGNS).split(",")]
+    return [Limit(match[1], _number(match[2])) for match in found if match] if all(found) else []
+
+
+def parse_conditions(
+    text: str, panel: Sequence[str] = (), columns: Collection[str] = (), gates: Collection[str] = ()
+) -> Conditions:
+    """Read conditions between commas, or nothing if one of them is not understood.
+
+    The names of the `panel`, of the `columns` of labels and of the `gates` settle what the text leaves open.
+    """
+    conditions: Conditions = []
+    parts = text.split(",")
+    while parts:
+        # A name may hold commas, as those of FlowJo's quadrants do.
+        runs = ((n, _gates(",".join(parts[:n]).strip(), gates)) for n in range(len(parts), 0, -1))
+        used, found = next(((n, named) for n, named in runs if named), (1, []))
+        if part := parts[0].strip():
+            found = found or _label(part, columns) or _threshold(part) or _levels(part, panel) or _label(part)
+            if not found:
+                return []
+        conditions += found
+        parts = parts[used:]
+    return conditions
+
+
+def _gates(text: str, gates: Collection[str]) -> Conditions:
+    text = re.sub(rf"^{GATE}\s*=\s*", "", text)
+    for names in ([text], text.split(" or ")):
+        if all(find_gate(name, gates) for name in names):
+            return [(GATE, names if len(names) > 1 else text)]
+    return []
+
+
+def _label(part: str, columns: Collection[str] | None = None) -> Conditions:
+    key, _, label = (side.strip() for side in part.partition("="))
+    known = key in columns if columns is not None else key and not key.endswith(("<", ">"))
+    return [(key, label.split(" or ") if " or " in label else label)] if label and known else []
+
+
+def _threshold(part: str) -> Conditions:
+    match = _THRESHOLD.fullmatch(part.translate(_SIGNS))
+    if not match:
+        return []
+    limits = match["limit"]
+    if match["other"]:
+        limits = f"{match['mirrored'].translate(str.maketrans('<>', '><'))} {match['other']}, {limits}"
+    return [(match["name"].strip(), limits)]
+
+
+def _levels(part: str, panel: Sequence[str]) -> Conditions:
+    whole = _TERM.fullmatch(part)
+    terms = [whole] if whole and whole["name"] in panel else list(_TERM.finditer(part))
+    if "".join(term[0] for term in terms) != part or any(set("<=>") & set(term["name"]) for term in terms):
+        return []
+    levels: Conditions = []
+    for term in terms:
+        *negative, last = _split_at_minus(term["name"], panel) or [term["name"]]
+        high = re.search(rf"\+|{_HIGH}", term["level"], re.IGNORECASE)
+        levels += [*((name, LOW) for name in negative), (last, HIGH if high else LOW)]
+    return levels
+
+
+def _split_at_minus(name: str, panel: Sequence[str]) -> list[str]:
+    """Read ``CD38-HLA-DR`` as markers of the panel, if it can be."""
+    pieces, markers = name.split("-"), []
+    while pieces:
+        starts = ["-".join(pieces[:n]) for n in range(len(pieces), 0, -1)]
+        longest = next((start for start in starts if matching_markers(start, panel)), None)
+        if longest is None:
+            return []
+        markers.append(longest)
+        pieces = pieces[longest.count("-") + 1 :]
+    return markers
+
+
+def _number(text: str) -> float:
+    return float(text.replace("10^", "1e").replace("M", "e6").lower().replace("k", "e3"))

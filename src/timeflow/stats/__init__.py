@@ -1,0 +1,1 @@
+"""Tests of genes and of cohorts, and scores of orderings."""

@@ -1,0 +1,1 @@
+"""Tests of genes and markers along pseudotime."""

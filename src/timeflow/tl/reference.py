@@ -1,0 +1,181 @@
+"""The reference itself, and its file."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import anndata
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from timeflow import keys, tl
+from timeflow.data.design import read_samples
+from timeflow.data.formats.archive import read_archive, write_archive
+from timeflow.data.formats.schemas import COURSE_REFERENCE, REFERENCE
+from timeflow.data.provenance import same_record
+from timeflow.data.records import find_record, read_record
+from timeflow.reference.course import CourseReference
+from timeflow.reference.landmarks import Landmarks, Placer
+from timeflow.reference.panel import Panel
+from timeflow.trajectory.placement import Atlas
+from timeflow.trajectory.summary import Summary
+
+CELL_RANGE = range(1_000, 1_000_001)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Reference:
+    """A trajectory, such as that of healthy marrow, on which new samples are placed.
+
+    Make one with :meth:`from_adata` or :meth:`load`. Use it in :func:`timeflow.tl.project`,
+    :func:`timeflow.tl.density` and :func:`timeflow.tl.compare`.
+
+    Examples
+    --------
+    >>> healthy = tf.datasets.simulated_marrow(2_000)
+    >>> tf.tl.pseudotime(healthy, root={"stage": "HSC"})
+    >>> tf.Reference.from_adata(healthy)
+    Reference of 2,000 cells in 1 sample(s), with 20 features and 0 lineage(s)
+    """
+
+    identity: str
+    """A hash that tells references apart. Projections record it."""
+    n_cells: int
+    """The number of cells that it was made from."""
+    samples: list[str]
+    """The samples that make up the healthy range."""
+    panel: Panel
+    atlas: Atlas
+    landmarks: Landmarks
+    healthy: Summary
+    curves: list[dict[str, Any]]
+    flow: dict[str, Any] | None
+
+    @classmethod
+    def from_adata(
+        cls,
+        adata: AnnData | Iterable[AnnData],
+        *,
+        sample_key: str | None = None,
+        key: str = keys.TIMEFLOW,
+        max_cells: int = 50_000,
+    ) -> "Reference | CourseReference":
+        """Make a reference of cells that :func:`timeflow.tl.pseudotime` or DeLorean has ordered.
+
+        Parameters
+        ----------
+        adata
+            One or several samples that were ordered together. Their lineages are kept, if they have any.
+            A list of samples that were ordered apart is ordered again as one, from all their roots.
+        sample_key
+            The ``obs`` column that tells the donors apart, for the healthy range.
+            By default ``"sample"``, if there is one.
+        key
+            The ``key_added`` of the ordering. ``"delorean"`` gives a reference of a time course, which serves
+            :func:`timeflow.tl.project` only.
+        max_cells
+            The most cells to keep, from 1,000 to 1,000,000. Rare stages keep a larger share of theirs.
+        """
+        # Imported here, so that loading a reference does not wait for the spline fitter.
+        from timeflow.reference.build import gather
+
+        if isinstance(adata, AnnData) and (record := find_record(adata, key)) and record.tool == "delorean":
+            return CourseReference.of_fit(adata, key)
+        if max_cells not in CELL_RANGE:
+            raise ValueError(f"max_cells must be a whole number from 1,000 to 1,000,000, not {max_cells!r}.")
+        slots = keys.Keys(key)
+        if not isinstance(adata, AnnData):
+            parts = list(adata)
+            adata = parts[0] if len(parts) == 1 else ordered_together(parts, sample_key, slots)
+        return cls(**gather(adata, sample_key, slots, int(max_cells)))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Reference | CourseReference":
+        """Read a file that :meth:`save` wrote. It holds data only, and no code."""
+        parts = {"panel": Panel, "atlas": Atlas, "landmarks": Landmarks, "healthy": Summary}
+        content = read_archive(Path(path).expanduser(), REFERENCE, COURSE_REFERENCE)
+        if "course" in content:
+            return CourseReference.of_content(content)
+        return cls(**content | {name: part(**content[name]) for name, part in parts.items()})
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write one file, by custom named ``*.tfref``. It appears whole or not at all."""
+        write_archive(Path(path).expanduser(), REFERENCE, self, overwrite)
+
+    @property
+    def markers(self) -> list[str]:
+        """The markers that place new cells, of which a sample may lack up to a third."""
+        return list(self.panel.features)
+
+    @property
+    def lineages(self) -> list[str]:
+        """The names of the lineages, if there are any."""
+        return list(self.landmarks.lineages)
+
+    @property
+    def trends(self) -> dict[str, pd.DataFrame]:
+        """Each lineage's curves, or those of ``"all cells"``, as markers × times."""
+        return {c["lineage"]: pd.DataFrame(c["mean"], self.panel.markers, c["time"]) for c in self.curves}
+
+    @cached_property
+    def placer(self) -> Placer:
+        """What places new samples. It keeps its search indices from one call to the next."""
+        return Placer(self.atlas, self.panel.features)
+
+    def __repr__(self) -> str:
+        return (
+            f"Reference of {self.n_cells:,} cells in {len(self.samples):,} sample(s), "
+            f"with {len(self.markers):,} features and {len(self.lineages)} lineage(s)"
+        )
+
+
+AnyReference: TypeAlias = Reference | CourseReference | str | os.PathLike[str]
+
+
+def loaded(reference: AnyReference) -> Reference | CourseReference:
+    """Take a reference, or load one."""
+    if isinstance(reference, AnnData):
+        raise TypeError("reference is an AnnData. Make a reference of it with tf.Reference.from_adata.")
+    return reference if isinstance(reference, Reference | CourseReference) else Reference.load(reference)
+
+
+def as_reference(reference: AnyReference) -> Reference:
+    """Take or load the reference of a snapshot."""
+    if isinstance(reference := loaded(reference), CourseReference):
+        raise ValueError(
+            "This is a reference of a time course. Place cells on it with tf.tl.project, or with "
+            "timeflow delorean --reference."
+        )
+    return reference
+
+
+def ordered_together(parts: Sequence[AnnData], sample_key: str | None, slots: keys.Keys) -> AnnData:
+    """Order samples that were fitted apart again, from all their roots, since each had a scale of its own."""
+    if not parts:
+        raise ValueError("There are no samples to make a reference of. Give at least one.")
+    records = [read_record(part, slots.prefix, "pseudotime") for part in parts]
+    first, source = records[0], records[0].source
+    for part, record in zip(parts, records, strict=True):
+        if set(record["features"]) != set(first["features"]) or source.use_rep is not None:
+            raise ValueError("The samples were not ordered by the same markers. Order them in one AnnData.")
+        if not same_record(*(a.uns.get(keys.PREPROCESSING) for a in (parts[0], part))):
+            raise ValueError(
+                "The samples were preprocessed apart, so their values cannot be compared. "
+                "Read their files together, or use tf.pp.replay."
+            )
+    bare = [AnnData(part.layers[source.layer] if source.layer else part.X, var=part.var) for part in parts]
+    joint = anndata.concat(bare, merge="same", index_unique=":")
+    if keys.PREPROCESSING in parts[0].uns and source.layer is None:
+        joint.uns[keys.PREPROCESSING] = parts[0].uns[keys.PREPROCESSING]
+    names = [read_samples(part, sample_key, f"sample {i + 1}") for i, part in enumerate(parts)]
+    joint.obs[sample_key or keys.SAMPLE] = pd.api.types.union_categoricals(names)
+    roots = np.concatenate([p.obs_names.isin(r["roots"]) for p, r in zip(parts, records, strict=True)])
+    settings = {"method": first["method"], "weights": first["weights"], "markers": list(first["features"])}
+    tl.pseudotime(joint, roots, key_added=slots.prefix, **settings)
+    if any(slots.fate_probabilities in part.obsm for part in parts):
+        tl.lineages(joint, key_added=slots.prefix)
+    return joint

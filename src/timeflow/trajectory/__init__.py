@@ -1,0 +1,1 @@
+"""Curves along pseudotime, and the placement of cells on them."""

@@ -1,0 +1,97 @@
+import numpy as np
+import pandas as pd
+import pytest
+from anndata import AnnData
+from fcs_files import FLOW_PANEL, flow_events, write_fcs
+from hypothesis import given
+from hypothesis import strategies as st
+
+import timeflow as tf
+from timeflow.selection.cells import select_cells, select_terminals
+from timeflow.selection.conditions import parse_conditions, read_limits
+
+
+def select(adata, cells):
+    return select_cells(adata, cells, adata.X, None, "root")
+
+
+@pytest.fixture(scope="module")
+def stages(tmp_path_factory):
+    """Whole-numbered flow events: as they were read, and after each way of transforming and scaling them."""
+    raw = tf.read(write_fcs(tmp_path_factory.mktemp("a") / "a.fcs", flow_events().round(), FLOW_PANEL))
+    transformed = [tf.pp.transform(raw, method, copy=True) for method in ("logicle", "arcsinh")]
+    return [raw, *transformed, *(tf.pp.scale(adata, copy=True) for adata in transformed)]
+
+
+@pytest.mark.parametrize(
+    ("text", "conditions"),
+    [
+        ("CD45 > 1000, CD3 low", [("CD45", "> 1000"), ("CD3", "low")]),
+        ("FSC-A≥50K,HLA-DR<=−1e3", [("FSC-A", ">=50K"), ("HLA-DR", "<=-1e3")]),
+        ("10^2 < CD4 <= 500", [("CD4", "> 10^2, <= 500")]),
+        ("CD34+, CD38-", [("gate", "CD34+"), ("CD38", "low")]),
+        ("Q1: CD4- , CD8+, day=3", [("gate", "Q1: CD4- , CD8+"), ("day", "3")]),
+        ("gate = T/NK or CD34+", [("gate", ["T/NK", "CD34+"])]),
+        ("CD45 > 1,000", []),
+        ("CD45 > bright", []),
+        ("CD45 >= ", []),
+    ],
+)
+def test_text_is_read_as_conditions(text, conditions):
+    assert parse_conditions(text, ["CD38"], ["day"], ["CD34+", "Q1: CD4- , CD8+", "T_NK"]) == conditions
+
+
+def test_numbers_are_read_as_on_a_cytometers_axes():
+    assert [limit.number for limit in read_limits("> 1.5k, < 2M, ≥ −10^3, <.5")] == [1_500, 2e6, -1_000, 0.5]
+
+
+@given(st.integers(0, 299), st.sampled_from([">=", "<="]), st.sampled_from(["CD3", "PE-A", "LIVE/DEAD"]))
+def test_a_threshold_means_the_same_after_every_step_even_on_a_tie(stages, cell, comparison, channel):
+    values = flow_events().round()[:, {"CD3": 2, "PE-A": 3, "LIVE/DEAD": 4}[channel]]
+    expected = np.flatnonzero(values >= values[cell] if comparison == ">=" else values <= values[cell])
+    for adata in stages:
+        assert np.array_equal(select(adata, {channel: f"{comparison} {values[cell]}"}), expected)
+
+
+def test_a_signature_finds_the_same_kind_of_cell_after_every_step(stages):
+    for adata in stages[1:]:
+        (cell,) = select(adata, "CD3 high, CD4 < 500, LIVE/DEAD low")
+        cd3, cd4, dead = flow_events()[cell, 2:5]
+        assert max(cd4, dead) < 500 < cd3
+
+
+def test_thresholds_that_the_values_cannot_answer_are_refused():
+    values = np.r_[np.random.default_rng(0).random((500, 1)), [[30]]].astype(np.float32)
+    adata = tf.pp.scale(tf.pp.transform(AnnData(values), scale="transformed", copy=True), copy=True)
+    assert len(select(adata, {"0": "< 35"})) == 501
+    with pytest.raises(ValueError, match=r"cannot be decided.*tf\.pp\.scale"):
+        select(adata, {"0": "> 10"})
+    with pytest.raises(ValueError, match="transformed elsewhere"):
+        select(adata, {"0": "< 500"})
+
+
+def test_labels_may_look_like_levels_and_thresholds():
+    obs = pd.DataFrame({"dose": ["low", "< 5", "low"], "day": [1, 2, 3], "gate": list("abb")}, list("xyz"))
+    adata = AnnData(np.eye(3, dtype=np.float32), obs)
+    assert select(adata, {"dose": "< 5"}).tolist() == [1]
+    assert select(adata, "dose=low, day > 1").tolist() == [2]
+    assert select(adata, {"gate": "b"}).tolist() == [1, 2]
+    names, groups = select_terminals(adata, {"day": "> 1"}, adata.X, None)
+    assert (names, groups[0].tolist()) == (None, [1, 2])
+    names, groups = select_terminals(adata, {"Late": "day > 2", "Early": "x"}, adata.X, None)
+    assert (names, np.ravel(groups).tolist()) == (["Late", "Early"], [2, 0])
+
+
+def test_a_level_of_a_marker_that_nobody_has_parts_no_cells():
+    adata = tf.datasets.simulated_marrow(2_000)
+    adata.X[:, 0] = np.random.default_rng(0).normal(0, 0.1, 2_000)
+    with pytest.raises(ValueError, match=r"'CD34 low' parts no cells.*threshold"):
+        tf.pp.gate(adata, keep="CD34 low")
+
+
+def test_in_a_partly_transformed_file_each_threshold_is_in_the_stored_units(data_dir):
+    raw = tf.read(data_dir.parent / "cases" / "partly_transformed.fcs")
+    adata = tf.pp.scale(tf.pp.transform(raw, copy=True), copy=True)
+    for name, values in raw.to_df().items():
+        middle = values.quantile(0.6, interpolation="lower")
+        assert np.array_equal(select(adata, {name: f"> {middle}"}), np.flatnonzero(values > middle))
