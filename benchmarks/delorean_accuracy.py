@@ -18,7 +18,7 @@ from sklearn.linear_model import RidgeCV
 
 import timeflow as tf
 from timeflow.course.genes import log_expression
-from timeflow.data.inputs import dense
+from timeflow.data.slots import dense
 from timeflow.stats.scores import auc
 
 SEEDS = range(3)

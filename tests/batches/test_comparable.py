@@ -5,7 +5,7 @@ from staining import SLOPES, joined, line, marrow, stained
 
 import timeflow as tf
 from timeflow.batches.comparable import require_comparable
-from timeflow.data.inputs import Features
+from timeflow.data.values import Features
 
 ROOT = {"A": "low", "B": "high"}
 

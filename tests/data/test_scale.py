@@ -4,7 +4,7 @@ import pytest
 from fcs_files import FLOW_PANEL, flow_events, write_fcs
 
 import timeflow as tf
-from timeflow.data.inputs import Source, read_features
+from timeflow.data.values import Source, read_features
 
 
 def test_data_recorded_as_linear_is_refused_until_it_is_transformed(tmp_path):

@@ -9,8 +9,8 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.batches.separation import SPLIT, find_parallel_copies
 from timeflow.batches.step import read_alignment, rows_of
-from timeflow.data.design import read_stages
-from timeflow.data.inputs import Features
+from timeflow.data.design import read_labels
+from timeflow.data.values import Features
 from timeflow.numerics.arrays import inspected_rows
 from timeflow.progress import logger
 
@@ -60,7 +60,7 @@ def _groupings(adata: AnnData) -> Iterator[tuple[str, pd.Categorical]]:
             codes = pd.factorize(adata.obs[key])[0]
             if codes.max() > 0 and not any(np.array_equal(codes, other) for other in seen):
                 seen.append(codes)
-                yield key, read_stages(adata, key)
+                yield key, read_labels(adata, key)
 
 
 def _require_like_staining(markers: Features, key: str, samples: pd.Categorical) -> None:

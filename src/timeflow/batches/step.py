@@ -12,11 +12,12 @@ from typing_extensions import override
 from timeflow import keys
 from timeflow.batches.alignment import LEAST_SUPPORT, PER_MARKER, Alignment, Batch, linked_groups
 from timeflow.batches.staining import MIN_CELLS
-from timeflow.data.design import read_labels, read_stages
-from timeflow.data.inputs import Features, dense, expression
+from timeflow.data.design import complete_labels, read_labels
 from timeflow.data.provenance import steps_done
+from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.steps import Draft, Step
 from timeflow.data.value_scale import require_scale
+from timeflow.data.values import Features
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel.matching import suggest
 from timeflow.panel.value_scale import TRANSFORMED
@@ -106,7 +107,7 @@ def batch_rows(adata: AnnData, batch_key: str, batches: list[str]) -> list[Ints]
     """List the cells of each of these batches. Without the column, there are none."""
     if batch_key not in adata.obs:
         return [np.empty(0, np.intp) for _ in batches]
-    return rows_of(read_stages(adata, batch_key).set_categories(batches))
+    return rows_of(read_labels(adata, batch_key).set_categories(batches))
 
 
 def read_alignment(adata: AnnData) -> AlignedBatches | None:
@@ -121,7 +122,7 @@ def before_and_after(adata: AnnData) -> BeforeAndAfter | None:
     if aligned is None or keys.UNALIGNED not in adata.layers:
         return None
     markers = [name for name in aligned.markers if name in adata.var_names]
-    measured, columns = expression(adata, keys.UNALIGNED), adata.var_names.get_indexer(markers)
+    measured, columns = stored_matrix(adata, keys.UNALIGNED), adata.var_names.get_indexer(markers)
     present = pd.Index(aligned.markers).get_indexer(markers)
     alignment = Alignment.from_arrays(aligned.alignment.to_arrays(), present)
     before, after = {}, {}
@@ -144,7 +145,7 @@ def as_measured(adata: AnnData) -> AnnData:
             keys.UNALIGNED,
         )
         return adata
-    values = dense(expression(adata, keys.UNALIGNED))
+    values = dense(stored_matrix(adata, keys.UNALIGNED))
     if "scale" in steps and not steps["align"]["after_scale"]:
         ends = pd.DataFrame({end: steps["scale"][end] for end in ("low", "high")}, steps["scale"]["markers"])
         low, high = ends.reindex(adata.var_names).fillna({"low": 0, "high": 1}).to_numpy(np.float32).T
@@ -217,14 +218,14 @@ class Align(Step):
 
 def read_batches(adata: AnnData, key: str) -> pd.Categorical:
     """Read each cell's batch."""
-    return read_labels(adata, key, "batch", "batches", MAX_BATCHES)
+    return complete_labels(adata, key, "batch", "batches", MAX_BATCHES)
 
 
 def _read_conditions(adata: AnnData, protected: list[str]) -> Ints:
     """Give each combination of labels a number. Having no label is a condition too."""
     conditions = np.zeros(adata.n_obs, np.intp)
     for key in protected:
-        labels = read_stages(adata, key)
+        labels = read_labels(adata, key)
         conditions = pd.factorize(conditions * (len(labels.categories) + 1) + labels.codes + 1, sort=True)[0]
         if conditions.max() >= MAX_CONDITIONS:
             raise ValueError(

@@ -73,7 +73,7 @@ def _add_components(adata: AnnData, batch_key: str | None) -> dict[str, str]:
     import numpy as np
     import scanpy as sc
 
-    from timeflow.data.inputs import dense, entry
+    from timeflow.data.slots import dense, entry
     from timeflow.data.space import SCANPY_PCS, VARIABLE_GENES
 
     sc.pp.highly_variable_genes(adata, n_top_genes=min(VARIABLE_GENES, adata.n_vars))

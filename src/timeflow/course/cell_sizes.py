@@ -10,8 +10,9 @@ from timeflow import keys
 from timeflow.course.genes import choose_genes, require_log_scale
 from timeflow.course.moments import row_chunks
 from timeflow.data.captures import read_captures
-from timeflow.data.inputs import MAX_FEATURES, expression
+from timeflow.data.slots import stored_matrix
 from timeflow.data.steps import COMPONENTS, Draft, Step
+from timeflow.data.values import MAX_FEATURES
 from timeflow.numerics.arrays import Floats, Ints
 
 _FEWEST_GENES = 3
@@ -61,7 +62,7 @@ class CellSizes(Step):
                 f"Subtracting sizes would make {adata.n_vars:,} sparse genes dense. Keep at most "
                 f"{MAX_FEATURES:,} first, such as the highly variable ones, or pass adjust=False."
             )
-        values = draft.values if draft.is_changed else expression(adata)
+        values = draft.values if draft.is_changed else stored_matrix(adata)
         genes = choose_genes(values, adata.var_names, captures, everything, adata.n_vars)
         if not draft.is_changed:
             require_log_scale(adata, genes, None)

@@ -10,8 +10,8 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.course.moments import GroupedGenes
-from timeflow.data.inputs import dense, expression
 from timeflow.data.provenance import RNA
+from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.value_scale import require_transformed
 from timeflow.numerics.arrays import Floats, Ints, Mask, inspected_rows
 from timeflow.numerics.counts import are_counts, log_normalised, totals
@@ -61,7 +61,7 @@ def require_log_scale(adata: AnnData, genes: GroupedGenes, layer: str | None) ->
 
 def count_depths(adata: AnnData, layer: str | None) -> Floats | None:
     """Give each cell's total, if ``X`` or the layer holds the raw counts of genes."""
-    matrix, files = expression(adata, layer), adata.uns.get(keys.FILES, {}).get("files")
+    matrix, files = stored_matrix(adata, layer), adata.uns.get(keys.FILES, {}).get("files")
     if files is not None:
         is_panel = adata.n_vars <= MAX_PANEL and (files["instrument"] != RNA).any()
         if is_panel or files["format"].astype(str).str.startswith("FCS").any():
@@ -73,6 +73,6 @@ def count_depths(adata: AnnData, layer: str | None) -> Floats | None:
 
 def log_expression(adata: AnnData, layer: str | None, columns: Ints | None = None) -> Any:
     """Read some genes or all, dense or sparse. Raw counts are normalised by depth, and logged."""
-    matrix, depths = expression(adata, layer), count_depths(adata, layer)
+    matrix, depths = stored_matrix(adata, layer), count_depths(adata, layer)
     matrix = matrix if columns is None else matrix[:, columns]
     return matrix if depths is None else log_normalised(matrix, depths)

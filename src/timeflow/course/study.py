@@ -9,7 +9,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.course.pilot import Groups
 from timeflow.data.captures import Captures, read_captures
-from timeflow.data.design import MAX_CONDITIONS, control_condition, read_labels, read_samples
+from timeflow.data.design import MAX_CONDITIONS, complete_labels, control_condition, read_samples
 from timeflow.numerics.arrays import Ints
 
 MAX_BATCHES = 200
@@ -46,7 +46,9 @@ def read_study(
             f"All cells have the same capture time, {captures.labels[0]}, and DeLorean needs two. "
             "For a single snapshot, use tf.tl.pseudotime."
         )
-    batches = None if batch_key is None else read_labels(adata, batch_key, "batch", "batches", MAX_BATCHES)
+    batches = (
+        None if batch_key is None else complete_labels(adata, batch_key, "batch", "batches", MAX_BATCHES)
+    )
     if condition_key is None:
         if control is not None or sample_key is not None:
             raise ValueError("control= and sample_key= compare conditions. Name those with condition_key=.")
@@ -56,7 +58,7 @@ def read_study(
             captures, batches, None, None, groups, everyone, [*filter(None, [capture_key, batch_key])]
         )
 
-    conditions = read_labels(adata, condition_key, "condition", "conditions", MAX_CONDITIONS)
+    conditions = complete_labels(adata, condition_key, "condition", "conditions", MAX_CONDITIONS)
     name = control_condition(conditions, control, condition_key)
     conditions = conditions.reorder_categories([name, *conditions.categories.drop(name)])
     pairs, of_cell = np.unique(

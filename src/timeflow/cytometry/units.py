@@ -12,12 +12,12 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.cytometry.compensation import Compensate, own_spillover
 from timeflow.cytometry.transforms import Logicle, viewing_cofactor
-from timeflow.data.inputs import MAX_FEATURES, dense, expression
 from timeflow.data.provenance import MASS, read_files, read_panel, steps_done, var_channels
 from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.records import find_record
+from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.steps import Draft
-from timeflow.data.values import read_expression
+from timeflow.data.values import MAX_FEATURES, read_expression
 from timeflow.numerics.arrays import Floats, Mask
 from timeflow.panel.channels import SIGNALS, Channel
 from timeflow.panel.matching import find_markers, matching_markers
@@ -142,7 +142,7 @@ def _from_obs(adata: AnnData, name: str) -> Readings:
 
 
 def _from_x(adata: AnnData, column: int, layer: str | None) -> Readings:
-    name, values = str(adata.var_names[column]), dense(expression(adata, layer)[:, [column]])[:, 0]
+    name, values = str(adata.var_names[column]), dense(stored_matrix(adata, layer)[:, [column]])[:, 0]
     if layer is not None or adata.n_vars > MAX_FEATURES:
         return Readings(name, values)
     steps = steps_done(adata)
@@ -200,7 +200,7 @@ def _scaled(low: float, high: float, values: Floats) -> Floats:
 def without_results(adata: AnnData) -> AnnData:
     """Give the same cells in an object to which steps can be applied without changing `adata`."""
     uns = {name: entry for name, entry in adata.uns.items() if find_record(adata, name) is None}
-    return AnnData(expression(adata), adata.obs.copy(deep=False), adata.var, uns)
+    return AnnData(stored_matrix(adata), adata.obs.copy(deep=False), adata.var, uns)
 
 
 def awaits_compensation(adata: AnnData) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from timeflow.data.inputs import entry, require_cells
+from timeflow.data.slots import entry, require_cells
 from timeflow.numerics.arrays import Floats, Ints
 
 _SECONDS = {"s": 1, "min": 60, "h": 3_600, "d": 86_400, "w": 604_800}

@@ -11,7 +11,8 @@ from anndata import AnnData
 from numpy.typing import NDArray
 from scipy import sparse
 
-from timeflow.data.inputs import Features, Source, expression
+from timeflow.data.slots import stored_matrix
+from timeflow.data.values import Features, Source
 
 Hashes = NDArray[np.uint64]
 _CHUNK_VALUES = 200_000  # Stays in the processor's cache.
@@ -88,7 +89,7 @@ class Inputs:
             columns = np.flatnonzero(adata.var_names.isin(self.var))
             if not self.var or len(columns) < len(set(self.var)):
                 return None
-            matrix = expression(adata, self.layer or None)
+            matrix = stored_matrix(adata, self.layer or None)
             matrix = matrix if rows == ALL_ROWS else matrix[rows]
             chosen = matrix if len(columns) == adata.n_vars else matrix[:, columns]
             sums += weighted_sums(chosen, name_hashes(adata.var_names[columns]))

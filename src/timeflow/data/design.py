@@ -8,7 +8,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.data.inputs import entry
+from timeflow.data.slots import entry
 from timeflow.panel.matching import suggest
 from timeflow.progress import logger
 
@@ -20,7 +20,7 @@ _USUAL_CONTROL = re.compile(
 )
 
 
-def read_stages(adata: AnnData, key: str, stages: Sequence[str] | None = None) -> pd.Categorical:
+def read_labels(adata: AnnData, key: str, stages: Sequence[str] | None = None) -> pd.Categorical:
     """Read labels as text. With `stages`, these are the ordered categories and other cells have none."""
     labels = pd.Categorical(entry(adata.obs, key, "obs"))
     labels = labels.rename_categories([str(label) for label in labels.categories])
@@ -33,9 +33,9 @@ def read_stages(adata: AnnData, key: str, stages: Sequence[str] | None = None) -
     return labels.set_categories(wanted, ordered=True)
 
 
-def read_labels(adata: AnnData, key: str, kind: str, kinds: str, most: int) -> pd.Categorical:
+def complete_labels(adata: AnnData, key: str, kind: str, kinds: str, most: int) -> pd.Categorical:
     """Read a label that every cell must have, such as its batch. `kinds` is the plural of `kind`."""
-    labels = read_stages(adata, key)
+    labels = read_labels(adata, key)
     if n_missing := int(labels.isna().sum()):
         raise ValueError(f"{n_missing:,} cells have no {kind} in obs[{key!r}]. Label or drop them.")
     if len(labels.categories) > most:
@@ -50,12 +50,12 @@ def read_samples(adata: AnnData, key: str | None, only_name: str = "sample") -> 
     """Read which sample each cell is from. Without `key`, that is ``obs["sample"]``, or all are one."""
     if key is None and keys.SAMPLE not in adata.obs:
         return pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), [only_name])
-    return read_labels(adata, key or keys.SAMPLE, "sample", "samples", MAX_SAMPLES)
+    return complete_labels(adata, key or keys.SAMPLE, "sample", "samples", MAX_SAMPLES)
 
 
 def label_samples(adata: AnnData, samples: pd.Categorical, key: str) -> pd.Categorical:
     """Read a label that all cells of a sample share."""
-    labels = read_stages(adata, key)
+    labels = read_labels(adata, key)
     spellings = pd.Index([label.strip().casefold() for label in labels.categories])
     if spellings.has_duplicates:
         alike = list(labels.categories[spellings.duplicated(keep=False)])

@@ -5,8 +5,8 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.data.inputs import dense, entry, expression
 from timeflow.data.records import ORDERED_APART, require_fresh
+from timeflow.data.slots import dense, entry, stored_matrix
 from timeflow.numerics.arrays import Floats, Ints
 
 
@@ -48,7 +48,7 @@ def shared_span(adata: AnnData, time: Floats, samples: Ints, key: str) -> list[f
     # An ordering has one last cell, or copies of it. Times that were rounded or cut off have more.
     ending = np.flatnonzero(time == last)
     if last == 1 and len(set(samples[ending])) > 1 and np.bincount(samples[ending]).max() <= 2:
-        copies = adata.X is not None and len(np.unique(dense(expression(adata)[ending]), axis=0)) == 1
+        copies = adata.X is not None and len(np.unique(dense(stored_matrix(adata)[ending]), axis=0)) == 1
         if not copies and not np.allclose(timed, timed.round(5), rtol=0, atol=1e-7):
             raise ValueError(f"obs[{key!r}] ends at exactly 1 in several samples. {ORDERED_APART}")
     return [first, last]

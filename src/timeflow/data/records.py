@@ -14,7 +14,7 @@ from timeflow import keys
 from timeflow.data.checksums import ALL_ROWS, Hashes, Inputs, Slot, has_slot
 from timeflow.data.formats.migrations import ROW_HASHES, record_version, upgraded
 from timeflow.data.formats.schemas import FLOW, RECORD, conformed
-from timeflow.data.inputs import Source, read_features
+from timeflow.data.values import Source, read_features
 from timeflow.numerics.arrays import inspected_rows
 from timeflow.progress import logger
 

@@ -12,7 +12,7 @@ from scipy import sparse
 from timeflow import keys
 from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.records import require_fresh, writer_of
-from timeflow.data.values import Expression, read_expression
+from timeflow.data.values import Values, read_expression
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel.markers import short_names
 
@@ -24,7 +24,7 @@ class Signals:
     names: list[str]
     labels: list[str]  # the names to show
     columns: Ints  # of the first kind, in ``var``
-    source: Expression | None
+    source: Values | None
     features: Ints  # of the first two kinds, in `source`
     matrix: Any  # their values
     scores: list[Floats]

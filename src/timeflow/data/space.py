@@ -9,9 +9,10 @@ from anndata import AnnData
 from scipy import sparse
 
 from timeflow import keys
-from timeflow.data.inputs import Features, Source, dense, entry, expression, finite, read_cells, require_cells
 from timeflow.data.records import Result, Slots, find_record, require_fresh, store, writable, write
+from timeflow.data.slots import dense, entry, require_cells, stored_matrix
 from timeflow.data.value_scale import require_transformed
+from timeflow.data.values import Features, Source, finite, read_cells
 from timeflow.numerics.arrays import inspected_rows
 from timeflow.numerics.pca import signal_rank
 from timeflow.panel.matching import MAX_PANEL
@@ -82,7 +83,7 @@ def _with_components(adata: AnnData, n_pcs: int | None) -> AnnData:
     """Run scanpy's PCA beside `adata`, on its highly variable genes."""
     import scanpy as sc
 
-    matrix = expression(adata)
+    matrix = stored_matrix(adata)
     require_transformed(adata, dense(matrix[inspected_rows(adata.n_obs)][:_CELLS_INSPECTED]), None)
     finite((np.ones(adata.n_obs, np.float32) @ matrix)[None], list(adata.var_names))
     if matrix.min() == matrix.max():

@@ -11,9 +11,9 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.data.checksums import Slot, X, has_slot
-from timeflow.data.inputs import dense, expression, require_cells
 from timeflow.data.provenance import steps_done, steps_to_uns
 from timeflow.data.records import all_records, outdate, writable, write
+from timeflow.data.slots import dense, require_cells, stored_matrix
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.progress import logger
 
@@ -42,7 +42,7 @@ class Draft:
     @cached_property
     def values(self) -> Floats:
         """A copy of ``X`` that steps change in place. Asking for it counts as a change."""
-        matrix = expression(self.adata)
+        matrix = stored_matrix(self.adata)
         values = dense(matrix)
         return (
             values.copy() if isinstance(matrix, np.ndarray) and np.shares_memory(values, matrix) else values

@@ -4,8 +4,8 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.data.inputs import entry
 from timeflow.data.records import read_record
+from timeflow.data.slots import entry
 from timeflow.panel.matching import suggest
 
 

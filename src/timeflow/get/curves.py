@@ -10,10 +10,10 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.data.checksums import has_slot
-from timeflow.data.design import read_stages
-from timeflow.data.inputs import marker_roles
+from timeflow.data.design import read_labels
 from timeflow.data.records import Record, find_record, is_current, writer_of
 from timeflow.data.signals import Signals, read_signals
+from timeflow.data.values import marker_roles
 from timeflow.panel.markers import COPY
 from timeflow.trajectory.curves import Curves
 from timeflow.trajectory.lineages import Lineage, read_lineages
@@ -114,7 +114,7 @@ def _stored(
 ) -> Iterator[Trend]:
     """Gather what ``tl.trends`` laid out."""
     cells = {lineage.name: lineage.cells for lineage in lineages}
-    groups = None if settings.groupby is None else read_stages(adata, settings.groupby)
+    groups = None if settings.groupby is None else read_labels(adata, settings.groupby)
     scores, ranking = signals.names[len(signals.columns) :], record["ranking"]
     for lineage, group, supported in zip(
         record["lineages"], record["groups"], record["supported"], strict=True

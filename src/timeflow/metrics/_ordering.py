@@ -8,9 +8,9 @@ from anndata import AnnData
 from scipy import stats
 
 from timeflow import keys
-from timeflow.data.design import read_stages
-from timeflow.data.inputs import marker_values
+from timeflow.data.design import read_labels
 from timeflow.data.pseudotimes import read_pseudotime
+from timeflow.data.values import marker_values
 from timeflow.numerics.arrays import Floats
 from timeflow.stats import scores
 
@@ -64,7 +64,7 @@ def ordering(
     lineages = list(stages.values()) if isinstance(stages, Mapping) else [stages]
     rows = []
     for lineage in lineages:
-        labels = read_stages(adata, stage_key, lineage)
+        labels = read_labels(adata, stage_key, lineage)
         if not (labels.ordered or pd.api.types.is_numeric_dtype(adata.obs[stage_key])):
             raise ValueError(
                 f"The order of the stages in obs[{stage_key!r}] is not known. "

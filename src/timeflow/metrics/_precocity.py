@@ -7,9 +7,9 @@ from scipy.stats import median_abs_deviation
 
 from timeflow import keys
 from timeflow.course.stored import fitted_captures, read_fit
-from timeflow.data.design import read_stages
-from timeflow.data.inputs import entry
+from timeflow.data.design import read_labels
 from timeflow.data.pseudotimes import read_numbers
+from timeflow.data.slots import entry
 
 _FEWEST_PEERS = 5
 
@@ -56,7 +56,7 @@ def precocity(
     time = read_numbers(adata, slots.pseudotime)
     offset, late, early = np.empty((3, adata.n_obs))
     column = read_fit(adata, key)["params"].get("condition_key")
-    labels = [captures.codes, np.zeros(adata.n_obs) if column is None else read_stages(adata, column).codes]
+    labels = [captures.codes, np.zeros(adata.n_obs) if column is None else read_labels(adata, column).codes]
     for (code, _), cells in pd.Series(captures.codes).groupby(labels).indices.items():
         peers = draws[cells]
         centre, sd = table["time"].iloc[code], table["sigma_tau"].iloc[code]

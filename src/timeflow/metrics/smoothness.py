@@ -10,8 +10,8 @@ from scipy import stats
 from timeflow import keys
 from timeflow.course.genes import GeneChoice, choose_genes, find_genes, log_expression
 from timeflow.data.captures import read_captures
-from timeflow.data.inputs import dense
 from timeflow.data.pseudotimes import read_pseudotime
+from timeflow.data.slots import dense
 from timeflow.numerics.arrays import Floats, Mask, Seed
 from timeflow.progress import logger
 from timeflow.stats.roughness import gene_roughness, mean_roughness, standardised

@@ -10,7 +10,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow.data.captures import read_captures
-from timeflow.data.inputs import dense, expression
+from timeflow.data.slots import dense, stored_matrix
 from timeflow.graph.graph import Graph, Walk
 from timeflow.graph.neighbors import CellGraph, bridge
 from timeflow.numerics.arrays import Floats, Ints
@@ -34,7 +34,7 @@ def automatic_root(adata: AnnData, cells: CellGraph, layer: str | None) -> tuple
     graph, _ = bridge(Graph.undirected(cells.distances), cells.points, np.array([0]))
     states = find_states(Walk(graph), cells.points)
     rows = cells.distinct.cells
-    matrix = expression(adata, layer)[rows] if adata.n_vars and (layer or adata.X is not None) else None
+    matrix = stored_matrix(adata, layer)[rows] if adata.n_vars and (layer or adata.X is not None) else None
 
     markers = {} if matrix is None else _known_markers(list(adata.var_names), matrix)
     captures = {key: capture[rows] for key, capture in _captures(adata)}

@@ -16,9 +16,9 @@ from timeflow import keys
 from timeflow.cytometry.gating.stored import find_gate, gate_names, in_gates
 from timeflow.cytometry.transforms import decade_ticks
 from timeflow.cytometry.units import Readings, as_compensated, is_mass_cytometry, read_channel
-from timeflow.data.inputs import MAX_FEATURES, dense, entry, require_cells
 from timeflow.data.records import find_record
-from timeflow.data.values import read_expression
+from timeflow.data.slots import dense, entry, require_cells
+from timeflow.data.values import MAX_FEATURES, read_expression
 from timeflow.get.descriptions import described
 from timeflow.numerics.arrays import Floats
 from timeflow.numerics.outliers import robust_range

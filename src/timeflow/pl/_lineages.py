@@ -9,8 +9,8 @@ from matplotlib.ticker import MaxNLocator
 from scipy.ndimage import gaussian_filter1d
 
 from timeflow import get, keys
-from timeflow.data.inputs import entry
 from timeflow.data.pseudotimes import read_pseudotime
+from timeflow.data.slots import entry
 from timeflow.get.descriptions import described
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.ordering.tree.consensus import SUPPORTED

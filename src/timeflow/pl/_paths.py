@@ -9,8 +9,8 @@ from scipy.cluster.vq import kmeans, vq
 from scipy.ndimage import gaussian_filter1d
 
 from timeflow import keys
-from timeflow.data.inputs import read_features
 from timeflow.data.records import read_record
+from timeflow.data.values import read_features
 from timeflow.get.descriptions import described
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.pl._figure import INK, AxesLike, Drawn, finish, panels

@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 
 from timeflow import keys
 from timeflow.course.genes import log_expression
-from timeflow.data.inputs import MAX_FEATURES, dense, entry, marker_values
+from timeflow.data.slots import dense, entry
+from timeflow.data.values import MAX_FEATURES, marker_values
 from timeflow.numerics.arrays import Floats
 from timeflow.pl._figure import label
 

@@ -7,10 +7,10 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.data.design import read_stages
-from timeflow.data.inputs import dense
+from timeflow.data.design import read_labels
 from timeflow.data.records import require_fresh
 from timeflow.data.signals import read_signals
+from timeflow.data.slots import dense
 from timeflow.get.descriptions import described
 from timeflow.numerics.arrays import Ints
 from timeflow.panel.markers import short_names
@@ -58,7 +58,7 @@ def populations(
     2
     """
     require_fresh(adata, ("obs", groupby))
-    labels = read_stages(adata, groupby)
+    labels = read_labels(adata, groupby)
     if not 0 < len(labels.categories) <= MAX_LABELS:
         raise ValueError(
             f"obs[{groupby!r}] needs from 1 to {MAX_LABELS} labels. Name a column of populations."

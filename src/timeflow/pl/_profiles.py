@@ -10,8 +10,9 @@ from timeflow import get, keys
 from timeflow.course.genes import log_expression
 from timeflow.course.moments import supported
 from timeflow.course.stored import axis_name, read_fit
-from timeflow.data.inputs import dense, entry, finite
 from timeflow.data.pseudotimes import read_numbers
+from timeflow.data.slots import dense, entry
+from timeflow.data.values import finite
 from timeflow.get.descriptions import described
 from timeflow.panel.matching import find_markers
 from timeflow.pl._capture_times import capture_coloring

@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_hex, to_rgba_array
 
-from timeflow.data.design import read_stages
-from timeflow.data.inputs import dense, entry, finite
+from timeflow.data.design import read_labels
 from timeflow.data.pseudotimes import read_numbers
-from timeflow.data.values import read_expression
+from timeflow.data.slots import dense, entry
+from timeflow.data.values import finite, read_expression
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.pl._colors import COLORMAP, PALETTE, UNLABELLED, palette
 from timeflow.pl._figure import AxesLike, colorbar, legend
@@ -58,7 +58,7 @@ class Coloring:
             except KeyError:
                 entry(adata.obs, key, "obs")
         if holds_labels(adata, key):
-            return cls.of_labels(adata, key, read_stages(adata, key))
+            return cls.of_labels(adata, key, read_labels(adata, key))
         return cls.of_numbers(read_numbers(adata, key), key)
 
     @classmethod

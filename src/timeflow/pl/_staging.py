@@ -13,7 +13,7 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.patches import StepPatch
 from matplotlib.transforms import Affine2D
 
-from timeflow.data.design import read_stages
+from timeflow.data.design import read_labels
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel.matching import suggest
@@ -99,7 +99,7 @@ class Staging:
         else:
             branches = read_lineages(adata, pseudotime_key, False if lineages is None else lineages, fate_key)
             paths = [(branch.name, branch, stages) for branch in branches]
-        labels = read_stages(
+        labels = read_labels(
             adata, key, list(dict.fromkeys(str(stage) for *_, path in paths for stage in path))
         )
         orders = {
@@ -152,7 +152,7 @@ class Staging:
 
 def labels_in_time_order(adata: AnnData, key: str, pseudotime_key: str) -> pd.Categorical:
     """Read labels that have an order of their own as ordered, and sort others by their median pseudotime."""
-    time, labels = read_pseudotime(adata, pseudotime_key), read_stages(adata, key)
+    time, labels = read_pseudotime(adata, pseudotime_key), read_labels(adata, key)
     if labels.ordered or adata.obs[key].dtype.kind in "iuf":
         return labels.as_ordered()
     medians = pd.Series(time).groupby(labels.codes).median().drop(-1, errors="ignore")

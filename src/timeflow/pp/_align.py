@@ -6,8 +6,8 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.batches.step import Align, read_alignment, read_batches
-from timeflow.data.inputs import Source, read_features
 from timeflow.data.steps import Draft, skip
+from timeflow.data.values import Source, read_features
 from timeflow.progress import logged
 from timeflow.selection.cells import Cells
 

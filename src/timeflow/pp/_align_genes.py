@@ -7,7 +7,7 @@ from scipy import sparse
 from timeflow import keys
 from timeflow.batches.genes import AlignGenes
 from timeflow.batches.step import read_batches
-from timeflow.data.inputs import expression
+from timeflow.data.slots import stored_matrix
 from timeflow.data.steps import Draft, skip
 from timeflow.numerics.arrays import Seed
 from timeflow.progress import logged
@@ -51,7 +51,7 @@ def align_genes(
     draft, batches = Draft(adata), read_batches(adata, batch_key)
     done = draft.steps.pop(AlignGenes.name, None)
     # Aligned values are dense. Sparse ones were put back since, as from raw or from the counts.
-    if done is not None and not sparse.issparse(expression(adata)):
+    if done is not None and not sparse.issparse(stored_matrix(adata)):
         if done["batch_key"] != batch_key:
             raise ValueError(
                 f"The genes are aligned already, by obs[{done['batch_key']!r}]. Read the cells again, and "

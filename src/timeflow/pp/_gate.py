@@ -15,9 +15,9 @@ from timeflow.cytometry.gating.tree import GatePath, GateTree, deepest_gates, ga
 from timeflow.cytometry.gating.workspace import SampleGates, read_gates
 from timeflow.cytometry.units import awaits_compensation, without_results
 from timeflow.data.checksums import Inputs
-from timeflow.data.inputs import require_cells
 from timeflow.data.provenance import FileRecord, read_files
 from timeflow.data.records import Result, store, write
+from timeflow.data.slots import require_cells
 from timeflow.numerics.arrays import Ints, Mask
 from timeflow.pp._compensate import compensate
 from timeflow.progress import logged, logger, progress_bar

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from timeflow.data.inputs import dense
+from timeflow.data.slots import dense
 from timeflow.panel.matching import find_markers, match_panel
 from timeflow.progress import logged
 from timeflow.reference.replay import read_source, replayed

@@ -10,9 +10,9 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.batches.step import as_measured
 from timeflow.data.design import read_samples
-from timeflow.data.inputs import Source, read_cells
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.records import find_record, follows, read_record, require_fresh, stale
+from timeflow.data.values import Source, read_cells
 from timeflow.numerics.arrays import Floats
 from timeflow.numerics.rows import fingerprint
 from timeflow.progress import logger

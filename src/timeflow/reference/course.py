@@ -13,11 +13,11 @@ from timeflow import keys
 from timeflow.course.genes import count_depths
 from timeflow.data.captures import read_captures
 from timeflow.data.checksums import Inputs
-from timeflow.data.design import read_stages
+from timeflow.data.design import read_labels
 from timeflow.data.formats.archive import write_archive
 from timeflow.data.formats.schemas import COURSE_REFERENCE, conformed
-from timeflow.data.inputs import expression, require_cells
 from timeflow.data.records import Result, find_record, read_record
+from timeflow.data.slots import require_cells, stored_matrix
 from timeflow.numerics.arrays import Floats
 from timeflow.numerics.counts import log_normalised, totals
 from timeflow.ordering.tree.results import lineage_slots
@@ -112,7 +112,7 @@ def place_on_course(
     codes = {}
     for kind in ("batch", "condition"):
         if (known := reference.projection[kind]) and known["key"] in adata.obs:
-            codes[kind] = read_stages(adata, known["key"]).set_categories(known["labels"]).codes
+            codes[kind] = read_labels(adata, known["key"]).set_categories(known["labels"]).codes
             features -= np.pad(known["offsets"], ((0, 1), (0, 0)))[
                 codes[kind]
             ]  # An unknown label has the code −1.
@@ -152,7 +152,7 @@ def _query(
         raise ValueError(
             "The course was fitted to raw counts. Give the new cells' counts, in X or with layer=."
         )
-    counts, known = expression(adata, layer), adata.var_names.isin(reference.counts["genes"])
+    counts, known = stored_matrix(adata, layer), adata.var_names.isin(reference.counts["genes"])
     fitted = adata.var_names.isin(reference.markers)
     values = log_normalised(counts[:, fitted], totals(counts[:, known]), reference.counts["depth"])
     query = reference.panel.prepare(AnnData(values, var=adata.var.loc[fitted, []]), None, use_rep)
@@ -161,7 +161,7 @@ def _query(
 
 def _capture_times(adata: AnnData, key: str, reference: CourseReference) -> Floats:
     """Read the times of the cells that have one. A label of the course's keeps the time that it had there."""
-    labels, known = read_stages(adata, key), reference.captures
+    labels, known = read_labels(adata, key), reference.captures
     times = np.r_[known["times"], np.nan][labels.set_categories(known["labels"]).codes]
     if (new := np.isnan(times) & ~labels.isna()).any():
         captures = read_captures(AnnData(obs=adata.obs.loc[new, [key]]), key)

@@ -13,10 +13,10 @@ from scipy.special import entr
 from timeflow import keys
 from timeflow.batches.staining import NOTABLE_SHIFT, StainedPopulations
 from timeflow.data.checksums import Inputs
-from timeflow.data.design import read_stages
-from timeflow.data.inputs import finite
+from timeflow.data.design import read_labels
 from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.records import Result, find_record
+from timeflow.data.values import finite
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.trajectory.placement import N_NEIGHBORS, Atlas, Placement, average, place
 
@@ -46,7 +46,7 @@ class Landmarks:
     def of(cls, adata: AnnData, slots: keys.Keys, rows: Ints) -> Self:
         """Read what ``pseudotime`` and, if it ran, ``lineages`` wrote for some cells."""
         present = [name for name in _FLAGS + _LABELS if getattr(slots, name) in adata.obs]
-        labels = {name: read_stages(adata, getattr(slots, name)) for name in present if name in _LABELS}
+        labels = {name: read_labels(adata, getattr(slots, name)) for name in present if name in _LABELS}
         none = pd.DataFrame(index=adata.obs_names)
         fates = adata.obsm.get(slots.fate_probabilities, none)
         masks = adata.obsm.get(slots.branch_masks, none)

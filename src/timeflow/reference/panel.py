@@ -10,11 +10,12 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.batches.step import AlignedBatches
 from timeflow.data.checksums import Inputs
-from timeflow.data.inputs import Features, Source, dense, expression, finite, read_features
 from timeflow.data.provenance import steps_done, steps_to_uns
 from timeflow.data.records import Record
+from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.steps import Draft
 from timeflow.data.value_scale import require_one_scale, require_transformed
+from timeflow.data.values import Features, Source, finite, read_features
 from timeflow.numerics.arrays import Floats, Ints, Mask, inspected_rows
 from timeflow.panel.channels import spelling_key
 from timeflow.panel.markers import marker_key
@@ -108,7 +109,7 @@ class Panel:
                 draft = replayed(adata, steps_done(self.preprocessing), names, positions)
                 values = draft.values.take(positions, axis=1)
             else:
-                values = dense(expression(adata, layer)[:, positions])
+                values = dense(stored_matrix(adata, layer)[:, positions])
             features = (
                 Features(values, own) if partial and not np.isinf(values).any() else finite(values, own)
             )

@@ -17,10 +17,11 @@ from timeflow.data.checksums import Inputs
 from timeflow.data.formats.archive import read_archive, write_archive
 from timeflow.data.formats.migrations import upgraded
 from timeflow.data.formats.schemas import CHECKS, SUMMARY, SUMMARY_TABLE
-from timeflow.data.inputs import MAX_FEATURES, Source, dense, expression, read_features
 from timeflow.data.pseudotimes import read_pseudotime, shared_span
 from timeflow.data.records import one_ordering, require_fresh, writer_of
 from timeflow.data.signals import read_projection
+from timeflow.data.slots import dense, stored_matrix
+from timeflow.data.values import MAX_FEATURES, Source, read_features
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel.matching import find_markers, suggest
 from timeflow.trajectory.lineages import LineageChoice, lineage_tables, projected_weights, read_lineages
@@ -119,7 +120,7 @@ def _read_values(
     adata = adata if source.layer else as_measured(adata)
     if is_projected:
         columns = find_markers(source.markers, adata.var_names)
-        values, names = dense(expression(adata, source.layer)[:, columns]), list(adata.var_names[columns])
+        values, names = dense(stored_matrix(adata, source.layer)[:, columns]), list(adata.var_names[columns])
     else:
         features = read_features(adata, source)
         values, names = features.values, features.names

@@ -7,8 +7,8 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.data.inputs import marker_roles
 from timeflow.data.provenance import RNA, read_panel, var_channels
+from timeflow.data.values import marker_roles
 from timeflow.panel import channels
 from timeflow.panel.channels import Channel
 from timeflow.panel.instruments import lacks_unmixing, names_mass_cytometry

@@ -8,7 +8,7 @@ from anndata import AnnData
 
 import timeflow as tf
 from timeflow import keys
-from timeflow.data.inputs import marker_values
+from timeflow.data.values import marker_values
 from timeflow.numerics.arrays import inspected_rows
 from timeflow.panel.matching import MAX_PANEL, matching_markers
 from timeflow.report._doubts import doubts, finding

@@ -9,7 +9,7 @@ from anndata import AnnData
 
 from timeflow.cytometry.gating.stored import find_gate, gate_names, in_gates
 from timeflow.cytometry.units import read_channel
-from timeflow.data.design import read_stages
+from timeflow.data.design import read_labels
 from timeflow.data.values import read_expression
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.panel.matching import suggest
@@ -135,7 +135,7 @@ def _labelled(adata: AnnData, key: str, wanted: Any) -> Mask:
         )
     equal = adata.obs[key].isin(labels).to_numpy()
     # As text, "0" finds 0, and a label that is not there gets an error.
-    return equal if equal.any() and len(labels) == 1 else read_stages(adata, key, labels).codes >= 0
+    return equal if equal.any() and len(labels) == 1 else read_labels(adata, key, labels).codes >= 0
 
 
 def _are_gates(adata: AnnData, names: Sequence[Any]) -> bool:

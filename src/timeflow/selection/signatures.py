@@ -8,8 +8,9 @@ from anndata import AnnData
 from timeflow.cytometry.cleaning.acquisitions import acquisitions
 from timeflow.cytometry.cleaning.junk import DEAD, find_junk
 from timeflow.cytometry.units import Limit, Readings, is_mass_cytometry, read_channel
-from timeflow.data.inputs import MAX_FEATURES, dense, expression, finite
 from timeflow.data.provenance import read_panel
+from timeflow.data.slots import dense, stored_matrix
+from timeflow.data.values import MAX_FEATURES, finite
 from timeflow.numerics.arrays import Floats, Mask
 from timeflow.panel.channels import VIABILITY
 from timeflow.progress import logger
@@ -72,7 +73,7 @@ def level_threshold(adata: AnnData, name: str, level: str) -> str:
             every = (read_channel(adata, own) for own in adata.var_names)
             points = np.column_stack([replace(c, values=c.values[cells]).viewed(mass).values for c in every])
         else:
-            points = dense(expression(adata)[cells][:, :MAX_FEATURES])
+            points = dense(stored_matrix(adata)[cells][:, :MAX_FEATURES])
         return without_marker(np.nan_to_num(points).astype(np.float32), values)
 
     cut, levels = None, None

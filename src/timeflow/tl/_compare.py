@@ -11,9 +11,9 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.data.design import MAX_CONDITIONS, control_condition, label_samples, read_samples
-from timeflow.data.inputs import require_cells
 from timeflow.data.pseudotimes import own_pseudotime
 from timeflow.data.records import Result, store
+from timeflow.data.slots import require_cells
 from timeflow.numerics.arrays import Seed
 from timeflow.progress import logged, logger
 from timeflow.reference.caveats import file_caveats, projection_caveats

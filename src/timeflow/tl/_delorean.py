@@ -33,8 +33,8 @@ from timeflow.course.results import (
 from timeflow.course.study import Study, read_study
 from timeflow.course.variational import FIRST_SIGMA
 from timeflow.data.checksums import Inputs
-from timeflow.data.inputs import MAX_FEATURES, Source, read_features
 from timeflow.data.records import store
+from timeflow.data.values import MAX_FEATURES, Source, read_features
 from timeflow.numerics.arrays import Floats, Seed
 from timeflow.progress import logged
 from timeflow.selection.cells import Cells

@@ -7,7 +7,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.course.stored import read_fit
-from timeflow.data.inputs import entry
+from timeflow.data.slots import entry
 
 if TYPE_CHECKING:
     from xarray import Dataset

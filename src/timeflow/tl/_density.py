@@ -14,10 +14,10 @@ from timeflow import keys
 from timeflow.data.checksums import Inputs
 from timeflow.data.formats.archive import read_archive
 from timeflow.data.formats.schemas import CURVE, FLOW, REFERENCE, conformed
-from timeflow.data.inputs import Features, Source
 from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.records import Record, Result, find_record, is_current, require_fresh, store
 from timeflow.data.space import named_source, read_space
+from timeflow.data.values import Features, Source
 from timeflow.numerics.arrays import Floats, Seed
 from timeflow.ordering.density.estimate import Density, default_steps, fit_density
 from timeflow.progress import logged

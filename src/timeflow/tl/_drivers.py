@@ -9,12 +9,12 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.data.inputs import MAX_FEATURES, column_names, dense
 from timeflow.data.pseudotimes import own_pseudotime, read_pseudotime
 from timeflow.data.records import Result, store
 from timeflow.data.signals import placed_values
+from timeflow.data.slots import column_names, dense
 from timeflow.data.value_scale import require_transformed
-from timeflow.data.values import CountsChoice, read_expression
+from timeflow.data.values import MAX_FEATURES, CountsChoice, read_expression
 from timeflow.numerics.arrays import Floats, Ints, inspected_rows
 from timeflow.progress import logged
 from timeflow.stats.genes.drivers import MIN_CELLS, Fork, divergence, lean

@@ -6,9 +6,9 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.data.checksums import Inputs
-from timeflow.data.inputs import read_cells
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.records import Result, read_record, store
+from timeflow.data.values import read_cells
 from timeflow.progress import logged
 from timeflow.trajectory.layout import cell_map
 

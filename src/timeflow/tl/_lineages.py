@@ -7,11 +7,11 @@ from anndata import AnnData
 from scipy import sparse
 
 from timeflow import keys
-from timeflow.data.design import read_stages
-from timeflow.data.inputs import Features, Source, entry, read_features
+from timeflow.data.design import read_labels
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.records import Result, read_current, read_record, store
-from timeflow.data.values import read_expression
+from timeflow.data.slots import entry
+from timeflow.data.values import Features, Source, read_expression, read_features
 from timeflow.graph.graph import Graph
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.outliers import clip_outliers
@@ -181,7 +181,7 @@ def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys
 
 
 def _read_groups(adata: AnnData, key: str, graph: Graph) -> Ints:
-    labels = read_stages(adata, key)
+    labels = read_labels(adata, key)
     if not 2 <= len(labels.categories) <= MAX_GROUPS:
         raise ValueError(
             f"groups= needs from 2 to {MAX_GROUPS} clusters, but obs[{key!r}] has {len(labels.categories):,} "

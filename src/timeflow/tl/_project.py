@@ -10,9 +10,9 @@ from timeflow import keys
 from timeflow.batches.step import as_measured
 from timeflow.cytometry.cleaning.step import HEAVY_LOSS
 from timeflow.data.design import read_samples
-from timeflow.data.inputs import require_cells
 from timeflow.data.provenance import forget_folders
 from timeflow.data.records import Result, ordering_column, store
+from timeflow.data.slots import require_cells
 from timeflow.numerics.arrays import Mask
 from timeflow.progress import logged, logger
 from timeflow.reference.caveats import projection_caveats

@@ -9,9 +9,10 @@ from timeflow import keys
 from timeflow.batches.comparable import require_comparable
 from timeflow.cytometry.cleaning.step import require_clean
 from timeflow.data.checksums import Inputs
-from timeflow.data.inputs import Features, Source, require_cells
 from timeflow.data.records import Result
+from timeflow.data.slots import require_cells
 from timeflow.data.space import graph_entry, named_source, read_space, stored_graph
+from timeflow.data.values import Features, Source
 from timeflow.graph.structure import has_structure
 from timeflow.numerics.arrays import Ints, Seed
 from timeflow.numerics.threads import meanwhile, one_blas_thread

@@ -11,12 +11,12 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.data.checksums import Inputs
-from timeflow.data.inputs import MAX_FEATURES, column_names, dense
 from timeflow.data.pseudotimes import own_pseudotime
 from timeflow.data.records import Result, store
 from timeflow.data.signals import Signals, read_signals
+from timeflow.data.slots import column_names, dense
 from timeflow.data.value_scale import require_transformed
-from timeflow.data.values import CountsChoice
+from timeflow.data.values import MAX_FEATURES, CountsChoice
 from timeflow.numerics.arrays import Floats, inspected_rows
 from timeflow.progress import logged
 from timeflow.stats.genes.measurements import with_tests

@@ -9,9 +9,9 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.data.inputs import entry
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.records import require_fresh
+from timeflow.data.slots import entry
 from timeflow.numerics.arrays import Floats, Mask
 from timeflow.panel.matching import suggest
 

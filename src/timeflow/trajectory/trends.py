@@ -9,10 +9,10 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.data.design import read_stages
-from timeflow.data.inputs import column_names
+from timeflow.data.design import read_labels
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.signals import Signals
+from timeflow.data.slots import column_names
 from timeflow.data.values import CountsChoice
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.trajectory.curves import GRID_POINTS, Curves, fit_curves, stray_cells
@@ -84,7 +84,7 @@ def fit_trends(
 ) -> list[Trend]:
     """Fit all signals in each lineage and group. The groups of a lineage share one grid."""
     time = read_pseudotime(adata, settings.pseudotime_key)
-    groups = None if settings.groupby is None else read_stages(adata, settings.groupby)
+    groups = None if settings.groupby is None else read_labels(adata, settings.groupby)
     if groups is not None and len(groups.categories) > MAX_GROUPS:
         raise ValueError(
             f"obs[{settings.groupby!r}] has {len(groups.categories):,} groups, and the limit is "

@@ -13,7 +13,6 @@ from timeflow.cytometry.cleaning.junk import Acquisition
 from timeflow.cytometry.cleaning.modes import evenly
 from timeflow.cytometry.spillover import Spillover
 from timeflow.cytometry.transforms import logicle_top
-from timeflow.data.inputs import dense, expression
 from timeflow.data.provenance import (
     FLOW,
     MASS,
@@ -25,6 +24,7 @@ from timeflow.data.provenance import (
     steps_done,
     var_channels,
 )
+from timeflow.data.slots import dense, stored_matrix
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel import channels
 from timeflow.panel.channels import Channel, spelling_key
@@ -109,7 +109,7 @@ def _gather(
     given: Spillover | None,
 ) -> Acquisition | None:
     steps = steps_done(adata)
-    values = _before_transform(dense(expression(adata)[rows]), list(adata.var_names), steps)
+    values = _before_transform(dense(stored_matrix(adata)[rows]), list(adata.var_names), steps)
     columns = dict(zip(in_x, values.T, strict=True)) | _obs_columns(adata, rows, in_obs)
     markers = [channel for channel in columns if channel.kind == channels.MARKER]
     if not markers:

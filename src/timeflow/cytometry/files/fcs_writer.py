@@ -16,7 +16,7 @@ from timeflow.atomic import replacing
 from timeflow.cytometry.files.fcs import HEADER_BYTES, DataSet, open_data_set
 from timeflow.cytometry.files.fcs_events import LINEAR_KEYWORD, proof_of_linearity, read_amplifiers
 from timeflow.cytometry.files.sources import blaming, composed, sample_name
-from timeflow.data.design import read_stages
+from timeflow.data.design import read_labels
 from timeflow.numerics.arrays import Ints
 from timeflow.progress import logger
 
@@ -230,7 +230,7 @@ def lineage_channels(adata: AnnData) -> pd.DataFrame:
     if slots.lineage not in adata.obs or slots.fate_probabilities not in adata.obsm:
         return adata.obs[[]]
     fates = adata.obsm[slots.fate_probabilities]
-    lineages = read_stages(adata, slots.lineage).map(keys.storable, na_action="ignore")
+    lineages = read_labels(adata, slots.lineage).map(keys.storable, na_action="ignore")
     numbers = fates.columns.get_indexer(lineages) + 1
     # The channels' names are the key to the numbers.
     columns = {f"{slots.prefix}_fate_{n} {name}": fates[name].to_numpy() for n, name in enumerate(fates, 1)}

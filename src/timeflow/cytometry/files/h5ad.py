@@ -12,7 +12,6 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.cytometry.files.events import Choices, select
 from timeflow.cytometry.files.sources import blaming
-from timeflow.data.inputs import dense, expression
 from timeflow.data.provenance import (
     files_to_uns,
     in_file,
@@ -25,6 +24,7 @@ from timeflow.data.provenance import (
     var_channels,
     with_detectors,
 )
+from timeflow.data.slots import dense, stored_matrix
 from timeflow.panel.markers import TYPE, short_names
 
 
@@ -108,7 +108,7 @@ def _read_one(sample: str, path: Path, choices: Choices, scale: str | None) -> A
         # Compensation needs the other detectors. Other genes, which have none, are left out.
         for column in selection.rest if keys.CHANNEL in adata.var else []:
             in_obs.append(replace(panel[column], name=keys.storable(panel[column].name)))
-            adata.obs[in_obs[-1].name] = dense(expression(adata)[:, [column]])[:, 0]
+            adata.obs[in_obs[-1].name] = dense(stored_matrix(adata)[:, [column]])[:, 0]
         adata, panel = adata[:, chosen].copy(), [panel[column] for column in chosen]
         if choices.panel is not None:
             adata.var_names = [channel.name for channel in panel]

@@ -13,8 +13,8 @@ from anndata import AnnData
 
 from timeflow.cytometry.files.sources import AnyPath, blaming
 from timeflow.cytometry.files.tables import as_numbers, read_table
-from timeflow.data.inputs import marker_roles
 from timeflow.data.provenance import read_files, read_panel, var_channels
+from timeflow.data.values import marker_roles
 from timeflow.panel import channels
 from timeflow.panel.channels import Channel, spelling_key, without_compensation_mark
 from timeflow.panel.markers import ROLES, TYPE, is_one_antigen, marker_key

@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow.data.design import of_samples
-from timeflow.data.inputs import entry
+from timeflow.data.slots import entry
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.progress import logger
 from timeflow.stats.cohorts.least_squares import DesignMatrix

@@ -8,10 +8,10 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from timeflow.data.inputs import column_names, entry
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.signals import Signals
-from timeflow.data.values import CountsChoice, Expression, read_counts
+from timeflow.data.slots import column_names, entry
+from timeflow.data.values import CountsChoice, Values, read_counts
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.counts import totals
 from timeflow.stats.genes.score_tests import Measurements, false_discovery_rates
@@ -23,7 +23,7 @@ MAX_COVARIATE_COLUMNS = 200
 
 def read_measurements(
     adata: AnnData,
-    source: Expression,
+    source: Values,
     wanted: Ints,
     *,
     counts: CountsChoice,
