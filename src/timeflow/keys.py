@@ -8,6 +8,7 @@ DELOREAN = "delorean"
 
 # Names that scanpy and readfcs gave.
 SCANPY_ROOT = "iroot"
+SCANPY_GRAPH = "neighbors"  # uns
 COUNTS = "counts"  # layers
 PCA = "X_pca"  # obsm
 READFCS_META = "meta"

@@ -12,12 +12,12 @@ from typing_extensions import override
 from timeflow import keys
 from timeflow.batches.alignment import LEAST_SUPPORT, PER_MARKER, Alignment, Batch, linked_groups
 from timeflow.batches.staining import MIN_CELLS
-from timeflow.data.design import complete_labels, read_labels
+from timeflow.data.design import read_labels
 from timeflow.data.provenance import steps_done
 from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.steps import Draft, Step
 from timeflow.data.value_scale import require_scale
-from timeflow.data.values import Features
+from timeflow.data.values import Features, Values
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel.matching import suggest
 from timeflow.panel.value_scale import TRANSFORMED
@@ -25,7 +25,6 @@ from timeflow.progress import logger
 from timeflow.selection.cells import Cells, select_cells
 
 _CELLS_SHOWN = 20_000
-MAX_BATCHES = 500
 MAX_CONDITIONS = 100
 MAX_MARKERS = 200
 
@@ -134,23 +133,11 @@ def before_and_after(adata: AnnData) -> BeforeAndAfter | None:
 
 
 def as_measured(adata: AnnData) -> AnnData:
-    """Give the cells with ``X`` as it would be without such an alignment. All else is shared with `adata`."""
-    alignment, steps = read_alignment(adata), steps_done(adata)
-    if alignment is None or alignment.anchored:
+    """Give the cells with ``X`` as it was stained, unless anchors aligned it. All else is shared."""
+    if (alignment := read_alignment(adata)) is None or alignment.anchored:
         return adata
-    if keys.UNALIGNED not in adata.layers:
-        logger.warning(
-            "layers[%r] is gone, so the aligned values stand in for the measured ones. The alignment may "
-            "have erased or made differences between samples.",
-            keys.UNALIGNED,
-        )
-        return adata
-    values = dense(stored_matrix(adata, keys.UNALIGNED))
-    if "scale" in steps and not steps["align"]["after_scale"]:
-        ends = pd.DataFrame({end: steps["scale"][end] for end in ("low", "high")}, steps["scale"]["markers"])
-        low, high = ends.reindex(adata.var_names).fillna({"low": 0, "high": 1}).to_numpy(np.float32).T
-        values = (values - low) / np.where(high > low, high - low, 1)
-    return AnnData(values, adata.obs.copy(deep=False), adata.var, dict(adata.uns))
+    measured = Values.read(adata, use_raw=False, measured=True)
+    return AnnData(measured.logs(), adata.obs.copy(deep=False), adata.var, dict(adata.uns))
 
 
 class Align(Step):
@@ -214,11 +201,6 @@ class Align(Step):
         for batch, rows in enumerate(fitted.rows(draft.adata)):
             place = rows if whole else np.ix_(rows, columns)
             values[place] = fitted.alignment.apply(values[place], batch)
-
-
-def read_batches(adata: AnnData, key: str) -> pd.Categorical:
-    """Read each cell's batch."""
-    return complete_labels(adata, key, "batch", "batches", MAX_BATCHES)
 
 
 def _read_conditions(adata: AnnData, protected: list[str]) -> Ints:

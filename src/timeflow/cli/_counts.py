@@ -19,9 +19,9 @@ _Z_LIMIT = 10
 
 def holds_counts(adata: AnnData) -> bool:
     """Tell whether ``X`` is the raw counts of genes."""
-    from timeflow.data.values import read_expression  # Here, to keep --help quick.
+    from timeflow.data.values import Values  # Here, to keep --help quick.
 
-    return adata.X is not None and read_expression(adata, use_raw=False).form == "counts"
+    return adata.X is not None and Values.read(adata, use_raw=False).form == "counts"
 
 
 def preprocess(adata: AnnData, options: argparse.Namespace, journal: Journal) -> None:

@@ -7,13 +7,14 @@ from scipy import sparse
 from typing_extensions import override
 
 from timeflow import keys
-from timeflow.course.genes import choose_genes, require_log_scale
+from timeflow.course.genes import choose_genes
 from timeflow.course.moments import row_chunks
 from timeflow.data.captures import read_captures
-from timeflow.data.slots import stored_matrix
+from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.steps import COMPONENTS, Draft, Step
+from timeflow.data.value_scale import require_transformed
 from timeflow.data.values import MAX_FEATURES
-from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.arrays import Floats, Ints, inspected_rows
 
 _FEWEST_GENES = 3
 
@@ -65,7 +66,7 @@ class CellSizes(Step):
         values = draft.values if draft.is_changed else stored_matrix(adata)
         genes = choose_genes(values, adata.var_names, captures, everything, adata.n_vars)
         if not draft.is_changed:
-            require_log_scale(adata, genes, None)
+            require_transformed(adata, dense(values[inspected_rows(adata.n_obs)][:, genes.chosen]), None)
         common = np.intersect1d(widely_expressed(genes.matrix), genes.chosen)
         if len(common) < _FEWEST_GENES:
             raise ValueError(

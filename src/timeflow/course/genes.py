@@ -8,18 +8,11 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from timeflow import keys
 from timeflow.course.moments import GroupedGenes
-from timeflow.data.provenance import RNA
-from timeflow.data.slots import dense, stored_matrix
-from timeflow.data.value_scale import require_transformed
-from timeflow.numerics.arrays import Floats, Ints, Mask, inspected_rows
-from timeflow.numerics.counts import are_counts, log_normalised, totals
-from timeflow.panel.matching import MAX_PANEL, find_markers
-from timeflow.panel.value_scale import looks_like_counts
+from timeflow.numerics.arrays import Ints, Mask
+from timeflow.panel.matching import find_markers
 
 GeneChoice: TypeAlias = str | Iterable[str] | Mask | None
-_CELLS_GLANCED_AT = 100
 
 
 def find_genes(adata: AnnData, genes: str | Iterable[str] | Mask) -> Ints:
@@ -52,27 +45,3 @@ def choose_genes(
     if len(varying) == 0:
         raise ValueError(f"The genes are constant: {list(names[candidates[:10]])}. Choose some that vary.")
     return replace(genes, chosen=varying[genes.moments[varying].most_temporal(most)])
-
-
-def require_log_scale(adata: AnnData, genes: GroupedGenes, layer: str | None) -> None:
-    """Refuse chosen genes that still need a transform."""
-    require_transformed(adata, dense(genes.matrix[inspected_rows(adata.n_obs)][:, genes.chosen]), layer)
-
-
-def count_depths(adata: AnnData, layer: str | None) -> Floats | None:
-    """Give each cell's total, if ``X`` or the layer holds the raw counts of genes."""
-    matrix, files = stored_matrix(adata, layer), adata.uns.get(keys.FILES, {}).get("files")
-    if files is not None:
-        is_panel = adata.n_vars <= MAX_PANEL and (files["instrument"] != RNA).any()
-        if is_panel or files["format"].astype(str).str.startswith("FCS").any():
-            return None  # Ion counts and channel numbers are whole too.
-    sample = dense(matrix[:: max(1, adata.n_obs // _CELLS_GLANCED_AT)])
-    counted = are_counts(sample) and (adata.n_vars > MAX_PANEL or looks_like_counts(sample))
-    return totals(matrix) if counted else None
-
-
-def log_expression(adata: AnnData, layer: str | None, columns: Ints | None = None) -> Any:
-    """Read some genes or all, dense or sparse. Raw counts are normalised by depth, and logged."""
-    matrix, depths = stored_matrix(adata, layer), count_depths(adata, layer)
-    matrix = matrix if columns is None else matrix[:, columns]
-    return matrix if depths is None else log_normalised(matrix, depths)

@@ -1,5 +1,6 @@
 """Lay a DeLorean fit out in the slots of an AnnData, with its conditions and lineages."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,13 +20,13 @@ from timeflow.course.moments import GroupedGenes
 from timeflow.course.pilot import ModelSettings, temporal_components
 from timeflow.course.study import Study
 from timeflow.data.checksums import Inputs
+from timeflow.data.doubts import Doubt
 from timeflow.data.records import Result
 from timeflow.keys import DeLoreanKeys
 from timeflow.numerics.arrays import Floats, inspected_rows
 from timeflow.ordering.tree.fates import Fates, Guide
 from timeflow.ordering.tree.results import check_count, lineage_result, read_guides, require_count
 from timeflow.panel.markers import marker_names
-from timeflow.progress import logger
 
 _LEVEL = 0.95
 _CHANCE = 1e-6  # Genes are neither normal nor independent, so chance reaches far into the tail.
@@ -138,7 +139,8 @@ def course_result(
         slots.peak: fit.peaks,
     }
     laid_out = {"obs": obs, "obsm": {slots.draws: cells.draws}, "var": var, "varm": varm}
-    return Result("delorean", prefix, inputs, laid_out, uns, params)
+    doubts = [*_capture_doubts(fitted), *_inference_doubts(fit, study)]
+    return Result("delorean", prefix, inputs, laid_out, uns, params, doubts)
 
 
 def _capture_table(fit: CourseFit, study: Study) -> pd.DataFrame:
@@ -183,29 +185,34 @@ def _chain_diagnostics(chains: Chains, names: list[str]) -> dict[str, Any]:
     }
 
 
-def warn_if_unreliable(fit: CourseFit, study: Study) -> None:
-    """Say so if a direction is in doubt, or the intervals are likely to be too narrow."""
+def _inference_doubts(fit: CourseFit, study: Study) -> Iterator[Doubt]:
+    """Tell if a direction is in doubt, or the intervals are likely to be too narrow."""
     chains, shortfall = fit.pseudotimes.chains, fit.pseudotimes.shortfall
-    if len(doubted := np.unique(study.capture_of_group[fit.pilot.doubts > 0])):
-        logger.warning(
-            "The cells of the captures %s could run either way, and their intervals allow for that.",
-            [study.captures.labels[capture] for capture in doubted[:20]],
+    doubted = np.unique(study.capture_of_group[fit.pilot.doubts > 0])
+    labels = [study.captures.labels[capture] for capture in doubted[:20]]
+    for capture in doubted:
+        times = fit.pseudotimes.summary[study.captures.codes == capture, 0]
+        message = (
+            f"The cells of the captures {labels} could run either way, and their intervals allow for that."
         )
+        yield Doubt("direction", message, "", times.min(), times.max())
     if chains is not None and not len(doubted) and chains.max_rhat > GOOD_RHAT:
-        logger.warning(
-            "The chains disagree (largest R-hat %.2f), so more than one ordering fits these cells, and the "
-            "intervals may be too narrow. See tf.pl.convergence. A larger n_sweeps may help.",
-            chains.max_rhat,
+        yield Doubt(
+            "convergence",
+            f"The chains disagree (largest R-hat {chains.max_rhat:.2f}), so more than one ordering fits "
+            "these cells, and the intervals may be too narrow. See tf.pl.convergence. A larger n_sweeps may "
+            "help.",
         )
     elif chains is None and shortfall > HONEST_SHORTFALL:
-        logger.warning(
-            'The variational intervals are about %.0f%% too narrow here. Try inference="mcmc".',
-            100 * (1 - (1 + shortfall) ** -0.5),
+        yield Doubt(
+            "narrow intervals",
+            f"The variational intervals are about {1 - (1 + shortfall) ** -0.5:.0%} too narrow here. "
+            'Try inference="mcmc".',
         )
 
 
-def warn_if_timeless(genes: GroupedGenes) -> None:
-    """Say so if neither the genes as a whole nor any one of them differs between captures."""
+def _capture_doubts(genes: GroupedGenes) -> Iterator[Doubt]:
+    """Tell if neither the genes as a whole nor any one of them differs between captures."""
     moments = genes.moments[genes.moments.varies]
     surprise = moments.between / moments.variance * moments.sizes.sum()  # χ² by chance.
     freedom = len(moments.sizes) - 1
@@ -214,9 +221,10 @@ def warn_if_timeless(genes: GroupedGenes) -> None:
         chi2.sf(surprise.max(), freedom) * len(surprise),
     )
     if moments.sizes.max() > 1 and min(p_values) > _CHANCE:
-        logger.warning(
+        yield Doubt(
+            "no trajectory",
             "The captures differ no more than by chance, so the order within them means little. Check that "
-            "the capture times belong to these cells."
+            "the capture times belong to these cells.",
         )
 
 
@@ -284,4 +292,4 @@ def course_lineages(
         segments,
     )
     params = {"n_lineages": settings.n_lineages}
-    return [lineage_result(adata.obs_names, time, keys.Keys(prefix), fates, tips, names, params)]
+    return [lineage_result(adata, time, keys.Keys(prefix), fates, tips, names, params)]

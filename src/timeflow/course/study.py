@@ -9,10 +9,8 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.course.pilot import Groups
 from timeflow.data.captures import Captures, read_captures
-from timeflow.data.design import MAX_CONDITIONS, complete_labels, control_condition, read_samples
+from timeflow.data.design import Design, control_condition
 from timeflow.numerics.arrays import Ints
-
-MAX_BATCHES = 200
 
 
 @dataclass(frozen=True)
@@ -46,9 +44,8 @@ def read_study(
             f"All cells have the same capture time, {captures.labels[0]}, and DeLorean needs two. "
             "For a single snapshot, use tf.tl.pseudotime."
         )
-    batches = (
-        None if batch_key is None else complete_labels(adata, batch_key, "batch", "batches", MAX_BATCHES)
-    )
+    design = Design(adata)
+    batches = None if batch_key is None else design.batches(batch_key)
     if condition_key is None:
         if control is not None or sample_key is not None:
             raise ValueError("control= and sample_key= compare conditions. Name those with condition_key=.")
@@ -58,7 +55,7 @@ def read_study(
             captures, batches, None, None, groups, everyone, [*filter(None, [capture_key, batch_key])]
         )
 
-    conditions = complete_labels(adata, condition_key, "condition", "conditions", MAX_CONDITIONS)
+    conditions = design.conditions(condition_key)
     name = control_condition(conditions, control, condition_key)
     conditions = conditions.reorder_categories([name, *conditions.categories.drop(name)])
     pairs, of_cell = np.unique(
@@ -71,7 +68,7 @@ def read_study(
             "them out, or fit without condition_key=."
         )
     sample_key = sample_key or (keys.SAMPLE if keys.SAMPLE in adata.obs else None)
-    replicates = None if sample_key is None else read_samples(adata, sample_key)
+    replicates = None if sample_key is None else design.samples(sample_key)
     groups = Groups(of_cell, captures.times[capture], condition)
     columns = [*dict.fromkeys(filter(None, [capture_key, batch_key, condition_key, sample_key]))]
     return Study(captures, batches, conditions, replicates, groups, capture, columns)

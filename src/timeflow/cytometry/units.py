@@ -17,7 +17,7 @@ from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.records import find_record
 from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.steps import Draft
-from timeflow.data.values import MAX_FEATURES, read_expression
+from timeflow.data.values import MAX_FEATURES, Values
 from timeflow.numerics.arrays import Floats, Mask
 from timeflow.panel.channels import SIGNALS, Channel
 from timeflow.panel.matching import find_markers, matching_markers
@@ -112,8 +112,8 @@ def read_channel(adata: AnnData, name: str, layer: str | None = None) -> Reading
         and adata.raw is not None
         and name in adata.raw.var_names
     ):
-        genes = read_expression(adata, use_raw=True)
-        return Readings(name, dense(genes.values(genes.find(name)))[:, 0])
+        genes = Values.read(adata, use_raw=True)
+        return Readings(name, dense(genes.logs(genes.find(name)))[:, 0])
     panel = {channel.name: channel.detector for channel in read_panel(adata) if channel.name in adata.obs}
     names = [*map(str, adata.var_names), *panel]
     detectors = [*map(str, adata.var.get(keys.CHANNEL, adata.var_names)), *panel.values()]

@@ -1,7 +1,7 @@
 """Read capture times: numbers, dates, ordered categories, or text such as ``24h`` and ``E7.5``."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from timeflow.data.design import read_labels
 from timeflow.data.slots import entry, require_cells
 from timeflow.numerics.arrays import Floats, Ints
+from timeflow.progress import logger
 
 _SECONDS = {"s": 1, "min": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 _SPELLINGS = {
@@ -120,10 +122,53 @@ def read_captures(adata: AnnData, key: str) -> Captures:
     return Captures(times, [names[i] for i in first], unit, places[np.searchsorted(used, labels.codes)])
 
 
+def times_on_course(adata: AnnData, key: str, course: Mapping[str, Any]) -> Floats:
+    """Read new cells' capture times on the clock of a `course`, from its labels, times and unit.
+
+    Cells without a label have no time.
+    """
+    labels, known = read_labels(adata, key), pd.Series(course["times"], course["labels"])
+    times = known.reindex(labels.categories)
+    if len(new := times.index[times.isna()]):
+        column = pd.Categorical(adata.obs[key])
+        stated = column.categories.map(str)
+        if _are_dates([*known.index, *new]):
+            hours = _category_times(pd.Index([known.index[0], *new]), None, key)[0]
+            times[new] = known.iloc[0] + hours[1:] - hours[0]
+        elif column.ordered and not _are_times(known.index):
+            # The course counted its ordered categories, so new ones lie between its own.
+            if len(places := np.flatnonzero(stated.isin(known.index))) > 1:
+                wanted = stated.get_indexer(new)
+                beyond = wanted - wanted.clip(places[0], places[-1])
+                times[new] = np.interp(wanted, places, known[stated[places]]) + beyond
+            else:
+                logger.warning(
+                    "The course has no captures %s, so their cells are placed by their genes alone. To use "
+                    "their order, give obs[%r] the course's categories too.",
+                    *(list(new[:20]), key),
+                )
+        else:
+            times[new], _, unit = _category_times(column.categories[stated.get_indexer(new)], None, key)
+            if unit != course["unit"] or _are_dates(new) or _are_dates(known.index):
+                raise ValueError(
+                    f"obs[{key!r}] has times such as {new[0]!r}, and the course such as "
+                    f"{known.index[-1]!r}. Write them in the course's unit, or pass capture_key=False."
+                )
+    return np.append(times.to_numpy(np.float64), np.nan)[labels.codes]
+
+
+def _are_dates(labels: Iterable[str]) -> bool:
+    return all(_ISO_DATE.fullmatch(label.strip()) for label in labels)
+
+
+def _are_times(labels: Iterable[str]) -> bool:
+    return all(map(_parse, labels))
+
+
 def _category_times(categories: pd.Index, ranks: Ints | None, key: str) -> tuple[Floats, list[str], str]:
     """Give the categories' times, names and unit. `ranks` are their places in a stated order, if any."""
     names = list(map(str, categories))
-    if all(_ISO_DATE.fullmatch(name.strip()) for name in names):
+    if _are_dates(names):
         categories = pd.to_datetime(
             [name.strip() for name in names], format="ISO8601", utc=True, errors="coerce"
         )

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from timeflow.data.slots import stored_matrix
-from timeflow.data.values import Features, Source
 
 Hashes = NDArray[np.uint64]
 _CHUNK_VALUES = 200_000  # Stays in the processor's cache.
@@ -58,26 +57,19 @@ def weighted_sums(matrix: Any, weights: Hashes) -> Hashes:
 
 @dataclass(frozen=True)
 class Inputs:
-    """The markers `var` of a `layer`, which is ``""`` for ``X``, and entries of `obs` and `obsm`."""
+    """The markers `var` of a `layer`, which is ``""`` for ``X``, entries of `obs` and `obsm`, and results."""
 
     layer: str | None = None
     var: Sequence[str] = ()
     obs: Sequence[str] = ()
     obsm: Sequence[str] = ()
-
-    @classmethod
-    def of(cls, source: Source, features: Features, obs: Sequence[str | None] = ()) -> Self:
-        """Name the coordinates that a tool read, and those of the `obs` columns that it was given."""
-        columns = [key for key in obs if key]
-        if source.use_rep is not None:
-            return cls(obs=columns, obsm=[source.use_rep])
-        return cls(source.layer or "", features.names, columns)
+    uns: Sequence[str] = ()
 
     @property
     def slots(self) -> set[Slot]:
         """Where they lie."""
         matrix = [] if self.layer is None else [("layers", self.layer) if self.layer else X]
-        return {*matrix, *(("obs", key) for key in self.obs), *(("obsm", key) for key in self.obsm)}
+        return {*matrix, *((place, key) for place in ("obs", "obsm", "uns") for key in getattr(self, place))}
 
     def checksums(self, adata: AnnData, rows: slice = ALL_ROWS) -> Hashes | None:
         """Give a checksum for each cell, or None if `adata` no longer has all these inputs."""

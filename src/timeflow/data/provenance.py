@@ -55,10 +55,10 @@ def steps_to_uns(steps: Steps) -> dict[str, Any]:
 def same_record(one: Any, other: Any) -> bool:
     """Compare nested parameters, whether or not a round trip through h5ad has made arrays of lists.
 
-    What a step found in particular ``"files"`` does not count.
+    What a step found in particular ``"files"``, and its ``"doubts"``, do not count.
     """
     if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return all(same_record(one.get(key), other.get(key)) for key in {*one, *other} - {"files"})
+        return all(same_record(one.get(key), other.get(key)) for key in {*one, *other} - {"files", "doubts"})
     return np.asarray(one).tolist() == np.asarray(other).tolist()
 
 

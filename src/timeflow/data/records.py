@@ -1,7 +1,7 @@
 """The record that each result keeps in ``uns``: how it is stored, read, checked and outdated."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +12,10 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.data.checksums import ALL_ROWS, Hashes, Inputs, Slot, has_slot
+from timeflow.data.doubts import Doubt, doubt_table, log_doubts
 from timeflow.data.formats.migrations import ROW_HASHES, record_version, upgraded
 from timeflow.data.formats.schemas import FLOW, RECORD, conformed
+from timeflow.data.provenance import same_record
 from timeflow.data.values import Source, read_features
 from timeflow.numerics.arrays import inspected_rows
 from timeflow.progress import logger
@@ -43,6 +45,16 @@ class Record:
         if name not in self.entry:  # anndata.concat drops what its parts do not share.
             raise stale(self)
         return self.entry[name]
+
+    @property
+    def prefix(self) -> str:
+        """The ``key_added`` that it was given."""
+        return self.name if self.tool in ("pseudotime", "delorean") else self.name.rpartition("_")[0]
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        """What speaks against it."""
+        return [Doubt(**row) for row in pd.DataFrame(self.entry.get("doubts")).to_dict("records")]
 
     @property
     def flow(self) -> dict[str, Any] | None:
@@ -172,6 +184,7 @@ class Result:
     slots: Slots = field(default_factory=dict)
     content: Mapping[str, Any] = field(default_factory=dict)
     params: Mapping[str, Any] = field(default_factory=dict)
+    doubts: Sequence[Doubt] = ()
 
 
 def store(adata: AnnData, *results: Result, copy: bool) -> AnnData:
@@ -188,12 +201,14 @@ def store(adata: AnnData, *results: Result, copy: bool) -> AnnData:
     adata = writable(adata, copy)
     values = {(p, key): v for result in results for p, own in result.slots.items() for key, v in own.items()}
     same = {slot for slot, value in values.items() if _holds(adata, slot, value)}
+    same |= {("uns", result.name) for result in results if _is_repeated(adata, result, same)}
     earlier += _orphans(adata, earlier, [key for place, key in values if key.endswith("_pseudotime")])
     outdate(adata, earlier, (values.keys() - same) | {("uns", result.name) for result in results}, same)
     for result in results:
         slots = {place: dict(own) for place, own in result.slots.items() if own}
         write(adata, slots)
         write(adata, _record(adata, result, slots))
+        log_doubts(result.doubts)
         logger.info(
             "%s wrote uns[%r] and %s", result.tool, result.name, {p: list(o) for p, o in slots.items()}
         )
@@ -208,8 +223,8 @@ def outdate(
     Slots that are about to be `rewritten` as they are stay, and so does all that was computed from them.
     """
     cause = set(changed)
-    while gone := [record for record in records if changed & (record.outputs | record.inputs.slots)]:
-        records = [record for record in records if not changed & (record.outputs | record.inputs.slots)]
+    while gone := [r for r in records if changed & (r.outputs | r.inputs.slots.difference(rewritten))]:
+        records = [record for record in records if not any(record is other for other in gone)]
         kept = set(rewritten).union(*(record.outputs for record in records))
         for record in gone:
             if not cause & record.outputs:
@@ -275,13 +290,23 @@ def _record(adata: AnnData, result: Result, slots: Slots) -> Slots:
         "outputs": outputs | ({"obsm": [*outputs.get("obsm", []), *obsm]} if obsm else {}),
         "n_cells": adata.n_obs,
         "fingerprint": "" if checksums is None else fingerprint(checksums),
-    }
+    } | ({"doubts": doubt_table(result.doubts)} if result.doubts else {})
     return {"obsm": obsm, "uns": {result.name: {**result.content, **record}}}
+
+
+def _is_repeated(adata: AnnData, result: Result, same: set[Slot]) -> bool:
+    """Tell whether a stored result has these settings, inputs and slots already."""
+    earlier = find_record(adata, result.name)
+    params = {name: value for name, value in result.params.items() if value is not None}
+    slots = {(place, key) for place, own in result.slots.items() for key in own}
+    if earlier is None or not slots or not slots <= same:
+        return False
+    return earlier.inputs.slots == result.inputs.slots and same_record(earlier.params, params)
 
 
 def _holds(adata: AnnData, slot: Slot, value: Any) -> bool:
     """Tell whether a slot that other results may read has this value already."""
-    if slot[0] not in ("obs", "obsm", "layers") or not has_slot(adata, slot):
+    if slot[0] not in ("obs", "obsm", "varm", "layers") or not has_slot(adata, slot):
         return False
     present = getattr(adata, slot[0])[slot[1]]
     if isinstance(present, pd.Series):

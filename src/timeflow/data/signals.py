@@ -1,9 +1,10 @@
 """Read what is followed along a pseudotime: markers, and numeric columns of ``obs``."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from anndata import AnnData
@@ -12,7 +13,7 @@ from scipy import sparse
 from timeflow import keys
 from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.records import require_fresh, writer_of
-from timeflow.data.values import Values, read_expression
+from timeflow.data.values import Values
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel.markers import short_names
 
@@ -26,9 +27,17 @@ class Signals:
     columns: Ints  # of the first kind, in ``var``
     source: Values | None
     features: Ints  # of the first two kinds, in `source`
-    matrix: Any  # their values
     scores: list[Floats]
     asked: list[int]  # positions in `names`, in the order in which the user named them
+
+    @cached_property
+    def matrix(self) -> Any:
+        """The values of the first two kinds."""
+        return None if self.source is None else self.source.logs(self.features)
+
+    def normalised_by(self, genes: Sequence[str]) -> Self:
+        """Take each cell's size from these genes, if there are any."""
+        return self if self.source is None else replace(self, source=self.source.normalised_by(genes))
 
     @property
     def obs(self) -> list[str]:
@@ -38,7 +47,7 @@ class Signals:
     def shown(self, positions: Iterable[int]) -> list[str]:
         """Label some signals. A panel's markers lose their dyes."""
         labels = [self.labels[position] for position in positions]
-        return labels if self.source is not None and self.source.is_wide else short_names(labels)
+        return labels if self.source is not None and self.source.are_genes else short_names(labels)
 
     def values(self, position: int) -> Floats:
         """Give one signal's value in each cell."""
@@ -58,6 +67,8 @@ def read_signals(
     pseudotime_key: str,
     use_raw: bool | None = None,
     gene_symbols: str | None = None,
+    *,
+    measured: bool = False,
 ) -> Signals:
     """Read markers and numeric ``obs`` columns by name, or else all markers.
 
@@ -76,9 +87,9 @@ def read_signals(
     if not adata.n_vars if markers is None else is_score.all():
         if not scores:
             raise ValueError("There are no markers to fit. Name at least one.")
-        return Signals(scores, scores, none, None, none, None, numbers, list(range(len(scores))))
+        return Signals(scores, scores, none, None, none, numbers, list(range(len(scores))))
 
-    source = read_expression(adata, layer, use_raw)
+    source = Values.read(adata, layer, use_raw, measured=measured)
     in_var = np.arange(len(source.var))
     if not source.var.index.equals(adata.var_names):
         in_var = adata.var_names.get_indexer(source.var.index)
@@ -97,7 +108,6 @@ def read_signals(
         columns=in_var[features[: np.sum(kind == 0)]],
         source=source,
         features=features,
-        matrix=source.values(features),
         scores=numbers,
         asked=np.argsort(np.argsort(kind, kind="stable")).tolist(),
     )

@@ -1,6 +1,6 @@
 """Look things up in an AnnData, with errors that say what is there."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,6 @@ def dense(matrix: Any) -> Floats:
     return np.ascontiguousarray(matrix.toarray() if sparse.issparse(matrix) else matrix, dtype=np.float32)
 
 
-def column_names(names: str | Sequence[str] | None) -> list[str]:
+def column_names(names: str | Iterable[str] | None) -> list[str]:
     """List one name, several or none."""
     return [names] if isinstance(names, str) else [] if names is None else list(map(str, names))

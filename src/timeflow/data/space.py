@@ -10,17 +10,14 @@ from scipy import sparse
 
 from timeflow import keys
 from timeflow.data.records import Result, Slots, find_record, require_fresh, store, writable, write
-from timeflow.data.slots import dense, entry, require_cells, stored_matrix
-from timeflow.data.value_scale import require_transformed
-from timeflow.data.values import Features, Source, finite, read_cells
-from timeflow.numerics.arrays import inspected_rows
+from timeflow.data.slots import entry, require_cells
+from timeflow.data.values import MAX_FEATURES, Features, Source, Values, finite, read_cells
 from timeflow.numerics.pca import signal_rank
 from timeflow.panel.matching import MAX_PANEL
 from timeflow.progress import logger
 
 SCANPY_PCS = 50  # scanpy computes this many, and uses them if there are more features than this.
 VARIABLE_GENES = 2_000
-_CELLS_INSPECTED = 100
 
 
 @dataclass(frozen=True)
@@ -52,22 +49,41 @@ def named_source(
 
 
 def read_space(adata: AnnData, source: Source | None) -> Space:
-    """Read the `source`. By default, that is ``X`` for a panel, and for genes the components with signal."""
+    """Read the `source`. By default that is ``X`` for a panel.
+
+    For genes it is the space of scanpy's neighbour graph, or else the components that carry signal.
+    """
     require_cells(adata)
-    stored = keys.PCA in adata.obsm
-    if source is None and adata.n_vars <= (
-        SCANPY_PCS if stored and keys.FILES not in adata.uns else MAX_PANEL
-    ):
-        source = Source()
+    stored, source = keys.PCA in adata.obsm, source or _default_source(adata)
     if source is not None and (stored or source.use_rep != keys.PCA or not source.n_pcs):
         source = source.steering(adata)
+        logger.info("Cells are compared in %s.", source.to_uns() or "X")
         return Space(source, read_cells(adata, source))
 
     holder = adata if stored else _with_components(adata, source.n_pcs if source else None)
     source = source or Source(use_rep=keys.PCA, n_pcs=_n_with_signal(holder))
-    logger.info("Using %s principal components.", source.n_pcs)
+    logger.info("Cells are compared in %s principal components.", source.n_pcs)
     slots = {"obsm": holder.obsm, "varm": holder.varm, "uns": holder.uns}
     return Space(source, read_cells(holder, source), {} if stored else slots)
+
+
+def _default_source(adata: AnnData) -> Source | None:
+    """Give None for the principal components that carry signal."""
+    # Few genes look like a panel once they are logged, but scanpy's steps show that they are none.
+    by_scanpy = keys.FILES not in adata.uns and (
+        "log1p" in adata.uns or (adata.n_vars > SCANPY_PCS and keys.PCA in adata.obsm)
+    )
+    if adata.n_vars <= MAX_PANEL and not by_scanpy:
+        return Source()
+    if keys.SCANPY_GRAPH in adata.uns and find_record(adata, keys.SCANPY_GRAPH) is None:
+        graph = _graph_source(adata, keys.SCANPY_GRAPH)
+        # A graph outlives its embedding, and one on components then looks like one on X.
+        on_x = adata.uns[keys.SCANPY_GRAPH].get("params", {}).get("use_rep") == "X" or graph.layer
+        is_there = graph.use_rep in adata.obsm or (on_x and adata.n_vars <= MAX_FEATURES)
+        if is_there and (graph.use_rep != keys.PCA or graph.n_pcs):
+            return graph
+    reduced = adata.n_vars > (SCANPY_PCS if keys.PCA in adata.obsm else MAX_PANEL)
+    return None if reduced else Source()
 
 
 def _n_with_signal(adata: AnnData) -> int:
@@ -83,8 +99,9 @@ def _with_components(adata: AnnData, n_pcs: int | None) -> AnnData:
     """Run scanpy's PCA beside `adata`, on its highly variable genes."""
     import scanpy as sc
 
-    matrix = stored_matrix(adata)
-    require_transformed(adata, dense(matrix[inspected_rows(adata.n_obs)][:_CELLS_INSPECTED]), None)
+    values = Values.stored(adata)
+    values.require_log_scale()
+    matrix = values.logs()
     finite((np.ones(adata.n_obs, np.float32) @ matrix)[None], list(adata.var_names))
     if matrix.min() == matrix.max():
         raise ValueError("No gene varies in adata.X, so the cells cannot be ordered. Check the matrix.")
@@ -119,12 +136,16 @@ def stored_graph(adata: AnnData, neighbors_key: str | None) -> tuple[sparse.csr_
             f"The graph {neighbors_key!r} is stale: many neighbours are missing, as after subsetting. "
             "Run sc.pp.neighbors again, or leave out neighbors_key=."
         )
+    return distances, _graph_source(adata, neighbors_key)
+
+
+def _graph_source(adata: AnnData, key: str) -> Source:
+    params = adata.uns[key].get("params", {})
     # scanpy notes no input where it took the components by default. Our own graphs have a record.
     named = "use_rep" in params or "layer" in params or params.get("n_pcs") == 0
-    by_default = not named and find_record(adata, neighbors_key) is None
-    if by_default and adata.n_vars > SCANPY_PCS and keys.PCA in adata.obsm:
+    if not named and find_record(adata, key) is None and adata.n_vars > SCANPY_PCS and keys.PCA in adata.obsm:
         params = {**params, "use_rep": keys.PCA}
-    return distances, Source.from_uns(params)
+    return Source.from_uns(params)
 
 
 def graph_entry(slots: keys.Keys, n_neighbors: int, source: Source) -> tuple[dict[str, Any], dict[str, Any]]:

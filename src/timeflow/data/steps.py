@@ -11,6 +11,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.data.checksums import Slot, X, has_slot
+from timeflow.data.doubts import Doubt, log_doubts
 from timeflow.data.provenance import steps_done, steps_to_uns
 from timeflow.data.records import all_records, outdate, writable, write
 from timeflow.data.slots import dense, require_cells, stored_matrix
@@ -36,6 +37,9 @@ class Draft:
         """The same for tables."""
         self.obsolete: set[Slot] = set()
         """Other tools' slots that no longer follow from the values."""
+        self.doubts: list[Doubt] = []
+        """What the steps noticed. Those since the last step was applied belong to the next one."""
+        self._noted = 0
         self.kept: Mask = np.ones(adata.n_obs, bool)
         """The cells that no step has removed. All else here still has a row for every cell."""
 
@@ -61,7 +65,13 @@ class Draft:
     def apply(self, step: "Step") -> Self:
         """Apply a step, and note it."""
         step.apply(self)
-        self.steps[step.name] = step.parameters
+        self.steps[step.name] = {key: value for key, value in step.parameters.items() if key != "doubts"}
+        if new := self.doubts[self._noted :]:
+            self.steps[step.name]["doubts"] = {
+                "kind": [d.kind for d in new],
+                "message": [d.message for d in new],
+            }
+        self._noted = len(self.doubts)
         return self
 
     def commit(self, copy: bool) -> AnnData | None:
@@ -83,6 +93,7 @@ class Draft:
         for place, key in gone:
             del getattr(adata, place)[key]
         write(adata, slots)
+        log_doubts(self.doubts)
         if not self.kept.all():
             _keep_rows(adata, self.kept)
         return adata if copy else None
@@ -121,7 +132,9 @@ class Step(ABC):
     @property
     def effect(self) -> dict[str, Any]:
         """The parameters that shape the values. Two steps with the same effect are interchangeable."""
-        return {key: value for key, value in self.parameters.items() if key not in ("markers", "files")}
+        return {
+            key: value for key, value in self.parameters.items() if key not in ("markers", "files", "doubts")
+        }
 
     def for_markers(self, names: list[str]) -> Self:
         """Keep the parameters of these markers, in this order."""
@@ -134,6 +147,12 @@ class Step(ABC):
             key: np.asarray(self.parameters[key])[rows] for key in self.per_marker if key in self.parameters
         }
         return type(self)(self.parameters | kept | {"markers": list(map(str, markers[rows]))})
+
+
+def step_doubts(adata: AnnData) -> list[tuple[str, Doubt]]:
+    """List the doubts of the steps that the cells have had, each with its step's name."""
+    noted = {name: step["doubts"] for name, step in steps_done(adata).items() if "doubts" in step}
+    return [(name, doubt) for name, own in noted.items() for doubt in map(Doubt, own["kind"], own["message"])]
 
 
 def skip(adata: AnnData, reason: str, copy: bool) -> AnnData | None:

@@ -1,7 +1,8 @@
-"""Find the log-normalised values of genes, and their counts, wherever scanpy's steps left them."""
+"""The one way to read a matrix: genes or a panel; counts, logs or z-scores; aligned or as measured."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -11,38 +12,151 @@ from scipy import sparse
 
 from timeflow import keys
 from timeflow.data.checksums import Inputs
-from timeflow.data.provenance import in_memory
+from timeflow.data.design import read_labels
+from timeflow.data.provenance import RNA, Steps, in_memory, record_lost, steps_done, var_channels
 from timeflow.data.slots import dense, entry, require_cells, stored_matrix
 from timeflow.data.value_scale import require_one_scale, require_transformed
-from timeflow.numerics.arrays import Floats, Ints
-from timeflow.numerics.counts import are_counts, log_normalised, recovered_counts, totals, unscaled
+from timeflow.numerics.arrays import Floats, Ints, inspected_rows
+from timeflow.numerics.counts import (
+    ROUNDING,
+    are_counts,
+    log_normalised,
+    recovered_counts,
+    renormalised,
+    size_factors,
+    totals,
+    unscaled,
+)
+from timeflow.panel.instruments import lacks_signs_of_cytometry
 from timeflow.panel.markers import TYPE
 from timeflow.panel.matching import MAX_PANEL, find_markers, listed
+from timeflow.panel.value_scale import looks_like_counts
 from timeflow.progress import logger
 
 CountsChoice: TypeAlias = str | Literal[False] | None
-_CELLS_GLANCED_AT = 100
+Form: TypeAlias = Literal["values", "counts", "unlogged", "z-scores"]
+
 MAX_FEATURES = 2_000
-MIN_CELLS = 10
-MAX_CELLS = 50_000_000
+MIN_CELLS, MAX_CELLS = 10, 50_000_000
+_CELLS_GLANCED_AT = 100
+# No logarithm of a count gets this large, and none this many times as large as the usual one.
+_LARGEST_LOG, _WIDEST_LOG_RATIO = 20, 10
+_READ_AS = {
+    "values": "values on a log scale",
+    "counts": "counts, which are normalised by depth and logged",
+    "unlogged": "amounts on a linear scale, which are normalised by depth and logged",
+    "z-scores": "z-scores, whose scaling is undone",
+}
+
+
+@dataclass(frozen=True)
+class Features:
+    """Finite coordinates, cells × features. `values` may share memory with the AnnData: never write to it."""
+
+    values: Floats
+    names: list[str]
 
 
 @dataclass(frozen=True)
 class Values:
-    """A stored `matrix` of cells × the features of `var`, from ``X``, a `layer` or ``raw``."""
+    """A `matrix` of cells × the features of `var`, from ``X``, a `layer` or ``raw``, and its `form`.
 
+    Whatever that is, :meth:`logs` gives values on a log scale. Cells are placed by the :meth:`stored` values.
+    Tests and plots take those of :meth:`read`.
+    """
+
+    adata: AnnData
     matrix: Any
     var: pd.DataFrame
+    are_genes: bool
+    form: Form
     layer: str | None = None
     from_raw: bool = False
-    form: Literal["values", "counts", "z-scores"] = "values"
+    is_aligned: bool = False  # whether the differences between batches were removed
+    sizes: Floats | None = None  # further size factors, by which the logs are normalised
 
-    @property
-    def is_wide(self) -> bool:
-        """Whether these are genes, and no panel."""
-        return len(self.var) > MAX_PANEL
+    @classmethod
+    def stored(cls, adata: AnnData, layer: str | None = None) -> Self:
+        """Read ``X`` or a layer, with any scaling and alignment that it has had."""
+        return cls._of(adata, stored_matrix(adata, layer), layer)._logged()
 
-    def inputs(self, names: Sequence[str], obs: Sequence[str], obsm: Sequence[str]) -> Inputs:
+    @classmethod
+    def read(
+        cls, adata: AnnData, layer: str | None = None, use_raw: bool | None = None, *, measured: bool = False
+    ) -> Self:
+        """Read what the user named. For genes, the default is ``raw``, or else ``X`` before it was scaled.
+
+        An alignment without anchors helps to place cells, but may have erased a real difference. So what
+        compares samples asks for the `measured` values.
+        """
+        if use_raw and layer is not None:
+            raise ValueError("use_raw=True and layer= name different values. Give one of them.")
+        if use_raw and adata.raw is None:
+            raise ValueError("adata.raw is empty. Leave out use_raw=.")
+        from_raw = bool(use_raw or (use_raw is None and layer is None and _has_raw_genes(adata)))
+        values = cls._of(
+            adata, in_memory(adata.raw.X) if from_raw else stored_matrix(adata, layer), layer, from_raw
+        )
+        if measured and values.is_aligned and aligned_batches(adata):
+            values = values._unaligned()
+        return (values if layer or from_raw else values._unscaled())._logged()
+
+    def logs(self, columns: Ints | None = None) -> Any:
+        """Give some columns or all on a log scale, dense or CSR."""
+        whole = columns is None or np.array_equal(columns, np.arange(len(self.var)))
+        matrix, var = (self.matrix, self.var) if whole else (self.matrix[:, columns], self.var.iloc[columns])
+        if self.depths is not None:
+            matrix = log_normalised(matrix, self.depths)
+        elif self.form == "z-scores":
+            matrix = unscaled(matrix, var["mean"].to_numpy(), var["std"].to_numpy())
+        if self.sizes is not None:
+            return renormalised(matrix, self.sizes, self._base)
+        return matrix.tocsr() if sparse.issparse(matrix) else matrix
+
+    def features(self, markers: str | Iterable[str] | None, gene_symbols: str | None = None) -> Features:
+        """Give some markers or all, dense and finite."""
+        columns = np.arange(len(self.var)) if markers is None else self.find(markers, gene_symbols)
+        return finite(dense(self.logs(columns)), list(self.var.index[columns]))
+
+    @cached_property
+    def depths(self) -> Floats | None:
+        """Each cell's total, if the values have yet to be normalised."""
+        return totals(self.matrix) if self.form in ("counts", "unlogged") else None
+
+    def counts(self, layer: CountsChoice, names: pd.Index) -> Self | None:
+        """Read the `layer` of counts. By default find or recover those of the genes with these `names`."""
+        if layer:
+            named = self._of(self.adata, stored_matrix(self.adata, layer), layer)
+            if named.form != "counts":
+                raise ValueError(
+                    f"layers[{layer!r}] must hold the whole counts of many genes, so that they give each "
+                    "cell's depth. Name another layer, or leave out counts=."
+                )
+            return named
+        if layer is not None or not self.are_genes:
+            return None
+        if self.form == "counts":
+            return self
+        if names.isin(self.adata.var_names).all() and (found := self._counts_layer()):
+            return found
+        recovered = recovered_counts(self.logs(), self._base)
+        return None if recovered is None else replace(self, matrix=recovered, form="counts")
+
+    def normalised_by(self, genes: Sequence[str]) -> Self:
+        """Give each cell the same total of these genes, instead of all. A named layer of logs stays."""
+        columns = np.flatnonzero(self.var.index.isin(genes))
+        if not len(columns) or (self.layer and self.depths is None):
+            return self
+        return replace(self, sizes=size_factors(self.logs(columns), self._base))
+
+    def require_log_scale(self, columns: Ints | None = None) -> None:
+        """Refuse a panel that still needs a transform."""
+        if self.form == "values":
+            sample = self.matrix[inspected_rows(self.adata.n_obs)]
+            sample = sample[:, slice(MAX_FEATURES) if columns is None else columns[:MAX_FEATURES]]
+            require_transformed(self.adata, dense(sample), self.layer)
+
+    def inputs(self, names: Sequence[str], obs: Sequence[str] = (), obsm: Sequence[str] = ()) -> Inputs:
         """Name what a result was computed from. Nothing changes ``raw``, so it is not watched."""
         return Inputs(obs=obs, obsm=obsm) if self.from_raw else Inputs(self.layer or "", names, obs, obsm)
 
@@ -57,57 +171,116 @@ class Values:
         """Find some features by their labels or, failing that, by their names."""
         labels, wanted = self.labels(gene_symbols), [markers] if isinstance(markers, str) else list(markers)
         if gene_symbols is not None:
-            labels = labels.where(~self.var.index.isin(set(wanted) - set(labels)), self.var.index)
+            labels = labels.astype(str).where(~self.var.index.isin(set(wanted) - set(labels)), self.var.index)
         return find_markers(wanted, labels)
 
-    def values(self, columns: Ints | None = None) -> Any:
-        """Give some columns or all, dense or CSR. Counts and z-scores become log-normalised values."""
-        whole = columns is None or np.array_equal(columns, np.arange(len(self.var)))
-        matrix, var = (self.matrix, self.var) if whole else (self.matrix[:, columns], self.var.iloc[columns])
-        if self.form == "counts":
-            return log_normalised(matrix, totals(self.matrix))
-        if self.form == "z-scores":
-            return unscaled(matrix, var["mean"].to_numpy(), var["std"].to_numpy())
-        return matrix.tocsr() if sparse.issparse(matrix) else matrix
+    @classmethod
+    def _of(cls, adata: AnnData, matrix: Any, layer: str | None, from_raw: bool = False) -> Self:
+        var, glance, steps = adata.raw.var if from_raw else adata.var, _glance(matrix), steps_done(adata)
+        genes = holds_genes(adata, glance)
+        if "align_genes" in steps:
+            # Offsets make a matrix dense, and its zeros negative. So they show in a raw that was set since.
+            aligned = not sparse.issparse(matrix) and (not from_raw or glance.min() < 0)
+        else:
+            aligned = "align" in steps and not from_raw
+        form = _form(adata, glance) if genes else "values"
+        return cls(
+            adata, matrix, var, genes, form, layer, from_raw, aligned and not layer and form == "values"
+        )
 
+    def _logged(self) -> Self:
+        place = "raw" if self.from_raw else f"layers[{self.layer!r}]" if self.layer else "X"
+        kind, state = "genes" if self.are_genes else "markers", "aligned " * self.is_aligned
+        logger.info("%s is read as %d %s%s: %s.", place, len(self.var), state, kind, _READ_AS[self.form])
+        return self
 
-def read_expression(adata: AnnData, layer: str | None = None, use_raw: bool | None = None) -> Values:
-    """Read what the user named. For genes, the default is ``raw``, or else ``X`` before it was scaled."""
-    if use_raw and layer is not None:
-        raise ValueError("use_raw=True and layer= name different values. Give one of them.")
-    if use_raw and adata.raw is None:
-        raise ValueError("adata.raw is empty. Leave out use_raw=.")
-    if use_raw or (use_raw is None and layer is None and _has_raw_genes(adata)):
-        return _described(in_memory(adata.raw.X), adata.raw.var, from_raw=True)
-    stored = _described(stored_matrix(adata, layer), adata.var, layer=layer)
-    if layer is not None or not stored.is_wide or (glance := _glance(stored.matrix)).min() >= 0:
-        return stored
-    # sc.pp.scale leaves these. If values were also regressed out, undoing it gives residuals.
-    if {"mean", "std"} <= set(adata.var):
-        if unscaled(glance, adata.var["mean"].to_numpy(), adata.var["std"].to_numpy()).min() >= 0:
-            return Values(stored.matrix, adata.var, form="z-scores")
-        return _counts_layer(adata) or stored
-    return stored
+    @property
+    def _base(self) -> float:
+        """The base of the logs: scanpy's, unless they are our own."""
+        return (self.depths is None and self.adata.uns.get("log1p", {}).get("base")) or np.e
 
+    def _unscaled(self) -> Self:
+        """``sc.pp.scale`` notes each gene's mean and std. If values were also regressed out, those fail."""
+        if not self.are_genes or not _is_scaled(self.var) or (glance := _glance(self.matrix)).min() >= 0:
+            return self
+        restored = unscaled(glance, self.var["mean"].to_numpy(), self.var["std"].to_numpy())
+        return replace(self, form="z-scores") if restored.min() >= 0 else self._counts_layer() or self
 
-def read_counts(adata: AnnData, source: Values, counts: CountsChoice, names: pd.Index) -> Values | None:
-    """Read the layer of `counts`. By default find or recover those of the genes with these `names`."""
-    if counts:
-        matrix = stored_matrix(adata, counts)
-        if not are_counts(_glance(matrix)) or adata.n_vars <= MAX_PANEL:
-            raise ValueError(
-                f"layers[{counts!r}] must hold whole counts, of more than {MAX_PANEL} genes so that they "
-                "give each cell's depth. Name another layer, or leave out counts=."
+    def _counts_layer(self) -> Self | None:
+        if keys.COUNTS not in self.adata.layers:
+            return None
+        layer = self._of(self.adata, stored_matrix(self.adata, keys.COUNTS), keys.COUNTS)
+        return layer if layer.form == "counts" else None
+
+    def _unaligned(self) -> Self:
+        """Undo the alignment, but not a scaling that followed it."""
+        adata, steps = self.adata, steps_done(self.adata)
+        step = steps.get("align_genes") or steps["align"]
+        if (needed := step["batch_key"] if "offsets" in step else keys.UNALIGNED) not in (
+            adata.obs if "offsets" in step else adata.layers
+        ):
+            logger.warning(
+                "adata has lost %r, so the aligned values stand in for the measured ones. The alignment may "
+                "have erased or made differences between samples.",
+                needed,
             )
-        return Values(matrix, adata.var, counts, form="counts")
-    if counts is not None or not source.is_wide:
-        return None
-    if source.form == "counts":
-        return source
-    if names.isin(adata.var_names).all() and (layer := _counts_layer(adata)):
-        return layer
-    recovered = recovered_counts(source.values(), adata.uns.get("log1p", {}).get("base") or np.e)
-    return None if recovered is None else Values(recovered, source.var, form="counts")
+            return self
+        low, width = (0, 1) if step["after_scale"] or self.from_raw else _scaling(adata, steps)
+        if "offsets" not in step:
+            matrix = (dense(stored_matrix(adata, keys.UNALIGNED)) - low) / width
+            return replace(self, matrix=matrix, is_aligned=False)
+        table = pd.DataFrame(step["offsets"], step["markers"], step["batches"])
+        batches = read_labels(adata, step["batch_key"])
+        table = table[~table.index.duplicated()].reindex(self.var.index, columns=[*batches.categories, None])
+        matrix = (table.fillna(0).to_numpy(np.float32).T / width)[batches.codes] + self.matrix
+        matrix[np.abs(matrix) < ROUNDING] = 0
+        return replace(self, matrix=matrix, is_aligned=False)
+
+
+def holds_genes(adata: AnnData, glance: Floats) -> bool:
+    """Tell genes from a panel, by some rows of their values. Genes are many, or else RNA's counts."""
+    files = adata.uns.get(keys.FILES, {}).get("files")
+    if glance.shape[1] > MAX_PANEL:
+        return files is None or not files["format"].astype(str).str.startswith("FCS").any()
+    if not glance.size or not looks_like_counts(glance):
+        return False
+    if files is not None:
+        return bool((files["instrument"] == RNA).all())
+    return not record_lost(adata) and lacks_signs_of_cytometry(var_channels(adata))
+
+
+def aligned_batches(adata: AnnData) -> str | None:
+    """Name the column of batches that were aligned without anchors, and so differ in the measured values."""
+    steps = steps_done(adata)
+    step = steps.get("align_genes") or steps.get("align")
+    return None if step is None or "moves" in step else str(step["batch_key"])
+
+
+def _form(adata: AnnData, glance: Floats) -> Form:
+    if are_counts(glance):
+        return "counts"
+    # A table of other amounts has a verdict of its own, in the record of its file.
+    if keys.FILES in adata.uns or not glance.min() >= 0 or not glance.any():
+        return "values"
+    too_large = glance.max() > max(_LARGEST_LOG, _WIDEST_LOG_RATIO * np.median(glance[glance > 0]))
+    sums = glance.sum(axis=1)
+    normalised = len(sums) > 1 and np.allclose(sums, sums[0], rtol=ROUNDING) and np.ptp(glance, axis=0).any()
+    return "unlogged" if too_large or normalised else "values"
+
+
+def _scaling(adata: AnnData, steps: Steps) -> tuple[Floats | int, Floats | int]:
+    """Give what ``tf.pp.scale`` or ``sc.pp.scale`` subtracted from ``X``, and what it divided by."""
+    if "scale" in steps:
+        ends = pd.DataFrame({end: steps["scale"][end] for end in ("low", "high")}, steps["scale"]["markers"])
+        low, high = ends.reindex(adata.var_names).fillna({"low": 0, "high": 1}).to_numpy(np.float32).T
+        return low, np.where(high > low, high - low, 1)
+    if _is_scaled(adata.var):
+        return adata.var["mean"].to_numpy(np.float32), adata.var["std"].to_numpy(np.float32)
+    return 0, 1
+
+
+def _is_scaled(var: pd.DataFrame) -> bool:
+    return {"mean", "std"} <= set(var)
 
 
 def _has_raw_genes(adata: AnnData) -> bool:
@@ -117,19 +290,7 @@ def _has_raw_genes(adata: AnnData) -> bool:
     return names.equals(adata.var_names) or (names.is_unique and bool(adata.var_names.isin(names).all()))
 
 
-def _counts_layer(adata: AnnData) -> Values | None:
-    if keys.COUNTS not in adata.layers:
-        return None
-    layer = _described(stored_matrix(adata, keys.COUNTS), adata.var, layer=keys.COUNTS)
-    return layer if layer.form == "counts" else None
-
-
-def _described(matrix: Any, var: pd.DataFrame, layer: str | None = None, from_raw: bool = False) -> Values:
-    counted = len(var) > MAX_PANEL and are_counts(_glance(matrix))
-    return Values(matrix, var, layer, from_raw, "counts" if counted else "values")
-
-
-def _glance(matrix: Any) -> np.ndarray:
+def _glance(matrix: Any) -> Floats:
     return dense(matrix[:: max(1, matrix.shape[0] // _CELLS_GLANCED_AT)])
 
 
@@ -172,6 +333,13 @@ class Source:
         logger.info("By their roles, these do not steer: %s.", listed(list(adata.var_names[~steers])))
         return replace(self, markers=tuple(map(str, adata.var_names[steers])))
 
+    def inputs(self, features: Features, obs: Sequence[str | None] = ()) -> Inputs:
+        """Name the coordinates that a tool read here, and those of the `obs` columns that it was given."""
+        columns = [key for key in obs if key]
+        if self.use_rep is not None:
+            return Inputs(obs=columns, obsm=[self.use_rep])
+        return Inputs(self.layer or "", features.names, columns)
+
     def to_uns(self) -> dict[str, Any]:
         """Write the fields that are set, in types that h5ad can hold."""
         markers = None if self.markers is None else list(self.markers)
@@ -184,26 +352,11 @@ class Source:
         return cls.of(stored.get("layer"), stored.get("use_rep"), stored.get("markers"), stored.get("n_pcs"))
 
 
-@dataclass(frozen=True)
-class Features:
-    """Finite coordinates, cells × features. `values` may share memory with the AnnData: never write to it."""
-
-    values: Floats
-    names: list[str]
-
-
 def marker_roles(adata: AnnData) -> list[str]:
     """Read each marker's role. Without a column of roles, all are markers of type."""
     roles = list(map(str, adata.var.get(keys.ROLE, [])))
     # Other tools' columns of this name hold other things.
     return roles if TYPE in roles else [TYPE] * adata.n_vars
-
-
-def marker_values(adata: AnnData, markers: str | Iterable[str], layer: str | None = None) -> Features:
-    """Read some markers, by the names that users type."""
-    columns = find_markers(markers, adata.var_names)
-    values = dense(stored_matrix(adata, layer)[:, columns])
-    return finite(values, list(adata.var_names[columns]))
 
 
 def read_features(adata: AnnData, source: Source) -> Features:
@@ -221,11 +374,10 @@ def read_features(adata: AnnData, source: Source) -> Features:
         _require_width(matrix.shape[1])
         return finite(dense(in_memory(matrix)), [f"{source.use_rep}[{i}]" for i in range(matrix.shape[1])])
     _require_width(adata.n_vars if source.markers is None else len(source.markers))
-    if source.markers is None:
-        features = finite(dense(stored_matrix(adata, source.layer)), list(adata.var_names))
-    else:
-        features = marker_values(adata, source.markers, source.layer)
-    require_transformed(adata, features.values, source.layer)
+    values = Values.stored(adata, source.layer)
+    features = values.features(source.markers)
+    if values.form == "values":
+        require_transformed(adata, features.values, source.layer)
     require_one_scale(adata, features.values)
     return features
 

@@ -4,6 +4,7 @@ from ._delorean import conditions as conditions
 from ._delorean import delorean as delorean
 from ._delorean import genes as genes
 from ._delorean import profiles as profiles
+from ._doubts import doubts as doubts
 from ._genes import drivers as drivers
 from ._genes import modules as modules
 from ._ordering import density as density

@@ -4,7 +4,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.data.records import read_record
+from timeflow.data.records import read_current
 from timeflow.data.slots import entry
 from timeflow.panel.matching import suggest
 
@@ -36,7 +36,7 @@ def drivers(
     >>> tf.get.drivers(adata, "B").shape
     (300, 10)
     """
-    table = read_record(adata, keys.Keys(key).drivers, "drivers")["ranking"]
+    table = read_current(adata, keys.Keys(key).drivers, "drivers")["ranking"]
     if lineage is not None:
         if keys.storable(lineage) not in (names := table["lineage"].map(keys.storable)).array:
             raise KeyError(f"There are no drivers of {lineage!r}. {suggest(lineage, names.unique())}")
@@ -68,7 +68,7 @@ def modules(adata: AnnData, *, gene_symbols: str | None = None, key: str = keys.
     >>> list(tf.get.modules(adata))
     ['module', 'marker', 'correlation']
     """
-    members = read_record(adata, keys.Keys(key).modules, "modules")["members"]
+    members = read_current(adata, keys.Keys(key).modules, "modules")["members"]
     return with_symbols(adata, members.copy(), gene_symbols)
 
 

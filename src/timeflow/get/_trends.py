@@ -12,7 +12,7 @@ from timeflow.data.signals import Signals
 from timeflow.get._genes import with_symbols
 from timeflow.get.curves import curve_settings, read_curves, stored_markers
 from timeflow.get.descriptions import described
-from timeflow.stats.genes.measurements import with_tests
+from timeflow.stats.genes.measurements import tested_trends
 from timeflow.trajectory.lineages import LineageChoice, read_lineages
 from timeflow.trajectory.splines import BAND_Z
 from timeflow.trajectory.trends import Trend, TrendSettings, rank
@@ -130,7 +130,8 @@ def ranking(
         use_raw=use_raw,
     )
     if not curves[0].tests:
-        curves = with_tests(adata, signals, curves, settings)
+        branches = read_lineages(adata, settings.pseudotime_key, settings.lineages, settings.fate_key)
+        curves, _ = tested_trends(adata, settings.signals(adata, signals.names, None), branches, settings)
     return with_symbols(adata, rank(signals, curves), gene_symbols)
 
 

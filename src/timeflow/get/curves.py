@@ -12,7 +12,7 @@ from timeflow import keys
 from timeflow.data.checksums import has_slot
 from timeflow.data.design import read_labels
 from timeflow.data.records import Record, find_record, is_current, writer_of
-from timeflow.data.signals import Signals, read_signals
+from timeflow.data.signals import Signals
 from timeflow.data.values import marker_roles
 from timeflow.panel.markers import COPY
 from timeflow.trajectory.curves import Curves
@@ -63,10 +63,10 @@ def read_curves(
     gene_symbols: str | None = None,
 ) -> tuple[Signals, list[Trend]]:
     """Give the curves of the `markers`, or of all. Without a `key`, they are always fitted."""
-    signals = read_signals(
-        adata, markers, settings.layer, settings.pseudotime_key, settings.use_raw, gene_symbols
-    )
+    signals = settings.signals(adata, markers, gene_symbols)
     record = None if key is None else find_record(adata, keys.Keys(key).trends)
+    if record is not None:
+        signals = signals.normalised_by(record.entry.get("stable", []))
     if (
         record is not None
         and TrendSettings(**record.params) == settings

@@ -10,7 +10,7 @@ from scipy import stats
 from timeflow import keys
 from timeflow.data.design import read_labels
 from timeflow.data.pseudotimes import read_pseudotime
-from timeflow.data.values import marker_values
+from timeflow.data.values import Values
 from timeflow.numerics.arrays import Floats
 from timeflow.stats import scores
 
@@ -145,7 +145,7 @@ def marker_correlation(
     True
     """
     time = read_pseudotime(adata, pseudotime_key)
-    features = marker_values(adata, markers, layer)
+    features = Values.stored(adata, layer).features(markers)
     timed = np.isfinite(time)
     table = pd.DataFrame(features.values[timed], columns=features.names)
     with np.errstate(invalid="ignore", divide="ignore"):

@@ -8,10 +8,11 @@ from anndata import AnnData
 from scipy import stats
 
 from timeflow import keys
-from timeflow.course.genes import GeneChoice, choose_genes, find_genes, log_expression
+from timeflow.course.genes import GeneChoice, choose_genes, find_genes
 from timeflow.data.captures import read_captures
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.slots import dense
+from timeflow.data.values import Values
 from timeflow.numerics.arrays import Floats, Mask, Seed
 from timeflow.progress import logger
 from timeflow.stats.roughness import gene_roughness, mean_roughness, standardised
@@ -117,7 +118,7 @@ def roughness(
         cells = np.sort(rng.choice(cells, max_cells, replace=False))
     captures = np.unique(captures[cells], return_inverse=True)[1].astype(np.int16)
     fitted = np.asarray(adata.var.get(slots.fitted, np.zeros(adata.n_vars)), dtype=bool)
-    matrix = log_expression(adata, layer)[cells]
+    matrix = Values.stored(adata, layer).logs()[cells]
     most = _DEFAULT_GENES if genes is None else adata.n_vars
     if genes is None:
         genes = _held_out(adata, own, pseudotime_key)

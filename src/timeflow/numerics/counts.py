@@ -9,7 +9,7 @@ from timeflow.numerics.arrays import Floats
 from timeflow.numerics.threads import in_threads
 
 _CHUNK_VALUES = 500_000  # Stays in the processor's cache.
-_ROUNDING = 1e-4  # What single precision leaves of a zero that was scaled.
+ROUNDING = 1e-4  # What single precision leaves of a zero that was scaled.
 _COMMON = 0.05  # In a gene that this share of cells has, one count is too usual to have been clipped.
 _NEARLY_WHOLE, _LEAST_WHOLE_SHARE = 0.05, 0.8
 
@@ -34,6 +34,23 @@ def log_normalised(counts: Any, depth: Floats, target: float | None = None) -> s
     return values
 
 
+def size_factors(log_values: Any, base: float) -> Floats:
+    """Give each cell's total of some log-normalised genes, relative to the median."""
+    amounts = sparse.csr_matrix(log_values, dtype=np.float32) * np.float32(np.log(base))
+    sizes = totals(amounts.expm1())
+    return sizes / np.median(sizes)
+
+
+def renormalised(log_values: Any, sizes: Floats, base: float) -> sparse.csr_matrix:
+    """Divide the amounts behind log-normalised values by each cell's size factor."""
+    values, unit = sparse.csr_matrix(log_values, dtype=np.float32, copy=True), np.float32(np.log(base))
+    factors = np.repeat(sizes.astype(np.float32), np.diff(values.indptr))
+    # An alignment leaves values below 0, which stand for no amount.
+    scaled = np.log1p(np.expm1(values.data.clip(0) * unit) / factors) / unit
+    values.data = scaled + values.data.clip(max=0)
+    return values
+
+
 def unscaled(z_scores: Any, mean: Floats, std: Floats) -> sparse.csr_matrix:
     """Undo a standardisation of sparse values."""
     z_scores = z_scores.tocsr() if sparse.issparse(z_scores) else z_scores
@@ -43,7 +60,7 @@ def unscaled(z_scores: Any, mean: Floats, std: Floats) -> sparse.csr_matrix:
         rows = z_scores[start : start + step]
         values = (rows.toarray() if sparse.issparse(rows) else rows) * std.astype(np.float32)
         values += mean.astype(np.float32)
-        kept = np.flatnonzero(~(np.abs(values) < _ROUNDING))
+        kept = np.flatnonzero(~(np.abs(values) < ROUNDING))
         starts = np.searchsorted(kept, n_genes * np.arange(len(values) + 1))
         return sparse.csr_matrix((values.take(kept), kept % n_genes, starts), values.shape)
 

@@ -39,9 +39,10 @@ def reach(sample: Floats) -> float:
 
 
 def looks_like_counts(sample: Floats) -> bool:
-    """Tell counts from channel numbers, which are whole too but do not pile up at 0 and 1."""
-    piled_up = np.mean(sample <= 1) > 0.3 and np.mean(sample == 1) > 0.002
-    return bool(_whole(sample) and sample.max() > 1 and piled_up)
+    """Tell counts from channel numbers, which are whole too, but neither pile up at 0 and 1 nor trail off."""
+    if not _whole(sample) or sample.max() <= 1 or np.mean(sample == 1) <= 0.002:
+        return False
+    return bool(np.mean(sample <= 1) > 0.3 or sample.max() > 10 * np.quantile(sample, 0.75))
 
 
 def looks_linear(sample: Floats) -> bool:

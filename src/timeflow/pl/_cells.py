@@ -18,7 +18,7 @@ from timeflow.cytometry.transforms import decade_ticks
 from timeflow.cytometry.units import Readings, as_compensated, is_mass_cytometry, read_channel
 from timeflow.data.records import find_record
 from timeflow.data.slots import dense, entry, require_cells
-from timeflow.data.values import MAX_FEATURES, read_expression
+from timeflow.data.values import MAX_FEATURES, Values
 from timeflow.get.descriptions import described
 from timeflow.numerics.arrays import Floats
 from timeflow.numerics.outliers import robust_range
@@ -116,8 +116,8 @@ def _on_axis(
     if name not in adata.obs and (
         use_raw or gene_symbols or (adata.n_vars > MAX_PANEL and keys.FILES not in adata.uns)
     ):
-        genes = read_expression(adata, layer, use_raw)
-        channel = Readings(name, dense(genes.values(genes.find(name, gene_symbols)))[:, 0])
+        genes = Values.read(adata, layer, use_raw)
+        channel = Readings(name, dense(genes.logs(genes.find(name, gene_symbols)))[:, 0])
     else:
         channel = read_channel(adata, name, layer)
     if not np.isfinite(channel.values).any():

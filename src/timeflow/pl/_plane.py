@@ -9,9 +9,8 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 
 from timeflow import keys
-from timeflow.course.genes import log_expression
 from timeflow.data.slots import dense, entry
-from timeflow.data.values import MAX_FEATURES, marker_values
+from timeflow.data.values import MAX_FEATURES, Values
 from timeflow.numerics.arrays import Floats
 from timeflow.pl._figure import label
 
@@ -33,7 +32,7 @@ class Plane:
         if markers is not None:
             if basis is not None or isinstance(markers, str) or len(markers) != 2:
                 raise ValueError("Pass either basis= or markers=, with two markers.")
-            features = marker_values(adata, markers, layer)
+            features = Values.stored(adata, layer).features(markers)
             return cls(features.values, features.names, has_units=True)
         basis = basis or next((name for name in _EMBEDDINGS if name in adata.obsm), None)
         if basis is None:
@@ -41,7 +40,7 @@ class Plane:
                 raise ValueError(
                     "adata has no embedding to draw on. Pass basis=, or markers= with two markers."
                 )
-            values = dense(log_expression(adata, layer))
+            values = dense(Values.stored(adata, layer).logs())
             sample = values[:: max(1, len(values) // _CELLS_FOR_AXES)]
             components = np.linalg.eigh(np.cov(sample[np.isfinite(sample).all(axis=1)].T))[1][:, [-1, -2]]
             return cls(values @ components.astype(values.dtype), ["PC 1", "PC 2"], has_units=False)

@@ -7,12 +7,11 @@ from anndata import AnnData
 from matplotlib.patheffects import withStroke
 
 from timeflow import get, keys
-from timeflow.course.genes import log_expression
 from timeflow.course.moments import supported
 from timeflow.course.stored import axis_name, read_fit
 from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.slots import dense, entry
-from timeflow.data.values import finite
+from timeflow.data.values import Values, finite
 from timeflow.get.descriptions import described
 from timeflow.panel.matching import find_markers
 from timeflow.pl._capture_times import capture_coloring
@@ -70,7 +69,7 @@ def profiles(
         signal = means[:, supported(grid, time, period)].reshape(adata.n_vars, -1).var(axis=1)
         genes = (signal / adata.var[slots.omega].replace(0, np.nan)).dropna().nlargest(_DEFAULT_GENES).index
     columns = find_markers(genes, adata.var_names)
-    shown = finite(dense(log_expression(adata, layer, columns)), list(adata.var_names[columns]))
+    shown = finite(dense(Values.stored(adata, layer).logs(columns)), list(adata.var_names[columns]))
     table = get.profiles(adata, shown.names, key=key)
     means, sds = table[["mean", "sd"]].to_numpy().T.reshape(2, len(columns), -1, len(grid))
     if period is not None:

@@ -14,7 +14,7 @@ from matplotlib.colors import Normalize, to_hex, to_rgba_array
 from timeflow.data.design import read_labels
 from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.slots import dense, entry
-from timeflow.data.values import finite, read_expression
+from timeflow.data.values import Values, finite
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.pl._colors import COLORMAP, PALETTE, UNLABELLED, palette
 from timeflow.pl._figure import AxesLike, colorbar, legend
@@ -52,8 +52,8 @@ class Coloring:
         require_one_color(key)
         if key not in adata.obs:
             try:
-                source = read_expression(adata, layer, use_raw)
-                values = dense(source.values(source.find(key, gene_symbols)))
+                source = Values.read(adata, layer, use_raw)
+                values = dense(source.logs(source.find(key, gene_symbols)))
                 return cls.of_numbers(finite(values, [key]).values[:, 0], key)
             except KeyError:
                 entry(adata.obs, key, "obs")

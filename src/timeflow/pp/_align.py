@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.batches.step import Align, read_alignment, read_batches
+from timeflow.batches.step import Align, read_alignment
+from timeflow.data.design import Design
 from timeflow.data.steps import Draft, skip
 from timeflow.data.values import Source, read_features
 from timeflow.progress import logged
@@ -64,7 +65,7 @@ def align(
     protected = [protect] if isinstance(protect, str) else list(protect or [])
     goal = "" if target is None else str(target)
     features = read_features(adata, Source.of(None, None, markers))
-    batches = read_batches(adata, batch_key)
+    batches = Design(adata).batches(batch_key)
     if (done := read_alignment(adata)) is not None:
         same_markers = markers is None or set(features.names) == set(done.markers)
         settings = (done.batch_key, done.anchored, done.protected, done.goal)

@@ -6,7 +6,7 @@ from scipy import sparse
 
 from timeflow import keys
 from timeflow.batches.genes import AlignGenes
-from timeflow.batches.step import read_batches
+from timeflow.data.design import Design
 from timeflow.data.slots import stored_matrix
 from timeflow.data.steps import Draft, skip
 from timeflow.numerics.arrays import Seed
@@ -48,7 +48,7 @@ def align_genes(
     >>> bool(abs(adata.X[::2].mean() - adata.X[1::2].mean()) < 0.02)
     True
     """
-    draft, batches = Draft(adata), read_batches(adata, batch_key)
+    draft, batches = Draft(adata), Design(adata).batches(batch_key)
     done = draft.steps.pop(AlignGenes.name, None)
     # Aligned values are dense. Sparse ones were put back since, as from raw or from the counts.
     if done is not None and not sparse.issparse(stored_matrix(adata)):

@@ -9,7 +9,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.batches.step import as_measured
-from timeflow.data.design import read_samples
+from timeflow.data.design import Design
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.records import find_record, follows, read_record, require_fresh, stale
 from timeflow.data.values import Source, read_cells
@@ -51,7 +51,7 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
     atlas, landmarks = Atlas.of(features.values[rows], features.values), Landmarks.of(adata, slots, rows)
 
     # The healthy samples are projected too, so that they are measured just as patients will be.
-    samples = read_samples(adata, sample_key)
+    samples = Design(adata).samples(sample_key)
     if len(samples.categories) > MOST_SAMPLES:
         logger.warning("The healthy range is that of the %d samples with the most cells.", MOST_SAMPLES)
         samples = samples.set_categories(samples.value_counts().nlargest(MOST_SAMPLES).index)

@@ -1,9 +1,10 @@
-"""Word what a projection noticed about samples, for its own warnings and for a comparison's."""
+"""What a projection noticed about samples, as its own doubts and as those of a comparison."""
 
 import re
 
 import pandas as pd
 
+from timeflow.data.doubts import Doubt
 from timeflow.trajectory.placement import USUAL_SHARE
 
 _NOTABLY_NOVEL = 5 * (1 - USUAL_SHARE)
@@ -12,8 +13,8 @@ _FEWEST_CELLS = 10  # Fewer are strays, however small the sample.
 _MOST_NAMED = 8
 
 
-def projection_caveats(samples: pd.DataFrame, aligned: bool) -> list[str]:
-    """Give a sentence for each kind of oddity in the table of samples that a projection made."""
+def projection_caveats(samples: pd.DataFrame, aligned: bool) -> list[Doubt]:
+    """Give a doubt for each kind of oddity in the table of samples that a projection made."""
     kept = samples["novel_share"] - samples["foreign_share"]
     foreign = samples.assign(share=samples["foreign_share"], markers=samples["foreign_markers"])
     novel = samples.assign(share=kept, markers=samples["novel_markers"])
@@ -35,10 +36,15 @@ def projection_caveats(samples: pd.DataFrame, aligned: bool) -> list[str]:
             samples, "lacking_markers"
         ),
     }
-    return [sentence.format(_named(items)) for sentence, items in sentences.items() if items]
+    kinds = "foreign cells", "novel cells", "shifted markers", "missing markers"
+    return [
+        Doubt(kind, sentence.format(_named(items)))
+        for kind, (sentence, items) in zip(kinds, sentences.items(), strict=True)
+        if items
+    ]
 
 
-def file_caveats(samples: pd.DataFrame) -> list[str]:
+def file_caveats(samples: pd.DataFrame) -> list[Doubt]:
     """Repeat the warnings about the samples' files. Those that differ only in names and numbers come once."""
     alike: dict[str, dict[str, str]] = {}
     for name, warnings in zip(samples["sample"], samples.get("warnings", []), strict=False):
@@ -48,7 +54,7 @@ def file_caveats(samples: pd.DataFrame) -> list[str]:
     for warnings in alike.values():
         first, *others = warnings
         caveats.append(f"{first}: {warnings[first]}" + (f" Likewise in {_named(others)}." if others else ""))
-    return caveats
+    return [Doubt("file", caveat) for caveat in caveats]
 
 
 def _named(items: list[str]) -> str:

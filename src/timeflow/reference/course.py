@@ -10,15 +10,14 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.course.genes import count_depths
-from timeflow.data.captures import read_captures
+from timeflow.data.captures import times_on_course
 from timeflow.data.checksums import Inputs
 from timeflow.data.design import read_labels
 from timeflow.data.formats.archive import write_archive
 from timeflow.data.formats.schemas import COURSE_REFERENCE, conformed
 from timeflow.data.records import Result, find_record, read_record
-from timeflow.data.slots import require_cells, stored_matrix
-from timeflow.numerics.arrays import Floats
+from timeflow.data.slots import require_cells
+from timeflow.data.values import Values
 from timeflow.numerics.counts import log_normalised, totals
 from timeflow.ordering.tree.results import lineage_slots
 from timeflow.reference.panel import Panel, Query
@@ -118,7 +117,11 @@ def place_on_course(
             ]  # An unknown label has the code −1.
     if capture_key is None and reference.captures["key"] in adata.obs:
         capture_key = reference.captures["key"]
-    times = _capture_times(adata, capture_key, reference) if capture_key else np.full(adata.n_obs, np.nan)
+    times = (
+        times_on_course(adata, capture_key, reference.captures)
+        if capture_key
+        else np.full(adata.n_obs, np.nan)
+    )
     # Other conditions keep another pace than the control, whose time this is.
     times[codes.get("condition", np.zeros(adata.n_obs)) != 0] = np.nan
 
@@ -148,27 +151,12 @@ def _query(
     if reference.counts is None:
         query = reference.panel.as_measured().prepare(adata, layer, use_rep)
         return query, query.inputs
-    if count_depths(adata, layer) is None:
+    if (stored := Values.stored(adata, layer)).depths is None:
         raise ValueError(
             "The course was fitted to raw counts. Give the new cells' counts, in X or with layer=."
         )
-    counts, known = stored_matrix(adata, layer), adata.var_names.isin(reference.counts["genes"])
+    counts, known = stored.matrix, adata.var_names.isin(reference.counts["genes"])
     fitted = adata.var_names.isin(reference.markers)
     values = log_normalised(counts[:, fitted], totals(counts[:, known]), reference.counts["depth"])
     query = reference.panel.prepare(AnnData(values, var=adata.var.loc[fitted, []]), None, use_rep)
     return query, Inputs(layer or "", list(adata.var_names[known]))
-
-
-def _capture_times(adata: AnnData, key: str, reference: CourseReference) -> Floats:
-    """Read the times of the cells that have one. A label of the course's keeps the time that it had there."""
-    labels, known = read_labels(adata, key), reference.captures
-    times = np.r_[known["times"], np.nan][labels.set_categories(known["labels"]).codes]
-    if (new := np.isnan(times) & ~labels.isna()).any():
-        captures = read_captures(AnnData(obs=adata.obs.loc[new, [key]]), key)
-        if captures.unit != known["unit"]:
-            raise ValueError(
-                f"obs[{key!r}] has times such as {captures.labels[0]!r}, and the course such as "
-                f"{known['labels'][-1]!r}. Write them in the course's unit, or pass capture_key=False."
-            )
-        times[new] = captures.times[captures.codes]
-    return times

@@ -116,7 +116,7 @@ class Panel:
             if "transform" not in draft.steps or layer is not None:
                 require_transformed(adata, np.nan_to_num(values[inspected_rows(len(values))]), layer)
             require_one_scale(adata, values)
-        inputs = Inputs.of(source, features)
+        inputs = source.inputs(features)
         return Query(
             features.values,
             names,

@@ -10,7 +10,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.batches.step import as_measured, read_alignment
+from timeflow.batches.step import read_alignment
 from timeflow.cytometry.files.sample_sheet import describe_samples
 from timeflow.cytometry.files.sources import AnyPath
 from timeflow.data.checksums import Inputs
@@ -20,8 +20,9 @@ from timeflow.data.formats.schemas import CHECKS, SUMMARY, SUMMARY_TABLE
 from timeflow.data.pseudotimes import read_pseudotime, shared_span
 from timeflow.data.records import one_ordering, require_fresh, writer_of
 from timeflow.data.signals import read_projection
-from timeflow.data.slots import dense, stored_matrix
-from timeflow.data.values import MAX_FEATURES, Source, read_features
+from timeflow.data.slots import column_names, dense
+from timeflow.data.value_scale import require_one_scale
+from timeflow.data.values import MAX_FEATURES, Values, aligned_batches, finite
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel.matching import find_markers, suggest
 from timeflow.trajectory.lineages import LineageChoice, lineage_tables, projected_weights, read_lineages
@@ -43,7 +44,7 @@ class Samples:
     ordering: str | None  # the identity of the ordering or reference
     checks: pd.DataFrame  # what a projection noticed about each sample; without columns if there was none
     aligned: bool  # whether the staining was matched before the cells got their times
-    anchored: bool = False  # whether anchor samples corrected the values in the summary
+    may_be_staining: bool = True  # whether they are markers, and no anchor samples have corrected them
     batch_key: str | None = None  # the batches that were aligned without anchors, and are still in the values
 
 
@@ -82,19 +83,16 @@ def summarise_cells(
         codes = np.where(adata.obs[slots.novelty].isna(), -1, codes)
 
     most = _MOST_SUMS // (len(samples.categories) * (1 + len(weights)) * N_BINS)
-    values, names, inputs = _read_values(adata, markers, layer, projection, is_projected, most)
+    source, values, names, inputs = _read_values(adata, markers, layer, projection, is_projected, most)
     inputs = replace(
         inputs, obs=[pseudotime_key], obsm=lineage_tables(adata, pseudotime_key, lineages, fate_key)
     )
     summary = summarise(time, codes, weights, values, names, span, len(samples.categories))
     checks = _checks_of_cells(adata, samples, codes, projection, slots) if is_projected else pd.DataFrame()
-    batches = read_alignment(adata)
-    if batches is None:
-        return Samples(summary, inputs, ordering, checks, bool(projection.get("aligned")))
-    anchored = batches.anchored and layer is None
-    return Samples(
-        summary, inputs, ordering, checks, True, anchored, None if batches.anchored else batches.batch_key
-    )
+    batch_key = aligned_batches(adata)
+    aligned = bool(batch_key or read_alignment(adata) or projection.get("aligned"))
+    corrected = source is not None and (source.are_genes or (source.is_aligned and batch_key is None))
+    return Samples(summary, inputs, ordering, checks, aligned, not corrected, batch_key)
 
 
 def _read_values(
@@ -104,7 +102,7 @@ def _read_values(
     projection: Mapping[str, Any],
     is_projected: bool,
     most: int,
-) -> tuple[Floats, list[str], Inputs]:
+) -> tuple[Values | None, Floats, list[str], Inputs]:
     """Read the measured values, under the reference's names. Projected samples may lack some."""
     their_names = dict(
         zip(projection.get("markers", []), projection.get("reference_markers", []), strict=False)
@@ -112,19 +110,17 @@ def _read_values(
     if markers is None:
         wide = adata.n_vars > MAX_FEATURES or adata.X is None
         markers = list(their_names) if their_names else [] if wide else adata.var_names
-    source = Source.of(layer or projection.get("layer"), None, markers)
-    if not source.markers:
-        return np.empty((adata.n_obs, 0)), [], Inputs()
-    if len(source.markers) > min(most, MAX_FEATURES):
+    if not (wanted := column_names(markers)):
+        return None, np.empty((adata.n_obs, 0)), [], Inputs()
+    if len(wanted) > min(most, MAX_FEATURES):
         raise ValueError("There are too many samples, lineages and markers. Choose some with markers=.")
-    adata = adata if source.layer else as_measured(adata)
-    if is_projected:
-        columns = find_markers(source.markers, adata.var_names)
-        values, names = dense(stored_matrix(adata, source.layer)[:, columns]), list(adata.var_names[columns])
-    else:
-        features = read_features(adata, source)
-        values, names = features.values, features.names
-    return values, [str(their_names.get(name, name)) for name in names], Inputs(source.layer or "", names)
+    source = Values.read(adata, layer or projection.get("layer"), measured=True)
+    columns = source.find(wanted)
+    values, names = dense(source.logs(columns)), list(source.var.index[columns])
+    if not is_projected:
+        source.require_log_scale(columns)
+        require_one_scale(adata, finite(values, names).values)
+    return source, values, [str(their_names.get(name, name)) for name in names], source.inputs(names)
 
 
 def _checks_of_cells(

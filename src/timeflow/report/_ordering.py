@@ -8,7 +8,7 @@ from anndata import AnnData
 
 import timeflow as tf
 from timeflow import keys
-from timeflow.data.values import marker_values
+from timeflow.data.values import Values
 from timeflow.numerics.arrays import inspected_rows
 from timeflow.panel.matching import MAX_PANEL, matching_markers
 from timeflow.report._doubts import doubts, finding
@@ -100,7 +100,7 @@ def _root_markers(adata: AnnData, named: Sequence[str]) -> list[str]:
         adata.obs_names.isin(stored["roots"]),
     )
     if len(own) < 2 and used and roots.any():
-        values = marker_values(adata, used).values
+        values = Values.stored(adata).features(used).values
         usual = values[inspected_rows(len(values))]
         scores = (values[roots].mean(axis=0) - np.median(usual, axis=0)) / np.maximum(usual.std(axis=0), 1e-9)
         own += [used[position] for position in np.argsort(-scores)]

@@ -10,7 +10,7 @@ from anndata import AnnData
 from timeflow.cytometry.gating.stored import find_gate, gate_names, in_gates
 from timeflow.cytometry.units import read_channel
 from timeflow.data.design import read_labels
-from timeflow.data.values import read_expression
+from timeflow.data.values import Values
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.panel.matching import suggest
 from timeflow.selection.conditions import GATE, Conditions, parse_conditions, read_level, read_limits
@@ -214,7 +214,7 @@ def by_names(adata: AnnData, wanted: Any, gene_symbols: str | None) -> Any:
     """Replace gene symbols with the genes' names: in a list of markers, or in conditions on their levels."""
     if gene_symbols is None or wanted is None:
         return wanted
-    genes = read_expression(adata)
+    genes = Values.read(adata)
 
     def name(symbol: str) -> str:
         return symbol if symbol in adata.obs else str(genes.var.index[genes.find(symbol, gene_symbols)[0]])

@@ -1,7 +1,7 @@
 """Compare conditions, or single patients with a healthy range, along pseudotime."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,15 +10,16 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.data.design import MAX_CONDITIONS, control_condition, label_samples, read_samples
+from timeflow.data.design import MAX_CONDITIONS, MAX_SAMPLES, Design, control_condition
+from timeflow.data.doubts import Doubt
 from timeflow.data.pseudotimes import own_pseudotime
 from timeflow.data.records import Result, store
 from timeflow.data.slots import require_cells
 from timeflow.numerics.arrays import Seed
-from timeflow.progress import logged, logger
+from timeflow.progress import logged
 from timeflow.reference.caveats import file_caveats, projection_caveats
 from timeflow.reference.summaries import Samples, stored_summaries, summarise_cells
-from timeflow.stats.cohorts.contrasts import Contrast, Covariates, group_contrasts
+from timeflow.stats.cohorts.contrasts import Contrast, design_matrix, group_contrasts
 from timeflow.stats.cohorts.least_squares import DesignMatrix
 from timeflow.stats.cohorts.tables import Plan, compare_summaries
 from timeflow.tl.reference import Reference, as_reference
@@ -66,8 +67,8 @@ def compare(
         The control condition. By default one with a name such as ``healthy``, ``mock`` or ``WT``, or else
         the first category.
     covariates
-        ``obs`` columns to allow for, such as batch, sex or age. Whole numbers are taken as labels if they
-        count up from 0 or 1, or if each one repeats: make the column floats or categories to decide yourself.
+        ``obs`` columns to allow for, such as batch, sex or age. Numbered batches are read as labels, and ages
+        and doses as numbers, :ref:`by their names and values <covariates>`.
         A covariate that coincides with the condition is refused. After :func:`timeflow.pp.align` without
         anchors, the measured values are tested, and its batches are added if they cross the conditions.
     pair_key
@@ -133,37 +134,44 @@ def compare(
     with logged("compare"):
         require_cells(adata)
         pseudotime_key = pseudotime_key or own_pseudotime(adata, key_added)
-        samples = read_samples(adata, sample_key)
-        named = {"condition": condition_key, "pair": pair_key}
-        labels = {role: label_samples(adata, samples, key) for role, key in named.items() if key is not None}
+        samples = Design(adata).samples(sample_key)
+        design, labels = Design(adata, samples), {}
+        if condition_key is not None:
+            labels["condition"] = design.conditions(
+                condition_key, MAX_SAMPLES if each_sample else MAX_CONDITIONS
+            )
+        if pair_key is not None:
+            labels["pair"] = design.subjects(pair_key)
         if keys.SUMMARY in adata.uns:
             read = stored_summaries(adata, samples, markers, lineages)
         else:
             read = summarise_cells(adata, samples, pseudotime_key, markers, lineages, fate_key, layer)
 
+        doubts: list[Doubt] = []
         summary, groups = read.summary, labels.get("condition", pd.Categorical(samples.categories))
         if reference is None:
             control = control_condition(groups, control, str(condition_key))
             controls, groups = np.flatnonzero(groups == control), groups.remove_categories(control)
         else:
-            summary = _with_healthy(read, list(samples.categories), as_reference(reference))
+            summary = _with_healthy(read, healthy := as_reference(reference))
+            doubts += _own_samples(list(samples.categories), read.summary, healthy)
             control, controls = keys.REFERENCE, np.arange(len(samples.categories), len(summary.cells))
         if each_sample:
             groups = pd.Categorical(samples.categories).set_categories(samples.categories[groups.codes >= 0])
-        elif len(groups.categories) > MAX_CONDITIONS:
-            raise ValueError(
-                f"obs[{condition_key!r}] has over {MAX_CONDITIONS} values. Name a column of conditions."
-            )
         contrasts = group_contrasts(groups, controls, labels.get("pair"))
         if read.batch_key and reference is None:
-            allowed = _with_batches(adata, samples, allowed, read.batch_key, contrasts)
-        known = Covariates.read(adata, samples, allowed)
-        adjusted = known if pair_key is None else known.with_labels(pair_key, labels["pair"])
-        designs, n_joint = list(map(adjusted.design, contrasts)), 1 if each_sample else len(contrasts)
-        _warn_of_overlap(contrasts, designs, allowed)
+            allowed = _with_batches(design, allowed, read.batch_key, contrasts)
+        known = design.covariates(allowed, [read.batch_key])
+        adjusted = known if pair_key is None else known.assign(**{pair_key: labels["pair"]})
+        designs = [design_matrix(adjusted, contrast) for contrast in contrasts]
+        doubts += _overlap(contrasts, designs, allowed)
         table = _sample_table(samples, labels, known, read)
-        plan = Plan(contrasts, designs, n_joint, alpha, read.anchored, read.aligned)
-        content = compare_summaries(summary, plan, np.random.default_rng(rng)) | {"samples": table}
+        if not read.checks.empty:
+            doubts += [*projection_caveats(table, read.aligned), *file_caveats(table)]
+        n_joint = 1 if each_sample else len(contrasts)
+        plan = Plan(contrasts, designs, n_joint, alpha, read.may_be_staining, read.aligned)
+        content, of_tests = compare_summaries(summary, plan, np.random.default_rng(rng))
+        content["samples"] = table
 
         params = {"sample_key": sample_key, "condition_key": condition_key, "pair_key": pair_key}
         inputs = replace(read.inputs, obs=[*read.inputs.obs, *filter(None, params.values()), *allowed])
@@ -174,44 +182,51 @@ def compare(
             "span": summary.span,
         }
         settings |= {"paired": pair_key is not None, "covariates": allowed or None, "aligned": read.aligned}
-        result = Result("compare", keys.Keys(key_added).compare, inputs, {}, content, params | settings)
+        result = Result(
+            "compare", keys.Keys(key_added).compare, inputs, {}, content, params | settings, doubts + of_tests
+        )
         adata = store(adata, result, copy=copy)
     return adata if copy else None
 
 
 def _with_batches(
-    adata: AnnData, samples: pd.Categorical, covariates: list[str], batch_key: str, contrasts: list[Contrast]
+    design: Design, covariates: list[str], batch_key: str, contrasts: list[Contrast]
 ) -> list[str]:
     """Add the batches that were aligned to the covariates, if a test can tell them from the conditions."""
     with suppress(KeyError, ValueError):
-        wider = Covariates.read(adata, samples, names := list(dict.fromkeys([*covariates, batch_key])))
-        if batch_key not in wider.numeric and all(wider.design(contrast).testable for contrast in contrasts):
+        wider = design.covariates(names := list(dict.fromkeys([*covariates, batch_key])), [batch_key])
+        if all(design_matrix(wider, contrast).testable for contrast in contrasts):
             return names
     return covariates
 
 
-def _warn_of_overlap(contrasts: list[Contrast], designs: list[DesignMatrix], covariates: list[str]) -> None:
-    """Say so if the covariates cost as much power as half of the samples would."""
+def _overlap(
+    contrasts: list[Contrast], designs: list[DesignMatrix], covariates: list[str]
+) -> Iterator[Doubt]:
+    """Tell if the covariates cost as much power as half of the samples would."""
     contrast, design = min(zip(contrasts, designs, strict=True), key=lambda pair: pair[1].tolerance)
     if design.tolerance < 0.5:
-        logger.warning(
-            "The covariates %s explain %.0f%% of which samples are %r, so true differences can go unfound.",
-            covariates,
-            100 * (1 - design.tolerance),
-            contrast.name,
+        yield Doubt(
+            "confounded",
+            f"The covariates {covariates} explain {1 - design.tolerance:.0%} of which samples are "
+            f"{contrast.name!r}, so true differences can go unfound.",
         )
 
 
+def _own_samples(samples: list[str], summary: Summary, reference: Reference) -> Iterator[Doubt]:
+    donors = set(zip(reference.samples, reference.healthy.cells, strict=True))
+    if own := [name for name, size in zip(samples, summary.cells, strict=True) if (name, size) in donors]:
+        message = f"{own[:20]} are among the reference's samples, so they are compared with themselves."
+        yield Doubt("own reference", message)
+
+
 def _sample_table(
-    samples: pd.Categorical, labels: dict[str, pd.Categorical], covariates: Covariates, read: Samples
+    samples: pd.Categorical, labels: dict[str, pd.Categorical], covariates: pd.DataFrame, read: Samples
 ) -> pd.DataFrame:
-    """List the samples, and warn again of what their projection noticed."""
+    """List the samples, with what their projection noticed."""
     table = pd.DataFrame({"sample": samples.categories, **labels, "cells": read.summary.cells.astype(int)})
-    own = covariates.table.reset_index(drop=True).rename(columns=keys.storable)
+    own = covariates.reset_index(drop=True).rename(columns=keys.storable)
     table = table.join(read.checks)
-    if not read.checks.empty:
-        for caveat in [*projection_caveats(table, read.aligned), *file_caveats(table)]:
-            logger.warning("%s", caveat)
     own = own.rename(columns=lambda name: f"{name} (covariate)" if name in table else name)
     return table.join(own).rename(index=str)
 
@@ -240,7 +255,7 @@ def _check_settings(
         raise ValueError("Only conditions can be compared in pairs, so leave out pair_key=.")
 
 
-def _with_healthy(read: Samples, samples: list[str], reference: Reference) -> Summary:
+def _with_healthy(read: Samples, reference: Reference) -> Summary:
     """Add the reference's samples after the others."""
     if read.ordering != reference.identity:
         raise ValueError("These cells were not projected on this reference. Run tf.tl.project with it first.")
@@ -248,11 +263,6 @@ def _with_healthy(read: Samples, samples: list[str], reference: Reference) -> Su
     healthy = reference.healthy
     if foreign := [name for name in summary.lineages if name not in healthy.lineages]:
         raise ValueError(f"The reference has no lineages {foreign}. Use its own, under their names.")
-    donors = set(zip(reference.samples, healthy.cells, strict=True))
-    if own := [name for name, size in zip(samples, summary.cells, strict=True) if (name, size) in donors]:
-        logger.warning(
-            "%s are among the reference's samples, so they are compared with themselves.", own[:20]
-        )
     # To fit the reference better than its own samples do is no finding.
     timed, usual = summary.counts[:, 0].sum(axis=1), healthy.counts[:, 0].sum() / healthy.cells.sum()
     summary = replace(summary, cells=np.maximum(summary.cells, timed / usual))

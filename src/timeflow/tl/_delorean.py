@@ -11,30 +11,17 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.course.axis import MAX_RANK
 from timeflow.course.fit import fit
-from timeflow.course.genes import (
-    GeneChoice,
-    choose_genes,
-    count_depths,
-    find_genes,
-    log_expression,
-    require_log_scale,
-)
+from timeflow.course.genes import GeneChoice, choose_genes, find_genes
 from timeflow.course.inference import MAX_SAMPLED_CELLS, Inference, Solver
 from timeflow.course.moments import GroupedGenes
 from timeflow.course.pilot import ModelSettings
 from timeflow.course.priors import WIDEST_TRUNCATION
-from timeflow.course.results import (
-    course_guides,
-    course_lineages,
-    course_result,
-    warn_if_timeless,
-    warn_if_unreliable,
-)
+from timeflow.course.results import course_guides, course_lineages, course_result
 from timeflow.course.study import Study, read_study
 from timeflow.course.variational import FIRST_SIGMA
 from timeflow.data.checksums import Inputs
 from timeflow.data.records import store
-from timeflow.data.values import MAX_FEATURES, Source, read_features
+from timeflow.data.values import MAX_FEATURES, Source, Values, read_features
 from timeflow.numerics.arrays import Floats, Seed
 from timeflow.progress import logged
 from timeflow.selection.cells import Cells
@@ -178,9 +165,10 @@ def delorean(
         _check_model(length_scale, period, noise, truncate, n_basis, n_genes, device)
         study = read_study(adata, capture_key, batch_key, condition_key, control, sample_key)
         sigma = _sigma(study, sigma_tau)
-        source = Source.of(layer, None, None) if use_rep in (None, "X") else Source(layer, use_rep)
-        depths = None if source.use_rep else count_depths(adata, layer)
-        fitted, profiled, names = _expression(adata, study, genes, n_genes, source, depths is not None)
+        use_rep = None if use_rep == "X" else use_rep
+        values = Values.stored(adata, layer)
+        depths = None if use_rep else values.depths
+        fitted, profiled, names = _expression(values, study, genes, n_genes, use_rep)
         lineage_names, guides = course_guides(adata, terminals, n_lineages, period, fitted, layer)
         if noise == "auto":
             noise = (
@@ -193,14 +181,12 @@ def delorean(
         found = fit(fitted, profiled, study.groups, settings, method, np.random.default_rng(rng), device)
 
         params = {"capture_key": capture_key, "batch_key": batch_key, "condition_key": condition_key}
-        params |= {"layer": layer, "use_rep": source.use_rep, "noise": noise}
-        inputs = Inputs(layer or "", list(adata.var_names), study.columns, [*filter(None, [source.use_rep])])
+        params |= {"layer": layer, "use_rep": use_rep, "noise": noise}
+        inputs = Inputs(layer or "", list(adata.var_names), study.columns, [*filter(None, [use_rep])])
         results = [
             course_result(found, study, fitted, profiled, names, depths, params, inputs, key_added),
             *course_lineages(adata, found, settings, lineage_names, key_added),
         ]
-        warn_if_timeless(fitted)
-        warn_if_unreliable(found, study)
         adata = store(adata, *results, copy=copy)
     return adata if copy else None
 
@@ -261,19 +247,20 @@ def _require_positive(**settings: Any) -> None:
 
 
 def _expression(
-    adata: AnnData, study: Study, genes: GeneChoice, n_genes: int | None, source: Source, counted: bool
+    values: Values, study: Study, genes: GeneChoice, n_genes: int | None, use_rep: str | None
 ) -> tuple[GroupedGenes, GroupedGenes, list[str]]:
     """Read what the pseudotimes are fitted to, the genes that get profiles, and the names of the former."""
+    adata = values.adata
     groups, batches = study.groups.of_cell, None if study.batches is None else study.batches.codes
-    if source.use_rep is not None:
+    if use_rep is not None:
         if genes is not None:
             raise ValueError("use_rep= replaces the genes, so leave out genes=.")
-        features = read_features(adata, Source(use_rep=source.use_rep))
+        features = read_features(adata, Source(use_rep=use_rep))
         columns = np.arange(len(features.names))
         fitted = choose_genes(
             features.values, pd.Index(features.names), groups, columns, len(columns), batches
         )
-        return fitted, GroupedGenes.of(log_expression(adata, source.layer), groups, batches), features.names
+        return fitted, GroupedGenes.of(values.logs(), groups, batches), features.names
     candidates = np.arange(adata.n_vars) if genes is None else find_genes(adata, genes)
     # The other half can test the ordering.
     usual = int(np.clip(adata.n_vars // 2, _FEWEST_GENES, _MOST_GENES))
@@ -283,9 +270,6 @@ def _expression(
             f"{most:,} genes are more than the {MAX_FEATURES:,} that pseudotimes can be fitted to. "
             "Choose fewer. The others still get profiles."
         )
-    fitted = choose_genes(
-        log_expression(adata, source.layer), adata.var_names, groups, candidates, most, batches
-    )
-    if not counted:
-        require_log_scale(adata, fitted, source.layer)
+    fitted = choose_genes(values.logs(), adata.var_names, groups, candidates, most, batches)
+    values.require_log_scale(fitted.chosen)
     return fitted, fitted, list(adata.var_names)

@@ -131,7 +131,7 @@ def density(
                 log_density, content = _fit(features, model, steps, rng, device)
             else:
                 log_density, content = given_density(adata, density_key), {"model": "given"}
-            inputs = Inputs.of(source, features, [density_key])
+            inputs = source.inputs(features, [density_key])
             result = _result(slots, log_density, content, source, features, inputs)
             adata = space.store(adata, result, copy=copy)
         elif (model, density_key, steps, markers) == (FLOWS[0], None, None, None):
@@ -178,7 +178,7 @@ def density_for_ordering(
 
     def fit() -> tuple[Floats, list[Result]]:
         log_density, content = _fit(features, model, None, rng, device)
-        inputs = Inputs.of(source, features)
+        inputs = source.inputs(features)
         return log_density, [_result(slots, log_density, content | cached, source, features, inputs)]
 
     return fit

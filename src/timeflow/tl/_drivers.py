@@ -12,15 +12,13 @@ from timeflow import keys
 from timeflow.data.pseudotimes import own_pseudotime, read_pseudotime
 from timeflow.data.records import Result, store
 from timeflow.data.signals import placed_values
-from timeflow.data.slots import column_names, dense
-from timeflow.data.value_scale import require_transformed
-from timeflow.data.values import MAX_FEATURES, CountsChoice, read_expression
-from timeflow.numerics.arrays import Floats, Ints, inspected_rows
+from timeflow.data.slots import column_names
+from timeflow.data.values import CountsChoice, Values
+from timeflow.numerics.arrays import Floats, Ints
 from timeflow.progress import logged
 from timeflow.stats.genes.drivers import MIN_CELLS, Fork, divergence, lean
 from timeflow.stats.genes.measurements import read_measurements
 from timeflow.stats.genes.score_tests import Measurements, false_discovery_rates
-from timeflow.stats.genes.trends import with_stable_sizes
 from timeflow.trajectory.lineages import Lineage, lineage_tables, read_lineages
 from timeflow.trajectory.trends import FALSE_DISCOVERY_RATE
 
@@ -92,20 +90,19 @@ def drivers(
                 "For the genes that change along a single lineage, use tf.tl.trends."
             )
         markers, values_layer = placed_values(adata, markers, layer, pseudotime_key)
-        source = read_expression(adata, values_layer, use_raw)
+        source = Values.read(adata, values_layer, use_raw)
         features = (
             np.arange(len(source.var)) if markers is None else np.unique(source.find(markers, gene_symbols))
         )
         if not len(features):
             raise ValueError("There are no markers to test. Name at least one.")
-        sample = source.values(features[:MAX_FEATURES])[inspected_rows(adata.n_obs)]
-        require_transformed(adata, dense(sample), source.layer)
         settings = {"counts": counts, "covariates": column_names(covariates) or None, "cross_fit": cross_fit}
-        data, wanted = read_measurements(
-            adata, source, features, counts=counts, covariates=covariates, cross_fit=cross_fit
+        time = read_pseudotime(adata, pseudotime_key)
+        tested = read_measurements(
+            source, features, time, branches, counts=counts, covariates=covariates, cross_fit=cross_fit
         )
         names = source.var.index[features].astype(str)
-        ranking = _rank(data, read_pseudotime(adata, pseudotime_key), branches, wanted, names)
+        ranking = _rank(tested.data, time, branches, tested.wanted, names)
 
         tables = lineage_tables(adata, pseudotime_key, lineages, fate_key)
         inputs = source.inputs(list(names), [pseudotime_key, *column_names(covariates)], tables)
@@ -133,7 +130,6 @@ def _rank(
         if len(skipped) == len(branches):
             raise ValueError(f"{problem}. Check them with tf.pl.lineages.")
         warnings.warn(f"{problem}, and have no drivers.", stacklevel=3)
-    data = with_stable_sizes(data, [np.flatnonzero(cells) for cells in masks.T], time)
     tables = []
     for index, (branch, fork) in enumerate(zip(branches, forks, strict=True)):
         if fork is not None:

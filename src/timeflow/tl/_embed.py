@@ -5,7 +5,6 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.data.checksums import Inputs
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.records import Result, read_record, store
 from timeflow.data.values import read_cells
@@ -50,6 +49,6 @@ def embed(adata: AnnData, *, key_added: str = keys.TIMEFLOW, copy: bool = False)
             pd.Categorical(adata.obs.get(slots.lineage, np.zeros(adata.n_obs))).codes.astype(np.intp) + 1
         )
         places = cell_map(features.values, lineage * (_STAGES + 1) + (time * _STAGES).astype(np.intp))
-        result = Result("embed", slots.map, Inputs.of(source, features), {"obsm": {slots.map: places}})
+        result = Result("embed", slots.map, source.inputs(features), {"obsm": {slots.map: places}})
         adata = store(adata, result, copy=copy)
     return adata if copy else None

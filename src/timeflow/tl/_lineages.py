@@ -8,10 +8,11 @@ from scipy import sparse
 
 from timeflow import keys
 from timeflow.data.design import read_labels
+from timeflow.data.doubts import doubt_table
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.records import Result, read_current, read_record, store
 from timeflow.data.slots import entry
-from timeflow.data.values import Features, Source, read_expression, read_features
+from timeflow.data.values import Features, Source, Values, read_features
 from timeflow.graph.graph import Graph
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.outliers import clip_outliers
@@ -28,7 +29,7 @@ from timeflow.ordering.tree.results import (
 from timeflow.ordering.tree.states import States
 from timeflow.panel.markers import marker_names
 from timeflow.panel.matching import suggest
-from timeflow.progress import logged, logger
+from timeflow.progress import logged
 from timeflow.selection.cells import Cells
 
 MAX_GROUPS = 200
@@ -123,16 +124,13 @@ def lineages(
         is_noise = not ordering.entry.get("has_trajectory", True)
         fates = find_fates(forest, n_lineages=n_lineages, guides=guides, is_noise=is_noise)
         require_count(n_lineages, len(fates.support))
-        if fates.doubt:
-            logger.warning("These cells %s, so no lineage has any support.", fates.doubt)
-
         if not names:
             levels, markers = _levels(adata, ordering.source, features, forest.states, use_raw, gene_symbols)
             names = marker_names(fates.ends.T @ levels, levels[forest.states.of_cell[time.argmin()]], markers)
         tips = [np.flatnonzero(forest.states.of_cell == tip) for tip in fates.ends.argmax(axis=0)]
         params = {"n_lineages": n_lineages, "groups": groups}
         stored_time = adata.obs[slots.pseudotime].to_numpy()
-        result = lineage_result(adata.obs_names, stored_time, slots, fates, tips, names, params)
+        result = lineage_result(adata, stored_time, slots, fates, tips, names, params)
         adata = store(adata, result, copy=copy)
     return adata if copy else None
 
@@ -175,6 +173,8 @@ def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys
         "uns": {k: adata.uns[k] for k in [keys.colors(slots.lineage)] if k in adata.uns},
     }
     content = {**record.entry, "terminals": record["terminals"].rename(index=new)}
+    if record.doubts:
+        content["doubts"] = doubt_table(doubt.renamed(new) for doubt in record.doubts)
     store(
         adata, Result("lineages", slots.lineages, record.inputs, renamed, content, record.params), copy=False
     )
@@ -220,5 +220,5 @@ def _levels(
         return states.centre, features.names
     if adata.X is None or not adata.n_vars:
         return states.centre[:, :0], []
-    genes = read_expression(adata, source.layer, use_raw)
-    return np.nan_to_num(states.means(genes.values())), list(map(str, genes.labels(symbols)))
+    genes = Values.read(adata, source.layer, use_raw)
+    return np.nan_to_num(states.means(genes.logs())), list(map(str, genes.labels(symbols)))

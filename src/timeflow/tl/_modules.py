@@ -1,6 +1,7 @@
 """Groups of genes with like curves."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -82,9 +83,8 @@ def modules(
         }
         of_genes = {"var": {slots.module: pd.Series(module, shapes.index).reindex(adata.var_names).array}}
         params = {"n_modules": len(names), "pseudotime_key": record.params["pseudotime_key"]}
-        adata = store(
-            adata, Result("modules", slots.modules, record.inputs, of_genes, content, params), copy=copy
-        )
+        inputs = replace(record.inputs, uns=[record.name])
+        adata = store(adata, Result("modules", slots.modules, inputs, of_genes, content, params), copy=copy)
     return adata if copy else None
 
 

@@ -9,12 +9,13 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.batches.step import as_measured
 from timeflow.cytometry.cleaning.step import HEAVY_LOSS
-from timeflow.data.design import read_samples
+from timeflow.data.design import Design
+from timeflow.data.doubts import Doubt
 from timeflow.data.provenance import forget_folders
 from timeflow.data.records import Result, ordering_column, store
 from timeflow.data.slots import require_cells
 from timeflow.numerics.arrays import Mask
-from timeflow.progress import logged, logger
+from timeflow.progress import logged
 from timeflow.reference.caveats import projection_caveats
 from timeflow.reference.course import CourseReference, place_on_course
 from timeflow.tl.reference import AnyReference, Reference, loaded
@@ -111,8 +112,6 @@ def project(
         else:
             slots = keys.Keys(key_added or keys.TIMEFLOW)
             results = place(adata, reference, slots, align, max_novelty, sample_key, layer, use_rep)
-            for caveat in projection_caveats(results[0].content["samples"], results[0].content["aligned"]):
-                logger.warning("%s", caveat)
         adata = store(adata, *results, copy=copy)
         forget_folders(adata)
     return adata if copy else None
@@ -140,8 +139,8 @@ def place(
     reference.placer.require_enough(features, "The new cells lack")
     if (left_out := ~(query.kept & chosen)).all():
         raise ValueError("Cleaning and gating leave none of these cells. Check the files and the gates.")
-    samples = read_samples(adata, sample_key).copy()
-    _warn_of_junk(samples, query.kept)
+    samples = Design(adata).samples(sample_key).copy()
+    doubts = _junk_doubts(samples, query.kept)
     samples[left_out] = np.nan
     found = reference.placer.place(query.coordinates, features, samples, align, max_novelty)
 
@@ -166,15 +165,17 @@ def place(
     }
     params = {"align": align, "max_novelty": float(max_novelty), "sample_key": sample_key}
     content |= {"layer": layer} if layer else {}
-    return [Result("project", slots.projection, query.inputs, placed, content, params), *lineages]
+    doubts += projection_caveats(found.samples, align)
+    return [Result("project", slots.projection, query.inputs, placed, content, params, doubts), *lineages]
 
 
-def _warn_of_junk(samples: pd.Categorical, kept: Mask) -> None:
+def _junk_doubts(samples: pd.Categorical, kept: Mask) -> list[Doubt]:
     lost = 1 - np.bincount(samples.codes, kept) / np.bincount(samples.codes)
-    for name, share in zip(samples.categories[lost > HEAVY_LOSS], lost[lost > HEAVY_LOSS], strict=True):
-        logger.warning(
-            "%.0f%% of the events of %s were junk. The rest may not be typical.", 100 * share, name
-        )
+    return [
+        Doubt("heavy loss", f"{share:.0%} of the events of {name} were junk. The rest may not be typical.")
+        for name, share in zip(samples.categories, lost, strict=True)
+        if share > HEAVY_LOSS
+    ]
 
 
 def check_max_novelty(max_novelty: float) -> None:

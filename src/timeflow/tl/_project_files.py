@@ -18,7 +18,8 @@ from timeflow import io, keys, pp
 from timeflow.cytometry.files.fcs_writer import lineage_channels, write_results
 from timeflow.cytometry.files.panel_table import plain_panel
 from timeflow.cytometry.files.sources import FCS, TABLE, AnyPath, file_format, sample_name
-from timeflow.data.design import read_samples
+from timeflow.data.design import Design
+from timeflow.data.doubts import log_doubts
 from timeflow.data.outputs import checksum_of, recording, require_results, spare_inputs, write_h5ad
 from timeflow.data.provenance import forget_folders
 from timeflow.data.records import store
@@ -119,7 +120,7 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
     forget_folders(store(adata, *results, copy=False))
     checks = {name: c.to_numpy() for name, c in adata.uns[slots.projection]["samples"].items()}
     sums = summarise_cells(
-        adata, read_samples(adata, None).set_categories(checks["sample"]), slots.pseudotime
+        adata, Design(adata).samples(None).set_categories(checks["sample"]), slots.pseudotime
     ).summary
     sums = sums.narrowed(sums.lineages, reference.panel.markers)
     summary = FileSummary(job.source.name, checksum, reference.identity, job.settings, checks, warnings, sums)
@@ -275,8 +276,7 @@ def project_files(
                 on_file(result)
             bar.update()
     table = status_table([rows[job.name] for job in jobs])
-    for caveat in projection_caveats(table[table["status"] != "failed"], align):
-        logger.warning("%s", caveat)
+    log_doubts(projection_caveats(table[table["status"] != "failed"], align))
     return table
 
 

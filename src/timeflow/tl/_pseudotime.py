@@ -8,7 +8,6 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.batches.comparable import require_comparable
 from timeflow.cytometry.cleaning.step import require_clean
-from timeflow.data.checksums import Inputs
 from timeflow.data.records import Result
 from timeflow.data.slots import require_cells
 from timeflow.data.space import graph_entry, named_source, read_space, stored_graph
@@ -162,7 +161,7 @@ def pseudotime(
                 "These cells show no trajectory: they form one cloud, as noise would. Their pseudotime is "
                 "only a distance from the root. Check the markers, and that the sample spans several stages."
             )
-        inputs = Inputs.of(source, features, [density_key])
+        inputs = source.inputs(features, [density_key])
         adata = space.store(
             adata, *fitted, Result("pseudotime", key_added, inputs, ordered, content, params), copy=copy
         )

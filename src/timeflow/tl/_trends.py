@@ -13,16 +13,15 @@ from timeflow import keys
 from timeflow.data.checksums import Inputs
 from timeflow.data.pseudotimes import own_pseudotime
 from timeflow.data.records import Result, store
-from timeflow.data.signals import Signals, read_signals
-from timeflow.data.slots import column_names, dense
-from timeflow.data.value_scale import require_transformed
-from timeflow.data.values import MAX_FEATURES, CountsChoice
-from timeflow.numerics.arrays import Floats, inspected_rows
+from timeflow.data.signals import Signals
+from timeflow.data.slots import column_names
+from timeflow.data.values import CountsChoice
+from timeflow.numerics.arrays import Floats
 from timeflow.progress import logged
-from timeflow.stats.genes.measurements import with_tests
+from timeflow.stats.genes.measurements import tested_trends
 from timeflow.trajectory.lineages import LineageChoice, lineage_tables, read_lineages
 from timeflow.trajectory.splines import N_SPLINES
-from timeflow.trajectory.trends import Trend, TrendSettings, fit_trends, rank, require_room
+from timeflow.trajectory.trends import Trend, TrendSettings, rank, require_room
 
 
 def trends(
@@ -138,11 +137,8 @@ def trends(
             cross_fit,
         )
         branches = read_lineages(adata, pseudotime_key, settings.lineages, fate_key)
-        signals = read_signals(adata, markers, layer, pseudotime_key, use_raw, gene_symbols)
-        if signals.source is not None:
-            sample = signals.matrix[inspected_rows(adata.n_obs)][:, :MAX_FEATURES]
-            require_transformed(adata, dense(sample), signals.source.layer)
-        fitted = with_tests(adata, signals, fit_trends(adata, signals, branches, settings), settings)
+        signals = settings.signals(adata, markers, gene_symbols)
+        fitted, stable = tested_trends(adata, signals, branches, settings)
         of_markers, of_scores = _tables(adata, signals, fitted, slots)
         content = {
             "ranking": rank(signals, fitted),
@@ -150,7 +146,7 @@ def trends(
             "lineages": [trend.lineage for trend in fitted],
             "groups": [trend.group for trend in fitted],
             "supported": np.array([trend.curves.supported.any(axis=0) for trend in fitted]),
-        }
+        } | ({"stable": stable} if stable else {})
         tables = lineage_tables(adata, pseudotime_key, settings.lineages, fate_key)
         columns = [pseudotime_key, *filter(None, [groupby]), *signals.obs, *column_names(covariates)]
         inputs = Inputs(obs=columns, obsm=tables)

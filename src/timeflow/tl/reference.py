@@ -13,7 +13,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys, tl
-from timeflow.data.design import read_samples
+from timeflow.data.design import Design
 from timeflow.data.formats.archive import read_archive, write_archive
 from timeflow.data.formats.schemas import COURSE_REFERENCE, REFERENCE
 from timeflow.data.provenance import same_record
@@ -171,7 +171,7 @@ def ordered_together(parts: Sequence[AnnData], sample_key: str | None, slots: ke
     joint = anndata.concat(bare, merge="same", index_unique=":")
     if keys.PREPROCESSING in parts[0].uns and source.layer is None:
         joint.uns[keys.PREPROCESSING] = parts[0].uns[keys.PREPROCESSING]
-    names = [read_samples(part, sample_key, f"sample {i + 1}") for i, part in enumerate(parts)]
+    names = [Design(part).samples(sample_key, f"sample {i + 1}") for i, part in enumerate(parts)]
     joint.obs[sample_key or keys.SAMPLE] = pd.api.types.union_categoricals(names)
     roots = np.concatenate([p.obs_names.isin(r["roots"]) for p, r in zip(parts, records, strict=True)])
     settings = {"method": first["method"], "weights": first["weights"], "markers": list(first["features"])}

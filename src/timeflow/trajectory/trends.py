@@ -1,7 +1,7 @@
 """Fit the curves of an AnnData's markers, for each lineage and group. Tools and plots share this."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.data.design import read_labels
 from timeflow.data.pseudotimes import read_pseudotime
-from timeflow.data.signals import Signals
+from timeflow.data.signals import Signals, read_signals
 from timeflow.data.slots import column_names
 from timeflow.data.values import CountsChoice
 from timeflow.numerics.arrays import Floats, Ints, Mask
@@ -56,6 +56,13 @@ class TrendSettings:
             object.__setattr__(self, "lineages", column_names(self.lineages))
         object.__setattr__(self, "covariates", column_names(self.covariates) or None)
 
+    def signals(
+        self, adata: AnnData, markers: str | Iterable[str] | None, gene_symbols: str | None
+    ) -> Signals:
+        """Read what is fitted. Groups are compared, so theirs are the values as they were measured."""
+        read = markers, self.layer, self.pseudotime_key, self.use_raw, gene_symbols
+        return read_signals(adata, *read, measured=self.groupby is not None)
+
 
 @dataclass(frozen=True)
 class Trend:
@@ -92,10 +99,10 @@ def fit_trends(
         )
     require_room(len(signals.names), len(lineages) * (1 if groups is None else len(groups.categories)))
     trends, skipped = [], []
-    may_skip = settings.lineages is None and any(_enough(time[lineage.cells]) for lineage in lineages)
+    may_skip = settings.lineages is None and any(has_curve(time[lineage.cells]) for lineage in lineages)
     for lineage in lineages:
         times = time[lineage.cells]
-        if not _enough(times):
+        if not has_curve(times):
             if may_skip:
                 skipped.append(lineage.name)
                 continue
@@ -108,7 +115,7 @@ def fit_trends(
         steering[lineage.cells] = ~stray_cells(times)
         grid = np.linspace(time[steering].min(), time[steering].max(), GRID_POINTS)
         for group, rows in _split(lineage.cells, groups):
-            if _enough(time[fitted := rows[steering[rows]]]):
+            if has_curve(time[fitted := rows[steering[rows]]]):
                 curves = _fit(signals, time, lineage.probability, fitted, grid, settings)
                 trends.append(Trend(lineage.name, group, rows, grid, curves))
             else:
@@ -164,7 +171,8 @@ def rank(signals: Signals, trends: list[Trend]) -> pd.DataFrame:
     return ranking.astype(dict.fromkeys(ranking.select_dtypes(exclude="number").columns, "category"))
 
 
-def _enough(time: Floats) -> bool:
+def has_curve(time: Floats) -> bool:
+    """Tell whether cells at these times are enough for a curve."""
     return len(time) >= MIN_CELLS and time.min() < time.max()
 
 
@@ -189,7 +197,7 @@ def _fit(
             )
     for name, score in zip(signals.obs, signals.scores, strict=True):
         known = rows[np.isfinite(score[rows])]
-        if not _enough(time[known]):
+        if not has_curve(time[known]):
             raise ValueError(
                 f"obs[{name!r}] has values for only {len(known)} of the {len(rows):,} cells of a curve. "
                 "Leave it out, or choose lineages and groups that have it."

@@ -219,7 +219,7 @@ SUMMARY = Format(
 RECORD = Format(
     "result",
     version=2,
-    # Beside these stand the result's own tables, which its tool's docstring lists.
+    # Beside these stand the result's own tables, which its tool's docstring lists, and any "doubts".
     schema={
         "tool": str,
         "params": Optional(dict),
@@ -228,6 +228,7 @@ RECORD = Format(
             "var": Optional([str]),
             "obs": Optional([str]),
             "obsm": Optional([str]),
+            "uns": Optional([str]),
         },
         "outputs": Each([str]),  # From "obs", "obsm" and so on to their keys.
         "n_cells": Optional(int),

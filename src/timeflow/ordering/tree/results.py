@@ -1,6 +1,6 @@
 """Read the user's guides for a tree, and lay its lineages out in the slots of an AnnData."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,17 @@ from scipy.special import entr
 
 from timeflow import keys
 from timeflow.data.checksums import Inputs
+from timeflow.data.design import read_labels
+from timeflow.data.doubts import Doubt
 from timeflow.data.records import Result, Slots
 from timeflow.numerics.arrays import Floats, Ints, Mask
-from timeflow.ordering.tree.consensus import resolved
+from timeflow.ordering.tree.consensus import SUPPORTED, resolved
 from timeflow.ordering.tree.fates import Fates, Guide
 from timeflow.panel.matching import suggest
 from timeflow.selection.cells import Cells, by_names, select_cells, select_terminals
 
 MAX_LINEAGES = 50
+_ONE_SOURCE, _MOST_OF_A_SOURCE = 0.9, 2 / 3  # Of a lineage's cells, and of all cells.
 
 
 def check_count(n_lineages: int | None, terminals: object) -> None:
@@ -87,7 +90,7 @@ def checked_names(names: Sequence[str]) -> list[str]:
 
 
 def lineage_result(
-    cells: pd.Index,
+    adata: AnnData,
     time: Floats,
     slots: keys.Keys,
     fates: Fates,
@@ -96,7 +99,7 @@ def lineage_result(
     params: Mapping[str, Any],
 ) -> Result:
     """`tips` are the cells in which each lineage ends."""
-    names = checked_names(names)
+    cells, names = adata.obs_names, checked_names(names)
     by_cell = lineage_slots(cells, slots, fates.probabilities, fates.masks, fates.weak, names)
     last = [own[np.argsort(time[own])[len(own) // 2]] for own in tips]
     terminals = pd.DataFrame(
@@ -116,7 +119,53 @@ def lineage_result(
     leads_to = np.array([np.isin(np.arange(len(names)), s.lineages) for s in fates.segments])
     content = {"terminals": terminals, "segments": segments, "leads_to": leads_to}
     given = {name: value for name, value in params.items() if value}
-    return Result("lineages", slots.lineages, Inputs(obs=[slots.pseudotime]), by_cell, content, given)
+    doubts = [
+        *_tree_doubts(fates, terminals, segments),
+        *_sample_doubts(adata, by_cell["obs"][slots.lineage]),
+    ]
+    return Result("lineages", slots.lineages, Inputs(obs=[slots.pseudotime]), by_cell, content, given, doubts)
+
+
+def _tree_doubts(fates: Fates, terminals: pd.DataFrame, segments: pd.DataFrame) -> Iterator[Doubt]:
+    if fates.doubt:
+        yield Doubt("no trajectory", f"These cells {fates.doubt}, so no lineage has any support.")
+        return
+    for segment, is_resolved in zip(fates.segments, segments["resolved"], strict=True):
+        names, stretch = [terminals.index[i] for i in segment.lineages], (segment.start, segment.end)
+        if not is_resolved:
+            message = f"The data do not settle in which order the lineages {names} part."
+            yield from (Doubt("unresolved", message, name, *stretch) for name in names)
+        if len(names) > 1:
+            continue
+        lineage = terminals.loc[name := names[0]]
+        if lineage["support"] < SUPPORTED:
+            message = (
+                f"The lineage {name!r} has a support of only {lineage['support']:.2f}, so another sample may "
+                "not show it. If you know the ends, name them with terminals=."
+            )
+            yield Doubt("low support", message, name, *stretch)
+        if lineage["weakly_attached"]:
+            message = (
+                f"Hardly any cells lie between the root and {name!r}. Its precursors were not sampled, so "
+                "its pseudotime is no sign of maturity."
+            )
+            yield Doubt("weakly attached", message, name, *stretch)
+
+
+def _sample_doubts(adata: AnnData, lineages: pd.Categorical) -> Iterator[Doubt]:
+    """Find lineages that lie in one sample of several, which together hold far more cells."""
+    if keys.SAMPLE not in adata.obs:
+        return
+    cells = pd.DataFrame({"lineage": lineages, "sample": read_labels(adata, keys.SAMPLE)})
+    counts = cells.groupby(["lineage", "sample"], observed=True).size().unstack(fill_value=0)
+    shares = counts.sum() / counts.sum().sum()
+    for name, own in counts.drop(index=keys.SHARED, errors="ignore").iterrows():
+        if own.max() >= _ONE_SOURCE * own.sum() and shares[sample := own.idxmax()] <= _MOST_OF_A_SOURCE:
+            message = (
+                f"The lineage {name!r} comes almost wholly from one sample, {sample}. Unless that was sorted "
+                "or treated to hold it, check its staining."
+            )
+            yield Doubt("one sample", message, str(name))
 
 
 def lineage_slots(

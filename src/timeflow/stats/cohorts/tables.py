@@ -1,6 +1,6 @@
 """Run the tests of each contrast, and condense them to findings and distinct effects."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from timeflow.data.doubts import Doubt
 from timeflow.numerics.threads import in_threads, one_blas_thread
-from timeflow.progress import logger
 from timeflow.stats.cohorts.contrasts import Contrast
 from timeflow.stats.cohorts.inference import Measured, compare_measures, like_staining
 from timeflow.stats.cohorts.least_squares import MIN_SAMPLES, DesignMatrix
@@ -103,20 +103,22 @@ def _ranked(table: pd.DataFrame) -> pd.DataFrame:
 class Plan:
     """What to test. `n_joint` contrasts share one `alpha`.
 
-    `anchored` says that anchor samples have corrected the staining, and `placed_aligned` that it at least
-    did not move the cells along time.
+    `may_be_staining` says that staining can still differ between the samples, and `placed_aligned` that it
+    at least did not move the cells along time.
     """
 
     contrasts: Sequence[Contrast]
     designs: Sequence[DesignMatrix]
     n_joint: int
     alpha: float
-    anchored: bool
+    may_be_staining: bool
     placed_aligned: bool
 
 
-def compare_summaries(summary: Summary, plan: Plan, rng: np.random.Generator) -> dict[str, Any]:
-    """Give the tables of :func:`timeflow.tl.compare`, and each sample's curves."""
+def compare_summaries(
+    summary: Summary, plan: Plan, rng: np.random.Generator
+) -> tuple[dict[str, Any], list[Doubt]]:
+    """Give the tables of :func:`timeflow.tl.compare` with each sample's curves, and the doubts."""
     if len(plan.contrasts) * len(summary.lineages) * len(summary.markers) > MAX_CURVES:
         raise ValueError(f"That is over {MAX_CURVES:,} curves. Choose fewer with markers= or lineages=.")
     names = _curve_names(summary)
@@ -141,11 +143,6 @@ def compare_summaries(summary: Summary, plan: Plan, rng: np.random.Generator) ->
     with one_blas_thread():
         tested = list(chain(*in_threads(test, range(len(plan.contrasts)), "Comparing")))
     parts, least_p = [points for points, _ in tested], max(p for _, p in tested)
-    if least_p > plan.alpha:
-        logger.warning(
-            "Some tests cannot reach an adjusted p-value below %.2g, which is over alpha.", least_p
-        )
-
     curves = _curves(parts, names, plan, summary)
     findings = findings_of(curves, plan.alpha, plan.placed_aligned)
     tables = {
@@ -159,9 +156,28 @@ def compare_summaries(summary: Summary, plan: Plan, rng: np.random.Generator) ->
     for side, contrast in zip(sides, plan.contrasts, strict=True):
         side[contrast.cases], side[contrast.controls] = 1, -1
     sample_curves = {"curves": names.rename(index=str), "values": own, "sides": sides}
-    return {name: table.reset_index(drop=True) for name, table in tables.items()} | {
-        "sample_curves": sample_curves
-    }
+    content = {name: table.reset_index(drop=True) for name, table in tables.items()}
+    return content | {"sample_curves": sample_curves}, list(_doubts(content, least_p, plan.alpha))
+
+
+def _doubts(tables: dict[str, pd.DataFrame], least_p: float, alpha: float) -> Iterator[Doubt]:
+    contrasts, curves = tables["contrasts"], tables["curves"]
+    if least_p > alpha:
+        message = f"Some tests cannot reach an adjusted p-value below {least_p:.2g}, which is over alpha."
+        yield Doubt("few samples", message)
+    if len(untested := contrasts[contrasts["test"] == "none"].head(5)):
+        named = (f"{row.contrast} ({row.cases} against {row.controls})" for row in untested.itertuples())
+        yield Doubt(
+            "few samples",
+            f"There are too few samples to test {', '.join(named)}. The effects have no p-values. A test "
+            f"needs {MIN_SAMPLES} samples on one side, or as many pairs, and covariates use some up. More "
+            "cells do not make up for that.",
+        )
+    timed = set(curves["contrast"][curves["time"].notna()].unique())
+    if bare := [name for name in contrasts["contrast"] if name not in timed]:
+        yield Doubt(
+            "few cells", f"{bare[:5]} have too few cells with a pseudotime for any curve to be tested."
+        )
 
 
 def _curve_names(summary: Summary) -> pd.DataFrame:
@@ -205,17 +221,15 @@ def _curves(parts: list[dict[str, Any]], names: pd.DataFrame, plan: Plan, summar
         labels["measure"] == "share", np.nan, np.interp(GRID, [0, 1], summary.span)[points["step"]]
     )
     points["curve"] += contrast * len(names)
-    points["staining"] &= not plan.anchored
+    points["staining"] &= plan.may_be_staining
     contrasts = pd.Categorical.from_codes(contrast, [contrast.name for contrast in plan.contrasts])
     return pd.DataFrame({"contrast": contrasts, **labels, "time": time, **points})
 
 
 def _contrasts(plan: Plan, curves: pd.DataFrame) -> pd.DataFrame:
     outside = ((curves["lower"] > 0) | (curves["upper"] < 0)).astype(float).where(curves["lower"].notna())
-    by_contrast = (
-        curves[["p_adjusted", "time"]].assign(outside=outside).groupby(curves["contrast"], observed=False)
-    )
-    table = pd.DataFrame(
+    by_contrast = curves[["p_adjusted"]].assign(outside=outside).groupby(curves["contrast"], observed=False)
+    return pd.DataFrame(
         {
             "contrast": [contrast.name for contrast in plan.contrasts],
             "cases": [len(contrast.cases) for contrast in plan.contrasts],
@@ -225,15 +239,3 @@ def _contrasts(plan: Plan, curves: pd.DataFrame) -> pd.DataFrame:
             "p_adjusted": by_contrast["p_adjusted"].min().to_numpy(),
         }
     )
-    if len(untested := table[table["test"] == "none"].head(5)):
-        logger.warning(
-            "There are too few samples to test %s. The effects have no p-values. A test needs %d samples "
-            "on one side, or as many pairs, and covariates use some up. More cells do not make up for that.",
-            ", ".join(
-                f"{row.contrast} ({row.cases} against {row.controls})" for row in untested.itertuples()
-            ),
-            MIN_SAMPLES,
-        )
-    if bare := list(table["contrast"][by_contrast["time"].count().to_numpy() == 0]):
-        logger.warning("%s have too few cells with a pseudotime for any curve to be tested.", bare[:5])
-    return table

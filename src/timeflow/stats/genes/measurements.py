@@ -1,47 +1,65 @@
 """Gather what the tests of genes and markers are run on, and test their trends."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from timeflow.data.design import Design
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.signals import Signals
-from timeflow.data.slots import column_names, entry
-from timeflow.data.values import CountsChoice, Values, read_counts
+from timeflow.data.slots import column_names
+from timeflow.data.values import CountsChoice, Values, aligned_batches
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.counts import totals
 from timeflow.stats.genes.score_tests import Measurements, false_discovery_rates
-from timeflow.stats.genes.trends import trend_test, with_stable_sizes
-from timeflow.trajectory.trends import TEST_COLUMNS, Trend, TrendSettings
+from timeflow.stats.genes.trends import stable_genes, trend_test
+from timeflow.trajectory.lineages import Lineage
+from timeflow.trajectory.trends import TEST_COLUMNS, Trend, TrendSettings, fit_trends, has_curve
 
 MAX_COVARIATE_COLUMNS = 200
 
 
+@dataclass(frozen=True)
+class Tested:
+    """All features, since each is tested with the others' help, and where the `wanted` ones are."""
+
+    data: Measurements
+    wanted: Ints
+    stable: list[str]  # the genes that gave the size factors of counts
+
+
 def read_measurements(
-    adata: AnnData,
     source: Values,
     wanted: Ints,
+    time: Floats,
+    lineages: list[Lineage],
     *,
     counts: CountsChoice,
     covariates: str | Sequence[str] | None,
     cross_fit: bool,
-) -> tuple[Measurements, Ints]:
-    """Read all features, since each is tested with the others' help. Tell where the `wanted` ones are."""
-    design, names = _read_covariates(adata, column_names(covariates)), source.var.index[wanted]
-    if counted := read_counts(adata, source, counts, names):
+) -> Tested:
+    """Read the counts behind the values if there are any, and else the values."""
+    source.require_log_scale(wanted)
+    counted = source.counts(counts, names := source.var.index[wanted])
+    design = _covariate_columns(counted or source, column_names(covariates))
+    if counted:
         if not counted.var.index.equals(source.var.index):
             wanted = counted.find(names)
         matrix = counted.matrix.tocsr() if sparse.issparse(counted.matrix) else counted.matrix
-        return Measurements(matrix, design, totals(matrix), cross_fit), wanted
-    values = source.values()
-    if source.is_wide:
+        data = Measurements(matrix, design, totals(matrix), cross_fit)
+        rows = [np.flatnonzero(lineage.cells) for lineage in lineages if has_curve(time[lineage.cells])]
+        stable = stable_genes(data, rows, time) if rows else np.ones(matrix.shape[1], bool)
+        sizes = np.maximum(matrix @ stable.astype(np.float32), 1).astype(np.float64)
+        return Tested(replace(data, sizes=sizes), wanted, list(map(str, counted.var.index[stable])))
+    values = source.logs()
+    if source.are_genes:
         # On a log scale, a gene's mean depends on how many genes the cell shows (Finak et al. 2015).
         design = np.c_[design, np.log(totals(values != 0))]
-    known = np.flatnonzero(np.isfinite(np.ones(adata.n_obs, np.float32) @ values))
+    known = np.flatnonzero(np.isfinite(np.ones(len(time), np.float32) @ values))
     if len(missing := np.setdiff1d(wanted, known)):
         raise ValueError(
             f"There are NaN or infinite values in {list(source.var.index[missing[:10]])}. "
@@ -49,47 +67,43 @@ def read_measurements(
         )
     if len(known) < values.shape[1]:
         values, wanted = values[:, known], np.searchsorted(known, wanted)
-    return Measurements(values, design, None, cross_fit), wanted
+    return Tested(Measurements(values, design, None, cross_fit), wanted, [])
 
 
-def _read_covariates(adata: AnnData, names: Sequence[str]) -> Floats:
-    """Give a column for each number, and one for each label."""
-    columns = [np.empty((adata.n_obs, 0))]
-    for name in names:
-        column = entry(adata.obs, name, "obs")
-        is_number = pd.api.types.is_numeric_dtype(column)
-        if not (np.isfinite(column.astype(float)) if is_number else column.notna()).all():
+def _covariate_columns(values: Values, names: list[str]) -> Floats:
+    """Give a column for each number and each label. Batches that were aligned elsewhere count unasked."""
+    batch_key = aligned_batches(adata := values.adata)
+    if batch_key is not None and batch_key in adata.obs and not values.is_aligned:
+        names = list(dict.fromkeys([*names, batch_key]))
+    table = Design(adata).covariates(names, [batch_key])
+    for name, column in table.items():
+        if column.isin([np.nan, np.inf, -np.inf]).any():
             raise ValueError(
                 f"The covariate obs[{name!r}] has missing values. Fill them in, or drop those cells."
             )
-        if not is_number and column.nunique() > MAX_COVARIATE_COLUMNS:
+        if column.dtype == "category" and column.nunique() > MAX_COVARIATE_COLUMNS:
             raise ValueError(
                 f"The covariate obs[{name!r}] has {column.nunique():,} labels, and the limit is "
-                f"{MAX_COVARIATE_COLUMNS}. Name a column of batches."
+                f"{MAX_COVARIATE_COLUMNS}. Name a column of batches, or make it floats if it holds amounts."
             )
-        columns.append((column.to_frame() if is_number else pd.get_dummies(column)).to_numpy(np.float32))
-    return np.hstack(columns)
+    return (pd.get_dummies(table) if names else table).to_numpy(np.float32)
 
 
-def with_tests(adata: AnnData, signals: Signals, trends: list[Trend], settings: TrendSettings) -> list[Trend]:
-    """Test whether each marker changes in each trend. ``obs`` columns are not tested."""
-    p, effect = np.full((2, len(trends), len(signals.names)), np.nan)
+def tested_trends(
+    adata: AnnData, signals: Signals, lineages: list[Lineage], settings: TrendSettings
+) -> tuple[list[Trend], list[str]]:
+    """Fit the curves, and test each marker's. Both take a cell's size from the genes that are also given."""
+    time, stable = read_pseudotime(adata, settings.pseudotime_key), []
     if signals.source is not None:
-        time = read_pseudotime(adata, settings.pseudotime_key)
-        data, wanted = read_measurements(
-            adata,
-            signals.source,
-            signals.features,
-            counts=settings.counts,
-            covariates=settings.covariates,
-            cross_fit=settings.cross_fit,
-        )
-        data = with_stable_sizes(data, [trend.rows for trend in trends], time)
-        for index, trend in enumerate(trends):
-            p[index, : len(wanted)], effect[index, : len(wanted)] = np.take(
-                trend_test(data, trend.rows, time), wanted, axis=1
-            )
+        options = {name: getattr(settings, name) for name in ("counts", "covariates", "cross_fit")}
+        tested = read_measurements(signals.source, signals.features, time, lineages, **options)
+        signals = signals.normalised_by(stable := tested.stable)
+    trends = fit_trends(adata, signals, lineages, settings)
+    p, effect = np.full((2, len(trends), len(signals.names)), np.nan)  # Columns of obs are not tested.
+    for index, trend in enumerate(trends if signals.source is not None else []):
+        found = np.take(trend_test(tested.data, trend.rows, time), tested.wanted, axis=1)
+        p[index, : len(tested.wanted)], effect[index, : len(tested.wanted)] = found
     return [
         replace(trend, tests=dict(zip(TEST_COLUMNS, columns, strict=True)))
         for trend, *columns in zip(trends, effect, p, false_discovery_rates(p), strict=True)
-    ]
+    ], stable

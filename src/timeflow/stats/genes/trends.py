@@ -1,12 +1,11 @@
 """Test whether features change along a time."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from scipy import special, stats
 
-from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.stats.genes.score_tests import Measurements, Sample, smooth_test
 
 STAGES = 8
@@ -42,18 +41,15 @@ def effect(level: Floats, baseline: Floats, n_cells: Floats | float, counted: bo
     return np.log2((np.maximum(level, 0) + prior) / (np.maximum(baseline, 0) + prior))
 
 
-def with_stable_sizes(data: Measurements, lineages: Sequence[Ints], time: Floats) -> Measurements:
-    """Take the size factors of counts from the genes that keep their ratios to each other in all lineages.
+def stable_genes(data: Measurements, lineages: Sequence[Ints], time: Floats) -> Mask:
+    """Find the genes whose counts keep their ratios to each other in all lineages, to take size factors from.
 
     A cell's total will not do: where a few genes grow to much of it, all others seem to fall.
     """
-    if data.sizes is None:
-        return data
     change = np.max([_change_beyond_common(data, rows, time) for rows in lineages], axis=0)
     order, counts = np.argsort(change), data.values.T @ np.ones(len(time), np.float32)
     enough = order[np.searchsorted(np.cumsum(counts[order]), _LEAST_STABLE_SHARE * counts.sum())]
-    stable = change <= max(special.chdtri(_WAVES, _UNSTABLE_P), change[enough])
-    return replace(data, sizes=np.maximum(data.values @ stable.astype(np.float32), 1).astype(np.float64))
+    return change <= max(special.chdtri(_WAVES, _UNSTABLE_P), change[enough])
 
 
 def _change_beyond_common(data: Measurements, rows: Ints, time: Floats) -> Floats:
