@@ -44,6 +44,7 @@ def variants(adata):
 
     for name, recipe in RECIPES.items():
         yield name, consensus(spacing, density, recipe)
+    yield "no flow", consensus(spacing, -np.log(spacing))
     yield "flow's density shuffled", consensus(spacing, density[shuffled])
     yield "both densities shuffled", consensus(spacing[shuffled], density[shuffled])
     yield "Euclidean weights", consensus(spacing, None)

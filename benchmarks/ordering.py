@@ -11,7 +11,18 @@ from tasks import TUNING, ordering_tasks, timed
 
 import timeflow as tf
 
-METHODS = {"TimeFlow": "timeflow", "paper": "paper", "DPT": "dpt", "Palantir": "palantir"}
+METHODS = {
+    "TimeFlow": "timeflow",
+    "with a flow": "flow",
+    "paper": "paper",
+    "DPT": "dpt",
+    "Palantir": "palantir",
+}
+
+
+def with_a_flow(adata, root, key_added):
+    tf.tl.density(adata, key_added=key_added)
+    tf.tl.pseudotime(adata, root, key_added=key_added)
 
 
 def run(adata, time_peers):
@@ -19,6 +30,7 @@ def run(adata, time_peers):
     seconds = {
         "paper": timed(tf.tl.pseudotime, adata, root, method="paper", key_added="paper")[0],
         "TimeFlow": timed(tf.tl.pseudotime, adata, root)[0],
+        "with a flow": timed(with_a_flow, adata, root, key_added="flow")[0],
     }
     if time_peers:
         seconds |= {

@@ -1,4 +1,4 @@
-"""Density, graph and pseudotime together, beside scanpy's neighbors + diffmap + dpt."""
+"""The ordering, alone and after training a flow, beside scanpy's neighbors + diffmap + dpt."""
 
 import argparse
 import os
@@ -20,17 +20,24 @@ print(f"peak memory {{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1.024
 """
 
 
+def with_a_flow(adata, root):
+    tf.tl.density(adata)
+    tf.tl.pseudotime(adata, root)
+
+
 def beside_dpt(name, adata, repeats):
     import peers
 
     root = adata.obs_names.get_loc(adata.uns["root"])
     # Enough cells to compile the approximate searches of both.
     warm_up = tf.datasets.simulated_marrow(25_000, adata.n_vars)
-    tf.tl.pseudotime(warm_up, 0)
+    with_a_flow(warm_up, 0)
     peers.dpt(warm_up.X, 0)
-    ours = min(timed(tf.tl.pseudotime, adata.copy(), root)[0] for _ in range(repeats))
     theirs = min(timed(peers.dpt, adata.X, root)[0] for _ in range(repeats))
-    print(f"{name}, warm: TimeFlow {ours:.2f} s, scanpy {theirs:.2f} s, {theirs / ours:.1f} times as long")
+    print(f"{name}, warm: scanpy {theirs:.2f} s")
+    for label, order in (("pseudotime", tf.tl.pseudotime), ("density and pseudotime", with_a_flow)):
+        ours = min(timed(order, adata.copy(), root)[0] for _ in range(repeats))
+        print(f"  {label}: {ours:.2f} s, {theirs / ours:.1f} times as fast")
 
 
 def in_new_process(n_cells, **variables):

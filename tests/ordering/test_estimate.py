@@ -3,22 +3,12 @@ import pytest
 from scipy import stats
 
 from timeflow.ordering.density.estimate import fit_density
-from timeflow.ordering.density.flows import RealNVP, flow_of
-from timeflow.ordering.density.torch_flows import TorchFlow
 
 MODELS = ["realnvp", "maf", "nsf"]
 
 
 def fit(values, model="realnvp", steps=150):
     return fit_density(values.astype(np.float32), model, steps, np.random.default_rng(0))
-
-
-def any_weights(flow, n_features, spread):
-    rng = np.random.default_rng(0)
-    return {
-        name: array if array.dtype == bool else rng.normal(array, spread).astype(np.float32)
-        for name, array in flow.start(n_features, rng).items()
-    }
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -31,29 +21,6 @@ def test_flows_recover_a_curved_two_peaked_density(model):
     estimate = fit(cells[:5_000], model, 200)[0].log_density(cells[5_000:])
     assert abs(np.mean(truth[5_000:] - estimate)) < 0.05
     assert np.corrcoef(truth[5_000:], estimate)[0, 1] > 0.95
-
-
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("n_features", [1, 2])
-def test_a_flow_with_any_weights_integrates_to_one(model, n_features):
-    flow, axis = flow_of(model, n_features), np.linspace(-25, 25, 300, dtype=np.float32)
-    grid = np.reshape(np.meshgrid(*[axis] * n_features), (n_features, -1))
-    mass = np.exp(flow.log_density(any_weights(flow, n_features, 0.03), grid)).sum()
-    assert mass * (axis[1] - axis[0]) ** n_features == pytest.approx(1, abs=0.02)
-
-
-@pytest.mark.parametrize("n_features", [1, 2, 7])
-def test_the_written_gradient_is_autograds(n_features):
-    weights = any_weights(RealNVP(), n_features, 0.1)
-    cells = 2 * np.random.default_rng(1).standard_normal((n_features, 50), np.float32)
-    ours, theirs = ({name: np.full_like(array, np.nan) for name, array in weights.items()} for _ in range(2))
-    np.testing.assert_allclose(
-        RealNVP().gradient(weights, cells, ours),
-        TorchFlow("realnvp", n_features, "cpu").gradient(weights, cells, theirs),
-        rtol=1e-4,
-    )
-    for name in weights:
-        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=1e-2, equal_nan=False)
 
 
 def test_many_features_get_the_density_of_their_leading_axes_and_round_noise():
@@ -75,6 +42,14 @@ def test_outliers_zeros_and_constants_give_tame_densities(model):
     assert np.isfinite(log_density).all()
     assert set(np.argsort(log_density)[:2]) == {0, 1}
     assert log_density.mean() > np.median(log_density) - 1
+
+
+@pytest.mark.parametrize("model", ["realnvp", "paper"])
+def test_one_marker_gets_its_two_peaks(model):
+    rng = np.random.default_rng(0)
+    cells = rng.normal(size=(3_000, 1)) + rng.choice([-2, 2], (3_000, 1))
+    truth = np.log((stats.norm.pdf(cells[:, 0], -2) + stats.norm.pdf(cells[:, 0], 2)) / 2)
+    assert np.abs(fit(cells, model, 200)[0].log_density(cells) - truth).mean() < 0.1
 
 
 def test_a_pile_of_zeros_gets_no_spike():

@@ -151,21 +151,21 @@ def test_a_scanpy_graph_is_reused_until_it_is_stale(adata):
 
 def test_the_density_decides_the_input_and_must_belong_to_it(adata):
     tf.tl.density(adata, markers=["CD34", "CD38", "CD15"])
-    assert times(adata).equals(times(tf.datasets.simulated_marrow(400, 8, n_lineages=2, noise=0.08)[:, :3]))
+    three = tf.datasets.simulated_marrow(400, 8, n_lineages=2, noise=0.08)[:, :3]
+    assert times(adata).equals(times(tf.tl.density(three, copy=True)))
     with pytest.raises(ValueError, match="belongs to other"):
         times(adata, markers=["CD34", "CD71"])
-    subset = tf.tl.pseudotime(adata[:300], 0, copy=True)
-    assert subset.uns["timeflow_density"]["n_cells"] == 300
     adata.X[:, 0] *= 2
     with pytest.raises(ValueError, match="stale"):
         times(adata)
 
 
-def test_a_density_that_nobody_asked_for_follows_the_seed_and_the_input(adata):
+@both_methods
+def test_a_density_that_nobody_asked_for_follows_the_seed_and_the_input(adata, method):
     fresh = adata.copy()
-    tf.tl.pseudotime(adata, 0)
+    tf.tl.pseudotime(adata, 0, method=method)
     for options in ({"rng": 5}, {"markers": ["CD34", "CD38", "CD15"]}):
-        assert times(adata, **options).equals(times(fresh, **options))
+        assert times(adata, method=method, **options).equals(times(fresh, method=method, **options))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from timeflow.get.descriptions import described
 
 @described
 def density(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
-    """Get each cell's log density.
+    """Get each cell's log density: that of a fitted model, or the neighbours' that an ordering stored.
 
     Parameters
     ----------

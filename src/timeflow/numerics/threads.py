@@ -46,18 +46,6 @@ def in_threads(work: Callable[[Job], Result], jobs: Iterable[Job], task: str | N
         return _gathered(pool.map(work, jobs), task, len(jobs))
 
 
-@contextmanager
-def meanwhile(work: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
-    """Do `work` beside the block, or with one thread before it. What is yielded waits for its result."""
-    n_threads, inherit = _threads()
-    if n_threads == 1:
-        result = work()
-        yield lambda: result
-    else:
-        with ThreadPoolExecutor(1, initializer=inherit) as pool:
-            yield pool.submit(work).result
-
-
 def over_rows(
     work: Callable[..., None], n_rows: int, *arguments: object, chunk: int = 8_192, task: str | None = None
 ) -> None:

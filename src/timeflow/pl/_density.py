@@ -29,16 +29,16 @@ def density(
     """Plot a flow's training curve, the histogram of log densities, and the cells coloured by them.
 
     A held-out curve that still climbs at its end asks for more steps. A density that did not come
-    from a flow has no training curve, and so two panels.
+    from a flow, such as the neighbours' that an ordering stores, has no training curve, and so two panels.
 
     Parameters
     ----------
     adata
-        Cells on which :func:`timeflow.tl.density` has run.
+        Cells on which :func:`timeflow.tl.density` or :func:`timeflow.tl.pseudotime` has run.
     basis, markers, layer
         Where to draw the cells, as in :func:`paths`.
     key
-        The ``key_added`` of :func:`timeflow.tl.density`.
+        The ``key_added`` of that call.
     {output}
 
     Examples

@@ -10,11 +10,13 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.batches.step import as_measured
 from timeflow.data.design import Design
+from timeflow.data.formats.schemas import FLOW, conformed
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.records import find_record, follows, read_record, require_fresh, stale
-from timeflow.data.values import Source, read_cells
+from timeflow.data.values import Features, Source, read_cells
 from timeflow.numerics.arrays import Floats
 from timeflow.numerics.rows import fingerprint
+from timeflow.ordering.density.estimate import fit_density
 from timeflow.progress import logger
 from timeflow.reference.landmarks import Landmarks, Placer
 from timeflow.reference.panel import Panel
@@ -72,15 +74,18 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
         "landmarks": landmarks,
         "healthy": healthy,
         "curves": _curves(time, values, projected_weights(adata.obsm, slots)),
-        "flow": stored_flow(adata, slots, panel),
+        "flow": _flow(adata, slots, features),
     }
 
 
-def stored_flow(adata: AnnData, slots: keys.Keys, panel: Panel) -> dict[str, Any] | None:
-    """Find the weights of the density that was fitted on the panel's features, if it is a flow."""
-    density = find_record(adata, slots.density) or find_record(adata, keys.Keys().density)
-    usable = density and list(density["features"]) == panel.features and follows(adata, density)
-    return density.flow if density and usable else None
+def _flow(adata: AnnData, slots: keys.Keys, features: Features) -> dict[str, Any]:
+    """Take the stored flow of these features, or else train the default one."""
+    for own in (slots, keys.Keys()):
+        density = find_record(adata, own.density)
+        flow = density.flow if density else None
+        if density and flow and list(density["features"]) == features.names and follows(adata, density):
+            return flow
+    return conformed(fit_density(features.values)[0], FLOW, "flow")
 
 
 def _curves(time: Floats, values: Floats, weights: dict[str, Floats]) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import copy as copying
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, runtime_checkable
@@ -15,21 +15,21 @@ from timeflow.data.checksums import Inputs
 from timeflow.data.formats.archive import read_archive
 from timeflow.data.formats.schemas import CURVE, FLOW, REFERENCE, conformed
 from timeflow.data.pseudotimes import read_numbers
-from timeflow.data.records import Record, Result, find_record, is_current, require_fresh, store
+from timeflow.data.records import Record, Result, find_record, follows, is_current, require_fresh, store
 from timeflow.data.space import named_source, read_space
-from timeflow.data.values import Features, Source
+from timeflow.data.values import Features, Source, read_cells
+from timeflow.graph.neighbors import CellGraph
 from timeflow.numerics.arrays import Floats, Seed
-from timeflow.ordering.density.estimate import Density, default_steps, fit_density
-from timeflow.progress import logged
+from timeflow.ordering.density.estimate import Density, default_steps, fit_density, neighbor_log_density
+from timeflow.progress import logged, logger
 from timeflow.reference.panel import Panel
 
 if TYPE_CHECKING:
     import torch
 
-FLOWS = ("realnvp", "maf", "nsf")
-_CACHED = "cached_for_seed"
-Fit = Callable[[], tuple[Floats | None, list[Result]]]
-"""Gives the log densities for an ordering, and the result to store if they are new."""
+FLOWS = ("realnvp", "maf", "nsf", "paper")
+NEIGHBORS = "neighbors"
+_AUTOMATIC = "automatic"  # Marks a density that an ordering made for itself. No later ordering takes it.
 
 
 @runtime_checkable
@@ -55,7 +55,7 @@ class Reference(Protocol):
 def density(
     adata: AnnData,
     *,
-    model: Literal["realnvp", "maf", "nsf"] | Estimator = "realnvp",
+    model: Literal["realnvp", "maf", "nsf", "paper"] | Estimator = "realnvp",
     density_key: str | None = None,
     reference: Reference | AnnData | str | os.PathLike[str] | None = None,
     steps: int | None = None,
@@ -70,21 +70,28 @@ def density(
 ) -> AnnData | None:
     """Estimate each cell's log density with a normalizing flow.
 
+    A flow is a smooth density that can be evaluated on other cells, so samples can be compared under one
+    model. :func:`pseudotime` uses it if there is one, and otherwise takes a density from the neighbours.
+
     Parameters
     ----------
     adata
         Cells with transformed markers, or with log-normalised genes.
     model
         ``"realnvp"``, ``"maf"`` (masked autoregressive), ``"nsf"`` (neural spline), or any object with
-        scikit-learn's ``fit`` and ``score_samples``, of which a copy is fitted.
+        scikit-learn's ``fit`` and ``score_samples``, of which a copy is fitted. ``"paper"`` is the Real NVP
+        with the size and optimiser of Liarou et al. (2025): ten couplings 256 wide, and Adamax until 15
+        epochs bring no gain. It takes minutes where the default takes a second.
     density_key
         An ``obs`` column of ready log densities, such as Mellon's, to take instead of fitting.
     reference
         Take the flow's weights from a :class:`timeflow.Reference`, its file, or an AnnData with a density,
-        instead of training. Markers are matched and preprocessed as in :func:`project`.
+        instead of training on these cells. If that AnnData has only the neighbours' density of an ordering,
+        the default flow is trained on its cells. Markers are matched and preprocessed as in :func:`project`.
     steps
-        The most training steps: by default 600, or fewer below 42,000 cells. Training stops sooner
-        when the likelihood of held-out cells stops rising.
+        The most training steps. By default 300, or 600 for ``"maf"`` and ``"nsf"``, and fewer for small
+        samples; for ``"paper"``, at least 1,000 epochs. Training stops sooner when the likelihood of held-out
+        cells stops rising.
     layer
         A layer to use instead of ``X``.
     use_rep
@@ -100,7 +107,7 @@ def density(
     rng
         A seed or generator.
     device
-        The torch device on which the flow runs. On ``"cpu"``, the default flow runs in NumPy.
+        The torch device on which the flow runs.
     copy
         Return a changed copy, instead of changing `adata`.
 
@@ -135,7 +142,8 @@ def density(
             result = _result(slots, log_density, content, source, features, inputs)
             adata = space.store(adata, result, copy=copy)
         elif (model, density_key, steps, markers) == (FLOWS[0], None, None, None):
-            adata = store(adata, _transferred(adata, reference, named or Source(), slots, device), copy=copy)
+            result = _transferred(adata, reference, named or Source(), slots, rng, device)
+            adata = store(adata, result, copy=copy)
         else:
             raise ValueError(
                 "The reference's density is used, so leave out model=, density_key=, steps= and markers=."
@@ -146,47 +154,55 @@ def density(
 def chosen_density(adata: AnnData, slots: keys.Keys) -> Record | None:
     """Find the density that the user fitted for this prefix, or else for the default one."""
     found = (find_record(adata, own.density) for own in (slots, keys.Keys()))
-    return next((record for record in found if record and _CACHED not in record.entry), None)
+    return next((record for record in found if record and _AUTOMATIC not in record.entry), None)
 
 
-def density_for_ordering(
-    adata: AnnData,
-    source: Source,
-    features: Features,
-    slots: keys.Keys,
-    rng: Seed,
-    device: "str | torch.device",
-) -> Fit:
-    """Find a stored density of these features, or else say how to fit one."""
-    # A density that the user did not ask for is only a cache. One that they chose is never swapped unasked.
-    model, cached = FLOWS[0], {_CACHED: rng if isinstance(rng, int) else -1}
+def stored_density(
+    adata: AnnData, source: Source, features: Features, slots: keys.Keys
+) -> tuple[Floats, str] | None:
+    """Find the user's log densities of these features, which also serve a subset, and name their model."""
     for own in (slots, keys.Keys()):
-        if (record := find_record(adata, own.density)) is None or own.log_density not in adata.obs:
+        record = find_record(adata, own.density)
+        if record is None or _AUTOMATIC in record.entry or own.log_density not in adata.obs:
             continue
-        chosen = _CACHED not in record.entry
         alike = record.source.layer == source.layer and set(record["features"]) == set(features.names)
-        if alike and (chosen or record[_CACHED] == rng) and is_current(adata, record):
-            return ready(given_density(adata, own.log_density))
-        if chosen and (alike or own == slots):
+        is_subset = adata.n_obs < (record.n_cells or 0)
+        if alike and (follows(adata, record) if is_subset else is_current(adata, record)):
+            return given_density(adata, own.log_density), record["model"]
+        if alike or own == slots:
             if record.n_cells == adata.n_obs or record["model"] not in FLOWS:
                 raise ValueError(
                     f"The density in obs[{own.log_density!r}] is stale: it belongs to other cells, "
                     "markers or values. Run tf.tl.density again on this input, or pass another key_added=."
                 )
-            model, cached = record["model"], {}
+            logger.warning(
+                "The flow in uns[%r] belongs to other cells, so it is not used. To order by a flow, "
+                "run tf.tl.density on these cells first.",
+                own.density,
+            )
             break
+    return None
 
-    def fit() -> tuple[Floats, list[Result]]:
+
+def automatic_density(
+    model: str,
+    cells: CellGraph,
+    source: Source,
+    features: Features,
+    slots: keys.Keys,
+    rng: Seed,
+    device: "str | torch.device",
+) -> Result:
+    """Estimate a density for an ordering that was given none: from the neighbours, or with a flow."""
+    if model == NEIGHBORS:
+        n_varying = np.count_nonzero(np.ptp(cells.points, axis=0))
+        of_points = neighbor_log_density(cells.spacing(), cells.distances.nnz / len(cells.points), n_varying)
+        log_density, content = of_points[cells.distinct.points], dict[str, Any](model=model)
+    else:
+        logger.info("Training the flow %r. To choose another, run tf.tl.density first.", model)
         log_density, content = _fit(features, model, None, rng, device)
-        inputs = source.inputs(features)
-        return log_density, [_result(slots, log_density, content | cached, source, features, inputs)]
-
-    return fit
-
-
-def ready(log_density: Floats | None) -> Fit:
-    """Wrap log densities that need no fitting, or the lack of any."""
-    return lambda: (log_density, [])
+    inputs = source.inputs(features)
+    return _result(slots, log_density, content | {_AUTOMATIC: True}, source, features, inputs)
 
 
 def given_density(adata: AnnData, key: str) -> Floats:
@@ -212,8 +228,8 @@ def _fit(
     if steps is not None and steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}.")
 
-    steps = steps or default_steps(len(features.values))
-    flow, curve = fit_density(features.values, model, steps, np.random.default_rng(rng), device)
+    steps = steps or default_steps(len(features.values), model)
+    flow, curve = fit_density(features.values, model, steps, rng, device)
     content = {"curve": conformed(curve, CURVE, "curve"), "flow": conformed(flow, FLOW, "flow")}
     return flow.log_density(features.values, device), content | {"model": model, "steps": steps}
 
@@ -237,12 +253,18 @@ def _transferred(
     reference: Reference | AnnData | str | os.PathLike[str],
     source: Source,
     slots: keys.Keys,
+    rng: Seed,
     device: "str | torch.device",
 ) -> Result:
     """Evaluate another sample's flow on these cells."""
     if isinstance(reference, AnnData):
         record = find_record(reference, slots.density) or find_record(reference, keys.Keys().density)
         panel, flow = (Panel.of(reference, record), record.flow) if record else (None, None)
+        if record and record.entry.get("model") == NEIGHBORS:
+            require_fresh(reference, ("uns", record.name))
+            cells = read_cells(reference, record.source)
+            panel = replace(Panel.of(reference, record), features=cells.names)
+            flow = conformed(fit_density(cells.values, rng=rng, device=device)[0], FLOW, "flow")
     elif isinstance(reference, str | os.PathLike):
         stored = read_archive(Path(reference).expanduser(), REFERENCE)
         panel, flow = Panel(**stored["panel"]), stored["flow"]

@@ -14,13 +14,13 @@ from timeflow.data.space import graph_entry, named_source, read_space, stored_gr
 from timeflow.data.values import Features, Source
 from timeflow.graph.structure import has_structure
 from timeflow.numerics.arrays import Ints, Seed
-from timeflow.numerics.threads import meanwhile, one_blas_thread
+from timeflow.numerics.threads import one_blas_thread
 from timeflow.ordering.auto_root import automatic_root
 from timeflow.ordering.paths.methods import METHODS
 from timeflow.ordering.paths.results import cell_graph, order_cells
 from timeflow.progress import logged, logger
 from timeflow.selection.cells import FORMS, Cells, by_names, select_cells
-from timeflow.tl._density import chosen_density, density_for_ordering, given_density, ready
+from timeflow.tl._density import automatic_density, chosen_density, given_density, stored_density
 
 if TYPE_CHECKING:
     import torch
@@ -61,7 +61,9 @@ def pseudotime(
         error that lists candidates if the evidence is weak. By default ``uns["iroot"]``.
     method
         ``"consensus"`` averages many path trees through denoised cells, and refines the times on a
-        smooth curve for each lineage. ``"paper"`` is the single tree of Liarou et al. (2025).
+        smooth curve for each lineage. ``"paper"`` is the single tree of Liarou et al. (2025). Without
+        a result of :func:`density`, it trains the default flow, ``"realnvp"``. For the paper's own size and
+        optimiser, first run ``tf.tl.density(adata, model="paper")``.
     weights
         ``"euclidean"`` leaves the density out.
     n_neighbors
@@ -71,7 +73,8 @@ def pseudotime(
         Take the links from a stored graph instead: ``"neighbors"`` is scanpy's.
     density_key
         An ``obs`` column of log densities. By default the result of :func:`density` is used, and
-        refused if the values have changed since. Without one, a flow is fitted.
+        refused if the values have changed since. Without one, ``"consensus"`` takes the density from the
+        spacing of each cell's neighbours, and trains nothing.
     layer, use_rep, n_pcs, markers
         The input, as in :func:`density`. By default that of a density which you fitted, or of the stored
         graph. Otherwise it is ``X`` for a panel, and for genes the principal components that carry signal.
@@ -83,9 +86,9 @@ def pseudotime(
     key_added
         The prefix of the slots written.
     rng
-        A seed or generator for the density. Nothing else is random.
+        A seed or generator for the flow that ``"paper"`` trains. Nothing else is random.
     device
-        The torch device on which the density is fitted.
+        The torch device on which that flow is trained.
     copy
         Return a changed copy, instead of changing `adata`.
 
@@ -108,10 +111,12 @@ def pseudotime(
         The neighbour graph, for scanpy's ``neighbors_key="timeflow"``.
     ``obsp["timeflow_tree"]``, ``obsp["timeflow_weights"]``
         A shortest-path tree, with each step's length at [parent, child], and the edge costs behind it.
+    ``obs["timeflow_log_density"]``, ``uns["timeflow_density"]``
+        The density, if the ordering had to estimate one. A later ordering estimates its own.
     ``uns["timeflow"]``
-        The settings, the names of the ``"roots"``, ``"n_bridged"``, and ``"has_trajectory"``, which is
-        false if the cells look like noise. With ``root="auto"``, ``"auto_root"`` holds
-        the evidence and the runners-up.
+        The settings, the model of the ``"density"``, the names of the ``"roots"``, ``"n_bridged"``, and
+        ``"has_trajectory"``, which is false if the cells look like noise. With ``root="auto"``,
+        ``"auto_root"`` holds the evidence and the runners-up.
 
     Examples
     --------
@@ -137,18 +142,23 @@ def pseudotime(
         if check_input and source.use_rep is None:
             require_comparable(adata, features)
         roots = _roots(adata, root, features, source)
-        if weights == "density" and density_key is None:
-            fit = density_for_ordering(adata, source, features, slots, rng, device)
-        else:
-            fit = ready(None if density_key is None else given_density(adata, density_key))
 
         content: dict[str, Any] = {"method": method, "weights": weights, "features": features.names}
-        with one_blas_thread(), meanwhile(fit) as density:
+        log_density, estimated = None, []
+        if density_key is not None:
+            log_density, content["density"] = given_density(adata, density_key), "given"
+        elif weights == "density" and (stored := stored_density(adata, source, features, slots)):
+            log_density, content["density"] = stored
+
+        with one_blas_thread():
             cells = cell_graph(features.values, links, n_neighbors, METHODS[method])
             content["has_trajectory"] = has_structure(cells.points)
             if roots is None:
                 roots, content["auto_root"] = automatic_root(adata, cells, source.layer)
-            log_density, fitted = density()
+            if weights == "density" and log_density is None:
+                content["density"] = model = METHODS[method].density
+                estimated.append(automatic_density(model, cells, source, features, slots, rng, device))
+                log_density = estimated[0].slots["obs"][slots.log_density]
             ordered = order_cells(cells, log_density, roots, METHODS[method], adata.obs_names, slots)
 
         graph, params = graph_entry(slots, round(cells.distances.nnz / len(cells.points)), source)
@@ -163,7 +173,7 @@ def pseudotime(
             )
         inputs = source.inputs(features, [density_key])
         adata = space.store(
-            adata, *fitted, Result("pseudotime", key_added, inputs, ordered, content, params), copy=copy
+            adata, *estimated, Result("pseudotime", key_added, inputs, ordered, content, params), copy=copy
         )
     return adata if copy else None
 

@@ -66,6 +66,9 @@ class Reference:
     ) -> "Reference | CourseReference":
         """Make a reference of cells that :func:`timeflow.tl.pseudotime` or DeLorean has ordered.
 
+        A snapshot's reference keeps the flow of :func:`timeflow.tl.density`. If there is none, the default
+        flow is trained for it. `adata` is not changed.
+
         Parameters
         ----------
         adata

@@ -99,6 +99,35 @@ def _flow_1(flow: Stored | None) -> Stored | None:
     return {**flow, "weights": weights}
 
 
+def _reference_2(stored: Stored, _: str) -> Stored:
+    return {**stored, "flow": _flow_2(stored.get("flow"))}
+
+
+def _record_2(entry: Stored, _: str) -> Stored:
+    """Tell a flow that ``pseudotime`` trained unasked by the seed that it noted."""
+    record = {name: value for name, value in entry.items() if name != "cached_for_seed"}
+    if "cached_for_seed" in entry:
+        record["automatic"] = True
+    if "flow" in entry:
+        record["flow"] = _flow_2(entry["flow"])
+    return record
+
+
+def _flow_2(flow: Stored | None) -> Stored | None:
+    """Part the Real NVP's stacks into layers, whose matrices are outputs × inputs as in torch."""
+    if flow is None:
+        return None
+    old = flow.get("weights", {})
+    weights = {name: array for name, array in old.items() if not name.startswith("joint.")}
+    for layer, matrix in enumerate(old.get("joint.mixing", [])):
+        weights[f"mixing_{layer}.matrix"] = matrix
+    for depth, stack in enumerate(["joint.first", "joint.second", "joint.last"]):
+        for part, name in (("weight", stack), ("bias", f"{stack}_bias")):
+            for layer, array in enumerate(old.get(name, [])):
+                weights[f"linear_{3 * layer + depth}.{part}"] = np.ascontiguousarray(array.T)
+    return {**flow, "weights": weights}
+
+
 def _tool_of_version_1(name: str, entry: Stored) -> str | None:
     """Results did not name their tool, so go by what only that tool stored."""
     signs = {
@@ -177,8 +206,10 @@ def _record_1(entry: Stored, name: str) -> Stored:
 
 _STEPS: dict[tuple[str, int], Callable[[Stored, str], Stored]] = {
     (REFERENCE.name, 1): _reference_1,
+    (REFERENCE.name, 2): _reference_2,
     (SUMMARY.name, 1): _summary_1,
     (FILES.name, 1): _files_1,
     (SUMMARY_TABLE.name, 1): _summary_table_1,
     (RECORD.name, 1): _record_1,
+    (RECORD.name, 2): _record_2,
 }

@@ -92,6 +92,7 @@ FLOW = {
     "centre": Array("varying"),
     "spread": Array("varying"),
     "floor": float,
+    # "warp.*", "mixing_0.matrix" and "linear_0.*" onwards, in the flow's order, and any "subspace.*".
     "weights": Each(Array(kinds="fb")),
 }
 
@@ -127,7 +128,7 @@ CHECKS = {
 
 REFERENCE = Format(
     "timeflow reference",
-    version=2,
+    version=3,
     schema={
         "identity": str,
         "n_cells": int,
@@ -218,7 +219,7 @@ SUMMARY = Format(
 
 RECORD = Format(
     "result",
-    version=2,
+    version=3,
     # Beside these stand the result's own tables, which its tool's docstring lists, and any "doubts".
     schema={
         "tool": str,

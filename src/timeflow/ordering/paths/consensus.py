@@ -2,8 +2,8 @@
 
 Two estimates of log density take part. The choice between two routes is a jump, and a jump that hangs on
 the training seed would change the result from run to run. So routes mostly follow `knn_density`, which
-comes from the spacing of the neighbours, and the flow's `density` sets the pace along them.
-benchmarks/ablation.py shows what each part adds.
+comes from the spacing of the neighbours, and `density` sets the pace along them. That is a flow's if the user
+fitted one, and otherwise the neighbours' again. benchmarks/ablation.py shows what each part adds.
 """
 
 from dataclasses import dataclass

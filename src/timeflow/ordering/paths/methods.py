@@ -28,6 +28,8 @@ def paper_ordering(graph: Graph, points: Floats, log_density: Floats | None, roo
 class Method:
     """How to link so many points, which roots start paths, and how to order the connected graph."""
 
+    density: str
+    """The model that estimates the density, if the user has fitted none."""
     n_neighbors: Callable[[int], int]
     sources: Callable[[Ints, Graph, Floats], Ints]
     order: Callable[[Graph, CellGraph, Floats | None, Ints], Ordering]
@@ -35,12 +37,14 @@ class Method:
 
 METHODS = {
     "consensus": Method(
+        density="neighbors",
         # scanpy's 15, but no more than 5% of the points, so that a small branch keeps its own links.
         n_neighbors=lambda n_points: min(max(n_points // 20, 4), 15),
         sources=without_strays,
         order=lambda graph, cells, *rest: consensus_ordering(graph, cells.points, cells.spacing(), *rest),
     ),
     "paper": Method(
+        density="realnvp",
         n_neighbors=lambda _: 5,
         sources=lambda roots, *_: roots,
         order=lambda graph, cells, *rest: paper_ordering(graph, cells.points, *rest),
