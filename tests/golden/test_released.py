@@ -147,6 +147,18 @@ def test_a_variational_course_keeps_its_draws():
     assert len(tf.metrics.precocity(stored(FIRST, "course"), min_probability=0, key="variational")) == 40
 
 
+def test_results_without_doubts_say_that_none_were_kept(files):
+    doubts = tf.get.doubts(stored(files, "ordered"))
+    assert set(doubts["kind"]) == {"unrecorded"}
+    assert set(doubts["tool"]) == {"pseudotime", "lineages", "compare"}
+
+
+def test_stored_modules_go_with_their_trends():
+    genes = stored(SECOND, "genes")
+    tf.tl.trends(genes, genes.var_names[:5])
+    assert "timeflow_modules" not in genes.uns
+
+
 def test_gates_and_steps_stay_readable():
     ordered = stored(SECOND, "ordered")
     large = tf.pp.gate(ordered, keep="Large", copy=True)

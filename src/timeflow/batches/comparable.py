@@ -10,9 +10,9 @@ from timeflow import keys
 from timeflow.batches.separation import SPLIT, find_parallel_copies
 from timeflow.batches.step import read_alignment, rows_of
 from timeflow.data.design import read_labels
+from timeflow.data.doubts import Doubt
 from timeflow.data.values import Features
 from timeflow.numerics.arrays import inspected_rows
-from timeflow.progress import logger
 
 _DWARFING = 10  # A marker this many times as wide as another has a hundred times its weight in distances.
 _WIDEST_TRANSFORMED = 30  # No logarithm or arcsinh of a measurement has a wider range.
@@ -20,12 +20,16 @@ _UNCORRELATED = 0.2
 _NAMED = 3
 
 
-def require_comparable(adata: AnnData, markers: Features) -> None:
-    """Raise if a few `markers` dwarf the others, or if staining alone parts the samples."""
+def require_comparable(adata: AnnData, markers: Features) -> list[Doubt]:
+    """Raise if a few `markers` dwarf the others, or if staining parts the samples. Doubt a lesser shift."""
     _require_like_ranges(markers)
-    if read_alignment(adata) is None:
-        for key, samples in _groupings(adata):
-            _require_like_staining(markers, key, samples)
+    if read_alignment(adata) is not None:
+        return []
+    return [
+        doubt
+        for key, samples in _groupings(adata)
+        if (doubt := _require_like_staining(markers, key, samples))
+    ]
 
 
 def _require_like_ranges(markers: Features) -> None:
@@ -63,10 +67,10 @@ def _groupings(adata: AnnData) -> Iterator[tuple[str, pd.Categorical]]:
                 yield key, read_labels(adata, key)
 
 
-def _require_like_staining(markers: Features, key: str, samples: pd.Categorical) -> None:
+def _require_like_staining(markers: Features, key: str, samples: pd.Categorical) -> Doubt | None:
     copies = find_parallel_copies(markers.values, rows_of(samples))
     if copies is None:
-        return
+        return None
     first, second = (_listed(list(samples.categories[group])) for group in (copies.first, copies.second))
     shifted = [markers.names[i] for i in np.argsort(-np.abs(copies.shift))[:_NAMED]]
     finding = (
@@ -78,8 +82,7 @@ def _require_like_staining(markers: Features, key: str, samples: pd.Categorical)
         "Name the column of batches if there is one, and the conditions to keep in protect=."
     )
     if copies.mixing >= SPLIT:
-        logger.warning("%s %s", finding, cure)
-        return
+        return Doubt("staining", f"{finding} {cure}")
     raise ValueError(
         f"{finding} The two would become separate lineages, and one could run backwards. {cure} "
         "If the shift is biology, order the samples one by one, or pass check_input=False."

@@ -76,7 +76,7 @@ def density(
     Parameters
     ----------
     adata
-        Cells with transformed markers, or with log-normalised genes.
+        Cells with transformed markers, or with genes. Counts are normalised by depth, and logged.
     model
         ``"realnvp"``, ``"maf"`` (masked autoregressive), ``"nsf"`` (neural spline), or any object with
         scikit-learn's ``fit`` and ``score_samples``, of which a copy is fitted. ``"paper"`` is the Real NVP
@@ -96,7 +96,8 @@ def density(
         A layer to use instead of ``X``.
     use_rep
         An ``obsm`` matrix to use instead of ``X``, such as ``"X_scvi"``. A panel is used as it is by default.
-        Over 100 features are taken for genes, whose default is ``"X_pca"``. scanpy computes it if need be.
+        Over 100 features are taken for genes, whose default is the space of scanpy's neighbour graph if
+        there is one, and else ``"X_pca"``, which scanpy computes if need be.
     n_pcs
         The number of principal components, or of columns of `use_rep`. For genes, the default is as many
         components as carry signal.

@@ -17,8 +17,8 @@ from timeflow.numerics.arrays import Ints, Seed
 from timeflow.numerics.threads import one_blas_thread
 from timeflow.ordering.auto_root import automatic_root
 from timeflow.ordering.paths.methods import METHODS
-from timeflow.ordering.paths.results import cell_graph, order_cells
-from timeflow.progress import logged, logger
+from timeflow.ordering.paths.results import cell_graph, order_cells, ordering_doubts
+from timeflow.progress import logged
 from timeflow.selection.cells import FORMS, Cells, by_names, select_cells
 from timeflow.tl._density import automatic_density, chosen_density, given_density, stored_density
 
@@ -53,7 +53,7 @@ def pseudotime(
     Parameters
     ----------
     adata
-        Cells with transformed markers, or with log-normalised genes.
+        Cells with transformed markers, or with genes. Counts are normalised by depth, and logged.
     root
         Where time starts: a cell's name, a position, a list of either, a boolean mask, a value in
         ``obs`` such as ``{"stage": "HSC"}``, or a signature such as ``{"CD34": "high", "CD38": "low"}``.
@@ -76,8 +76,8 @@ def pseudotime(
         refused if the values have changed since. Without one, ``"consensus"`` takes the density from the
         spacing of each cell's neighbours, and trains nothing.
     layer, use_rep, n_pcs, markers
-        The input, as in :func:`density`. By default that of a density which you fitted, or of the stored
-        graph. Otherwise it is ``X`` for a panel, and for genes the principal components that carry signal.
+        The input, as in :func:`density`. By default that of a density which you fitted, or of the graph in
+        `neighbors_key`.
     gene_symbols
         The ``var`` column in which to look up the genes of `markers` and of a signature.
     check_input
@@ -139,8 +139,7 @@ def pseudotime(
         space = read_space(adata, source)
         source, features = space.source, space.features
         root = by_names(adata, root, gene_symbols) if isinstance(root, Mapping) else root
-        if check_input and source.use_rep is None:
-            require_comparable(adata, features)
+        doubts = require_comparable(adata, features) if check_input and source.use_rep is None else []
         roots = _roots(adata, root, features, source)
 
         content: dict[str, Any] = {"method": method, "weights": weights, "features": features.names}
@@ -166,14 +165,13 @@ def pseudotime(
             "roots": adata.obs_names[roots].to_numpy(dtype=object),
             "n_bridged": int(ordered["obs"][slots.bridged].sum()),
         }
-        if not content["has_trajectory"]:
-            logger.warning(
-                "These cells show no trajectory: they form one cloud, as noise would. Their pseudotime is "
-                "only a distance from the root. Check the markers, and that the sample spans several stages."
-            )
+        doubts += ordering_doubts(ordered["obs"], content["has_trajectory"], slots)
         inputs = source.inputs(features, [density_key])
         adata = space.store(
-            adata, *estimated, Result("pseudotime", key_added, inputs, ordered, content, params), copy=copy
+            adata,
+            *estimated,
+            Result("pseudotime", key_added, inputs, ordered, content, params, doubts),
+            copy=copy,
         )
     return adata if copy else None
 

@@ -103,13 +103,18 @@ def _reference_2(stored: Stored, _: str) -> Stored:
     return {**stored, "flow": _flow_2(stored.get("flow"))}
 
 
-def _record_2(entry: Stored, _: str) -> Stored:
-    """Tell a flow that ``pseudotime`` trained unasked by the seed that it noted."""
-    record = {name: value for name, value in entry.items() if name != "cached_for_seed"}
+def _record_2(entry: Stored, name: str) -> Stored:
+    """Tell a flow that ``pseudotime`` trained unasked by the seed that it noted. Doubts were only logged."""
+    record = {key: value for key, value in entry.items() if key != "cached_for_seed"}
     if "cached_for_seed" in entry:
         record["automatic"] = True
     if "flow" in entry:
         record["flow"] = _flow_2(entry["flow"])
+    if (tool := entry["tool"]) == "modules":
+        record["inputs"] = {**entry.get("inputs", {}), "uns": [keys.Keys(name.rpartition("_")[0]).trends]}
+    if tool in ("pseudotime", "lineages", "delorean", "project", "compare"):
+        message = f"uns[{name!r}] is from a release that kept no doubts. Run tf.tl.{tool} again to see them."
+        record["doubts"] = {"kind": ["unrecorded"], "message": [message]}
     return record
 
 

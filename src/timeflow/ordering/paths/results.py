@@ -1,5 +1,6 @@
 """Build the graph, grow the paths, and lay the results out in their slots."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 from scipy import sparse
 
 from timeflow import keys
+from timeflow.data.doubts import Doubt
 from timeflow.data.records import Slots, ordering_column
 from timeflow.graph.graph import Graph
 from timeflow.graph.neighbors import CellGraph, bridge, given_neighbors, nearest_neighbors
@@ -15,7 +17,6 @@ from timeflow.numerics.outliers import clip_outliers
 from timeflow.numerics.rows import distinct_rows, fingerprint
 from timeflow.ordering.paths.methods import Method
 from timeflow.ordering.paths.tree import PathTree, step_lengths
-from timeflow.progress import logger
 
 MAX_LINKS = 1_000_000_000  # Listed from both ends, they must fit 32-bit indices.
 
@@ -55,12 +56,6 @@ def order_cells(
     neighbors = Graph.undirected(cells.distances)
     graph, bridged = bridge(neighbors, cells.points, method.sources(root_points, neighbors, cells.points))
     ordering = method.order(graph, cells, log_density, root_points)
-    if bridged.any():
-        logger.warning(
-            "%s cells were not connected to the root. They were bridged, and are flagged in obs[%r].",
-            f"{bridged[point_of].sum():,}",
-            slots.bridged,
-        )
 
     component = graph.components[point_of]
     first_roots = roots[np.unique(component[roots], return_index=True)[1]]
@@ -82,6 +77,22 @@ def order_cells(
     del neighbors
     obsp[slots.distances] = cells.between_cells(cells.distances)
     return {"obs": obs, "obsp": obsp}
+
+
+def ordering_doubts(obs: Mapping[str, Any], has_trajectory: bool, slots: keys.Keys) -> Iterator[Doubt]:
+    """Tell if the cells look like noise, or some were out of the root's reach."""
+    if not has_trajectory:
+        yield Doubt(
+            "no trajectory",
+            "These cells show no trajectory: they form one cloud, as noise would. Their pseudotime is "
+            "only a distance from the root. Check the markers, and that the sample spans several stages.",
+        )
+    if len(times := obs[slots.pseudotime][obs[slots.bridged]]):
+        message = (
+            f"{len(times):,} cells were not connected to the root. They were bridged, and are flagged in "
+            f"obs[{slots.bridged!r}]."
+        )
+        yield Doubt("bridged", message, "", times.min(), times.max())
 
 
 def _tree_matrix(cells: CellGraph, tree: PathTree) -> sparse.csr_matrix:
