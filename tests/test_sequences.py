@@ -11,35 +11,78 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from cohorts import write_raw
 
 import timeflow as tf
 
 KEYS = ("timeflow", "other")
 # The errors by which a call says that something it needs is missing or stale.
-REFUSAL = r"stale|Run tf\.tl\.|has no|no lineages"
+REFUSAL = r"stale|Run tf\.tl\.|has no|no lineages|need two|Read the (files|cells) again|already|lack"
 
 
-def cells(seed):
-    adata = tf.datasets.simulated_marrow(420, 6, n_lineages=2, shares=[1, 1], rng=seed)
-    adata.obs["sample"] = pd.Categorical(np.arange(420) % 6)
-    adata.obs["ill"] = np.arange(420) % 2 == 1
-    adata.obsm["X_pca"] = adata.X[:, :4].copy()
+def raw_cells(seed, folder):
+    """Simulated cells as a cytometer's file gives them, with samples, batches and capture times."""
+    cells = tf.datasets.simulated_marrow(560, 6, n_lineages=2, shares=[1, 1], rng=seed)
+    adata = tf.read(write_raw(folder / "cells.fcs", cells))
+    for column in ("true_time", "stage"):
+        adata.obs[column] = cells.obs[column].array
+    adata.obs["sample"] = pd.Categorical(np.arange(560) % 6)
+    adata.obs["ill"] = np.arange(560) % 2 == 1
+    adata.obs["batch"] = np.arange(560) % 6 // 3
+    adata.obs["day"] = pd.qcut(adata.obs["true_time"], 3, labels=False)
+    adata.obsm["X_pca"], adata.uns["lineages"] = cells.X[:, :4].copy(), cells.uns["lineages"]
     return adata
 
 
 @cache
 def reference():
-    adata = cells(99)
+    adata = tf.datasets.simulated_marrow(420, 6, n_lineages=2, shares=[1, 1], rng=99)
+    tf.tl.density(adata, steps=1)
     tf.tl.pseudotime(adata, adata.uns["root"], weights="euclidean")
     tf.tl.lineages(adata)
     return tf.Reference.from_adata(adata)
 
 
+def state(adata):
+    """Sum up all that a call could change."""
+    names = [
+        sorted(map(str, getattr(adata, place).keys())) for place in ("obs", "var", "obsm", "layers", "uns")
+    ]
+    return np.asarray(adata.X).tobytes(), names
+
+
 class Study:
     """Cells, and for each result a copy of the tables that it read."""
 
-    def __init__(self, seed):
-        self.rng, self.adata, self.ledger = np.random.default_rng(seed), cells(seed), {}
+    def __init__(self, seed, folder):
+        self.rng, self.adata, self.ledger = np.random.default_rng(seed), raw_cells(seed, folder), {}
+        self.folder, self.succeeded = folder, set()
+
+    def call(self, tool, *arguments, **options):
+        """Run a tool on the cells, on a view of them or on their file. Only its own object may change."""
+        kind, path = self.rng.choice(["own", "view", "file"], p=[0.5, 0.3, 0.2]), self.folder / "backed.h5ad"
+        parent = given = self.adata
+        if kind == "view":
+            given = parent[:]
+        elif kind == "file":
+            parent.write_h5ad(path)
+            given = anndata.read_h5ad(path, backed="r+")
+        before = state(parent)
+        try:
+            if kind == "file" and tool.__module__.startswith("timeflow.pp"):
+                self.adata = tool(given, *arguments, **options, copy=True)
+            else:
+                tool(given, *arguments, **options)
+                self.adata = given.to_memory() if given.isbacked else given.copy() if given.is_view else given
+        except (KeyError, ValueError):
+            assert state(given) == before
+            raise
+        finally:
+            if kind == "file":
+                given.file.close()
+                assert state(anndata.read_h5ad(path)) == before
+        assert kind == "own" or state(parent) == before
+        self.succeeded.add(tool.__name__)
 
     def read(self, name):
         adata = self.adata
@@ -61,42 +104,91 @@ class Study:
                 return False
         return True
 
-    def order(self, key):
-        use_rep = self.rng.choice(["X", "X_pca"])
+    def pseudotime(self, key):
+        use_rep = self.rng.choice(["X", "X_pca"]) if "X_pca" in self.adata.obsm else "X"
         root = int(self.adata.obs["true_time"].argsort().iloc[self.rng.integers(2)])
-        tf.tl.pseudotime(self.adata, root, use_rep=use_rep, weights="euclidean", key_added=key)
+        self.call(tf.tl.pseudotime, root, use_rep=use_rep, weights="euclidean", key_added=key)
         self.note(f"{key}_pseudotime", use_rep)
 
     def project(self, key):
-        tf.tl.project(self.adata, reference(), max_novelty=np.inf, key_added=key)
+        self.call(tf.tl.project, reference(), max_novelty=np.inf, key_added=key)
         self.note(f"{key}_pseudotime", "X")
         self.note(f"{key}_fate_probabilities", f"{key}_pseudotime")
 
     def density(self, key):
-        tf.tl.density(self.adata, steps=1, key_added=key)
+        self.call(tf.tl.density, steps=1, key_added=key)
         self.note(f"{key}_log_density", "X")
 
     def lineages(self, key):
-        tf.tl.lineages(self.adata, key_added=key)
+        self.call(tf.tl.lineages, key_added=key)
         self.note(f"{key}_fate_probabilities", f"{key}_pseudotime")
 
-    def rename(self, key):
+    def rename_lineages(self, key):
         first = tf.get.lineages(self.adata, key=key)["lineage"][0]
-        tf.tl.rename_lineages(self.adata, {first: f"{first}!"}, key=key)
+        self.call(tf.tl.rename_lineages, {first: f"{first}!"}, key=key)
 
     def trends(self, key):
-        tf.tl.trends(
-            self.adata, pseudotime_key=self.rng.choice([f"{key}_pseudotime", "true_time"]), key_added=key
+        self.call(
+            tf.tl.trends, pseudotime_key=self.rng.choice([f"{key}_pseudotime", "true_time"]), key_added=key
         )
 
     def compare(self, key):
         time = f"{key}_pseudotime"
-        tf.tl.compare(self.adata, "sample", "ill", pseudotime_key=time, markers="CD34", key_added=key)
+        self.call(tf.tl.compare, "sample", "ill", pseudotime_key=time, markers="CD34", key_added=key)
         fates = next((k for k in (key, "timeflow") if f"{k}_fate_probabilities" in self.adata.obsm), key)
         self.note(f"{key}_compare", "X", time, f"{fates}_fate_probabilities")
 
     def scale(self, _):
-        tf.pp.scale(self.adata)
+        self.call(tf.pp.scale)
+
+    def compensate(self, _):
+        self.call(tf.pp.compensate)
+
+    def clean(self, _):
+        self.call(tf.pp.clean)
+
+    def transform(self, _):
+        self.call(tf.pp.transform)
+
+    def gate(self, _):
+        self.call(tf.pp.gate, keep=self.rng.random(self.adata.n_obs) < 0.97)
+
+    def align(self, _):
+        self.call(tf.pp.align)
+
+    def align_genes(self, _):
+        self.call(tf.pp.align_genes)
+
+    def cell_sizes(self, _):
+        self.call(tf.pp.cell_sizes, "day")
+
+    def replay(self, _):
+        self.call(tf.pp.replay, self.adata.copy())
+
+    def embed(self, key):
+        self.call(tf.tl.embed, key_added=key)
+
+    def drivers(self, key):
+        self.call(tf.tl.drivers, key_added=key)
+
+    def modules(self, key):
+        self.call(tf.tl.modules, key_added=key)
+
+    def delorean(self, _):
+        self.call(tf.tl.delorean, "day", inference="variational", n_lineages=1, sigma_tau=0.5, length_scale=1)
+        self.note("delorean_pseudotime", "X", "day")
+
+    def delorean_to_arviz(self, _):
+        self.call(tf.tl.delorean_to_arviz)
+
+    def project_files(self, _):
+        """A file's cells get the times that they get in memory."""
+        self.adata.write_h5ad(path := self.folder / "file.h5ad")
+        tf.tl.project_files(path, reference(), self.folder / "out", max_novelty=np.inf, overwrite=True)
+        (written,) = map(anndata.read_h5ad, (self.folder / "out" / "cells").iterdir())
+        expected = tf.tl.project(self.adata, reference(), max_novelty=np.inf, copy=True)
+        np.testing.assert_allclose(written.obs["timeflow_pseudotime"], expected.obs["timeflow_pseudotime"])
+        self.succeeded.add("project_files")
 
     def edit(self, _):
         self.adata.X[self.rng.integers(self.adata.n_obs), 0] *= 0.9
@@ -113,6 +205,28 @@ class Study:
             anndata.io.write_elem(file, "cells", self.adata)
             self.adata = anndata.io.read_elem(file["cells"])
 
+    def require(self, holds, use):
+        if holds:
+            use()
+        else:
+            with pytest.raises(ValueError, match="stale"):
+                use()
+
+    def require_renewable(self, name, key):
+        """A table that is still served is what the tool would give now."""
+        try:
+            shown = getattr(tf.get, name)(self.adata, key=key)
+        except ValueError as error:
+            assert "stale" in str(error)  # noqa: PT017
+            return
+        params = self.adata.uns[f"{key}_{name}"]["params"] if name == "drivers" else {}
+        again = getattr(tf.tl, name)(self.adata, **params, key_added=key, copy=True)
+        assert set(shown["marker"]) == set(getattr(tf.get, name)(again, key=key)["marker"])
+        if name == "drivers":
+            np.testing.assert_allclose(
+                np.sort(shown["effect"]), np.sort(tf.get.drivers(again, key=key)["effect"]), atol=1e-3
+            )
+
     def check(self, key):
         adata = self.adata
         uses = {
@@ -125,11 +239,12 @@ class Study:
             result = f"{key}_{name}"
             if result not in {*adata.obs, *adata.obsm, *adata.uns}:
                 continue
-            if self.holds(result, whole=name == "compare"):
-                use()
-            else:
-                with pytest.raises(ValueError, match="stale"):
-                    use()
+            self.require(self.holds(result, whole=name == "compare"), use)
+        if "delorean" in adata.uns:
+            self.require(self.holds("delorean_pseudotime"), lambda: tf.get.delorean(adata))
+        for name in ("drivers", "modules"):
+            if f"{key}_{name}" in adata.uns:
+                self.require_renewable(name, key)
         if (stored := adata.uns.get(f"{key}_trends")) and self.holds(stored["params"]["pseudotime_key"]):
             with suppress(ValueError):  # The lineages may be stale.
                 shown = tf.get.trends(adata, key=key)
@@ -137,27 +252,45 @@ class Study:
                 pd.testing.assert_frame_equal(shown, tf.get.trends(fresh, key="fresh"), atol=1e-4)
 
 
-ACTIONS = {"order": 3, "project": 1, "density": 1, "lineages": 3, "rename": 1, "trends": 3, "compare": 2}
-ACTIONS |= {"scale": 0.5, "edit": 0.7, "subset": 1.5, "reorder": 1, "reload": 0.7}
+PREPARATION = ["compensate", "clean", "transform"]
+RESULTS = [
+    "pseudotime",
+    "lineages",
+    "rename_lineages",
+    "trends",
+    "modules",
+    "drivers",
+    "embed",
+    "compare",
+    "delorean",
+]
+TOOLS = [*tf.pp.__all__, *tf.tl.__all__]
+OTHERS = ["edit", "subset", "subset", "reorder", "reload", "pseudotime", "lineages", "trends"]
 
 
-@pytest.mark.filterwarnings("ignore:These lineages or groups lack")
-@pytest.mark.parametrize("seed", range(8))
-def test_each_result_follows_from_the_present_values_or_is_refused(seed):
-    study, weights = Study(seed), np.array(list(ACTIONS.values()))
-    for action in ["order", "lineages", *study.rng.choice(list(ACTIONS), 16, p=weights / weights.sum())]:
-        try:
-            getattr(study, action)(str(study.rng.choice(KEYS, p=[0.7, 0.3])))
-        except (KeyError, ValueError) as error:
-            if not re.search(REFUSAL, str(error)):
-                raise
-        for key in KEYS:
-            study.check(key)
+@pytest.mark.filterwarnings("ignore:These lineages or groups lack", "ignore:The lineages .* lack")
+def test_each_result_follows_from_the_present_values_or_is_refused(tmp_path):
+    succeeded = set()
+    for seed in range(4):
+        (folder := tmp_path / str(seed)).mkdir()
+        study = Study(seed, folder)
+        for action in [*PREPARATION, *RESULTS]:
+            getattr(study, action)("timeflow")
+        for action in study.rng.permutation([*TOOLS, *OTHERS]):
+            try:
+                getattr(study, action)(str(study.rng.choice(KEYS, p=[0.7, 0.3])))
+            except (KeyError, ValueError) as error:
+                if not re.search(REFUSAL, str(error)):
+                    raise
+            for key in KEYS:
+                study.check(key)
+        succeeded |= study.succeeded
+    assert succeeded == set(TOOLS)
 
 
-def test_times_and_lineages_of_a_subset_still_serve():
-    study = Study(0)
-    for action in ("order", "lineages", "trends", "subset", "reorder", "reload"):
+def test_times_and_lineages_of_a_subset_still_serve(tmp_path):
+    study = Study(0, tmp_path)
+    for action in (*PREPARATION, "pseudotime", "lineages", "trends", "subset", "reorder", "reload"):
         getattr(study, action)("timeflow")
     adata = study.adata[:, 1:].copy()
     tf.tl.trends(adata)
