@@ -196,7 +196,7 @@ def automatic_density(
 ) -> Result:
     """Estimate a density for an ordering that was given none: from the neighbours, or with a flow."""
     if model == NEIGHBORS:
-        n_varying = np.count_nonzero(np.ptp(cells.points, axis=0))
+        n_varying = int(np.count_nonzero(np.ptp(cells.points, axis=0)))
         of_points = neighbor_log_density(cells.spacing(), cells.distances.nnz / len(cells.points), n_varying)
         log_density, content = of_points[cells.distinct.points], dict[str, Any](model=model)
     else:

@@ -90,7 +90,7 @@ class Flow:
     def _first_weights(self, rng: np.random.Generator) -> dict[str, Floats]:
         """Draw each layer as torch would. The default's couplings start as the identity, and learn sooner."""
         layers = [tensor.shape for name, tensor in self.tensors().items() if name.endswith(".weight")]
-        drawn = {}
+        drawn: dict[str, Floats] = {}
         for i, (n_out, n_in) in enumerate(layers):
             if self.model == "realnvp":
                 weight = rng.normal(0, (1, 1, 0)[i % 3] * n_in**-0.5, (n_out, n_in))
