@@ -10,7 +10,9 @@ import timeflow as tf
 
 
 def order(adata, root, rng=0):
-    return tf.tl.pseudotime(adata, root, rng=rng, copy=True).obs["timeflow_pseudotime"]
+    adata = tf.tl.density(adata, rng=rng, copy=True)
+    tf.tl.pseudotime(adata, root)
+    return adata.obs["timeflow_pseudotime"]
 
 
 def agreements(adata, base, rng, changes):

@@ -258,3 +258,14 @@ def test_genes_that_are_nearly_always_zero_do_not_steer_the_fit():
         for adata in (course, padded)
     )
     assert with_rare.corr(plain) > 0.995
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("inference", "n_lineages"), [("variational", 1), ("variational", 2), ("mcmc", 1)])
+def test_a_gpu_gives_the_processors_times(inference, n_lineages):
+    course = tf.datasets.simulated_count_course(400, 300, n_lineages=n_lineages)
+    settings = {"inference": inference, "n_lineages": n_lineages, "n_sweeps": 100, "copy": True}
+    on_cpu, on_gpu = (tf.tl.delorean(course, "hour", device=name, **settings) for name in ("cpu", "cuda"))
+    assert on_gpu.obs["delorean_pseudotime"].corr(on_cpu.obs["delorean_pseudotime"]) > 0.99
+    tf.tl.project(course, tf.Reference.from_adata(on_gpu, key="delorean"))
+    assert course.obs["delorean_pseudotime"].corr(on_gpu.obs["delorean_pseudotime"]) > 0.98

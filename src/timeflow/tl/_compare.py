@@ -68,7 +68,7 @@ def compare(
         the first category.
     covariates
         ``obs`` columns to allow for, such as batch, sex or age. Numbered batches are read as labels, and ages
-        and doses as numbers, :ref:`by their names and values <covariates>`.
+        and doses as numbers, by their names and values. Categories are always labels.
         A covariate that coincides with the condition is refused. After :func:`timeflow.pp.align` without
         anchors, the measured values are tested, and its batches are added if they cross the conditions.
     pair_key
@@ -84,7 +84,7 @@ def compare(
     markers
         The markers to test. By default all, or none if there are over 2,000.
     layer
-        The layer with their values. By default ``X``, or the values as :func:`project` preprocessed them.
+        The layer with their values. By default those that :func:`trends` reads for groups.
     alpha
         The adjusted p-value up to which a difference is a finding.
     key_added

@@ -59,14 +59,16 @@ def trends(
         The ``obs`` column with the pseudotime, from any tool. By default that of the ordering
         with the same `key_added`, or else ``"timeflow_pseudotime"``.
     groupby
-        An ``obs`` column, such as the sample. Each group gets its own curves, on a common grid.
+        An ``obs`` column, such as the sample. Each group gets its own curves, on a common grid. These
+        show the values as they were measured, before any alignment without anchors.
     lineages
         The lineages to fit: by default all that have enough cells. ``False`` fits all cells together.
     fate_key
         The ``obsm`` entry with fate probabilities or branch masks, cells × lineages. By default,
         the fate probabilities of the tool that wrote the pseudotime, or else TimeFlow's.
     covariates
-        ``obs`` columns that the test allows for, such as the batch. The curves are not adjusted.
+        ``obs`` columns that the test allows for, such as the batch, which are read as in :func:`compare`.
+        Batches that were aligned count unasked. The curves are not adjusted.
     counts
         The layer with raw counts, on which genes are tested. By default ``layers["counts"]``, or else the
         counts behind the log-normalised values, if these give them back. ``False`` tests the values.
@@ -75,7 +77,8 @@ def trends(
         was not, such as the hour of collection.
     layer
         The layer with the markers' values. By default ``X``, or the values that :func:`project` placed.
-        Genes are fitted as log-normalised values, also if they are stored as counts or z-scores.
+        Genes are fitted as log-normalised values, also if they are stored as counts or z-scores, with
+        the size factors of the test.
     use_raw
         Take the values from ``raw``. As in scanpy, that is the default for genes if there is one.
         ``True`` also fits the genes that only ``raw`` has.
