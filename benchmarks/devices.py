@@ -1,4 +1,4 @@
-"""Time the flows and DeLorean on the processor and on a GPU, on simulated cells, and compare their results."""
+"""Time the flows and DeLorean on the processor and on a GPU, on simulated cells."""
 
 import time
 

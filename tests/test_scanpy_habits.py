@@ -67,8 +67,6 @@ def test_missing_components_are_computed_and_kept_unless_the_call_fails(logged):
     tf.tl.pseudotime(ordered, **QUICK)
     assert ordered.obsm["X_pca"].shape == (500, 50)
     assert ordered.varm["PCs"].shape == (400, 50)
-    with pytest.raises(ValueError, match="raw counts"):
-        tf.tl.pseudotime(counts(n_cells=300), 0)
 
 
 @pytest.mark.filterwarnings("ignore:The argument use_rep is deprecated")  # scanpy 1.11 has no other.

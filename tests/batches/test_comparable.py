@@ -11,7 +11,7 @@ ROOT = {"A": "low", "B": "high"}
 
 
 def check(adata):
-    require_comparable(adata, Features(adata.X, list(adata.var_names)))
+    return require_comparable(adata, Features(adata.X, list(adata.var_names)))
 
 
 @pytest.mark.parametrize("key", ["sample", "batch", "timeflow_file"])
@@ -57,9 +57,9 @@ def test_batches_are_found_among_many_small_samples_of_other_mixes():
         check(joined(parts, "sample"))
 
 
-def test_a_shift_that_does_not_split_the_cells_is_a_warning(caplog):
-    check(joined([line(0), line(1, shift=0.04)], "sample"))
-    assert "tf.pp.align" in caplog.text
+def test_a_shift_that_does_not_split_the_cells_is_a_doubt():
+    (doubt,) = check(joined([line(0), line(1, shift=0.04)], "sample"))
+    assert "tf.pp.align" in doubt.message
 
 
 def test_aligned_cells_pass():
@@ -70,29 +70,28 @@ def test_aligned_cells_pass():
 
 
 @pytest.mark.parametrize("n_times", [2, 5])
-def test_times_stages_and_patients_pass(n_times, caplog):
+def test_times_stages_and_patients_pass(n_times):
     for adata in (line(0, 3_000), tf.datasets.simulated_marrow(3_000, n_lineages=1), marrow(0, 3_000)):
         adata.obs["sample"] = (n_times * adata.obs["true_time"]).astype(int)
         adata.obs["batch"] = adata.obs.get("stage", 0)
-        check(adata)
-    check(joined([tf.datasets.simulated_marrow(500, patient=i + 1, rng=i) for i in range(n_times)], "sample"))
-    assert not caplog.text
+        assert not check(adata)
+    assert not check(
+        joined([tf.datasets.simulated_marrow(500, patient=i + 1, rng=i) for i in range(n_times)], "sample")
+    )
 
 
 @pytest.mark.parametrize("folder", ["marrow_fcs", "cohort"])
-def test_real_gates_and_conditions_pass(data_dir, folder, caplog):
+def test_real_gates_and_conditions_pass(data_dir, folder):
     adata = tf.pp.transform(tf.read(data_dir / folder), copy=True)
-    check(adata)
-    check(tf.pp.scale(adata, copy=True))
-    assert "tf.pp.align" not in caplog.text
+    assert not check(adata)
+    assert not check(tf.pp.scale(adata, copy=True))
 
 
 @pytest.mark.parametrize("task", ["marrow_mono", "mouse_b", "hesc_flow", "myeloid_rna", "semrau_rna"])
-def test_real_stages_and_times_pass_as_samples(data_dir, task, caplog):
+def test_real_stages_and_times_pass_as_samples(data_dir, task):
     adata = anndata.read_h5ad(data_dir / "ordering" / f"{task}.h5ad")
     adata.obs["sample"] = adata.obs["stage"]
-    check(adata)
-    assert not caplog.text
+    assert not check(adata)
 
 
 @pytest.mark.parametrize("wide", [["C"], ["C", "F"]])
@@ -101,7 +100,7 @@ def test_markers_on_another_scale_stop_the_ordering(wide):
     adata.X[:, adata.var_names.isin(wide)] *= 1_000
     with pytest.raises(ValueError, match=r"values of 'C'.*tf.pp.scale"):
         tf.tl.pseudotime(adata, ROOT)
-    check(tf.pp.scale(adata, copy=True))
+    assert not check(tf.pp.scale(adata, copy=True))
 
 
 def test_components_dim_markers_and_wild_values_pass():
@@ -112,4 +111,4 @@ def test_components_dim_markers_and_wild_values_pass():
     wild = line(0).X
     wild[0, 0] = 1e6
     for values in (components, one_bright, channel_numbers, wild):
-        check(anndata.AnnData(values.astype(np.float32)))
+        assert not check(anndata.AnnData(values.astype(np.float32)))

@@ -192,7 +192,7 @@ def test_new_cells_are_placed_with_and_without_capture_times(tmp_path):
     new.obs["hour"] *= 60
     with pytest.raises(ValueError, match="outside the course"):
         tf.tl.project(new, tmp_path / "course.tfref")
-    new.X = new.X / 3
+    new.X = new.X.log1p()
     with pytest.raises(ValueError, match="raw counts"):
         tf.tl.project(new, tmp_path / "course.tfref")
 

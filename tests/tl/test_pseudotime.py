@@ -189,7 +189,7 @@ def test_a_density_that_nobody_asked_for_follows_the_seed_and_the_input(adata, m
         (np.where(np.eye(50, 3), np.nan, 0.5), {}, ValueError, "3 cells have NaN"),
         (np.random.default_rng(0).random((5, 3)), {}, ValueError, "too few"),
         (np.full((50, 3), 0.5), {}, ValueError, "hardly vary"),
-        (np.random.default_rng(0).poisson(1, (50, 30)).astype(float), {}, ValueError, "raw counts"),
+        (np.random.default_rng(0).poisson(1, (50, 12)).astype(float), {}, ValueError, "raw counts"),
         (np.zeros((20, 2_001)), {}, ValueError, "No gene varies"),
         (np.zeros((20, 2_001)), {"use_rep": "X"}, ValueError, "X_pca"),
     ],

@@ -79,6 +79,7 @@ class Density:
             exact[start:stop] = flow.log_density(cells) + unseen
 
         chunk = min(_CHUNK, _CHUNK_VALUES // len(self.centre))
+        chunk *= 1 if str(device) == "cpu" else 32  # A GPU's time goes into starting its kernels.
         over_rows(evaluate, len(values), chunk=chunk, task="Evaluating the density")
         exact -= np.log(self.spread).sum()
         shortfall = np.nan_to_num(self.floor - exact, nan=np.finfo(float).max)
