@@ -8,7 +8,7 @@ from timeflow.course import variational
 from timeflow.course.axis import BranchingAxis, Kernel
 from timeflow.course.conditions import interval_and_p, pace
 from timeflow.course.directions import either_way, likelier_start
-from timeflow.course.model import Model, Tally, design_of
+from timeflow.course.model import Model, NodeSums, design_of
 from timeflow.course.moments import CaptureMoments, GroupedGenes
 from timeflow.course.priors import Priors, TimePrior
 
@@ -96,7 +96,7 @@ def test_a_doubted_capture_runs_both_ways_unless_its_neighbours_hold_it():
     island.X[middle, 10] += (truth[middle] - 12) / 2
     for course, share in ((joined, 0), (island, 0.5)):
         model = model_of(course, sigma=3.0)
-        state = model.regress(Tally.of_cells(model.cells.design, truth[None], np.ones((150, 1))))[0]
+        state = model.regress(NodeSums.of_cells(model.cells.design, truth[None], np.ones((150, 1))))[0]
         state, doubts = either_way(model, variational.improve(model, state, 10, 0)[0], np.array([0, 0.5, 0]))
         _, _, lower, upper = variational.places(model.cells, state).summary[middle & (abs(truth - 12) > 3)].T
         assert doubts.tolist() == [0, share, 0]

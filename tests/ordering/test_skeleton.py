@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 
 from timeflow.graph.graph import Graph, Walk
 from timeflow.ordering.tree.skeleton import Skeleton
-from timeflow.ordering.tree.states import Populations, Tallies, find_states
+from timeflow.ordering.tree.states import Populations, StateSums, find_states
 
 
 def skeleton(centres, edges=0, series=True):
@@ -67,8 +67,8 @@ def test_the_folds_add_up_to_all_cells():
     values = 1_000 + np.random.default_rng(0).normal(size=(300, 3)).astype(np.float32)
     graph = Graph.undirected(sparse.csr_array(cdist(values, values) < 1.5))
     states = find_states(Walk(graph), values)
-    folds = Tallies.by_fold(graph, values, states)
-    whole = Tallies(*(tally.sum(axis=0) for tally in (folds.size, folds.sums, folds.squares, folds.edges)))
+    folds = StateSums.by_fold(graph, values, states)
+    whole = StateSums(*(part.sum(axis=0) for part in folds))
     populations = whole.gathered(np.arange(len(states.size)) % 2)
     member = np.eye(2, dtype=bool)[states.of_cell % 2].T
     np.testing.assert_allclose(populations.edges, member @ graph.matrix() @ member.T)

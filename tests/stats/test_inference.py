@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from timeflow.stats.cohorts.inference import difference, estimate_spread, like_staining, step_down
+from timeflow.stats.cohorts.inference import difference, like_staining, step_down, variance_components
 from timeflow.stats.cohorts.least_squares import DesignMatrix, fit
 from timeflow.stats.cohorts.profiles import Profiles
 
@@ -67,7 +67,7 @@ def test_the_spread_of_each_side_is_told_from_the_noise():
     rng, noise = np.random.default_rng(0), np.geomspace(0.01, 10, 12)[:, None, None]
     spreads = np.where(np.arange(12) % 4 == 0, 2, 1)[:, None, None]
     values = spreads * rng.normal(size=(12, 500, 1)) + np.sqrt(noise) * rng.normal(size=(12, 500, 20))
-    spread = estimate_spread(profiles(values, noise), DesignMatrix.of(spreads.ravel() == 2, [], []))
+    spread = variance_components(profiles(values, noise), DesignMatrix.of(spreads.ravel() == 2, [], []))
     assert spread.ratio[0] == pytest.approx(4, rel=0.25)
     assert spread.between.mean() == pytest.approx(1, rel=0.15)
 

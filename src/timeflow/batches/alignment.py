@@ -3,6 +3,7 @@
 As in CytoNorm (Van Gassen et al. 2020), the anchors are clustered, and each population's quantiles in each
 batch are carried to a common goal. Here a correction is kept only as far as it exceeds its sampling error,
 and a cell between populations gets a blend of theirs, so that no trajectory is torn at a cluster's edge.
+Without anchors, a difference in one population may be biology, so only the curves that all share are used.
 """
 
 from collections.abc import Mapping
@@ -16,15 +17,15 @@ from scipy.sparse.csgraph import connected_components
 from timeflow.batches.quantile_maps import QuantileMaps, Quantiles, SortedCells
 from timeflow.batches.staining import (
     CELLS_PER_POPULATION,
+    N_KNOTS,
     N_POPULATIONS,
+    Partition,
     StainedPopulations,
-    floors,
     garrote,
-    sampled,
 )
-from timeflow.graph.kmeans import N_KNOTS, Partition
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.outliers import clip_outliers
+from timeflow.numerics.rows import shuffled_rows
 from timeflow.numerics.threads import in_threads, kernel
 
 _CELLS_PER_BATCH, _LEAST_CELLS_PER_BATCH, _CELLS_IN_ALL = 20_000, 5_000, 200_000
@@ -51,71 +52,8 @@ class Batch:
     def draw(values: Floats, rows: list[Ints], strata: Ints) -> "list[Batch]":
         """Sample the `rows` of each batch. Many batches give fewer cells each."""
         most = int(np.clip(_CELLS_IN_ALL // len(rows), _LEAST_CELLS_PER_BATCH, _CELLS_PER_BATCH))
-        chosen = [own[sampled(values[own], most)] for own in rows]
+        chosen = [own[shuffled_rows(values[own], most)] for own in rows]
         return [Batch(clip_outliers(values[own]), strata[own]) for own in chosen]
-
-
-def linked_groups(batches: list[Batch]) -> list[list[int]]:
-    """Group the batches that a chain of shared strata joins."""
-    has = _has_strata(batches)
-    n_groups, group = connected_components(has @ has.T)
-    return [np.flatnonzero(group == i).tolist() for i in range(n_groups)]
-
-
-def match_batches(
-    batches: list[Batch], *, goal: int | None = None, same_mix: bool = False
-) -> tuple[list[QuantileMaps], Floats]:
-    """Give the curves of linked batches, and each one's :meth:`Populations.support`.
-
-    All are matched to one batch, and then to their pool, which also has the populations that this one lacks.
-    They end at the staining of batch `goal`, or else at their average. With `same_mix`, the search starts
-    from the match of their overall quantiles.
-    """
-    has, support = _has_strata(batches), np.full(len(batches), np.inf)
-    first = _most_typical(batches)
-    curves = {first: QuantileMaps.identity(Partition.of(batches[first].cells, 1).knots)}
-    links = has @ has.T > 0
-    while linked := [b for b in range(len(batches)) if b not in curves and links[b, list(curves)].any()]:
-        pool = _pool(batches, curves)
-        reference, overall = (
-            StainedPopulations.of(*pool),
-            StainedPopulations.of(*pool, most=1) if same_mix else None,
-        )
-        for b in linked:
-            cells, strata = batches[b].cells, batches[b].strata
-            curves[b] = reference.fit(cells, strata, overall.fit(cells, strata) if overall else None)
-            support[b] = reference.support(cells, curves[b])
-    if len(batches) > 2:
-        reference = StainedPopulations.of(*_pool(batches, curves))
-        curves = {b: reference.fit(batches[b].cells, batches[b].strata, curves[b]) for b in curves}
-    elif len(batches) == 2:
-        curves[first] = QuantileMaps.identity(curves[1 - first].target)
-    sources = [curves[b].source for b in range(len(batches))]
-    # The curves share their targets, so the same knot means the same brightness in every batch.
-    target = sources[0] + np.mean(np.subtract(sources, sources[0]), axis=0) if goal is None else sources[goal]
-    return [QuantileMaps(source, target) for source in sources], support
-
-
-def _has_strata(batches: list[Batch]) -> Ints:
-    """Mark, as batches × strata, where there are enough cells. Each batch has at least its largest."""
-    n_strata = max(batch.strata.max() for batch in batches) + 1
-    counts = np.array([np.bincount(batch.strata, minlength=n_strata) for batch in batches])
-    return (counts >= np.minimum(_FEWEST_IN_STRATUM, counts.max(axis=1, keepdims=True))).astype(int)
-
-
-def _most_typical(batches: list[Batch]) -> int:
-    """Choose the batch that is best stocked with cells wherever the others have theirs."""
-    share = -(-_POOL_CELLS // len(batches))
-    pool = np.concatenate([batch.cells[:share] for batch in batches])
-    partition = Partition.of(pool[sampled(pool, _POOL_CELLS)], N_POPULATIONS)
-    counts = [np.bincount(partition.assign(b.cells), minlength=len(partition.centres)) for b in batches]
-    return int((np.log1p(counts) @ np.sum(counts, axis=0)).argmax())
-
-
-def _pool(batches: list[Batch], curves: Mapping[int, QuantileMaps]) -> tuple[Floats, Ints]:
-    share = -(-_POOL_CELLS // len(curves))
-    cells = [own.apply(batches[b].cells[:share]) for b, own in curves.items()]
-    return np.concatenate(cells), np.concatenate([batches[b].strata[:share] for b in curves])
 
 
 @dataclass(frozen=True)
@@ -135,7 +73,7 @@ class PopulationMoves:
     def of(cls, anchors: list[Floats], goal: int | None = None) -> Self:
         """Fit the anchors of each batch to those of batch `goal`, or else to their average."""
         pool = np.concatenate(anchors)
-        pool = pool[sampled(pool, _POOL_CELLS)]
+        pool = pool[shuffled_rows(pool, _POOL_CELLS)]
         partition = Partition.of(pool, min(N_POPULATIONS, len(pool) // CELLS_PER_POPULATION))
         tree = linkage(partition.centres, "average") if len(partition.centres) > 1 else None
         populations = np.zeros(1, int) if tree is None else fcluster(tree, _MOST_POPULATIONS, "maxclust") - 1
@@ -145,7 +83,7 @@ class PopulationMoves:
         for cells in anchors:
             ranked = SortedCells(cells)
             found.append(ranked.quantiles(populations[partition.assign(cells)], populations.max() + 1))
-            floored.append(~np.isnan(floors(ranked)))
+            floored.append(~np.isnan(ranked.floors))
         wanted = _average(found) if goal is None else found[goal]
         moves = np.stack([_moves(own, wanted, partition.knots) for own in found])
         moves[..., 0] *= ~np.array(floored)[:, None]
@@ -162,49 +100,6 @@ class PopulationMoves:
             _blend(chunk, closeness, self.populations, low, (N_KNOTS - 1) / span, moves)
 
         in_threads(move, range(0, len(cells), _CHUNK))
-
-
-def _average(found: list[Quantiles]) -> Quantiles:
-    counts = np.array([own.counts * (own.counts >= _FEWEST_IN_POPULATION) for own in found])
-    shares = (counts > 0) / np.maximum((counts > 0).sum(axis=0), 1)
-    values = np.einsum("bp,bmpq->mpq", shares, np.array([own.values for own in found]))
-    return Quantiles(values, counts.sum(axis=0))
-
-
-def _moves(own: Quantiles, wanted: Quantiles, knots: Floats) -> Floats:
-    gaps = wanted.values - own.values
-    evidence = (gaps**2).sum(axis=2) / np.maximum(own.sampling_variance(wanted).sum(axis=2), 1e-30)
-    enough = np.minimum(own.counts, wanted.counts) >= _FEWEST_IN_POPULATION
-    gaps *= (garrote(evidence, _CHANCE) * enough)[..., None]
-    moves = np.empty((len(own.counts), *knots.shape), np.float32)
-    for population, marker in np.ndindex(moves.shape[:2]):
-        moves[population, marker] = np.interp(
-            knots[marker], own.values[marker, population], gaps[marker, population]
-        )
-    return moves
-
-
-@kernel
-def _blend(
-    cells: Floats, closeness: Floats, populations: Ints, low: Floats, per_unit: Floats, moves: Floats
-) -> None:
-    n_populations, n_markers, n_knots = moves.shape
-    weights, places = np.empty(n_populations, np.float32), np.empty(n_markers, np.float32)
-    for row in range(len(cells)):
-        nearest = closeness[row].max()
-        weights[:] = 0
-        for centre, population in enumerate(populations):
-            if closeness[row, centre] - nearest > np.log(_FAINT):
-                weights[population] += np.exp(closeness[row, centre] - nearest) - _FAINT
-        weights /= weights.sum()
-        for j in range(n_markers):
-            places[j] = min(max((cells[row, j] - low[j]) * per_unit[j], 0), n_knots - 1)
-        for population in range(n_populations):
-            if weights[population] > 0:
-                for j in range(n_markers):
-                    knot = min(int(places[j]), n_knots - 2)
-                    below, above = moves[population, j, knot], moves[population, j, knot + 1]
-                    cells[row, j] += weights[population] * (below + (places[j] - knot) * (above - below))
 
 
 @dataclass(frozen=True)
@@ -273,3 +168,107 @@ class Alignment:
                 own["moves"].swapaxes(0, 2),
             )
         return cls(own["source"].swapaxes(0, 1), own["target"].swapaxes(0, 1), local)
+
+
+def linked_groups(batches: list[Batch]) -> list[list[int]]:
+    """Group the batches that a chain of shared strata joins."""
+    has = _has_strata(batches)
+    n_groups, group = connected_components(has @ has.T)
+    return [np.flatnonzero(group == i).tolist() for i in range(n_groups)]
+
+
+def match_batches(
+    batches: list[Batch], *, goal: int | None = None, same_mix: bool = False
+) -> tuple[list[QuantileMaps], Floats]:
+    """Give the curves of linked batches, and each one's :meth:`StainedPopulations.support`.
+
+    All are matched to one batch, and then to their pool, which also has the populations that this one lacks.
+    They end at the staining of batch `goal`, or else at their average. With `same_mix`, the search starts
+    from the match of their overall quantiles.
+    """
+    has, support = _has_strata(batches), np.full(len(batches), np.inf)
+    first = _most_typical(batches)
+    curves = {first: QuantileMaps.identity(Partition.of(batches[first].cells, 1).knots)}
+    links = has @ has.T > 0
+    while linked := [b for b in range(len(batches)) if b not in curves and links[b, list(curves)].any()]:
+        pool = _pool(batches, curves)
+        reference = StainedPopulations.of(*pool)
+        overall = StainedPopulations.of(*pool, most=1) if same_mix else None
+        for b in linked:
+            cells, strata = batches[b].cells, batches[b].strata
+            curves[b] = reference.fit(cells, strata, overall.fit(cells, strata) if overall else None)
+            support[b] = reference.support(cells, curves[b])
+    if len(batches) > 2:
+        reference = StainedPopulations.of(*_pool(batches, curves))
+        curves = {b: reference.fit(batches[b].cells, batches[b].strata, curves[b]) for b in curves}
+    elif len(batches) == 2:
+        curves[first] = QuantileMaps.identity(curves[1 - first].target)
+    sources = [curves[b].source for b in range(len(batches))]
+    # The curves share their targets, so the same knot means the same brightness in every batch.
+    target = sources[0] + np.mean(np.subtract(sources, sources[0]), axis=0) if goal is None else sources[goal]
+    return [QuantileMaps(source, target) for source in sources], support
+
+
+def _has_strata(batches: list[Batch]) -> Ints:
+    """Mark, as batches × strata, where there are enough cells. Each batch has at least its largest."""
+    n_strata = max(batch.strata.max() for batch in batches) + 1
+    counts = np.array([np.bincount(batch.strata, minlength=n_strata) for batch in batches])
+    return (counts >= np.minimum(_FEWEST_IN_STRATUM, counts.max(axis=1, keepdims=True))).astype(int)
+
+
+def _most_typical(batches: list[Batch]) -> int:
+    """Choose the batch that is best stocked with cells wherever the others have theirs."""
+    share = -(-_POOL_CELLS // len(batches))
+    pool = np.concatenate([batch.cells[:share] for batch in batches])
+    partition = Partition.of(pool[shuffled_rows(pool, _POOL_CELLS)], N_POPULATIONS)
+    counts = [np.bincount(partition.assign(b.cells), minlength=len(partition.centres)) for b in batches]
+    return int((np.log1p(counts) @ np.sum(counts, axis=0)).argmax())
+
+
+def _pool(batches: list[Batch], curves: Mapping[int, QuantileMaps]) -> tuple[Floats, Ints]:
+    share = -(-_POOL_CELLS // len(curves))
+    cells = [own.apply(batches[b].cells[:share]) for b, own in curves.items()]
+    return np.concatenate(cells), np.concatenate([batches[b].strata[:share] for b in curves])
+
+
+def _average(found: list[Quantiles]) -> Quantiles:
+    counts = np.array([own.counts * (own.counts >= _FEWEST_IN_POPULATION) for own in found])
+    shares = (counts > 0) / np.maximum((counts > 0).sum(axis=0), 1)
+    values = np.einsum("bp,bmpq->mpq", shares, np.array([own.values for own in found]))
+    return Quantiles(values, counts.sum(axis=0))
+
+
+def _moves(own: Quantiles, wanted: Quantiles, knots: Floats) -> Floats:
+    gaps = wanted.values - own.values
+    evidence = (gaps**2).sum(axis=2) / np.maximum(own.sampling_variance(wanted).sum(axis=2), 1e-30)
+    enough = np.minimum(own.counts, wanted.counts) >= _FEWEST_IN_POPULATION
+    gaps *= (garrote(evidence, _CHANCE) * enough)[..., None]
+    moves = np.empty((len(own.counts), *knots.shape), np.float32)
+    for population, marker in np.ndindex(moves.shape[:2]):
+        moves[population, marker] = np.interp(
+            knots[marker], own.values[marker, population], gaps[marker, population]
+        )
+    return moves
+
+
+@kernel
+def _blend(
+    cells: Floats, closeness: Floats, populations: Ints, low: Floats, per_unit: Floats, moves: Floats
+) -> None:
+    n_populations, n_markers, n_knots = moves.shape
+    weights, places = np.empty(n_populations, np.float32), np.empty(n_markers, np.float32)
+    for row in range(len(cells)):
+        nearest = closeness[row].max()
+        weights[:] = 0
+        for centre, population in enumerate(populations):
+            if closeness[row, centre] - nearest > np.log(_FAINT):
+                weights[population] += np.exp(closeness[row, centre] - nearest) - _FAINT
+        weights /= weights.sum()
+        for j in range(n_markers):
+            places[j] = min(max((cells[row, j] - low[j]) * per_unit[j], 0), n_knots - 1)
+        for population in range(n_populations):
+            if weights[population] > 0:
+                for j in range(n_markers):
+                    knot = min(int(places[j]), n_knots - 2)
+                    below, above = moves[population, j, knot], moves[population, j, knot + 1]
+                    cells[row, j] += weights[population] * (below + (places[j] - knot) * (above - below))

@@ -10,6 +10,7 @@ from timeflow.numerics.threads import kernel, over_rows
 
 LEVELS = np.linspace(0.1, 0.9, 5)
 """The quantiles that describe a group. Those further out would need more cells than rare groups have."""
+_FLOOR_SHARE = 0.002  # With more cells than this at its least value, such as zero, a marker has a floor.
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,12 @@ class SortedCells:
             for end in (np.floor, np.ceil)
         )
         return Quantiles(grouped[:, below] + within % 1 * (grouped[:, above] - grouped[:, below]), counts)
+
+    @property
+    def floors(self) -> Floats:
+        """Each feature's least value if many cells share it, and otherwise NaN."""
+        least, rank = self.values[:, 0], int(np.ceil(_FLOOR_SHARE * (self.values.shape[1] - 1)))
+        return np.where(self.values[:, rank] == least, least, np.nan)
 
 
 @kernel

@@ -13,10 +13,12 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import pdist, squareform
 
 from timeflow.batches.alignment import LEAST_SUPPORT
-from timeflow.batches.staining import MIN_CELLS, StainedPopulations, sampled
+from timeflow.batches.staining import MIN_CELLS, StainedPopulations
 from timeflow.graph.index import Index
 from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.groups import cross_counts
 from timeflow.numerics.outliers import clip_outliers
+from timeflow.numerics.rows import shuffled_rows
 
 # These are levels of `mixing`.
 SPLIT = 0.1
@@ -90,7 +92,7 @@ def _could_be_gates(shift: Floats, cells: Floats) -> bool:
 
 
 def _draw(cells: Floats) -> Floats:
-    return clip_outliers(cells[sampled(cells, _CELLS_PER_GROUP)])
+    return clip_outliers(cells[shuffled_rows(cells, _CELLS_PER_GROUP)])
 
 
 def mixing(one: Floats, other: Floats) -> float:
@@ -103,13 +105,12 @@ def _links(sets: list[Floats]) -> Floats:
     """Give the chance of a link between the cells of each two sets, over that of a link within them."""
     label = np.repeat(np.arange(len(sets)), [len(cells) for cells in sets])
     points = np.concatenate(sets)
-    order = sampled(points, len(points))
+    order = shuffled_rows(points)
     index = Index(points[order])
     label = label[order][index.order]
     found = label[index.link(min(_NEIGHBORS, len(points) - 1)).indices]
-    counts = np.bincount((label[:, None] * len(sets) + found).ravel(), minlength=len(sets) ** 2)
     sizes = np.bincount(label)
-    rates = counts.reshape(len(sets), -1) / np.outer(sizes, sizes)
+    rates = cross_counts(label[:, None], found, (len(sets), len(sets))) / np.outer(sizes, sizes)
     within = np.diag(rates)[:, None] + np.diag(rates)
     return (rates + rates.T) / np.maximum(within, 1e-30)
 
@@ -117,6 +118,6 @@ def _links(sets: list[Floats]) -> Floats:
 def _mixed_groups(draws: list[Floats]) -> list[Ints]:
     """Join the samples whose cells mix, such as those of one batch."""
     share = max(_CELLS_IN_ALL // len(draws), _FEWEST_IN_SAMPLE)
-    apartness = 1 - _links([cells[:share] for cells in draws]).clip(max=1)
-    group = fcluster(linkage(squareform(apartness, checks=False), "average"), 1 - _APART, "distance")
+    dissimilarity = 1 - _links([cells[:share] for cells in draws]).clip(max=1)
+    group = fcluster(linkage(squareform(dissimilarity, checks=False), "average"), 1 - _APART, "distance")
     return [np.flatnonzero(group == number) for number in np.unique(group)]

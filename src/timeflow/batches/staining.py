@@ -17,16 +17,17 @@ from typing import Self
 import numpy as np
 
 from timeflow.batches.quantile_maps import QuantileMaps, Quantiles, SortedCells
-from timeflow.graph.kmeans import N_KNOTS, Partition
+from timeflow.graph.kmeans import kmeans
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.outliers import clip_outliers
-from timeflow.numerics.rows import row_hashes
+from timeflow.numerics.rows import shuffled_rows
 
 NOTABLE_SHIFT = 0.08
 MIN_CELLS = 200
 
+N_KNOTS = 16
 N_POPULATIONS, CELLS_PER_POPULATION = 32, 40
-_REFERENCE_CELLS, _SAMPLE_CELLS = 40_000, 3_000
+_REFERENCE_CELLS, _KMEANS_CELLS, _SAMPLE_CELLS = 40_000, 8_000, 3_000
 _FEWEST_IN_POPULATION = 3
 _MOST_ROUNDS = 20
 # A sorted population that is rare in the reference has less, and a stained sample of one lineage has more.
@@ -40,7 +41,41 @@ _LEAST_BIOLOGY = 0.005  # So that no population, however large, outweighs all th
 _BEND, _TILT, _MOVE = 0.005, 0.03, 0.2
 
 _FLATTEST = 0.2  # The least slope of a curve's inverse, which keeps it rising.
-_FLOOR_SHARE = 0.002  # With more cells than this at its least value, such as zero, a marker has a floor.
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Cuts the space of the markers by the nearest of some `centres`, in units of each marker's range."""
+
+    low: Floats
+    span: Floats
+    centres: Floats
+
+    @classmethod
+    def of(cls, cells: Floats, n_centres: int) -> Self:
+        """Run k-means on `cells`, which must be in random order."""
+        low, high = np.quantile(cells, [0.001, 0.999], axis=0).astype(np.float32)
+        span = np.where(high > low, high - low, np.float32(1))
+        points = ((cells[:_KMEANS_CELLS] - low) / span).clip(0, 1)
+        return cls(low, span, kmeans(points, max(n_centres, 1), np.random.default_rng(0)))
+
+    @property
+    def knots(self) -> Floats:
+        """Even steps through each marker's range, markers × knots."""
+        return self.low[:, None] + self.span[:, None] * np.linspace(0, 1, N_KNOTS)
+
+    def closeness(self, cells: Floats) -> Floats:
+        """Give minus half the squared distance to each centre, up to a constant for each cell.
+
+        A blend of populations needs all of these, where an Index would give only the nearest.
+        """
+        closeness = (cells - self.low) @ (self.centres / self.span).T
+        closeness -= (self.centres**2).sum(axis=1) / 2
+        return closeness
+
+    def assign(self, cells: Floats) -> Ints:
+        """Find each cell's nearest centre."""
+        return self.closeness(cells).argmax(axis=1)
 
 
 @dataclass(frozen=True)
@@ -74,20 +109,18 @@ class StainedPopulations:
     @classmethod
     def of(cls, cells: Floats, strata: Ints | None = None, *, most: int = N_POPULATIONS) -> Self:
         """Describe the reference's `cells`, in at `most` so many populations."""
-        rows = sampled(cells, _REFERENCE_CELLS)
-        cells, strata = (
-            clip_outliers(cells[rows].astype(np.float32)),
-            np.zeros_like(rows) if strata is None else strata[rows],
-        )
+        rows = shuffled_rows(cells, _REFERENCE_CELLS)
+        cells = clip_outliers(cells[rows].astype(np.float32))
+        strata = np.zeros_like(rows) if strata is None else strata[rows]
         affordable = len(cells) // (CELLS_PER_POPULATION * len(np.unique(strata)))
         partition = Partition.of(cells, min(most, affordable))
         n_centres, ranked = len(partition.centres), SortedCells(cells)
         groups = strata * n_centres + partition.assign(cells)
-        return cls(partition, ranked.quantiles(groups, (strata.max() + 1) * n_centres), floors(ranked))
+        return cls(partition, ranked.quantiles(groups, (strata.max() + 1) * n_centres), ranked.floors)
 
     def match(self, cells: Floats) -> Staining:
         """Estimate a sample's staining. With too few like cells, the shift is NaN and nothing moves."""
-        cells = clip_outliers(cells[sampled(cells, _SAMPLE_CELLS)].astype(np.float32))
+        cells = clip_outliers(cells[shuffled_rows(cells, _SAMPLE_CELLS)].astype(np.float32))
         enough = min(len(cells), self.quantiles.counts.sum()) >= MIN_CELLS
         if not enough or self.support(cells, curves := self.fit(cells)) < _LEAST_SUPPORT:
             unmoved = np.outer([1, 0, np.nan], np.ones(cells.shape[1]))
@@ -106,7 +139,7 @@ class StainedPopulations:
         knots, span, n_groups = self.partition.knots, self.partition.span[:, None], len(self.quantiles.counts)
         first_group = 0 if strata is None else strata * len(self.partition.centres)
         ranked = SortedCells(cells)
-        at_floor = floors(ranked) - self.floors
+        at_floor = ranked.floors - self.floors
         curves = start or QuantileMaps.identity(knots)
         moves: Floats = np.zeros(knots.shape)
         for _ in range(_MOST_ROUNDS):
@@ -155,32 +188,17 @@ class StainedPopulations:
             errors = gaps - (basis @ moves[..., None]).reshape(gaps.shape)
             weights = _robust_weights(errors, sampling, found.counts[shared])
             weighted = (basis * weights.reshape(n_markers, -1, 1)).transpose(0, 2, 1)
-            pull = weighted @ gaps.reshape(n_markers, -1, 1)
-            moves = np.linalg.solve(weighted @ basis + _PRIOR_PRECISION, pull)[..., 0]
-        return moves, (moves * pull[..., 0]).sum(axis=1)
+            scores = weighted @ gaps.reshape(n_markers, -1, 1)
+            moves = np.linalg.solve(weighted @ basis + _PRIOR_PRECISION, scores)[..., 0]
+        return moves, (moves * scores[..., 0]).sum(axis=1)
 
 
 def garrote(evidence: Floats, chance: float) -> Floats:
     """Give the share of an estimate to keep: none if `chance` explains it, and nearly all far beyond that.
 
-    This is the non-negative garrote (Breiman 1995).
+    This is the non-negative garrote, ``max(0, 1 − chance / evidence)`` (Breiman 1995).
     """
     return 1 - chance / np.maximum(evidence, chance)
-
-
-def sampled(cells: Floats, most: int) -> Ints:
-    """Choose at `most` so many rows, in a random order that depends on the cells' values alone."""
-    hashes = row_hashes(cells)
-    rows = np.argpartition(hashes, most)[:most] if len(cells) > most else np.arange(len(cells))
-    return rows[np.argsort(hashes[rows], kind="stable")]
-
-
-def floors(cells: SortedCells) -> Floats:
-    """Give each marker's least value if many cells share it, and otherwise NaN."""
-    least = cells.values[:, 0]
-    return np.where(
-        cells.values[:, int(np.ceil(_FLOOR_SHARE * (cells.values.shape[1] - 1)))] == least, least, np.nan
-    )
 
 
 def _robust_weights(errors: Floats, sampling: Floats, counts: Ints) -> Floats:

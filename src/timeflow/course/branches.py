@@ -8,11 +8,11 @@ import numpy as np
 from timeflow.course.axis import BranchingAxis
 from timeflow.graph.graph import Graph
 from timeflow.graph.neighbors import nearest_neighbors
-from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.arrays import Floats, Mask
 from timeflow.numerics.rows import distinct_rows
 from timeflow.ordering.tree.consensus import MAJORITY, ON_ROUTE, Segment
-from timeflow.ordering.tree.fates import Guide, find_fates
-from timeflow.ordering.tree.forest import Forest
+from timeflow.ordering.tree.fates import find_fates
+from timeflow.ordering.tree.forest import Forest, Guide
 
 _NEIGHBORS, _CELLS_PER_NEIGHBOR = 15, 5
 _FIRST_SHARE = 0.02
@@ -51,11 +51,7 @@ def find_branches(
     point_of, first, span = cells.distinct.points, float(times.min()), float(np.ptp(times))
     scaled = (times[cells.distinct.cells] - first) / span
     forest = Forest(Graph.undirected(cells.distances), cells.points, scaled, np.array([scaled.argmin()]))
-
-    def points(rows: Ints) -> Ints:
-        return np.unique(point_of[rows])
-
-    guides = [Guide(points(guide.end), points(guide.via), points(guide.avoid)) for guide in guides]
+    guides = [Guide(*(np.unique(point_of[rows]) for rows in guide)) for guide in guides]
     fates = find_fates(forest, n_lineages=n_lineages, guides=guides)
     # Sparse captures are separate clusters too, and time already says how those follow each other.
     if not (guides or n_lineages) and (len(fates.support) == 1 or fates.doubt):

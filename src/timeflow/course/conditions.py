@@ -8,6 +8,7 @@ from scipy.interpolate import CubicSpline
 from scipy.spatial.distance import cdist
 
 from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.groups import group_means
 
 _POINTS_PER_GAP = 32
 _ROUNDS = 20
@@ -26,7 +27,8 @@ class Pace(NamedTuple):
 def line_up(means: Floats, captures: Floats, conditions: Ints) -> tuple[Floats, Floats]:
     """Find the time at which the control, condition 0, looks like each group, from the groups' `means`.
 
-    Also give what sets each condition apart at all times, such as the gene that was knocked out.
+    Also give what sets each condition apart at all times, such as the gene that was knocked out. Unlike a
+    batch's offset, that cannot be read within captures, where it is mixed with the condition's lag.
     """
     is_control, shifts = conditions == 0, np.zeros((conditions.max() + 1, means.shape[1]))
     if is_control.all():
@@ -37,7 +39,6 @@ def line_up(means: Floats, captures: Floats, conditions: Ints) -> tuple[Floats, 
     times = np.interp(np.arange(0, len(knots) - 1, 1 / _POINTS_PER_GAP), np.arange(len(knots)), knots)
     inside = times.clip(known[0], known[-1])
     path = spline(inside) + (times - inside)[:, None] * spline(inside, 1)
-    members = np.eye(len(shifts))[:, conditions] / np.bincount(conditions)[:, None]
     changes = np.diff(means[is_control], axis=0)
     aside = np.eye(means.shape[1]) - np.linalg.pinv(changes) @ changes
     # The search starts from no lag, with each condition's first capture where the control's is.
@@ -45,15 +46,13 @@ def line_up(means: Floats, captures: Floats, conditions: Ints) -> tuple[Floats, 
     shifts[1:] = means[first] - spline(captures[first].clip(known[0], known[-1]))
     for _ in range(_ROUNDS):
         nearest = cdist(means - shifts[conditions], path).argmin(axis=1)
-        apart = members @ (residuals := means - path[nearest])
-        # Along the control's own changes, a shift is hard to tell from a lag. So it is believed only as far
-        # as the groups agree on one in the other directions.
-        agreed, scatter = (
-            np.sum((apart @ aside) ** 2, axis=1),
-            members @ np.sum((residuals @ aside) ** 2, axis=1),
-        )
-        belief = (agreed / (scatter + 1e-30))[:, None] ** 2
-        shifts[1:] = (apart @ aside + belief * (apart - apart @ aside))[1:]
+        residuals = means - path[nearest]
+        shift = group_means(residuals, conditions)
+        # Along the control's own changes, a shift is hard to tell from a lag. So it is shrunk by how far the
+        # groups agree on one in the other directions.
+        scatter = group_means(np.sum((residuals @ aside) ** 2, axis=1), conditions)
+        r_squared = np.sum((shift @ aside) ** 2, axis=1) / (scatter + 1e-30)
+        shifts[1:] = (shift @ aside + r_squared[:, None] ** 2 * (shift - shift @ aside))[1:]
     return np.where(is_control, captures, times[nearest]), shifts
 
 
@@ -65,13 +64,12 @@ def pace(stages: Floats, errors: Floats, captures: Floats, replicates: Ints, is_
     control, first = ~is_case.astype(bool), captures[is_case.astype(bool)].min()
     # The control sets the scale, so any slight warp of the axis is taken out.
     known, place = np.unique(captures[control], return_inverse=True)
-    warp = np.bincount(place, stages[control]) / np.bincount(place) - known
+    warp = group_means(stages[control], place) - known
     stages = stages - np.interp(stages, np.sort(known + warp), warp)
     lines = np.column_stack([captures - first, -np.ones(len(captures))])
     elapsed = stages - first
 
-    sides = [[replicates == r for r in np.unique(replicates[side])] for side in (~control, control)]
-    sides = [[own & side for own in owns] for owns, side in zip(sides, (~control, control), strict=True)]
+    sides = [[side & (replicates == r) for r in np.unique(replicates[side])] for side in (~control, control)]
     if len(sides[0]) > 1 and all(np.ptp(captures[own]) > 0 for owns in sides for own in owns):
         # A replicate that was followed through time may have a pace of its own.
         fits = [np.array([np.linalg.lstsq(lines[own], elapsed[own])[0] for own in owns]) for owns in sides]
@@ -83,7 +81,7 @@ def pace(stages: Floats, errors: Floats, captures: Floats, replicates: Ints, is_
 
     # A capture of the condition is compared with the control's, so the errors of both count.
     times, place = np.unique(captures[~control], return_inverse=True)
-    means = np.bincount(place, elapsed[~control]) / np.bincount(place)
+    means = group_means(elapsed[~control], place)
     solver = np.linalg.pinv(lines := np.column_stack([times - first, -np.ones(len(times))]))
     estimate, reach = solver @ means, np.linalg.norm(solver, axis=1)
     n_case, n_control = (~control).sum() / len(times), control.sum() / len(known)
@@ -105,5 +103,5 @@ def pace(stages: Floats, errors: Floats, captures: Floats, replicates: Ints, is_
 def interval_and_p(found: Pace, level: float) -> tuple[Floats, Floats]:
     """Give half of each estimate's interval, and the p-values of a speed of 1 and of no lag."""
     distribution = stats.t(found.freedom)
-    surprise = np.abs(found.estimate - [1, 0]) / np.maximum(found.error, 1e-300)
-    return distribution.ppf((1 + level) / 2) * found.error, 2 * distribution.sf(surprise)
+    statistic = np.abs(found.estimate - [1, 0]) / np.maximum(found.error, 1e-300)
+    return distribution.ppf((1 + level) / 2) * found.error, 2 * distribution.sf(statistic)

@@ -1,4 +1,8 @@
-"""Rank-normalised split R-hat and bulk effective sample size (Vehtari et al. 2021)."""
+"""Rank-normalised split R-hat and bulk effective sample size (Vehtari et al. 2021).
+
+``R-hat = √(pooled variance / variance within chains)``, and ``ESS = draws / (1 + 2 Σ autocorrelation)``.
+ArviZ takes one quantity at a time, and the sampler checks every cell while it runs.
+"""
 
 import numpy as np
 from scipy import fft, stats

@@ -7,7 +7,7 @@ captured later.
 With few genes a course can pass close to its own past, which misleads the graph.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations, pairwise
 from typing import Self
 
@@ -16,9 +16,10 @@ import torch
 from scipy.spatial.distance import cdist
 from scipy.special import ndtri
 
-from timeflow.course.model import Model, State, Tally
-from timeflow.course.variational import anneal, improve, places
+from timeflow.course.model import Model, NodeSums, State
+from timeflow.course.variational import anneal, improve, mean_times, places
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.groups import group_means, within_groups
 
 _NEIGHBORS = 10
 _NEAR_SHARE = 0.3  # A cell also links to this share of each adjacent capture,
@@ -27,12 +28,14 @@ _ANCHORING = 0.1
 _GRAPH_STEPS = 50
 _RESAMPLES = 20
 _OUTWARD = 4.0  # The weight of the distance from the start, against that of the leads.
+
 _SEARCH_STEPS = 20
 _ROUNDS, _CUTS = 4, 8
 _HALVING = ((3, 6), (6, 2))  # Successive halving: each round's steps, and the candidates that stay.
 _MOST_DISPERSION = 1.3
 _LEAST_GAIN = 0.02  # In nats for each cell: less is within what further steps would gain anyway.
 _PENALTY = 0.05  # In nats, for each σ_τ that a cell moves.
+
 _MEMBERS = 4
 _MOST_TRIED = 12
 _REVERSAL_STEPS = 8
@@ -53,7 +56,11 @@ class Directions:
 
     @classmethod
     def of(cls, values: Floats, stages: Floats, phases: Floats | None, rng: np.random.Generator) -> Self:
-        """Smooth the cells' `stages`, which count captures, or on a cycle their `phases`, over the graph."""
+        """Smooth the cells' `stages`, which count captures, or on a cycle their `phases`, over the graph.
+
+        This is label propagation, ``s ← (P s + a s₀) / (1 + a)`` (Zhou et al. 2004). The resamples are a
+        Bayesian bootstrap of the cells (Rubin 1981).
+        """
         values, captures = values.astype(np.float32), np.unique(np.rint(stages), return_inverse=True)[1]
         links = _links(values, captures)
         weights = np.column_stack([np.ones(len(values)), rng.exponential(size=(len(values), _RESAMPLES))])
@@ -77,7 +84,9 @@ class Directions:
 
         That happens where captures overlap, and differ more in their mix of cells than in progress.
         """
-        return bool((np.bincount(groups, self.scores(groups) * _offsets(self.outward, groups)) < 0).any())
+        return bool(
+            (np.bincount(groups, self.scores(groups) * within_groups(self.outward, groups)) < 0).any()
+        )
 
     def away_from_start(self) -> Self:
         """Let the distance from the first capture count too."""
@@ -85,7 +94,7 @@ class Directions:
 
     def spreads(self, groups: Ints) -> Floats:
         """Give the standard deviation of each group's leads."""
-        return np.sqrt(_means(_offsets(self.leads[:, 0], groups) ** 2, groups))
+        return np.sqrt(group_means(within_groups(self.leads[:, 0], groups) ** 2, groups))
 
     def scores(self, groups: Ints) -> Floats:
         """Give the standard normal quantile of each cell's rank in its group."""
@@ -95,12 +104,13 @@ class Directions:
 
     def doubts(self, times: Floats, groups: Ints) -> Floats:
         """Give for each group the share of the resamples that run against its fitted `times`."""
-        offsets = _offsets(times, groups)
+        offsets = within_groups(times, groups)
         agreement = [np.bincount(groups, offsets * leads) for leads in self.leads.T[1:]]
         return np.mean(np.less(agreement, 0), axis=0)
 
 
 def _links(values: Floats, captures: Ints) -> Floats:
+    """Give a dense graph. A cell links to hundreds of others, which an Index would be slow to keep sorted."""
     # Each row lacks a constant, which changes no order.
     distances = np.einsum("ij,ij->i", values, values) - 2 * values @ values.T
     np.fill_diagonal(distances, np.inf)
@@ -125,15 +135,7 @@ def _outward(values: Floats, steps: Floats, captures: Ints) -> Floats:
     spreads = np.array([np.linalg.norm(part - part.mean(axis=0), 2) / len(part) ** 0.5 for part in parts])
     gaps = np.linalg.norm(np.diff([part.mean(axis=0) for part in parts], axis=0), axis=1)
     overlap = np.r_[0, np.maximum(1 - gaps / (spreads[1:] + 1e-30), 0)]
-    return overlap[captures] * _offsets(distance, captures) / (distance.std() + 1e-30)
-
-
-def _means(values: Floats, groups: Ints) -> Floats:
-    return np.bincount(groups, values) / np.bincount(groups)
-
-
-def _offsets(values: Floats, groups: Ints) -> Floats:
-    return values - _means(values, groups)[groups]
+    return overlap[captures] * within_groups(distance, captures) / (distance.std() + 1e-30)
 
 
 def likelier_start(model: Model, start: Floats, fates: Floats, trusted: bool) -> Floats | None:
@@ -141,9 +143,8 @@ def likelier_start(model: Model, start: Floats, fates: Floats, trusted: bool) ->
 
     It is `trusted` if the user chose it, or else if the cells' misfits vary hardly more than it expects.
     """
-    starts = model.regress(Tally.of_cells(model.cells.design, start[None], fates))[0], anneal(model)
-    state, gain = _best(model, *starts)
-    misfits = replace(model.cells, design=model.cells.design.clone()).reweigh(state)
+    state, gain = _best(model, model.fit_at(start[None], fates), anneal(model))
+    misfits = model.cells.misfits(state)
     if not trusted and misfits.var() > _MOST_DISPERSION * 2 * misfits.mean():
         return None
     for round_ in range(_ROUNDS):
@@ -151,7 +152,7 @@ def likelier_start(model: Model, start: Floats, fates: Floats, trusted: bool) ->
         if not more and round_:
             break
         gain += more
-    times = places(model.cells, state).summary[:, 0]
+    times = mean_times(model, state)
     moved = np.abs(times - start) / model.priors.times.sigma[model.cells.groups.cpu().numpy()]
     return times if gain > _PENALTY * moved.sum() else None
 
@@ -168,15 +169,15 @@ def _best(model: Model, first: State, rivals: State) -> tuple[State, float]:
 
 def _reversals(model: Model, state: State, round_: int) -> State:
     """Turn round each stretch between two cuts, which move from round to round, and keep the best few."""
-    tally, times = model.tally(state), model.times
-    first, last = np.quantile(places(model.cells, state).summary[:, 0], [0, 1])
+    node_sums, times = model.node_sums(state), model.times
+    first, last = np.quantile(mean_times(model, state), [0, 1])
     cuts = first + (last - first) * np.r_[0, (np.arange(_CUTS - 2) + 0.5 + round_ / _ROUNDS) / (_CUTS - 1), 1]
     inside = times.clip(first, last)
     mirrors = [
         np.where((a <= inside) & (inside <= b), a + b - times, times) for a, b in combinations(cuts, 2)
     ]
     rivals = model.regress(
-        Tally(tally.times.new_tensor(np.array(mirrors)), tally.totals.expand(len(mirrors), -1, -1))
+        NodeSums(node_sums.times.new_tensor(np.array(mirrors)), node_sums.totals.expand(len(mirrors), -1, -1))
     )[0]
     for steps, n_kept in _HALVING:
         rivals, bounds = improve(model, rivals, steps, 0)
@@ -195,23 +196,19 @@ def either_way(model: Model, state: State, doubts: Floats) -> tuple[State, Float
         return state, n_turned
     placed, sizes = places(model.cells, state), np.bincount(groups)
     times = placed.summary[:, 0]
-    offsets = times - (np.bincount(groups, times) / sizes)[groups]
+    offsets = within_groups(times, groups)
 
     def fits(turned: Mask) -> State:
         """Fit the cells as they are, and then with each row of `turned` mirrored."""
-        mirrored = np.vstack([times, times - 2 * offsets * turned])
-        return model.regress(Tally.of_cells(model.cells.design, mirrored, placed.fates))[0]
+        return model.fit_at(np.vstack([times, times - 2 * offsets * turned]), placed.fates)
 
     rivals, bounds = improve(model, fits(groups == tried[:, None]), _REVERSAL_STEPS, 0)
     stands = np.zeros(len(sizes), bool)
     for member, group in enumerate(tried, start=1):
         # Cells that the captures on both sides hold in place fall back into their order.
-        backwards = (offsets * places(model.cells, rivals.take([member])).summary[:, 0])[
-            groups == group
-        ].sum() < 0
-        stands[group] = (
-            backwards and bounds[-1, 0] - bounds[-1, member] < _DECISIVE + _DECISIVE_BY_CELL * sizes[group]
-        )
+        backwards = (offsets * mean_times(model, rivals.take([member])))[groups == group].sum() < 0
+        cost = bounds[-1, 0] - bounds[-1, member]
+        stands[group] = backwards and cost < _DECISIVE + _DECISIVE_BY_CELL * sizes[group]
     n_turned *= stands
     # Adjacent groups turn in different members.
     turned = (np.arange(_MEMBERS - 1)[:, None] + groups) % (_MEMBERS - 1) < n_turned[groups]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from timeflow.course import mcmc
 from timeflow.course.axis import Clock
-from timeflow.course.model import Cells, Model, State
+from timeflow.course.model import GroupedCells, Model, State
 from timeflow.course.variational import Tick, improve, places
 from timeflow.numerics.arrays import Floats, Ints
 
@@ -25,7 +25,7 @@ _STORED_VALUES = 20_000_000
 _MOST_DRAWS, _FEWEST_DRAWS = 1_000, 4
 _USUAL_SHARE = 0.99
 # Chains would else leave the graph's directions for the likelihood's. Turning round costs a nat a cell.
-_TETHER = 0.5
+_RESTRAINT = 0.5
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Pseudotimes:
     """The posterior of the cells' places.
 
     `summary` holds each cell's mean, standard deviation and 90% interval. `draws` is cells × draws, one
-    chain after another. `bounds` traces the variational fit, `shortfall` is its :func:`shortfall`, and
+    chain after another. `bounds` traces the variational fit, `shortfall` is its :func:`_shortfall`, and
     `usual_misfit` is what 1% of the cells exceed.
     """
 
@@ -57,8 +57,9 @@ class Pseudotimes:
     def of_cells(self, cells: Ints) -> "Pseudotimes":
         """Reorder the cells."""
         chains = self.chains and self.chains.of_cells(cells)
-        tables = self.summary[cells], self.fates[cells], self.draws[cells]
-        return replace(self, summary=tables[0], fates=tables[1], draws=tables[2], chains=chains)
+        return replace(
+            self, summary=self.summary[cells], fates=self.fates[cells], draws=self.draws[cells], chains=chains
+        )
 
     def in_time(self, clock: Clock) -> "Pseudotimes":
         """Turn readings of the clock into times. The draws are changed in place."""
@@ -89,18 +90,16 @@ def infer(
     state, bounds = improve(model, state, max_steps, _TOLERANCE, tick)
 
     prior = model.priors.times
-    cells = Cells.of(design, groups, model.edges, prior.masses(model.edges), model.priors.kernel.tree.shares)
-    misfits = (
-        cells.reweigh(state)
-        if robust
-        else replace(model.cells, design=model.cells.design.clone()).reweigh(state)
+    cells = GroupedCells.of(
+        design, groups, model.edges, prior.masses(model.edges), model.priors.kernel.tree.shares
     )
+    misfits = cells.reweigh(state) if robust else model.cells.misfits(state)
     n_draws = int(np.clip(_STORED_VALUES // len(groups), _FEWEST_DRAWS, _MOST_DRAWS))
     summary, fates, draws = places(cells, state, n_draws, generator)
-    missed, chains = shortfall(summary[:, 1], groups, prior.sigma), None
+    missed, chains = _shortfall(summary[:, 1], groups, prior.sigma), None
     if _should_sample(method.inference, len(groups), cells.n_lineages, missed):
         summary, fates, chains = mcmc.sample(
-            model, state, _TETHER * robust, method.n_chains, method.n_sweeps, generator, tick
+            model, state, _RESTRAINT * robust, method.n_chains, method.n_sweeps, generator, tick
         )
         chains = chains.thinned(-(-chains.times[0].size // n_draws))
         draws = chains.times.reshape(len(groups), -1)
@@ -108,7 +107,7 @@ def infer(
     return Pseudotimes(summary, fates, draws, bounds[:, 0].cpu().numpy(), missed, usual, chains), model, state
 
 
-def shortfall(sd: Floats, groups: Ints, sigma: Floats) -> float:
+def _shortfall(sd: Floats, groups: Ints, sigma: Floats) -> float:
     """Estimate the variance that a variational fit leaves out, as a share of the variance that it reports.
 
     It takes the profiles' place on the axis as known. But a capture's n cells and their stretch of the

@@ -1,11 +1,10 @@
 """A Gibbs sampler with overrelaxation and collapsed slides, whose chains run until they agree.
 
-Precise data pin each cell to the profiles and the profiles to the cells, so that Gibbs updates of either
-can hardly move the two together. This Metropolis move does.
-
-Plain Gibbs sampling takes a slow random walk along shifts and stretches of the axis, in which cells
-and profiles must move together. Here each update keeps its conditional distribution, but lands
-on the far side of it from the current value (Adler 1981), so the walk keeps its direction.
+Precise data pin each cell to the profiles and the profiles to the cells. So plain Gibbs sampling takes a slow
+random walk along shifts and stretches of the axis, in which the two must move together. Here each update
+keeps its conditional distribution, but lands on the far side of it from the current value, so that the walk
+keeps its direction. On the scale of a standard normal, ``z′ = α z + √(1 − α²) ε`` with α < 0 (Adler 1981).
+A Metropolis move also slides all cells at once, with the profiles integrated out.
 
 A pseudotime's conditional is evaluated at the middle of each bin and taken as flat within it (the
 griddy Gibbs sampler of Ritter and Tanner 1992). The regression then uses the pseudotime itself.
@@ -24,26 +23,25 @@ from torch import Tensor
 from timeflow.course.convergence import GOOD_RHAT, diagnose
 from timeflow.course.model import (
     Model,
+    NewtonStep,
     Regression,
-    Score,
     State,
     bin_levels,
     cumulate,
-    margins,
     quantiles,
-    summarise,
     times_at,
 )
 from timeflow.course.priors import centres
-from timeflow.course.variational import Tick, places
+from timeflow.course.variational import Tick, mean_times
 from timeflow.numerics.arrays import Floats, Ints
 
 _N_SHAPES = 6
-_STEP = 2.0  # In standard deviations of the prior along the move.
+_SLIDE_STEP = 2.0  # In standard deviations of the prior along the move.
 _OVERRELAXATION = -0.8
 _SWEEPS_PER_SLIDE = 3
 _NEWTON_SHARE = 0.7
 _RAREST = 1e-7
+
 # Halving the likelihood sends the chains apart, and over low barriers.
 _WARM_UP = np.r_[1 / np.linspace(0.5, 1, 100), np.ones(50)]
 _SETTLING = np.ones(100)
@@ -51,7 +49,7 @@ _CHECKS = (500, 1_000, 1_500, 2_000, 3_000, 4_000, 6_000, 8_000)
 _KEPT_DRAWS = 500
 _ENOUGH_RHAT = GOOD_RHAT - 0.005
 _TWO_MODES_RHAT = 1.2
-_STRANDED = 4.0  # In nats.
+_STUCK = 4.0  # In nats.
 _MOST_RESTARTS = 2
 
 
@@ -71,10 +69,10 @@ class Slides:
         noise = self._shapes.new_empty(n_chains, n_shapes, 1).normal_(generator=self._generator)
         self._count += 1
         if self._count % 2:
-            return _STEP * noise[:, 0] / self._sigma.reciprocal().norm()
+            return _SLIDE_STEP * noise[:, 0] / self._sigma.reciprocal().norm()
         # The likelihood resists warps by an unknown amount, so their sizes vary widely.
         size = torch.empty_like(noise[:, 0]).uniform_(generator=self._generator)
-        return _STEP * size * (self._shapes @ noise)[:, :, 0] / n_shapes**0.5
+        return _SLIDE_STEP * size * (self._shapes @ noise)[:, :, 0] / n_shapes**0.5
 
 
 class Draw(NamedTuple):
@@ -88,11 +86,12 @@ class Draw(NamedTuple):
 class Sampler:
     """One chain for each member of `start`.
 
-    A `tether` is the precision, as a share of the prior's, that holds each cell near its time in that member.
+    A Gaussian `restraint` holds each cell near its time in that member, with this share of the prior's
+    precision.
     """
 
-    def __init__(self, model: Model, start: State, tether: float, generator: torch.Generator) -> None:
-        self._model, self._generator = model, generator
+    def __init__(self, model: Model, start: State, restraint: float, generator: torch.Generator) -> None:
+        self._model, self._cells, self._generator = model, model.cells, generator
         cells, n_chains = model.cells, len(start.profiles)
         self._blocks = cells.blocks(n_chains)
         self._scales = cells.design[:, -1:].double().sqrt()
@@ -100,11 +99,11 @@ class Sampler:
         widths = cells.edges.diff().repeat_interleave(cells.n_lineages)
         self._log_density = cells.log_prior * math.log(2) - widths.log()
         self._middles = centres(cells.edges).float().repeat_interleave(cells.n_lineages)
-        firsts = [places(cells, start.take([chain])).summary[:, 0] for chain in range(n_chains)]
+        firsts = [mean_times(model, start.take([chain])) for chain in range(n_chains)]
         self._firsts = self._middles.new_tensor(np.array(firsts))
-        self._stiffness = tether / self._middles.new_tensor(model.priors.times.sigma)[cells.groups] ** 2
-        self._tethers = [
-            self._log_tether(self._middles[block.nodes, None, None], block.rows)
+        self._stiffness = restraint / self._middles.new_tensor(model.priors.times.sigma)[cells.groups] ** 2
+        self._restraints = [
+            self._log_restraint(self._middles[block.nodes, None, None], block.rows)
             .exp()
             .permute(1, 2, 0)
             .contiguous()
@@ -119,7 +118,7 @@ class Sampler:
         self.forget()
 
     def follow(self, leaders: list[int]) -> None:
-        """Move each chain to where its leader is. Their tethers must be alike."""
+        """Move each chain to where its leader is. Their restraints must be alike."""
         self._profiles, self._log_variances = self._profiles[leaders], self._log_variances[leaders]
         self._weights = self._slides = None
 
@@ -133,9 +132,7 @@ class Sampler:
         A `temperature` above 1 flattens the cells' likelihood, for warming up.
         """
         self._move_cells(temperature)
-        times = times_at(
-            self._model.cells.edges, self._nodes // self._model.cells.n_lineages, self._fractions
-        )
+        times = times_at(self._cells.edges, self._nodes // self._cells.n_lineages, self._fractions)
         regression = self._regress(times)
         # Standardised, the weights are independent of all else, so they can be held while the rest moves.
         mean, variance = regression.weights(self._log_variances)
@@ -156,25 +153,21 @@ class Sampler:
         return Draw(times.float(), self._log_variances.float(), log_posterior)
 
     def summary(self) -> tuple[Tensor, Tensor]:
-        """Give :func:`summarise`'s table and the fates from the mean conditionals: draws are noisier."""
-        cells, tables, fates = self._model.cells, [], []
-        for block, cdf in zip(self._blocks, self._cdfs, strict=True):
-            weights, own = margins(
-                cdf.diff(prepend=torch.zeros_like(cdf[:, :1])).clamp(min=0), cells.n_lineages
-            )
-            tables.append(
-                summarise(weights, cumulate(weights), cells.edges[block.bins.start : block.bins.stop + 1])
-            )
-            fates.append(own)
-        return torch.cat(tables), torch.cat(fates)
+        """Give the summary and the fates of the mean conditionals, which are less noisy than draws."""
+        parts = [
+            self._cells.marginals(block, cdf.diff(prepend=torch.zeros_like(cdf[:, :1])).clamp(min=0))
+            for block, cdf in zip(self._blocks, self._cdfs, strict=True)
+        ]
+        summaries, fates, _ = zip(*parts, strict=True)
+        return torch.cat(summaries), torch.cat(fates)
 
     def _move_cells(self, temperature: float) -> None:
         """Overrelax each cell's place on the scale on which its conditional is a standard normal."""
         state = State(
             self._profiles, self._profiles.new_zeros(()), self._log_variances + math.log(temperature)
         )
-        for index, (block, weights, _) in enumerate(self._model.cells.tables(state, self._blocks)):
-            cdf, first = cumulate(weights.mul_(self._tethers[index])), block.nodes.start
+        for index, (block, weights, _) in enumerate(self._cells.tables(state, self._blocks)):
+            cdf, first = cumulate(weights.mul_(self._restraints[index])), block.nodes.start
             self._cdfs[index] = self._cdfs[index] + cdf.sum(dim=0)
             nodes, fractions = self._nodes[:, block.rows, None], self._fractions[:, block.rows, None]
             if self._weights is None:
@@ -186,31 +179,31 @@ class Sampler:
             nodes[:] = found + first
 
     def _regress(self, times: Tensor) -> Regression:
-        design = self._model.basis_at(times, self._nodes % self._model.cells.n_lineages).mul_(self._scales)
+        design = self._model.basis_at(times, self._nodes % self._cells.n_lineages).mul_(self._scales)
         return Regression(self._model.genes, design.mT @ design, design.mT @ self._values)
 
     def _log_prior(self, nodes: Tensor) -> Tensor:
-        tether = self._log_tether(self._middles[nodes], slice(None))
-        return (self._log_density[self._model.cells.groups, nodes] + tether).sum(dim=1)
+        restraint = self._log_restraint(self._middles[nodes], slice(None))
+        return (self._log_density[self._cells.groups, nodes] + restraint).sum(dim=1)
 
-    def _log_tether(self, times: Tensor, rows: slice) -> Tensor:
+    def _log_restraint(self, times: Tensor, rows: slice) -> Tensor:
         return -self._stiffness[rows] * (times - self._firsts[:, rows]).square() / 2
 
     def _slide(self, times: Tensor, log_posterior: Tensor) -> tuple[Tensor, Tensor]:
-        edges, n_lineages = self._model.cells.edges, self._model.cells.n_lineages
+        edges, n_lineages = self._cells.edges, self._cells.n_lineages
         self._slides = self._slides or Slides(self._model, times, self._generator)
         moved = times + self._slides.propose()
         bins = torch.bucketize(moved, edges[1:-1])
         nodes = bins * n_lineages + self._nodes % n_lineages
-        rival = self._regress(moved).score(self._log_variances).log_posterior.sum(dim=1) + self._log_prior(
+        proposed = self._regress(moved).score(self._log_variances).log_posterior.sum(dim=1) + self._log_prior(
             nodes
         )
         inside = (moved == moved.clamp(edges[0], edges[-1])).all(dim=1)
-        accepted = self._accept(rival - log_posterior) & inside
+        accepted = self._accept(proposed - log_posterior) & inside
         fractions = ((moved - edges[bins]) / edges.diff()[bins]).float()
         self._nodes = torch.where(accepted[:, None], nodes, self._nodes)
         self._fractions = torch.where(accepted[:, None], fractions, self._fractions)
-        return torch.where(accepted[:, None], moved, times), torch.where(accepted, rival, log_posterior)
+        return torch.where(accepted[:, None], moved, times), torch.where(accepted, proposed, log_posterior)
 
     def _move_variances(self, regression: Regression) -> Tensor:
         """Take a Metropolis-Hastings step for each gene, most of the way along Newton's step."""
@@ -220,9 +213,9 @@ class Sampler:
         new = old + _NEWTON_SHARE * here.step + (spread / here.curvature).sqrt() * self._normal(old)
         there = regression.score(new)
 
-        def log_proposal(score: Score, move: Tensor) -> Tensor:
-            surprise = (move - _NEWTON_SHARE * score.step).square() * score.curvature / spread
-            return (score.curvature.log() - surprise).sum(dim=1) / 2
+        def log_proposal(score: NewtonStep, move: Tensor) -> Tensor:
+            distance = (move - _NEWTON_SHARE * score.step).square() * score.curvature / spread
+            return (score.curvature.log() - distance).sum(dim=1) / 2
 
         log_ratio = there.log_posterior - here.log_posterior
         log_ratio += log_proposal(there, old - new) - log_proposal(here, new - old)
@@ -284,7 +277,7 @@ class Chains:
 def sample(
     model: Model,
     start: State,
-    tether: float,
+    restraint: float,
     n_chains: int,
     n_sweeps: int | None,
     generator: torch.Generator,
@@ -293,10 +286,10 @@ def sample(
     """Give each cell's summary and fates, and the draws. The chains take turns among the fits in `start`.
 
     Without `n_sweeps`, run until R-hat is good, or too far from it for the longest run to get there.
-    If there is one fit, a chain that is stranded in a far less probable mode starts again from the best.
+    If there is one fit, a chain that is stuck in a far less probable mode starts again from the best.
     """
     sampler = Sampler(
-        model, start.take([chain % len(start.profiles) for chain in range(n_chains)]), tether, generator
+        model, start.take([chain % len(start.profiles) for chain in range(n_chains)]), restraint, generator
     )
     for n_restarts in range(_MOST_RESTARTS + 1):
         for temperature in _SETTLING if n_restarts else _WARM_UP:
@@ -304,15 +297,15 @@ def sample(
             tick()
         for chains in _run(sampler, _CHECKS if n_sweeps is None else [n_sweeps], tick):
             level = chains.log_posterior.mean(axis=1)
-            stranded = (level < level.max() - _STRANDED) & (chains.max_rhat > _TWO_MODES_RHAT)
-            stranded &= len(start.profiles) == 1 and n_sweeps is None and n_restarts < _MOST_RESTARTS
+            stuck = (level < level.max() - _STUCK) & (chains.max_rhat > _TWO_MODES_RHAT)
+            stuck &= len(start.profiles) == 1 and n_sweeps is None and n_restarts < _MOST_RESTARTS
             # In one mode, R-hat's excess over 1 falls in step with the sweeps.
             at_last = 1 + (chains.max_rhat - 1) * chains.n_sweeps / _CHECKS[-1]
-            if stranded.any() or chains.max_rhat < _ENOUGH_RHAT or at_last > GOOD_RHAT:
+            if stuck.any() or chains.max_rhat < _ENOUGH_RHAT or at_last > GOOD_RHAT:
                 break
-        if not stranded.any():
+        if not stuck.any():
             break
-        sampler.follow(np.where(stranded, level.argmax(), np.arange(n_chains)).tolist())
+        sampler.follow(np.where(stuck, level.argmax(), np.arange(n_chains)).tolist())
     summary, fates = sampler.summary()
     return summary.cpu().numpy(), fates.cpu().numpy(), replace(chains, n_restarts=n_restarts)
 

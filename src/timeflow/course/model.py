@@ -1,5 +1,8 @@
 """The model on one grid: pseudotimes given the profiles, and profiles given the pseudotimes.
 
+This is the model of Reid and Wernisch (2016): a cell of capture k has ``τ ~ N(k, σ_τ²)``, and each gene is a
+Gaussian process in τ. A node is one bin of τ on one lineage.
+
 A gene's centred values are ``y = Φ w + noise``, with weights ``w ~ N(0, ψ I)`` and noise of variance ω.
 In the eigenvectors of ``ΦᵀΦ`` the weights are independent for any ψ and ω, so one small
 eigendecomposition serves every gene. The first axis of each tensor is a batch of chains, starts or
@@ -22,8 +25,9 @@ _BLOCK_ENTRIES = 2**18  # A block's table stays in the processor's cache.
 _FEWEST_ROWS = 64
 _BITS = 1 / np.log(2)  # Tables are in bits, because exp2 is several times faster than exp.
 _NEGLIGIBLE = -60.0  # Smaller log weights would turn into subnormal numbers, which are slow.
+
 _DEGREES_OF_FREEDOM = 8
-INTERVAL = (0.05, 0.95)
+_INTERVAL = (0.05, 0.95)
 _LONGEST_STEP, _SETTLED, _MOST_STEPS = 1.5, 0.01, 40
 _LEAST_NOISE = 1e-5  # As a share of a gene's variance. Below it, single precision cannot place cells.
 
@@ -56,7 +60,7 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cells:
+class GroupedCells:
     """Cells, sorted by group, and the prior of each group on the nodes.
 
     A row of `design` holds a cell's centred values and a 1, all times the cell's own precision.
@@ -87,12 +91,10 @@ class Cells:
         """Split the cells so that a table for `batch` likelihoods is small."""
         width = self.n_lineages * (int((self.last_bin - self.first_bin).max()) + 1)
         height = max(_FEWEST_ROWS, _BLOCK_ENTRIES // (batch * width))
-        starts = np.arange(0, len(self.design), height)
-        stops = np.minimum(starts + height, len(self.design))
         blocks = []
-        for start, stop, a, b in zip(
-            starts, stops, self.groups[starts].tolist(), self.groups[stops - 1].tolist(), strict=True
-        ):
+        for start in range(0, len(self.design), height):
+            stop = min(start + height, len(self.design))
+            a, b = self.groups[[start, stop - 1]].tolist()
             ends = np.array([self.first_bin[a : b + 1].min(), self.last_bin[a : b + 1].max() + 1])
             blocks.append(Block(slice(start, stop), slice(*ends), slice(*ends * self.n_lineages)))
         return blocks
@@ -108,6 +110,29 @@ class Cells:
             unit = table.amax(dim=2, keepdim=True)
             yield block, table.sub_(unit).clamp_(min=_NEGLIGIBLE).exp2_(), unit / _BITS
 
+    def marginals(self, block: Block, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Turn a block's weights, cells × nodes, into a summary, fates, and the distribution function of τ.
+
+        The summary is each cell's mean, standard deviation and 90% interval. Bins are uniform inside.
+        """
+        fates = torch.ones_like(weights[:, :1])
+        if self.n_lineages > 1:
+            by_node = weights.unflatten(1, (-1, self.n_lineages))
+            weights, fates = by_node.sum(dim=2), by_node.sum(dim=1) / weights.sum(dim=1, keepdim=True)
+        cdf, middles, widths = (
+            cumulate(weights),
+            centres(self.edges)[block.bins],
+            self.edges.diff()[block.bins],
+        )
+        powers = torch.stack(
+            [torch.ones_like(middles), middles, middles.square() + widths.square() / 12], dim=1
+        )
+        total, first, second = (weights.double() @ powers).split(1, dim=1)
+        mean, levels = first / total, cdf.new_tensor(_INTERVAL).repeat(len(cdf), 1)
+        interval = times_at(self.edges[block.bins.start :], *quantiles(cdf, levels))
+        summary = torch.cat([mean, (second / total - mean.square()).clamp(min=0).sqrt(), interval], dim=1)
+        return summary, fates, cdf
+
     def expect(self, state: State, blocks: list[Block] | None = None) -> tuple[Tensor, Tensor]:
         """Give each node's expected sum of `design`, and the divergence of posterior from prior."""
         coefficients = state.coefficients
@@ -119,21 +144,25 @@ class Cells:
             log_evidence += (total.log() + unit).sum(dim=(1, 2), dtype=torch.float64)
         return totals, (totals * coefficients).sum(dim=(1, 2)) - log_evidence
 
-    def reweigh(self, state: State) -> Tensor:
-        """Give each cell the precision that Student's t noise expects of it, and return its squared misfit.
-
-        Shallow and damaged cells are noisier than others, and would else bend the profiles towards them.
-        """
+    def misfits(self, state: State) -> Tensor:
+        """Give each cell's expected squared distance from the profiles, in units of the noise."""
         coefficients, precision = state.coefficients, torch.exp(-state.log_variances[:, 1]).float()
         misfits = self.design.new_empty(len(self.design))
         for block, weights, _ in self.tables(state):
-            design = self.design[block.rows]
-            design /= design[:, -1:].clone()
+            design = self.design[block.rows] / self.design[block.rows, -1:]
             fit = (weights @ coefficients[:, block.nodes] * design).sum(dim=2) / weights.sum(dim=2)
-            misfit = misfits[block.rows] = (
-                (precision @ design[:, :-1].square().T - 2 * fit).mean(dim=0).clamp(min=0)
-            )
-            design *= (_DEGREES_OF_FREEDOM + precision.shape[1]) / (_DEGREES_OF_FREEDOM + misfit[:, None])
+            misfits[block.rows] = (precision @ design[:, :-1].square().T - 2 * fit).mean(dim=0)
+        return misfits.clamp(min=0)
+
+    def reweigh(self, state: State) -> Tensor:
+        """Give each cell the precision ``(ν + p) / (ν + misfit)``, and return the :meth:`misfits`.
+
+        That is its expectation under Student's t noise in p features (Lange et al. 1989). Shallow and damaged
+        cells are noisier than others, and would else bend the profiles towards them.
+        """
+        misfits, n_features = self.misfits(state), self.design.shape[1] - 1
+        precision = (_DEGREES_OF_FREEDOM + n_features) / (_DEGREES_OF_FREEDOM + misfits[:, None])
+        self.design.mul_(precision / self.design[:, -1:])
         return misfits
 
 
@@ -142,14 +171,6 @@ def design_of(values: Floats, device: str | torch.device) -> Tensor:
     return torch.nn.functional.pad(
         torch.as_tensor(values, dtype=torch.float32, device=device), (0, 1), value=1
     )
-
-
-def margins(weights: Tensor, n_lineages: int) -> tuple[Tensor, Tensor]:
-    """Turn weights, cells × nodes, into those of the bins, and the probabilities of the lineages."""
-    if n_lineages == 1:
-        return weights, torch.ones_like(weights[:, :1])
-    by_node = weights.unflatten(1, (-1, n_lineages))
-    return by_node.sum(dim=2), by_node.sum(dim=1) / weights.sum(dim=1, keepdim=True)
 
 
 def cumulate(weights: Tensor) -> Tensor:
@@ -175,16 +196,6 @@ def times_at(edges: Tensor, bins: Tensor, fractions: Tensor) -> Tensor:
     return torch.lerp(edges[bins], edges[bins + 1], fractions.to(edges.dtype))
 
 
-def summarise(weights: Tensor, cdf: Tensor, edges: Tensor) -> Tensor:
-    """Give each cell's mean, standard deviation and 90% interval, cells × 4. Bins are uniform inside."""
-    middles, widths = centres(edges), edges.diff()
-    powers = torch.stack([torch.ones_like(middles), middles, middles.square() + widths.square() / 12], dim=1)
-    total, first, second = (weights.double() @ powers).split(1, dim=1)
-    mean = first / total
-    interval = times_at(edges, *quantiles(cdf, cdf.new_tensor(INTERVAL).repeat(len(cdf), 1)))
-    return torch.cat([mean, (second / total - mean.square()).clamp(min=0).sqrt(), interval], dim=1)
-
-
 @dataclass(frozen=True)
 class Genes:
     """What the regression needs to know of the genes, wherever the cells are."""
@@ -201,7 +212,7 @@ class Genes:
         return cls(n_cells, squares * (1 + _LEAST_NOISE), mean[:, None], precision[:, None])
 
 
-class Score(NamedTuple):
+class NewtonStep(NamedTuple):
     """Each gene's log posterior, and a Newton step for its `log_variances` with the curvature behind it."""
 
     log_posterior: Tensor
@@ -210,7 +221,10 @@ class Score(NamedTuple):
 
 
 class Regression:
-    """The regression for ``gram = ΦᵀΦ`` and ``products = Φᵀy``, or for their expectations."""
+    """Bayesian linear regression, for ``gram = ΦᵀΦ`` and ``products = Φᵀy``, or for their expectations.
+
+    Unlike the regressions of :mod:`timeflow.stats`, it has a prior, and runs on batches of tensors.
+    """
 
     def __init__(self, genes: Genes, gram: Tensor, products: Tensor) -> None:
         self.genes = genes
@@ -219,9 +233,9 @@ class Regression:
         self._products = self.rotation.mT @ products
 
     @classmethod
-    def of_nodes(cls, genes: Genes, basis: Tensor, counts: Tensor, sums: Tensor) -> Self:
-        """Regress on the number of cells at each node, and their summed values, batch × nodes × genes."""
-        return cls(genes, basis.mT @ (counts[:, :, None] * basis), basis.mT @ sums)
+    def of_nodes(cls, genes: Genes, basis: Tensor, totals: Tensor) -> Self:
+        """Regress on batch × nodes × `totals`: the cells' summed values, and last their number."""
+        return cls(genes, basis.mT @ (totals[:, :, -1:] * basis), basis.mT @ totals[:, :, :-1])
 
     def most_probable(self) -> Tensor:
         """Find log ψ and log ω by Newton's method."""
@@ -245,33 +259,33 @@ class Regression:
         rotated = basis @ self.rotation
         return rotated @ mean, rotated.square() @ variance
 
-    def score(self, log_variances: Tensor) -> Score:
+    def score(self, log_variances: Tensor) -> NewtonStep:
         """Score ψ and ω with the profiles integrated out. The prior's constant is left out."""
         n_cells = self.genes.n_cells
         psi, omega = log_variances.exp().split(1, dim=1)
         mean, variance = self.weights(log_variances)
-        unlearnt = variance / psi
-        learnt = 1 - unlearnt
+        shrinkage = variance / psi
+        determined = 1 - shrinkage
         sizes = mean.square() / psi
         misfit = (self.genes.squares - (mean * self._products).sum(dim=1)) / omega[:, 0]
-        log_determinant = n_cells * log_variances[:, 1] - unlearnt.log().sum(dim=1)
+        log_determinant = n_cells * log_variances[:, 1] - shrinkage.log().sum(dim=1)
         log_likelihood = -0.5 * (misfit + log_determinant + n_cells * math.log(2 * math.pi))
 
-        size, freedom = sizes.sum(dim=1), learnt.sum(dim=1)
+        size, freedom = sizes.sum(dim=1), determined.sum(dim=1)
         residual, left = misfit - size, n_cells - freedom
         gradient = torch.stack([size - freedom, residual - left], dim=1) / 2
         # Close to the observed information, but never negative.
         information = (
-            torch.stack([(learnt * (sizes + unlearnt)).sum(dim=1), (residual + left) / 2], dim=1) / 2
+            torch.stack([(determined * (sizes + shrinkage)).sum(dim=1), (residual + left) / 2], dim=1) / 2
         )
         offset = log_variances - self.genes.prior_mean
-        pull = offset * self.genes.prior_precision
+        prior_gradient = offset * self.genes.prior_precision
         curvature = information + self.genes.prior_precision
-        step = ((gradient - pull) / curvature).clamp(-_LONGEST_STEP, _LONGEST_STEP)
-        return Score(log_likelihood - (offset * pull).sum(dim=1) / 2, step, curvature)
+        step = ((gradient - prior_gradient) / curvature).clamp(-_LONGEST_STEP, _LONGEST_STEP)
+        return NewtonStep(log_likelihood - (offset * prior_gradient).sum(dim=1) / 2, step, curvature)
 
 
-class Tally(NamedTuple):
+class NodeSums(NamedTuple):
     """The `totals` of the cells' design, batch × nodes × (features + 1), at the nodes of some `times`.
 
     It is all that profiles are fitted to, so it carries a fit over to another grid, kernel or rotation.
@@ -293,7 +307,7 @@ class Model:
 
     priors: Priors
     edges: Floats
-    cells: Cells
+    cells: GroupedCells
     genes: Genes
     basis: Tensor
 
@@ -306,7 +320,7 @@ class Model:
         return cls(
             priors,
             edges,
-            Cells.of(design, groups, edges, priors.times.masses(edges), priors.kernel.tree.shares),
+            GroupedCells.of(design, groups, edges, priors.times.masses(edges), priors.kernel.tree.shares),
             Genes.of(len(design), squares + hidden, priors.variances),
             squares.new_tensor(priors.basis(centres(edges), len(design))),
         )
@@ -324,16 +338,20 @@ class Model:
         edges = first_edges(priors.times, priors.kernel)
         return finer_edges(edges, np.interp(centres(edges), self.times, information), priors.times)
 
-    def tally(self, state: State) -> Tally:
+    def node_sums(self, state: State) -> NodeSums:
         """Place the cells under some profiles."""
-        return Tally(centres(self.cells.edges)[None], self.cells.expect(state)[0])
+        return NodeSums(centres(self.cells.edges)[None], self.cells.expect(state)[0])
 
-    def regress(self, tally: Tally) -> tuple[State, Tensor]:
+    def fit_at(self, times: Floats, fates: Floats) -> State:
+        """Fit profiles to the cells at these times, batch × cells."""
+        return self.regress(NodeSums.of_cells(self.cells.design, times, fates))[0]
+
+    def regress(self, node_sums: NodeSums) -> tuple[State, Tensor]:
         """Fit profiles, and give their log posterior too."""
         n_lineages = self.cells.n_lineages
-        times = tally.times.repeat_interleave(n_lineages, dim=1)
+        times = node_sums.times.repeat_interleave(n_lineages, dim=1)
         basis = self.basis_at(times, torch.arange(times.shape[1], device=times.device) % n_lineages)
-        regression = Regression.of_nodes(self.genes, basis, tally.totals[:, :, -1], tally.totals[:, :, :-1])
+        regression = Regression.of_nodes(self.genes, basis, node_sums.totals)
         log_variances = regression.most_probable()
         state = State(*regression.profiles(self.basis, log_variances), log_variances)
         return state, regression.score(log_variances).log_posterior.sum(dim=1)

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.groups import group_means, group_sums, within_estimator
 
 _CHUNK_VALUES = 2_000_000
 _ROUNDING = 1e-12
@@ -22,18 +23,6 @@ def row_chunks(matrix: Any, columns: Ints | None = None) -> Iterator[tuple[slice
         rows = slice(start, start + height)
         chunk = (matrix[rows] if whole else matrix[rows][:, columns]).astype(np.float64)
         yield rows, sparse.csr_array(chunk) if sparse.issparse(chunk) else chunk
-
-
-def group_sums(values: Any, groups: Ints, n_groups: int) -> Floats:
-    """Sum cells × genes by each column of `groups`, cells × groupings, to groupings × groups × genes."""
-    n_cells, n_groupings = groups.shape
-    rows = (groups + n_groups * np.arange(n_groupings)).ravel()
-    members = sparse.csc_array(
-        (np.ones(groups.size), rows, n_groupings * np.arange(n_cells + 1)),
-        shape=(n_groupings * n_groups, n_cells),
-    )
-    sums = (members.tocsr() @ values).toarray() if sparse.issparse(values) else members @ values
-    return sums.reshape(n_groupings, n_groups, -1)
 
 
 @dataclass(frozen=True)
@@ -53,8 +42,8 @@ class CaptureMoments:
         sizes = np.bincount(captures)
         totals = np.zeros((2, len(sizes), matrix.shape[1]))
         for rows, chunk in row_chunks(matrix):
-            totals[0] += group_sums(chunk, captures[rows, None], len(sizes))[0]
-            totals[1] += group_sums(chunk * chunk, captures[rows, None], len(sizes))[0]
+            totals[0] += group_sums(chunk, captures[rows], len(sizes))
+            totals[1] += group_sums(chunk * chunk, captures[rows], len(sizes))
         means, squares = np.where(np.isfinite(totals).all(axis=0), totals, np.nan) / sizes[:, None]
         return cls(sizes, means, np.maximum(squares - means**2, 0))
 
@@ -112,17 +101,10 @@ class GroupedGenes:
         n_batches = int(batches.max()) + 1
         pairs, parts = np.unique(captures.astype(np.intp) * n_batches + batches, return_inverse=True)
         (capture, batch), own = np.divmod(pairs, n_batches), CaptureMoments.of(matrix, parts)
-        pool = np.eye(capture.max() + 1)[:, capture] * own.sizes
-        sizes = pool.sum(axis=1)
-        pool /= sizes[:, None]
-        # Scaled thus, the smallest solution has a mean of zero over the cells of batches that are linked.
-        root, unit = np.sqrt(own.sizes)[:, None], np.bincount(batch, own.sizes) ** -0.5
-        member = np.eye(n_batches)[batch] * unit
-        solver = np.linalg.pinv(root * (member - (pool @ member)[capture]), rcond=1e-8) * unit[:, None]
-        offsets = solver @ (root * (own.means - (pool @ own.means)[capture]))
-        means = pool @ (adjusted := own.means - offsets[batch])
-        variances = pool @ (own.variances + (adjusted - means[capture]) ** 2)
-        return cls(matrix, CaptureMoments(sizes.astype(np.intp), means, variances), none, batches, offsets)
+        offsets = within_estimator(np.eye(n_batches)[batch], capture, own.sizes) @ own.means
+        means = group_means(adjusted := own.means - offsets[batch], capture, own.sizes)
+        variances = group_means(own.variances + (adjusted - means[capture]) ** 2, capture, own.sizes)
+        return cls(matrix, CaptureMoments(np.bincount(captures), means, variances), none, batches, offsets)
 
     @property
     def origins(self) -> Floats:
@@ -136,10 +118,8 @@ class GroupedGenes:
 
     def projected(self, loadings: Floats) -> Floats:
         """Multiply the chosen genes of all cells, centred, by genes × features."""
-        values, origins = (
-            np.empty((self.matrix.shape[0], loadings.shape[1]), np.float32),
-            self.origins @ loadings,
-        )
+        values = np.empty((self.matrix.shape[0], loadings.shape[1]), np.float32)
+        origins = self.origins @ loadings
         for rows, chunk in row_chunks(self.matrix, self.chosen):
             values[rows] = chunk @ loadings - origins[self.batches[rows]]
         return values

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy import linalg
 
 from timeflow.course.axis import BranchingAxis, Clock, Kernel
 from timeflow.course.branches import Branches, find_branches
@@ -15,33 +14,16 @@ from timeflow.course.inference import sample_rows
 from timeflow.course.model import Model, State, design_of
 from timeflow.course.moments import CaptureMoments, GroupedGenes
 from timeflow.course.priors import Priors, TimePrior, rounding_noise
-from timeflow.course.variational import FIRST_SIGMA, Tick, Unknowns, learn, places
+from timeflow.course.variational import FIRST_SIGMA, Tick, Unknowns, learn, mean_times
 from timeflow.numerics.arrays import Floats, Ints
-from timeflow.ordering.tree.fates import Guide
+from timeflow.numerics.pca import principal_axes
+from timeflow.ordering.tree.forest import Guide
 
-_MOST = 20
+_MOST_COMPONENTS = 20
 _CELLS_PER_COMPONENT = 3
 _CELLS = 2_000
 _BRANCH_POWER = 0.25  # The genes of one branch differ less between captures, so they get more of a say.
 _GUIDING_CELLS = 20  # The sample holds this many cells of each terminal state, however rare.
-
-
-def temporal_components(sample: Floats, moments: CaptureMoments, power: float = 0.5) -> Floats:
-    """Give genes × components: the principal components of a centred `sample`, or the genes if they are few.
-
-    A gene's weight is a `power` of the share of its variance that lies between captures, beyond chance.
-    """
-    n_cells, n_genes = sample.shape
-    rank = max(1, min(_MOST, n_cells // _CELLS_PER_COMPONENT))
-    if n_genes <= rank:
-        return np.eye(n_genes)
-    chance = (len(moments.sizes) - 1) / moments.sizes.sum()
-    weights = np.maximum(moments.between / moments.variance - chance, 1e-6) ** power
-    weighted = sample * weights
-    narrow = weighted if n_genes < n_cells else weighted.T
-    size = narrow.shape[1]
-    vectors = linalg.eigh(narrow.T @ narrow, subset_by_index=(size - rank, size - 1))[1]
-    return weights[:, None] * (vectors if n_genes < n_cells else np.linalg.qr(weighted.T @ vectors).Q)
 
 
 @dataclass(frozen=True)
@@ -136,8 +118,22 @@ def fit_pilot(
 
     unknowns = Unknowns(learned, ~is_control, not settings.length_scale, settings.shared_noise, gaps)
     model, state, rotation = learn(plain.cells.design, own, priors, unknowns, start, fates, tick)
-    state, doubts = either_way(model, state, directions.doubts(places(model.cells, state).summary[:, 0], own))
+    state, doubts = either_way(model, state, directions.doubts(mean_times(model, state), own))
     return Pilot(rows, loadings @ rotation, shifts @ rotation, clock, branches, doubts, model, state)
+
+
+def temporal_components(sample: Floats, moments: CaptureMoments, power: float = 0.5) -> Floats:
+    """Give genes × components: the principal components of a centred `sample`, or the genes if they are few.
+
+    A gene's weight is a `power` of the share of its variance that lies between captures, beyond chance.
+    """
+    n_cells, n_genes = sample.shape
+    rank = max(1, min(_MOST_COMPONENTS, n_cells // _CELLS_PER_COMPONENT))
+    if n_genes <= rank:
+        return np.eye(n_genes)
+    chance = (len(moments.sizes) - 1) / moments.sizes.sum()
+    weights = np.maximum(moments.between / moments.variance - chance, 1e-6) ** power
+    return weights[:, None] * principal_axes(sample * weights, rank)
 
 
 def _branches(
@@ -155,13 +151,8 @@ def _branches(
     means = (moments.means - moments.mean) @ components
     _, shifts = line_up(means, clock.read(groups.captures), groups.conditions)
     values = sample @ components - shifts[groups.conditions[groups.of_cell[rows]]]
-    return find_branches(
-        values, times, settings.n_lineages, [_in_rows(guide, rows) for guide in settings.guides]
-    )
-
-
-def _in_rows(guide: Guide, rows: Ints) -> Guide:
-    return Guide(*(np.flatnonzero(np.isin(rows, cells)) for cells in (guide.end, guide.via, guide.avoid)))
+    guides = [Guide(*(np.flatnonzero(np.isin(rows, cells)) for cells in guide)) for guide in settings.guides]
+    return find_branches(values, times, settings.n_lineages, guides)
 
 
 def _sample(
@@ -169,7 +160,7 @@ def _sample(
 ) -> tuple[Ints, Floats]:
     """Choose the rows, and sort them by group and then by value, so that their order does not matter."""
     order = np.argsort(groups.of_cell, kind="stable")
-    guiding = [rng.permutation(cells)[:_GUIDING_CELLS] for g in guides for cells in (g.end, g.via, g.avoid)]
+    guiding = [rng.permutation(cells)[:_GUIDING_CELLS] for guide in guides for cells in guide]
     rows = np.unique(np.concatenate([order[sample_rows(groups.of_cell[order], _CELLS, rng)], *guiding]))
     sample = genes.centred(rows)
     order = np.lexsort([np.linalg.norm(sample, axis=1), groups.of_cell[rows]])

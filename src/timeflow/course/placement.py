@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from timeflow.course.axis import Clock
-from timeflow.course.model import Cells, State, design_of
+from timeflow.course.model import GroupedCells, State, design_of
 from timeflow.course.priors import TimePrior
 from timeflow.course.variational import places
 from timeflow.numerics.arrays import Floats
@@ -46,7 +46,9 @@ class Course:
         # Without a capture time, a cell is as likely to be anywhere.
         masses = np.vstack([prior.masses(self.edges), np.diff(self.edges) / np.ptp(self.edges)])
         order = np.argsort(groups, kind="stable")
-        cells = Cells.of(design_of(features[order], "cpu"), groups[order], self.edges, masses, self.shares)
+        cells = GroupedCells.of(
+            design_of(features[order], "cpu"), groups[order], self.edges, masses, self.shares
+        )
         state = State(*map(torch.as_tensor, (self.profiles, self.uncertainty, self.log_variances)))
         novelty = np.sqrt(cells.reweigh(state).numpy() / self.usual_misfit)
         placed, back = places(cells, state), np.argsort(order)

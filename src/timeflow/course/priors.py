@@ -13,11 +13,13 @@ from timeflow.course.moments import CaptureMoments
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.ties import ties
 
+Edges = TypeVar("Edges", Floats, Tensor)
+
 WIDEST_TRUNCATION = 8.0  # A normal has less mass beyond this than double precision can hold.
 _WEAKEST_SIGNAL = 0.1
 _SMALLEST_SHARE = 1e-3
 _NARROWEST_LOG_SD = 0.5
-Edges = TypeVar("Edges", Floats, Tensor)
+
 _MAX_BINS = 2_048
 _BINS_PER_SIGMA = 4
 _BINS_PER_LENGTH_SCALE = 8
@@ -129,6 +131,11 @@ def rough_log_variances(moments: CaptureMoments, centres: Floats, kernel: Kernel
     return np.log(np.maximum([psi, omega], _SMALLEST_SHARE * moments.variance))
 
 
+def centres(edges: Edges) -> Edges:
+    """Give the middle of each bin."""
+    return (edges[:-1] + edges[1:]) / 2
+
+
 def first_edges(prior: TimePrior, kernel: Kernel) -> Floats:
     """Resolve each capture's prior and the kernel. With a period, cover a whole cycle."""
     cycle = [] if kernel.period is None else [prior.lower.min() + kernel.period]
@@ -149,11 +156,6 @@ def finer_edges(edges: Floats, information: Floats, prior: TimePrior) -> Floats:
     density = _BINS_PER_POSTERIOR_SD * np.sqrt(maximum_filter1d(information, _BINS_PER_SIGMA + 1))
     possible = prior.masses(edges).any(axis=0)
     return _spread(edges, np.maximum(possible * density * np.diff(edges), 1), prior)
-
-
-def centres(edges: Edges) -> Edges:
-    """Give the middle of each bin."""
-    return (edges[:-1] + edges[1:]) / 2
 
 
 def _spread(ends: Floats, n_bins: Floats, prior: TimePrior) -> Floats:

@@ -1,4 +1,9 @@
-"""Variational Bayes for the cells and the profiles, and empirical Bayes for the priors and the noise."""
+"""Variational Bayes for the cells and the profiles, and empirical Bayes for the priors and the noise.
+
+With the cells' places z, the fit raises the evidence lower bound
+
+    Σ_genes (log ∫ exp E_q[log p(y | z, w)] p(w | ψ) dw + log p(ψ, ω)) − KL(q(z) ‖ p(z)).
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,25 +16,25 @@ from torch import Tensor
 
 from timeflow.course.model import (
     Block,
-    Cells,
+    GroupedCells,
     Model,
+    NodeSums,
     Regression,
     State,
-    Tally,
-    cumulate,
-    margins,
     quantiles,
-    summarise,
     times_at,
 )
 from timeflow.course.moments import CaptureMoments
 from timeflow.course.priors import Priors, TimePrior
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.groups import group_means
 
 Tick = Callable[[], object]
+
 _ANNEALING_STEPS = 15
 _PATIENCE = 3
 _MOST_MOMENTUM = 0.95
+
 FIRST_SIGMA = 0.4  # In gaps between captures: adjacent ones overlap a little.
 # Later on, the profiles would begin to follow noise that is not normal, and leave time to the noise.
 _NOISE_ROUNDS = 3
@@ -47,7 +52,7 @@ _PRIOR_CELLS = 50  # With this many cells, their spread and the first guess coun
 
 
 class Places(NamedTuple):
-    """:func:`summarise`'s table, the probabilities of the lineages, and draws of the times, all by cell."""
+    """Each cell's summary and fates, as in :meth:`GroupedCells.marginals`, and draws of its time."""
 
     summary: Floats
     fates: Floats
@@ -95,25 +100,30 @@ def _step(model: Model, state: State, blocks: list[Block], temperature: float = 
     """Update the cells, then ψ and ω, then the profiles. Also give the bound after the first of these."""
     noisier = state.log_variances + state.log_variances.new_tensor([[0], [np.log(temperature)]])
     totals, divergence = model.cells.expect(state._replace(log_variances=noisier), blocks)
-    regression = Regression.of_nodes(model.genes, model.basis, totals[:, :, -1], totals[:, :, :-1])
+    regression = Regression.of_nodes(model.genes, model.basis, totals)
     score = regression.score(state.log_variances)
     log_variances = state.log_variances + score.step
     bound = score.log_posterior.sum(dim=1) - divergence
     return State(*regression.profiles(model.basis, log_variances), log_variances), bound
 
 
-def places(cells: Cells, state: State, n_draws: int = 0, generator: torch.Generator | None = None) -> Places:
+def places(
+    cells: GroupedCells, state: State, n_draws: int = 0, generator: torch.Generator | None = None
+) -> Places:
     """Place the cells under an even mixture of a batch of fits. Draws are independent."""
     summary = cells.edges.new_empty(len(cells.design), 4)
     fates, draws = (cells.design.new_empty(len(summary), width) for width in (cells.n_lineages, n_draws))
     for block, table, _ in cells.tables(state):
         mixed = table[0] if len(table) == 1 else (table / table.sum(dim=2, keepdim=True)).sum(dim=0)
-        weights, fates[block.rows] = margins(mixed, cells.n_lineages)
-        cdf, edges = cumulate(weights), cells.edges[block.bins.start : block.bins.stop + 1]
-        summary[block.rows] = summarise(weights, cdf, edges)
+        summary[block.rows], fates[block.rows], cdf = cells.marginals(block, mixed)
         levels = torch.empty_like(draws[block.rows]).uniform_(1e-7, 1, generator=generator)
-        draws[block.rows] = times_at(edges, *quantiles(cdf, levels))
+        draws[block.rows] = times_at(cells.edges[block.bins.start :], *quantiles(cdf, levels))
     return Places(*(part.cpu().numpy() for part in (summary, fates, draws)))
+
+
+def mean_times(model: Model, state: State) -> Floats:
+    """Give each cell's posterior mean."""
+    return places(model.cells, state).summary[:, 0]
 
 
 @dataclass(frozen=True)
@@ -135,7 +145,7 @@ def learn(
 ) -> tuple[Model, State, Floats]:
     """Fit from the times in `start`. Also give the rotation that has made the noise independent."""
     rotation, rounding = np.eye(design.shape[1] - 1), priors.rounding * np.ones(design.shape[1] - 1)
-    tally, edges = Tally.of_cells(design, start[None], fates), None
+    node_sums, edges = NodeSums.of_cells(design, start[None], fates), None
     # At first no noise is shared, so that the profiles get the first pick of what varies within captures.
     values = design[:, :-1].double().cpu().numpy()
     moments, signal = CaptureMoments.of(values, groups), values.T @ values
@@ -143,21 +153,21 @@ def learn(
     for round_ in range(_ROUNDS):
         if unknowns.noise and round_ < _NOISE_ROUNDS:
             turn = _decorrelation(signal, noise, rotation, rounding, len(design))
-            rotation, padded = rotation @ turn, tally.totals.new_tensor(linalg.block_diag(turn, 1))
-            design, tally = design @ padded.float(), tally._replace(totals=tally.totals @ padded)
+            rotation, padded = rotation @ turn, node_sums.totals.new_tensor(linalg.block_diag(turn, 1))
+            design, node_sums = design @ padded.float(), node_sums._replace(totals=node_sums.totals @ padded)
             values = (design[:, :-1] / design[:, -1:]).cpu().numpy()
             priors = Priors.of(
                 values, groups, priors.kernel, priors.times, priors.rank, rounding @ rotation**2
             )
             priors = replace(priors, of_components=True)
-        model, state = _best_length_scale(design, groups, priors, edges, tally, unknowns, round_)
+        model, state = _best_length_scale(design, groups, priors, edges, node_sums, unknowns, round_)
         if round_ >= _NOISE_ROUNDS:
             state, _ = improve(model, state, _STEPS, 0)
         if unknowns.noise:
             model.cells.reweigh(state)
-        tally, placed = model.tally(state), places(model.cells, state)
+        node_sums, placed = model.node_sums(state), places(model.cells, state)
         if unknowns.noise:
-            signal, noise = _scatters(design, tally, state)
+            signal, noise = _scatters(design, node_sums, state)
         tree = replace(
             priors.kernel.tree, shares=(placed.fates.sum(axis=0) + 1.0) / (len(design) + fates.shape[1])
         )
@@ -168,7 +178,7 @@ def learn(
     if unknowns.noise:
         priors = replace(priors, rounding=priors.rounding + _UNMODELLED + 2 * len(rotation) / len(design))
     model = Model.of(design, groups, priors, edges)
-    return model, model.regress(tally)[0], rotation
+    return model, model.regress(node_sums)[0], rotation
 
 
 def evidence(prior: TimePrior, summary: Floats, groups: Ints) -> tuple[Floats, Floats]:
@@ -178,12 +188,15 @@ def evidence(prior: TimePrior, summary: Floats, groups: Ints) -> tuple[Floats, F
     """
     variance = prior.sigma**2 * stats.truncnorm.var(-prior.truncate, prior.truncate)
     informed = np.maximum(1 - summary[:, 1] ** 2 / variance[groups], -1)
-    floor = _LEAST_INFORMED - np.bincount(groups, informed) / np.bincount(groups)
+    floor = _LEAST_INFORMED - group_means(informed, groups)
     return summary[:, 0] - prior.centres[groups], informed + np.maximum(floor, 0)[groups]
 
 
 def _time_prior(prior: TimePrior, summary: Floats, groups: Ints, unknowns: Unknowns) -> TimePrior:
-    """Take MacKay's fixed-point step, which unlike EM does not slow down as σ_τ nears zero."""
+    """Take MacKay's fixed-point step, which unlike EM does not slow down as σ_τ nears zero.
+
+    That is ``σ² ← Σ offset² / Σ informed``, with the terms of :func:`evidence` (MacKay 1992).
+    """
     offsets, informed = evidence(prior, summary, groups)
     counts, gaps = np.bincount(groups, informed), unknowns.gaps
     shifts = (np.bincount(groups, offsets) / counts).clip(-prior.sigma, prior.sigma) * unknowns.centres
@@ -202,7 +215,7 @@ def _best_length_scale(
     groups: Ints,
     priors: Priors,
     edges: Floats | None,
-    tally: Tally,
+    node_sums: NodeSums,
     unknowns: Unknowns,
     round_: int,
 ) -> tuple[Model, State]:
@@ -213,14 +226,14 @@ def _best_length_scale(
     for length_scale in [scale, rival] if unknowns.length_scale and allowed else [scale]:
         kernel = replace(priors.kernel, length_scale=length_scale)
         model = Model.of(design, groups, replace(priors, kernel=kernel), edges)
-        fits.append((model, *model.regress(tally)))
+        fits.append((model, *model.regress(node_sums)))
     return max(fits, key=lambda fit: float(fit[2]))[:2]
 
 
-def _scatters(design: Tensor, tally: Tally, state: State) -> tuple[Floats, Floats]:
+def _scatters(design: Tensor, node_sums: NodeSums, state: State) -> tuple[Floats, Floats]:
     """Split the cells' weighted scatter matrix into that of the profiles and that about them."""
     values, profiles = design[:, :-1].double(), state.profiles[0]
-    sums, counts = tally.totals[0, :, :-1], tally.totals[0, :, -1]
+    sums, counts = node_sums.totals[0, :, :-1], node_sums.totals[0, :, -1]
     signal, cross = profiles.T @ (counts[:, None] * profiles), sums.T @ profiles
     noise = values.T @ (values / design[:, -1:]) - cross - cross.T + signal
     return signal.cpu().numpy(), (noise + torch.diag(counts @ state.uncertainty[0])).cpu().numpy()

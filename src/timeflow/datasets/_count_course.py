@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
 from scipy.special import expit
 
-from timeflow.numerics.arrays import Seed
+from timeflow.datasets._simulation import numbered, sequence
+from timeflow.numerics.arrays import Floats, Ints, Seed
 
 _CHANGING, _BRANCHING, _CYCLING = 0.15, 0.1, 0.05  # Shares of the genes.
 _DISPERSION = 0.2
-_CHUNK_VALUES = 2_000_000
 
 
 def simulated_count_course(
@@ -85,31 +84,29 @@ def simulated_count_course(
     def some(share: float) -> np.ndarray:
         return rng.random(n_genes) < share
 
-    levels = rng.normal(0, 1.3, n_genes) + rng.normal(0, 0.25, (n_batches, n_genes))
+    baselines = rng.normal(0, 1.3, n_genes) + rng.normal(0, 0.25, (n_batches, n_genes))
     middle, width = rng.uniform(-0.1, 1.1, n_genes), rng.uniform(0.06, 0.25, n_genes)
     change, pulses = rng.normal(0, 1, n_genes) * some(_CHANGING), some(0.3)
     owner, onset = rng.integers(n_lineages, size=n_genes), rng.uniform(0.35, 0.6, n_genes)
     own_change = rng.normal(0.5, 1, n_genes) * some(_BRANCHING) * (n_lineages > 1)
     amplitude, peak = cell_cycle * some(_CYCLING), rng.uniform(0, 2 * np.pi, n_genes)
-    chunks = []
-    for rows in np.array_split(np.arange(n_cells), -(-n_cells * n_genes // _CHUNK_VALUES)):
+
+    def levels(rows: Ints) -> Floats:
         progress = (time[rows, None] - first) / span
         late = (progress - middle) / width
-        logs = levels[batch[rows]] + change * np.where(pulses, np.exp(-(late**2) / 2), expit(1.5 * late))
+        logs = baselines[batch[rows]] + change * np.where(pulses, np.exp(-(late**2) / 2), expit(1.5 * late))
         logs += own_change * (fate[rows, None] == owner) * np.clip((progress - onset) / 0.4, 0, 1)
-        mean = np.exp(logs + amplitude * np.cos(phase[rows, None] - peak))
-        mean *= (depths[rows] / mean.sum(axis=1))[:, None]
-        counts = rng.poisson(rng.gamma(1 / _DISPERSION, mean * _DISPERSION))
-        chunks.append(sparse.csr_matrix(counts, dtype=np.float32))
+        return np.exp(logs + amplitude * np.cos(phase[rows, None] - peak))
+
     obs = {
         "hour": captures[capture],
         "true_time": time,
-        "fate": pd.Categorical.from_codes(fate, [f"fate_{i + 1}" for i in range(n_lineages)]),
-        "batch": pd.Categorical.from_codes(batch, [f"batch_{i + 1}" for i in range(n_batches)]),
+        "fate": pd.Categorical.from_codes(fate, numbered("fate", n_lineages, first=1)),
+        "batch": pd.Categorical.from_codes(batch, numbered("batch", n_batches, first=1)),
         "condition": pd.Categorical.from_codes(condition, list(speeds)),
     }
     return AnnData(
-        sparse.vstack(chunks, format="csr"),
-        obs=pd.DataFrame(obs, index=[f"cell_{i}" for i in range(n_cells)]),
-        var=pd.DataFrame(index=[f"gene_{i}" for i in range(n_genes)]),
+        sequence(levels, depths, np.full(n_genes, _DISPERSION), rng),
+        obs=pd.DataFrame(obs, index=numbered("cell", n_cells)),
+        var=pd.DataFrame(index=numbered("gene", n_genes)),
     )

@@ -3,10 +3,9 @@
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
 
 from timeflow import keys
-from timeflow.datasets._simulation import Branch, parting_time, place_cells
+from timeflow.datasets._simulation import Branch, numbered, parting_time, place_cells, sequence
 from timeflow.numerics.arrays import Floats, Ints, Mask, Seed
 
 _BRANCHES = {
@@ -18,7 +17,6 @@ _BRANCHES = {
 _FIRST_BRANCH = _BRANCHES["B"].start
 _KINDS = {"shared": 0.4, "driver": 0.55, "primed": 0.05}  # Their shares of the genes that change.
 _ABUNDANT_GENES, _ABUNDANT_SHARE = 3, 0.5  # Like haemoglobin, these end as half as much as all others.
-_CHUNK_VALUES = 2_000_000
 
 
 def simulated_counts(
@@ -89,7 +87,15 @@ def simulated_counts(
     genes, changes = _draw_genes(n_genes, changing, partings, rng)
     batch_depth = rng.normal(0, 0.3, n_batches)
     depths = depth * np.exp(rng.normal((batch_depth - batch_depth.mean())[batch], depth_spread))
-    counts = _sequence(genes, changes, fate, time, batch, depths, rng)
+    gene = {name: column.to_numpy() for name, column in genes.items()}
+    baselines = gene["level"] * rng.lognormal(0, 0.25, (batch.max() + 1, n_genes))
+
+    def levels(rows: Ints) -> Floats:
+        progress = np.clip((time[rows, None] - np.nan_to_num(gene["onset"])) / gene["duration"], 0, 1)
+        course = np.sin(progress * np.where(gene["transient"], np.pi, np.pi / 2)) ** 2
+        return baselines[batch[rows]] * np.exp2(gene["log2_fold_change"] * course * changes.T[fate[rows]])
+
+    counts = sequence(levels, depths, gene["dispersion"], rng)
 
     on_branch = time[:, None] < partings[fate]
     obs = pd.DataFrame(
@@ -97,9 +103,9 @@ def simulated_counts(
             "true_time": time,
             "fate": pd.Categorical.from_codes(fate, names),
             "lineage": pd.Categorical.from_codes(np.where(on_branch.sum(axis=1) == 1, fate, -1), names),
-            "batch": pd.Categorical.from_codes(batch, [f"batch_{i + 1}" for i in range(n_batches)]),
+            "batch": pd.Categorical.from_codes(batch, numbered("batch", n_batches, first=1)),
         },
-        index=[f"cell_{i}" for i in range(n_cells)],
+        index=numbered("cell", n_cells),
     )
     adata = AnnData(counts, obs, genes[["kind", "lineage", "onset", "log2_fold_change"]].copy())
     adata.obsm[keys.Keys("true").branch_masks] = pd.DataFrame(on_branch, obs.index, names)
@@ -145,27 +151,4 @@ def _draw_genes(
         "level": level,
         "dispersion": rng.lognormal(np.log(0.15), 0.6, n_genes),
     }
-    return pd.DataFrame(genes, index=[f"gene_{i}" for i in range(n_genes)]), changes
-
-
-def _sequence(
-    genes: pd.DataFrame,
-    changes: Mask,
-    fate: Ints,
-    time: Floats,
-    batch: Ints,
-    depths: Floats,
-    rng: np.random.Generator,
-) -> sparse.csr_matrix:
-    """Share out each cell's depth among the genes, and draw the counts."""
-    gene = {name: column.to_numpy() for name, column in genes.items()}
-    levels = gene["level"] * rng.lognormal(0, 0.25, (batch.max() + 1, len(genes)))
-    chunks = []
-    for rows in np.array_split(np.arange(len(time)), -(-len(time) * len(genes) // _CHUNK_VALUES)):
-        progress = np.clip((time[rows, None] - np.nan_to_num(gene["onset"])) / gene["duration"], 0, 1)
-        course = np.sin(progress * np.where(gene["transient"], np.pi, np.pi / 2)) ** 2
-        mean = levels[batch[rows]] * np.exp2(gene["log2_fold_change"] * course * changes.T[fate[rows]])
-        mean *= (depths[rows] / mean.sum(axis=1))[:, None]
-        counts = rng.poisson(rng.gamma(1 / gene["dispersion"], mean * gene["dispersion"]))
-        chunks.append(sparse.csr_matrix(counts, dtype=np.float32))
-    return sparse.vstack(chunks, format="csr")
+    return pd.DataFrame(genes, index=numbered("gene", n_genes)), changes

@@ -4,7 +4,14 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from timeflow.datasets._simulation import Branch, marker_profiles, measure, parting_time, place_cells
+from timeflow.datasets._simulation import (
+    Branch,
+    marker_profiles,
+    measure,
+    numbered,
+    parting_time,
+    place_cells,
+)
 from timeflow.numerics.arrays import Floats, Ints, Seed
 
 # Each lineage: its name, the lineage that it leaves, when, its share of the cells, and its markers.
@@ -102,7 +109,7 @@ def simulated_marrow(
             "lineage": lineage,
             "event": pd.Categorical.from_codes(event, ["cell", "doublet", "debris"]),
         },
-        index=[f"cell_{i}" for i in range(n_cells)],
+        index=numbered("cell", n_cells),
     )
     panel = [_STEM, _COMMITMENT, *(marker for pair in zip(*own_markers, strict=True) for marker in pair)]
     panel += _OTHER_MARKERS + [f"M{i}" for i in range(1, n_markers)]

@@ -1,8 +1,10 @@
-"""Simulate cells that move along a branching tree, and a cytometer that measures them."""
+"""Simulate cells that move along a branching tree, and a cytometer or a sequencer that measures them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 from scipy.special import expit
 
 from timeflow.numerics.arrays import Floats, Ints
@@ -10,7 +12,7 @@ from timeflow.numerics.arrays import Floats, Ints
 _GRID = np.linspace(0, 1, 2_001)
 _BIOLOGY = 20_250_216  # Seeds the tree's shape, which all samples share.
 _DECADES = 3  # The dynamic range that [0, 1] stands for.
-_CHUNK = 200_000
+_CHUNK, _CHUNK_VALUES = 200_000, 2_000_000
 
 
 @dataclass(frozen=True)
@@ -121,3 +123,21 @@ def measure(
     values[pairs] = np.logaddexp(gain * values[pairs], gain * values[rng.choice(n_cells, n_doublets)]) / gain
     values[scattered] = rng.random((n_debris, n_markers))
     return values, event
+
+
+def sequence(
+    levels: Callable[[Ints], Floats], depths: Floats, dispersions: Floats, rng: np.random.Generator
+) -> sparse.csr_matrix:
+    """Share out each cell's depth by the genes' `levels` in some rows, and draw negative binomial counts."""
+    chunks = []
+    for rows in np.array_split(np.arange(len(depths)), -(-len(depths) * len(dispersions) // _CHUNK_VALUES)):
+        mean = levels(rows)
+        mean *= (depths[rows] / mean.sum(axis=1))[:, None]
+        counts = rng.poisson(rng.gamma(1 / dispersions, mean * dispersions))
+        chunks.append(sparse.csr_matrix(counts, dtype=np.float32))
+    return sparse.vstack(chunks, format="csr")
+
+
+def numbered(prefix: str, count: int, first: int = 0) -> list[str]:
+    """Name cells, genes or labels."""
+    return [f"{prefix}_{number}" for number in range(first, first + count)]

@@ -9,6 +9,7 @@ from scipy.special import ndtr, ndtri
 
 from timeflow.course.axis import MAX_RANK, Clock, Kernel
 from timeflow.course.priors import TimePrior
+from timeflow.datasets._simulation import numbered
 from timeflow.numerics.arrays import Floats, Seed
 
 _GRID_POINTS = 4_096
@@ -106,8 +107,8 @@ def simulated_time_course(
     var = {"true_psi": psi, "true_omega": omega, "true_peak": peak}
     return AnnData(
         values,
-        obs=pd.DataFrame(obs, index=[f"cell_{i}" for i in range(n_cells)]),
-        var=pd.DataFrame(var, index=[f"gene_{i}" for i in range(n_genes)]),
+        obs=pd.DataFrame(obs, index=numbered("cell", n_cells)),
+        var=pd.DataFrame(var, index=numbered("gene", n_genes)),
     )
 
 

@@ -1,20 +1,25 @@
 """Nearest-neighbour search: exact for small problems, calibrated to a set recall for large ones.
 
-Points are split into k-means lists. A query scans its own list, and then those whose centres are not much
-farther than its own. How much, relative to the distance to its k-th neighbour in its own list, is measured
-on a sample of the queries, so that the recall holds whatever the shape of the data.
+This is an inverted file (Jégou et al. 2011): points are split into k-means lists. A query x scans its own
+list, whose centre is c, and then each list whose centre c′ has
+
+    |x − c′|² ≤ |x − c|² + slack · r²,
+
+where r is the distance to the k-th neighbour in its own list. The slack is measured on a sample of the
+queries, so that the recall holds whatever the shape of the data.
+
+Lloyd's algorithm is here too, since it builds the lists and searches with them.
 """
 
 from dataclasses import dataclass
 from threading import Lock
-from typing import Any
 
 import numpy as np
-from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from timeflow.graph.scan import FAR, NO_BOUNDS, Lists, lay_out, merge, no_matches, points_of, scan, squares_of
 from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.groups import group_means, renumbered
 from timeflow.numerics.rows import inverse_permutation
 from timeflow.numerics.simd import LANES, aligned
 from timeflow.numerics.threads import in_threads, over_rows
@@ -26,6 +31,7 @@ _BATCH = 512
 # The queries of several lists go together, so that a far list is fetched from memory for more than a few.
 _WIDE_BATCH, _WIDEST_BATCH, _WIDE_BATCHES = 2_048, 8_192, 256
 _KMEANS_ROUNDS, _KMEANS_POINTS_PER_LIST = 4, 40
+_FEW_PAIRS = 20_000  # So many are compared before an index is built.
 _CALIBRATION_QUERIES = 1_000
 _RECALL = 0.965
 _HIGH_RECALL, _MOST_AT_HIGH_RECALL = 0.995, 250_000  # It costs little in so small a graph.
@@ -51,7 +57,7 @@ class Index:
         self._partitioned = self.n_points > 10 * _LIST_SIZE
         if self._partitioned:
             n_lists = self.n_points // _LIST_SIZE
-            centres = kmeans(points[: n_lists * _KMEANS_POINTS_PER_LIST], points[:n_lists])
+            centres = lloyd(points[: n_lists * _KMEANS_POINTS_PER_LIST], points[:n_lists])
             # Centres are searched before they are sorted, or each would displace the one before as a match.
             order = _neighborly_order(centres)
             centres, home = centres[order], inverse_permutation(order)[nearest_centre(centres, points)]
@@ -119,7 +125,7 @@ class Index:
 
         radius = squares_of(matches)[:, -1].clip(min=1e-30)
         slack, n_lists = self._calibrate(queries, home, radius, k, mutual)
-        # Scans read the bounds while merges tighten them. A stale one only lets more offers through.
+        # Scans read the bounds while merges tighten them. A stale one only lets more matches through.
         bounds, merging = radius.copy() if mutual else NO_BOUNDS, Lock()
 
         def search_batch(rows: Ints) -> None:
@@ -128,10 +134,10 @@ class Index:
             with merging:
                 found = matches[rows]
             chosen = self._lists_around(np.unique(own), n_lists)
-            offers = scan(batch, own, reach.astype(np.float32), self._lists, chosen, found, bounds)
+            reverse = scan(batch, own, reach.astype(np.float32), self._lists, chosen, found, bounds)
             with merging:
                 if mutual:
-                    merge(matches, bounds, rows[0], found, offers)
+                    merge(matches, bounds, rows[0], found, reverse)
                 else:
                     matches[rows] = found
 
@@ -195,20 +201,17 @@ def _split(rows: Ints, size: int) -> list[Ints]:
 
 def nearest_centre(centres: Floats, points: Floats) -> Ints:
     """Assign each point to a centre."""
+    if len(centres) * len(points) <= _FEW_PAIRS:
+        return cdist(points, centres, "sqeuclidean").argmin(axis=1)
     return Index(centres).search(points, 1).indices[:, 0]
 
 
-def group_means(group: Ints, values: Any) -> Floats:
-    """Average the rows of each group. Groups are numbered from 0, and none is empty."""
-    shares = (1 / np.bincount(group)).astype(np.result_type(values.dtype, np.float32))[group]
-    means = sparse.csc_array((shares, group, np.arange(len(group) + 1))) @ values
-    return means.toarray() if sparse.issparse(means) else means
-
-
-def kmeans(points: Floats, centres: Floats) -> Floats:
-    """Improve `centres` by a few rounds of Lloyd's algorithm, dropping those that lose all points."""
-    for _ in range(_KMEANS_ROUNDS):
-        centres = group_means(np.unique(nearest_centre(centres, points), return_inverse=True)[1], points)
+def lloyd(
+    points: Floats, centres: Floats, weights: Floats | None = None, rounds: int = _KMEANS_ROUNDS
+) -> Floats:
+    """Move `centres` to the means of their nearest points a few times, dropping those that have none."""
+    for _ in range(rounds):
+        centres = group_means(points, renumbered(nearest_centre(centres, points)), weights)
     return centres
 
 
@@ -217,6 +220,7 @@ def _neighborly_order(centres: Floats) -> Ints:
     if len(centres) <= 4:
         return np.arange(len(centres))
     offsets = (centres - centres.mean(axis=0)).astype(float)
+    # The order numbers the points, so it must not hang on the sign that LAPACK gives to a principal axis.
     axis = offsets[np.abs(offsets).sum(axis=1).argmax()]
     for _ in range(4):
         axis = (offsets @ axis) @ offsets

@@ -32,7 +32,10 @@ class CellGraph:
         return np.maximum(np.where(listed > 0, means, means.max()), _TINY).astype(np.float32)
 
     def connectivities(self, graph: Graph) -> sparse.csr_matrix:
-        """Weigh the edges between cells with a Gaussian kernel whose width follows their spacing."""
+        """Weigh each edge by ``exp(−d² / (σ σ′))``, with the :meth:`spacing` at both ends.
+
+        This is the locally scaled kernel of Zelnik-Manor and Perona (2004).
+        """
         in_spacings = EdgeCost(node_weight=self.spacing() ** -0.5, power=2)
         similarity = in_spacings.costs(graph.starts, graph.targets, graph.lengths(self.points))
         np.minimum(similarity, 16, out=similarity)  # No edge fades so far that a diffusion map falls apart.
@@ -94,12 +97,13 @@ def links_between(sources: Ints, targets: Ints, n_points: int) -> sparse.csr_arr
 def bridge(graph: Graph, points: Floats, roots: Ints) -> tuple[Graph, Mask]:
     """Join each rootless component to its nearest other one until all have a root, and flag their points.
 
-    Two components that both have a root are never joined.
+    These are Borůvka's steps towards a minimum spanning forest. Two components that both have a root are
+    never joined.
     """
     component = graph.components
-    stranded = ~np.isin(component, component[roots])
-    if not stranded.any():
-        return graph, stranded
+    unreachable = ~np.isin(component, component[roots])
+    if not unreachable.any():
+        return graph, unreachable
     compared = _spread_over(component)
     sources, targets = [], []
     while (rootless := ~np.isin(component, component[roots])).any():
@@ -116,7 +120,7 @@ def bridge(graph: Graph, points: Floats, roots: Ints) -> tuple[Graph, Mask]:
         joins = links_between(component[sources[-1]], component[targets[-1]], component.max() + 1)
         component = connected_components(joins, directed=False)[1][component]
     bridges = links_between(np.concatenate(sources), np.concatenate(targets), graph.n_points)
-    return Graph.undirected(graph.matrix() + bridges), stranded
+    return Graph.undirected(graph.matrix() + bridges), unreachable
 
 
 def _spread_over(component: Ints) -> Ints:
@@ -134,9 +138,9 @@ def _nearest_outside(points: Floats, component: Ints) -> tuple[Ints, Floats]:
     for bit in range(int(component.max()).bit_length()):
         ones = (component >> bit) & 1 == 1
         for side in (ones, ~ones):
-            asking, others = np.flatnonzero(side), np.flatnonzero(~side)
-            found = Index(points[others]).search(points[asking], 1)
-            closer = found.distances[:, 0] < gap[asking]
-            nearest[asking[closer]] = others[found.indices[closer, 0]]
-            gap[asking[closer]] = found.distances[closer, 0]
+            queries, others = np.flatnonzero(side), np.flatnonzero(~side)
+            found = Index(points[others]).search(points[queries], 1)
+            closer = found.distances[:, 0] < gap[queries]
+            nearest[queries[closer]] = others[found.indices[closer, 0]]
+            gap[queries[closer]] = found.distances[closer, 0]
     return nearest, gap

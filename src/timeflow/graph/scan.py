@@ -58,26 +58,26 @@ def scan(
 
     A query skips its `home`, and lists whose centres are beyond the squared distance `reach`.
     It may in turn be near a point: within the squared distance that `bounds`, if any, has for it. Such
-    offers are returned, as rows of the point and its match with the query.
+    reverse matches are returned, as rows of the point and its match with the query.
     """
     centres, starts, first_blocks, blocks = lists
     n_queries, n_features = queries.shape
     by_feature = np.empty((-(-n_queries // LANES), n_features, LANES), np.float32)
     for place in range(len(by_feature) * LANES):
         _place(queries, min(place, n_queries - 1), place, by_feature)
-    asking = np.empty(n_queries + 3, np.uint64)
-    offers, n_offers = np.empty((0, 2), np.int64), np.intp(0)
+    active = np.empty(n_queries + 3, np.uint64)
+    reverse, n_reverse = np.empty((0, 2), np.int64), np.intp(0)
     for other in chosen:
-        n_asking = _find_askers(by_feature, home, reach, centres, other, asking)
-        asking[n_asking] = asking[n_asking + 1] = asking[n_asking + 2] = asking[max(n_asking - 1, 0)]
+        n_active = _active_queries(by_feature, home, reach, centres, other, active)
+        active[n_active] = active[n_active + 1] = active[n_active + 2] = active[max(n_active - 1, 0)]
         size = starts[other + 1] - starts[other]
         # Four queries at a time, so that each point is loaded a quarter as often.
-        for i in range(0, n_asking, 4):
-            if len(bounds) and len(offers) < n_offers + 4 * size:
-                full, offers = offers, np.empty((2 * n_offers + 32 * size, 2), np.int64)
-                for row in range(n_offers):
-                    offers[row, 0], offers[row, 1] = full[row, 0], full[row, 1]
-            a, b, c, d = asking[i], asking[i + 1], asking[i + 2], asking[i + 3]
+        for i in range(0, n_active, 4):
+            if len(bounds) and len(reverse) < n_reverse + 4 * size:
+                full, reverse = reverse, np.empty((2 * n_reverse + 32 * size, 2), np.int64)
+                for row in range(n_reverse):
+                    reverse[row, 0], reverse[row, 1] = full[row, 0], full[row, 1]
+            a, b, c, d = active[i], active[i + 1], active[i + 2], active[i + 3]
             for block in range(first_blocks[other], first_blocks[other + 1]):
                 to_a = to_b = to_c = to_d = zeros()
                 for feature in range(np.uint64(n_features)):
@@ -87,28 +87,28 @@ def scan(
                     to_c += _square(values - queries[c, feature])
                     to_d += _square(values - queries[d, feature])
                 first = starts[other] + (block - first_blocks[other]) * LANES
-                n_offers = _collect(to_a, first, a, matches, bounds, offers, n_offers)
+                n_reverse = _collect(to_a, first, a, matches, bounds, reverse, n_reverse)
                 if b != a:
-                    n_offers = _collect(to_b, first, b, matches, bounds, offers, n_offers)
+                    n_reverse = _collect(to_b, first, b, matches, bounds, reverse, n_reverse)
                 if c != b:
-                    n_offers = _collect(to_c, first, c, matches, bounds, offers, n_offers)
+                    n_reverse = _collect(to_c, first, c, matches, bounds, reverse, n_reverse)
                 if d != c:
-                    n_offers = _collect(to_d, first, d, matches, bounds, offers, n_offers)
-    return offers[:n_offers]
+                    n_reverse = _collect(to_d, first, d, matches, bounds, reverse, n_reverse)
+    return reverse[:n_reverse]
 
 
 @kernel
-def merge(matches: Ints, bounds: Floats, first_query: int, found: Ints, offers: Ints) -> None:
-    """Take in what a scan `found` for the points from `first_query` on, and what it offers to others."""
+def merge(matches: Ints, bounds: Floats, first_query: int, found: Ints, reverse: Ints) -> None:
+    """Take in what a scan `found` for the points from `first_query` on, and its `reverse` matches."""
     for query in range(len(found)):
         for match in found[query]:
             _admit(matches, bounds, first_query + query, match)
-    for i in range(len(offers)):
-        soon = offers[min(i + 16, len(offers) - 1), 0]
+    for i in range(len(reverse)):
+        soon = reverse[min(i + 16, len(reverse) - 1), 0]
         prefetch(bounds, soon)
         prefetch(matches, soon * matches.shape[1])
         prefetch(matches, (soon + 1) * matches.shape[1] - 1)
-        _admit(matches, bounds, offers[i, 0], offers[i, 1] + first_query)
+        _admit(matches, bounds, reverse[i, 0], reverse[i, 1] + first_query)
 
 
 @inlined
@@ -118,11 +118,11 @@ def _place(points: Floats, point: int, place: int, blocks: Floats) -> None:
 
 
 @inlined
-def _find_askers(
-    by_feature: Floats, home: Ints, reach: Floats, centres: Floats, other: int, asking: Ints
+def _active_queries(
+    by_feature: Floats, home: Ints, reach: Floats, centres: Floats, other: int, active: Ints
 ) -> int:
     """List the queries that scan the `other` list, and count them."""
-    n_asking, n_features = 0, centres.shape[1]
+    n_active, n_features = 0, centres.shape[1]
     for first in range(0, len(reach), LANES):
         squares = zeros()
         for feature in range(n_features):
@@ -131,17 +131,17 @@ def _find_askers(
         count = min(LANES, len(reach) - first)
         near = at_most(squares, load(reach, first, count)) & ((1 << count) - 1)
         while near:
-            asking[n_asking] = query = first + first_lane(near)
-            n_asking += home[query] != other
+            active[n_active] = query = first + first_lane(near)
+            n_active += home[query] != other
             near &= near - 1
-    return n_asking
+    return n_active
 
 
 @inlined
 def _collect(
-    squares: Any, first: int, query: int, matches: Ints, bounds: Floats, offers: Ints, n_offers: int
+    squares: Any, first: int, query: int, matches: Ints, bounds: Floats, reverse: Ints, n_reverse: int
 ) -> int:
-    """Keep the near ones of a block's points, and offer the query to those that it is near."""
+    """Keep the near ones of a block's points, and note a reverse match for those that the query is near."""
     near = at_most(squares, _square_of(matches[query, -1]))
     while near:
         position = first_lane(near)
@@ -151,13 +151,13 @@ def _collect(
         near = at_most(squares, load(bounds, first, min(LANES, len(bounds) - first)))
         while near:
             position = first_lane(near)
-            offers[n_offers, 0], offers[n_offers, 1] = (
+            reverse[n_reverse, 0], reverse[n_reverse, 1] = (
                 first + position,
                 _match(lane(squares, position), query),
             )
-            n_offers += 1
+            n_reverse += 1
             near &= near - 1
-    return n_offers
+    return n_reverse
 
 
 @inlined

@@ -4,7 +4,7 @@ import numpy as np
 
 from timeflow.graph.index import Index
 from timeflow.numerics.arrays import Floats
-from timeflow.numerics.rows import row_hashes
+from timeflow.numerics.rows import shuffled_rows
 
 _SAMPLE = 3_000
 _ELONGATED = 2.5  # Times the variance that the first axis of a round cloud would have.
@@ -18,8 +18,8 @@ def has_structure(points: Floats) -> bool:
     Shuffling each feature on its own keeps all histograms. If the features were independent, it changes
     neither the distances between neighbours nor those of the outermost cells from the middle.
     """
-    sample = points[np.argsort(row_hashes(points))[:_SAMPLE]]
-    sample = sample[:, np.ptp(sample, axis=0) > 0] - np.median(sample, axis=0)[np.ptp(sample, axis=0) > 0]
+    sample = points[shuffled_rows(points, _SAMPLE)]
+    sample = (sample - np.median(sample, axis=0))[:, np.ptp(sample, axis=0) > 0]
     n_cells, n_features = sample.shape
     if n_features < 2:
         return True

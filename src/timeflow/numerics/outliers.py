@@ -4,7 +4,7 @@ import numpy as np
 
 from timeflow.numerics.arrays import Floats, inspected_rows
 
-_FENCE = 20
+_CLIPPED_RANGES = 20
 _EXTREME_SHARE, _FEWEST_EXTREMES = 0.002, 5
 _POPULATION = 10
 # In widths of the range that holds all but the extreme share:
@@ -16,10 +16,10 @@ _WILD = 20  # and the distance that no stain reaches.
 def clip_outliers(values: Floats) -> Floats:
     """Clip each feature far outside its bulk: by 20 times the widest range that holds 98% of a feature."""
     # A sample, with a margin, nearly always shows that there is nothing to do.
-    low, high = _fences(values[inspected_rows(len(values))], _FENCE / 2)
+    low, high = _fences(values[inspected_rows(len(values))], _CLIPPED_RANGES / 2)
     if (values.min(axis=0) >= low).all() and (values.max(axis=0) <= high).all():
         return values
-    low, high = _fences(values, _FENCE)
+    low, high = _fences(values, _CLIPPED_RANGES)
     return values.clip(low, high) if (low < high).all() else values
 
 

@@ -28,6 +28,13 @@ def row_hashes(values: Floats) -> NDArray[np.uint64]:
     return _hash_bits(np.ascontiguousarray(values, np.float32).view(np.uint32))
 
 
+def shuffled_rows(values: Floats, most: int | None = None) -> Ints:
+    """Choose all rows, or at `most` so many, in a random order that depends on their values alone."""
+    hashes = row_hashes(values)
+    rows = np.argpartition(hashes, most)[:most] if most and len(values) > most else np.arange(len(values))
+    return rows[np.argsort(hashes[rows], kind="stable")]
+
+
 def fingerprint(values: Floats) -> str:
     """Summarise a set of rows, whatever their order."""
     return f"{row_hashes(values).sum():016x}"

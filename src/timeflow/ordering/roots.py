@@ -9,6 +9,7 @@ from timeflow.graph.graph import Graph, Walk
 from timeflow.graph.index import Index
 from timeflow.graph.neighbors import links_between
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.groups import group_means, renumbered
 from timeflow.ordering.tree.states import States
 from timeflow.selection.levels import POSITIVE
 
@@ -17,7 +18,8 @@ _NEARLY_ALL = 0.9
 _NEIGHBORS, _REACH = 5, 2.0  # Roots are of one group within this many times their usual spacing.
 _FEWEST, _RAREST = 5, 0.02  # A smaller group is made of strays,
 _SPARSEST = 0.1  # and so is one that is this much more diluted by other cells than the largest.
-_CORE = 0.75  # Paths start at the roots that have this share of the company that is usual in their group.
+_CORE = 0.75  # Paths start at the roots whose density is this share of their group's mean.
+
 _RIVAL, _ELSEWHERE = 0.9, 4.0
 _DIVERSE = 1.2
 _EXPLAINED = 0.1
@@ -48,22 +50,25 @@ ENDOTHELIAL = {"CD73": ("NT5E",), "CD144": ("CDH5", "VE-cadherin"), "CD309": ("F
 
 
 def without_strays(roots: Ints, graph: Graph, points: Floats) -> Ints:
-    """Keep the core of each real group of roots, however small that is beside the others."""
+    """Keep the core of each real group of roots, however small that is beside the others.
+
+    A root's density is the chance that a short random walk from it ends on a root.
+    """
     if len(roots) < _MIN_POPULATION:
         return roots
     parts, part, n_roots = np.unique(graph.components[roots], return_inverse=True, return_counts=True)
     main = n_roots.argmax()
     is_island = n_roots[main] >= _NEARLY_ALL * np.sum(graph.components == parts[main])
 
-    group = np.unique(_groups(points[roots]) * len(parts) + part, return_inverse=True)[1]
+    group = renumbered(_groups(points[roots]) * len(parts) + part)
     size = np.bincount(group)
-    company = Walk(graph).average(np.bincount(roots, minlength=graph.n_points).astype(float), 8)[roots]
-    usual = np.bincount(group, company) / size
+    density = Walk(graph).average(np.bincount(roots, minlength=graph.n_points).astype(float), 8)[roots]
+    usual = group_means(density, group)
     real = (size >= max(_FEWEST, _RAREST * len(roots))) & (usual >= _SPARSEST * usual[size.argmax()])
     kept = real[group]
     # A part of the graph keeps even a lone root, unless the population is an island from which it descends.
     kept |= ~np.isin(part, part[kept]) & ((part == main) | ~is_island)
-    return roots[kept & (company >= _CORE * usual[group])]
+    return roots[kept & (density >= _CORE * usual[group])]
 
 
 def _groups(points: Floats) -> Ints:
@@ -93,7 +98,7 @@ class Evidence:
 
 def from_captures(states: States, capture: Ints, key: str) -> Evidence:
     """Score the states by how early their cells were captured."""
-    first = states.means((capture == 0).astype(float))
+    first = states.means(capture == 0)
     # Among the purest states, the start is the one least like the later cells.
     later = np.average(states.centre, axis=0, weights=states.size * (1 - first) + 1e-9)
     remoteness = np.linalg.norm(states.centre - later, axis=1)
@@ -118,7 +123,7 @@ def from_diversity(states: States, genes_detected: Floats) -> Evidence:
     doubt = (
         "no population expresses clearly more genes than the rest"
         if flat
-        else rivalry(states, score - score.min())
+        else _rival_state(states, score - score.min())
     )
     return Evidence("the number of genes detected", score, doubt)
 
@@ -144,7 +149,7 @@ def runners_up(states: States, score: Floats, count: int) -> list[int]:
     return chosen
 
 
-def rivalry(states: States, score: Floats) -> str | None:
+def _rival_state(states: States, score: Floats) -> str | None:
     """Give a reason for doubt if a distant state scores nearly as well as the best."""
     rivals = (score >= _RIVAL * score.max()) & (states.separation[score.argmax()] > _ELSEWHERE)
     return "two populations far apart match about equally well" if rivals.any() else None
@@ -176,7 +181,7 @@ def from_markers(states: States, markers: dict[str, Floats]) -> Evidence | None:
     if vascular := [name for name in ENDOTHELIAL if name in level and level[name][best] >= POSITIVE / 2]:
         return Evidence(basis, score, f"the best match is also high in {vascular[0]}, as endothelium is")
     positive = tuple(name for name in leading + refining if level[name][best] >= POSITIVE)
-    return Evidence(basis, score, rivalry(states, score), high=positive, low=tuple(against))
+    return Evidence(basis, score, _rival_state(states, score), high=positive, low=tuple(against))
 
 
 def _level(states: States, values: Floats) -> Floats:

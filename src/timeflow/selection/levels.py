@@ -11,24 +11,25 @@ from functools import partial
 
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
-from scipy.signal import find_peaks
 
+from timeflow.cytometry.cleaning.modes import peaks_and_valleys
 from timeflow.graph.index import Index
 from timeflow.numerics.arrays import Floats, Ints, Mask
-from timeflow.numerics.rows import row_hashes
+from timeflow.numerics.rows import shuffled_rows
 
 FEWEST_CELLS = 5
 """Fewer cells than this are strays, not a population."""
 POSITIVE = 2.5
 """A population is positive this many standard deviations of the noise above the negative level."""
-CELLS_ASKED = 500
-"""So many cells have their neighbours looked up, which bounds the cost."""
 CELLS_SAMPLED = 120_000
 """Of more cells, a random part of this size shows all but the very rarest populations."""
+
+_CELLS_QUERIED = 500  # So many cells have their neighbours looked up, which bounds the cost.
 _NEIGHBORS = 10
 _BASE_QUANTILE = 0.1
 _BINS, _BANDWIDTH = 120, 4
 _TAIL = 0.02  # Without a valley, fewer cells than this share are the tail of the others.
+
 # As shares of the way from a marker's negative to its positive level. "Low" is the more lenient, because
 # it often means dim, as CD38 is on stem cells.
 _HIGH, _LOW = 0.75, 0.5
@@ -40,27 +41,21 @@ _CELLS_COMPARED = 2_000
 
 @dataclass(frozen=True)
 class Levels:
-    """A marker's `negative` and `positive` level, and the level that some cells can be credited with."""
+    """A marker's `negative` and `positive` level, and what gives the `denoised` level of some cells."""
 
     negative: float
     positive: float
-    credited: Callable[[Ints], Floats]
+    denoised: Callable[[Ints], Floats]
 
     def share(self, level: Floats) -> Floats:
         """Give 0 at the negative level, and 1 at the positive one."""
         return (level - self.negative) / max(self.positive - self.negative, 1e-30)
 
 
-def top(values: Floats, count: int = FEWEST_CELLS) -> float:
-    """Give the value that `count` cells reach, or a twentieth of them if that is fewer."""
-    rank = len(values) - max(1, min(count, len(values) // 20))
-    return float(np.partition(values, rank)[rank])
-
-
-def measured_levels(values: Floats, zero: float = np.inf) -> Levels:
+def _measured_levels(values: Floats, zero: float = np.inf) -> Levels:
     """Take the values as they are. The negative level is no higher than `zero`, which means no signal."""
     negative = min(float(np.quantile(values, _BASE_QUANTILE)), zero)
-    return Levels(negative, top(values, 2 * FEWEST_CELLS), values.__getitem__)
+    return Levels(negative, _top(values, 2 * FEWEST_CELLS), values.__getitem__)
 
 
 def population_levels(values: Floats, zero: float, others: Callable[[], Floats]) -> Levels | None:
@@ -68,7 +63,7 @@ def population_levels(values: Floats, zero: float, others: Callable[[], Floats])
 
     `others` gives the cells' coordinates without this marker. The rows must be in a random order.
     """
-    measured = measured_levels(values, zero)
+    measured = _measured_levels(values, zero)
     shares = measured.share(values)
     upper, middle = int(np.sum(shares > 2 / 3)), int(np.sum(np.abs(shares - 1 / 2) <= 1 / 6))
     if 2 * upper >= max(middle, 1):
@@ -99,15 +94,15 @@ def _density(shares: Floats) -> Floats:
 
 def _deepest_valley(shares: Floats) -> float | None:
     # The square root gives all counts the same sampling error, of a half.
-    height = np.sqrt(_density(shares))
-    valleys, found = find_peaks(-height, prominence=0.5)
-    depth = found["prominences"] / (height[valleys] + found["prominences"])
-    return float((valleys[depth.argmax()] + 0.5) / _BINS) if len(valleys) else None
+    height = np.pad(np.sqrt(_density(shares)), 1)
+    valleys = peaks_and_valleys(height, 0.5)[1]
+    depth = [1 - height[valley] / min(height[:valley].max(), height[valley:].max()) for valley in valleys]
+    return (valleys[np.argmax(depth)] - 0.5) / _BINS if valleys else None
 
 
 def without_marker(points: Floats, values: Floats) -> Floats:
     """Leave out the coordinates that hold a marker's `values`, on whatever scale."""
-    cells = np.r_[np.arange(min(len(values), CELLS_ASKED)), highest(values, CELLS_ASKED)]
+    cells = np.r_[np.arange(min(len(values), _CELLS_QUERIED)), _highest(values, _CELLS_QUERIED)]
     steps = np.diff(points[cells[np.argsort(values[cells])]], axis=0)
     return points[:, (steps < 0).any(axis=0)]
 
@@ -120,25 +115,20 @@ def _levels_among_like_cells(values: Floats, points: Floats) -> Levels | None:
         # The nearest is the cell itself.
         return values[index.search(points[cells], k + 1).indices[:, 1:]].mean(axis=1)
 
-    usual = expected(np.arange(min(len(values), CELLS_ASKED)))
+    usual = expected(np.arange(min(len(values), _CELLS_QUERIED)))
     noise = np.std((values[: len(usual)] - usual)[usual <= np.median(usual)])
     negative = float(np.quantile(usual, _BASE_QUANTILE))
 
-    def credited(own: Floats, alike: Floats) -> Floats:
+    def denoised(own: Floats, alike: Floats) -> Floats:
         # A geometric mean is high only if both are. A rare cell's neighbours are never all of its kind.
         return negative + np.sqrt(np.maximum(own - negative, 0) * np.maximum(alike - negative, 0))
 
-    bright = highest(values, CELLS_ASKED)
+    bright = _highest(values, _CELLS_QUERIED)
     own, alike = values[bright], expected(bright)
-    if top(np.minimum(own, alike)) - negative <= POSITIVE * noise:
+    if _top(np.minimum(own, alike)) - negative <= POSITIVE * noise:
         return None
-    positive = float(np.median(np.sort(credited(own, alike))[-FEWEST_CELLS:]))
-    return Levels(negative, positive, lambda cells: credited(values[cells], expected(cells)))
-
-
-def highest(values: Floats, count: int) -> Ints:
-    """Find the positions of the `count` greatest values, in no order."""
-    return np.argpartition(values, max(0, len(values) - count))[-count:]
+    positive = float(np.median(np.sort(denoised(own, alike))[-FEWEST_CELLS:]))
+    return Levels(negative, positive, lambda cells: denoised(values[cells], expected(cells)))
 
 
 @dataclass(frozen=True)
@@ -147,7 +137,7 @@ class Match:
 
     cell: int
     n_cells: int
-    """How many of the cells that were asked do match."""
+    """How many of the cells that were queried do match."""
     absent: Mask
     """Markers that should be high, for which no population is positive. They only break ties."""
     missed: Mask
@@ -167,7 +157,7 @@ class _Signature:
         )
         return np.where(self.high, shares - _HIGH, _LOW - shares)
 
-    def merit(self, margins: Floats) -> Floats:
+    def score(self, margins: Floats) -> Floats:
         """Rank cells by their worst marker. As in gating, low markers that are low enough count no more."""
         worst = margins[:, self.deciding].min(axis=1)
         if not (leading := self.deciding & self.high).any():
@@ -178,10 +168,10 @@ class _Signature:
 def match_signature(markers: Floats, high: Mask, zeros: Floats, points: Floats, among: Mask) -> Match:
     """Find the population, `among` the cells, that is `high` in some `markers` and low in the rest.
 
-    A cell is credited only with what its neighbours in `points` bear out, since the most extreme events are
-    noise or debris. `zeros` are the markers' values in the absence of any signal.
+    A cell's level counts only as far as its neighbours in `points` bear it out, since the most extreme
+    events are noise or debris. `zeros` are the markers' values in the absence of any signal.
     """
-    order = np.argsort(row_hashes(points))  # So that row order does not break the ties.
+    order = shuffled_rows(points)  # So that row order does not break the ties.
     if len(order) > CELLS_SAMPLED and among[some := order[:CELLS_SAMPLED]].any():
         match = _match(markers[some], high, zeros, points[some], among[some])
         if match.n_cells >= _ENOUGH_CELLS and not match.absent.any():
@@ -204,33 +194,44 @@ def _match(markers: Floats, high: Mask, zeros: Floats, points: Floats, among: Ma
         found = population_levels(values, zeros[marker], others) if high[marker] else None
         if found:
             # No more is asked than the brightest neighbourhoods reach, which dropouts and rarity dim.
-            reached = top(around(highest(values, CELLS_ASKED // 5))[:, marker])
+            reached = _top(around(_highest(values, _CELLS_QUERIED // 5))[:, marker])
             found = replace(found, positive=min(found.positive, reached))
-        levels.append(found or measured_levels(values))
+        levels.append(found or _measured_levels(values))
         absent[marker] = high[marker] and not found
     signature = _Signature(levels, high, absent if absent.all() else ~absent)
 
     # The very brightest events may be debris that has the population for its neighbours.
-    if (usual := np.all([values[cells] <= top(values) for values in markers.T], axis=0)).any():
+    if (usual := np.all([values[cells] <= _top(values) for values in markers.T], axis=0)).any():
         cells = cells[usual]
-    cells = cells[highest(signature.merit(signature.margins(markers[cells].T)), CELLS_ASKED)]
+    cells = cells[_highest(signature.score(signature.margins(markers[cells].T)), _CELLS_QUERIED)]
     # High markers need the neighbours. Low ones may part a rare population from its neighbours.
     margins = np.minimum(
-        signature.margins(own.credited(cells) for own in levels) + _TOLERANCE * high,
+        signature.margins(own.denoised(cells) for own in levels) + _TOLERANCE * high,
         signature.margins(around(cells).T) + _TOLERANCE * ~high,
     )
-    merit = signature.merit(margins)
-    best = highest(merit, FEWEST_CELLS)
-    enough = max(float(np.median(merit[best])) - _TOLERANCE, 0)
-    alike = np.flatnonzero(merit >= min(float(merit[best].min()), enough))
-    core = alike[highest(margins[alike].sum(axis=1), max(FEWEST_CELLS, len(alike) // 2))]
+    score = signature.score(margins)
+    best = _highest(score, FEWEST_CELLS)
+    enough = max(float(np.median(score[best])) - _TOLERANCE, 0)
+    alike = np.flatnonzero(score >= min(float(score[best].min()), enough))
+    core = alike[_highest(margins[alike].sum(axis=1), max(FEWEST_CELLS, len(alike) // 2))]
     missed = ~absent & (np.median(margins[best], axis=0) < 0)
-    return Match(most_typical(cells[core], points), int(np.sum(merit >= 0)), absent, missed)
+    return Match(most_typical(cells[core], points), int(np.sum(score >= 0)), absent, missed)
 
 
 def most_typical(cells: Ints, points: Floats) -> int:
     """Pick the one of `cells` around which the others crowd most."""
-    cells = cells[np.argsort(row_hashes(points[cells]))]
+    cells = cells[shuffled_rows(points[cells])]
     group = points[cells[:_CELLS_COMPARED]]
     distances = Index(group).search(points[cells], min(len(group), FEWEST_CELLS + len(group) // 10)).distances
     return int(cells[distances.mean(axis=1).argmin()])
+
+
+def _top(values: Floats, count: int = FEWEST_CELLS) -> float:
+    """Give the value that `count` cells reach, or a twentieth of them if that is fewer."""
+    rank = len(values) - max(1, min(count, len(values) // 20))
+    return float(np.partition(values, rank)[rank])
+
+
+def _highest(values: Floats, count: int) -> Ints:
+    """Find the positions of the `count` greatest values, in no order."""
+    return np.argpartition(values, max(0, len(values) - count))[-count:]

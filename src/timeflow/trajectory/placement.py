@@ -1,8 +1,11 @@
 """Place new cells among a bounded number of reference cells, and tell how well they fit there.
 
-A single cell's distance cannot tell the two apart: an activated monocyte is as far from the reference as an
-NK cell that the reference lacks. Their populations can. Noise cancels among a cell and its likes in the same
-sample, and what remains is how far they are displaced together.
+A cell's novelty is ``d / (u √s)``. Here d is its mean distance to its neighbours in the reference, s is the
+mean of their own such distances, and the unit u lets 1% of the reference exceed 1.
+
+A single cell's distance cannot tell a changed cell from a foreign one: an activated monocyte is as far from
+the reference as an NK cell that the reference lacks. Their populations can. Noise cancels among a cell and
+its neighbours in the same sample, and what remains is how far they are displaced together.
 """
 
 from dataclasses import dataclass
@@ -10,18 +13,17 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy import sparse
 
-from timeflow.batches.staining import sampled
 from timeflow.graph.index import Index, Neighbors
 from timeflow.numerics.arrays import Floats, Ints, Mask
-from timeflow.numerics.rows import row_hashes
+from timeflow.numerics.groups import indicator
+from timeflow.numerics.rows import row_hashes, shuffled_rows
 
 N_NEIGHBORS = 10
 USUAL_SHARE = 0.99
 """The share of the reference's own cells whose novelty is at most 1."""
 _CALIBRATION_CELLS = 20_000
-_N_LIKES, _MOST_LIKES = 15, 20_000
+_SAMPLE_NEIGHBORS, _SAMPLE_CELLS = 15, 20_000
 _DIMMING = (1, 1 / 2, 0)  # The shares of a bright marker that are tried in turn.
 _MANY_BRIGHT = 0.2
 # These two are in units of novelty. Healthy populations are displaced by under 0.3, monocytes in a viral
@@ -42,9 +44,9 @@ class Atlas:
     def of(cls, points: Floats, population: Floats) -> Self:
         """Calibrate on the `population` from which the points were chosen."""
         index = Index(points)
-        spacing = other_neighbors(index, points).distances.mean(axis=1)
-        sample = population[shuffled(population)[:_CALIBRATION_CELLS]]
-        outlier_score = _outlier_score(other_neighbors(index, sample), spacing)
+        spacing = _other_neighbors(index, points).distances.mean(axis=1)
+        sample = population[shuffled_rows(population, _CALIBRATION_CELLS)]
+        outlier_score = _outlier_score(_other_neighbors(index, sample), spacing)
         return cls(points, spacing, float(np.quantile(outlier_score, USUAL_SHARE)))
 
     @cached_property
@@ -67,11 +69,11 @@ class Atlas:
 
     def locate(self, cells: Floats) -> tuple[Ints, Floats]:
         """Give each cell's nearest points, nearest first, and its novelty."""
-        found = other_neighbors(self._index, cells)
+        found = _other_neighbors(self._index, cells)
         return found.indices, _outlier_score(found, self.spacing) / np.float32(self.unit)
 
 
-def other_neighbors(index: Index, cells: Floats) -> Neighbors:
+def _other_neighbors(index: Index, cells: Floats) -> Neighbors:
     """Search, leaving out a point that is the cell itself, so that reference cells are judged as new ones."""
     k = min(N_NEIGHBORS, index.n_points - 1)
     found = index.search(cells, k + 1)
@@ -83,14 +85,7 @@ def other_neighbors(index: Index, cells: Floats) -> Neighbors:
 
 def average(neighbors: Ints, table: Floats) -> Floats:
     """Average the rows of `table` over each cell's neighbours."""
-    n_cells, k = neighbors.shape
-    entries = np.ones(neighbors.size, table.dtype), neighbors.ravel(), np.arange(0, neighbors.size + 1, k)
-    return sparse.csr_array(entries, (n_cells, len(table))) @ table / k
-
-
-def shuffled(cells: Floats) -> Ints:
-    """Give a random order that depends on the cells' values alone."""
-    return np.argsort(row_hashes(cells), kind="stable")
+    return indicator(neighbors, len(table)).T @ table / neighbors.shape[1]
 
 
 def choose_points(cells: Floats, strata: Ints, n_points: int) -> Ints:
@@ -138,9 +133,9 @@ def place(atlas: Atlas, cells: Floats, max_novelty: float) -> Placement:
     def residuals(rows: Ints | Mask) -> Floats:
         return np.minimum(cells[rows], atlas.ceiling) - average(neighbors[rows], atlas.points)
 
-    pool, limit = sampled(cells, _MOST_LIKES), max_novelty * atlas.reach(neighbors[novel])
-    likes = Index(cells[pool]).search(cells[novel], min(_N_LIKES, len(pool))).indices
-    together, alone = (_without_brightest(r) for r in (average(likes, residuals(pool)), residuals(novel)))
+    pool, limit = shuffled_rows(cells, _SAMPLE_CELLS), max_novelty * atlas.reach(neighbors[novel])
+    in_sample = Index(cells[pool]).search(cells[novel], min(_SAMPLE_NEIGHBORS, len(pool))).indices
+    together, alone = (_without_brightest(r) for r in (average(in_sample, residuals(pool)), residuals(novel)))
     foreign[novel] = (together > _FOREIGN_POPULATION * limit) | (alone > _FOREIGN_CELL * limit)
     away = cells[novel] - average(neighbors[novel], atlas.points)
     means = (away[own].sum(axis=0) / max(own.sum(), 1) for own in (~foreign[novel], foreign[novel]))
@@ -150,7 +145,7 @@ def place(atlas: Atlas, cells: Floats, max_novelty: float) -> Placement:
 def _dimmed(atlas: Atlas, cells: Floats, neighbors: Ints, novelty: Floats) -> Ints:
     """Search again for novel cells that are too bright in one marker, lowering it until they fit.
 
-    Otherwise they would lie with whichever cells are brightest in that marker, and not with their likes.
+    Otherwise they would lie with whichever cells are brightest in that marker, and not with their own type.
     """
     excess = cells - average(neighbors, atlas.points)
     beyond = (cells - atlas.ceiling).max(axis=1) > 0

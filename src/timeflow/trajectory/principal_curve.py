@@ -2,16 +2,16 @@
 
 A cell at time t is x ~ N(μ(t), Σ). The mean μ is a local linear regression, which goes on straight past
 both ends, so cells there are not folded back. A path's length counts noise in any direction as time; a
-position on the curve counts only the part that points along it.
+position on the curve counts only the part that points along it (Hastie and Stuetzle 1989).
 """
 
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy import sparse
 
 from timeflow.numerics.arrays import Floats
+from timeflow.numerics.groups import group_sums
 
 _BINS, _NODES = 50, 200
 _MARGIN = 0.15  # How far past its ends the curve goes on, as a share of its span.
@@ -32,20 +32,20 @@ class PrincipalCurve:
     precision: Floats
 
     @classmethod
-    def fit(cls, values: Floats, time: Floats, weights: Floats, *, bandwidth: float = _BANDWIDTH) -> Self:
-        """Fit the curve to weighted cells. `bandwidth` is a share of the span of their times."""
+    def fit(cls, values: Floats, time: Floats, weights: Floats) -> Self:
+        """Fit the curve to weighted cells."""
         first, last = np.quantile(time, [0.002, 0.995])
         span = max(last - first, 1e-6)
         times = np.linspace(first - _MARGIN * span, last + _MARGIN * span, _NODES)
         bins = ((time - first) / span * _BINS).clip(0, _BINS - 1).astype(np.intp)
-        members = sparse.csc_array((weights, bins, np.arange(len(bins) + 1)), (_BINS, len(bins)))
-        size = members.sum(axis=1)
+        size = np.bincount(bins, weights, _BINS)
         # In chunks, since the product makes a copy in double precision.
         chunks = (slice(start, start + _CHUNK) for start in range(0, len(bins), _CHUNK))
-        sums = np.sum([members[:, rows] @ values[rows] for rows in chunks], axis=0)
-        bin_times, bin_means = (x[size > 0].T / size[size > 0] for x in (members @ time, sums))
+        sums = np.sum([group_sums(values[rows], bins[rows], _BINS, weights[rows]) for rows in chunks], axis=0)
+        time_sums = np.bincount(bins, weights * time, _BINS)
+        bin_times, bin_means = (x[size > 0].T / size[size > 0] for x in (time_sums, sums))
 
-        offsets = (bin_times - times.clip(first, last)[:, None]) / (bandwidth * span)
+        offsets = (bin_times - times.clip(first, last)[:, None]) / (_BANDWIDTH * span)
         # Bins weigh alike, so that crowded stages do not steer. Long tails carry the curve across gaps.
         kernel = np.exp(-(offsets**2) / 2) + 1e-4 / (1 + offsets**4)
         kernel /= kernel.sum(axis=1, keepdims=True)

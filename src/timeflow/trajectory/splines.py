@@ -1,10 +1,9 @@
 """Fit pyGAM's penalised cubic spline to many features at once, from sums in narrow bins of time.
 
-All is in the basis of `fit`, in which a coefficient is its score over ``data_share + λ (1 − data_share)``.
-
 With pyGAM's basis B and second-difference penalty P, a feature's coefficients minimise
-``Σ w (y − Bβ)² + λ β'Pβ``. One change of basis makes both B'WB and P diagonal. After it, the fit of
-any feature at any λ is a division (Wood 2017, Generalized Additive Models, sections 5.3 and 6.10).
+``Σ w (y − Bβ)² + λ β'Pβ`` (Eilers and Marx 1996). One change of basis makes both B'WB and P diagonal. After
+it, a coefficient at any λ is its score over ``data_share + λ (1 − data_share)`` (Wood 2017, Generalized
+Additive Models, sections 5.3 and 6.10).
 """
 
 from dataclasses import dataclass
@@ -16,15 +15,17 @@ from pygam.utils import b_spline_basis
 from scipy import linalg, sparse
 
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.groups import group_sums, renumbered
 
-N_BINS = 256
-_SLICES_PER_BIN = 512
+N_SPLINES = 20
+BAND_Z = 1.96  # standard errors on each side of a 95% band
+
+_BINS, _SLICES_PER_BIN = 256, 512
 _GAP = 0.1
 _CHUNK_VALUES = 2_000_000
 # The values of λ that are tried, as multiples of the one at which penalty and data weigh the same.
 _RELATIVE_SMOOTHNESS = np.logspace(-6, 6, 73)
-STIFFEST = _RELATIVE_SMOOTHNESS[-1]
-UNPENALISED = 2  # a straight line
+_UNPENALISED = 2  # a straight line
 _SCATTER_FREEDOM = 50
 _OVERSHOOT = 0.05  # of the range of the bins' means
 # Smoothing ripples away may move a curve by this much of the cells' scatter on average, and nowhere by
@@ -32,8 +33,6 @@ _OVERSHOOT = 0.05  # of the range of the bins' means
 _RIPPLE_IN_SCATTER, _RIPPLE_IN_RANGE = 0.6, 0.3
 _CLEAR_Z, _CLEAR_SHARE = 2, 0.02  # A turn counts if it leaves a band of these standard errors and this range.
 _STIFFER = np.arange(37)  # Steps of λ, up to a million times the first.
-N_SPLINES = 20
-BAND_Z = 1.96  # standard errors on each side of a 95% band
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,7 @@ class Bins:
         return (end - start > _GAP * (self.span[1] - self.span[0])) & (time > start) & (time < end)
 
 
-def bin_cells(
-    time: Floats, values: Any, weights: Floats | None = None, rows: Ints | None = None, n_bins: int = N_BINS
-) -> Bins:
+def bin_cells(time: Floats, values: Any, weights: Floats | None = None, rows: Ints | None = None) -> Bins:
     """Summarise `values`, a dense or sparse matrix of cells × features. A sparse one stays sparse.
 
     `time` must be finite and vary, and `weights` must be positive. If they describe only some
@@ -70,23 +67,19 @@ def bin_cells(
     weights = np.ones(len(time)) if weights is None else weights
     rows = np.arange(len(time)) if rows is None else rows
     first, last = float(time.min()), float(time.max())
-    position = _bin_of((time - first) / (last - first), n_bins)
-
-    def per_bin(terms: Floats) -> Floats:
-        return np.bincount(position, terms).astype(np.float64)
-
-    weight = per_bin(weights)
+    position = _bin_of((time - first) / (last - first))
+    weight, squared_weight = (np.bincount(position, terms).astype(float) for terms in (weights, weights**2))
     shares = weights / weight[position]
-    centre = per_bin(shares * time)
+    centre = np.bincount(position, shares * time)
     offset = time - centre[position]
-    spread = np.sqrt(per_bin(shares * offset**2))
+    spread = np.sqrt(np.bincount(position, shares * offset**2))
     wide = spread > 1e-9 * (last - first)
     offset /= np.where(wide, spread, np.inf)[position]
     mean, slope, variance = _moments(values, rows, position, shares, offset)
 
     # Two-point Gaussian quadrature: these two times and shares have the first three moments of a bin's
     # times. With the values that its regression line has there, a spline cannot tell them from its cells.
-    half_skew = per_bin(shares * offset**2 * offset)[:, None] / 2
+    half_skew = np.bincount(position, shares * offset**2 * offset)[:, None] / 2
     nodes = half_skew + np.sqrt(1 + half_skew**2) * [-1, 1]
     portions = np.where(wide[:, None], 1 / (1 + nodes**2), [1, 0])
     source, side = np.nonzero(portions)
@@ -97,7 +90,7 @@ def bin_cells(
         span=(first, last),
         time=np.clip(centre[source] + node * spread[source], first, last),
         weight=weight[source] * portion,
-        squared_weight=per_bin(weights**2)[source] * portion,
+        squared_weight=squared_weight[source] * portion,
         mean=mean,
         variance=variance[source],
     )
@@ -116,30 +109,102 @@ def _moments(
         for start in range(0, len(rows), step):
             part = slice(start, start + step)
             chunk = values[rows[part]].astype(np.float64, copy=False)
-            mean += _sum_by_bin(chunk, shares[part], position[part], n_bins)
-            slope += _sum_by_bin(chunk, shares[part] * offset[part], position[part], n_bins)
+            mean += group_sums(chunk, position[part], n_bins, shares[part])
+            slope += group_sums(chunk, position[part], n_bins, shares[part] * offset[part])
             squares = chunk.power(2) if sparse.issparse(chunk) else np.square(chunk, out=chunk)
-            mean_square += _sum_by_bin(squares, shares[part], position[part], n_bins)
+            mean_square += group_sums(squares, position[part], n_bins, shares[part])
         return mean, slope, np.maximum(mean_square - mean**2 - slope**2, 0)
 
 
-def _sum_by_bin(values: Any, factors: Floats, position: Ints, n_bins: int) -> Floats:
-    adder = sparse.csc_array((factors, position, np.arange(len(factors) + 1)), shape=(n_bins, len(factors)))
-    return (adder.tocsr() @ values).toarray() if sparse.issparse(values) else adder @ values
-
-
-def _bin_of(progress: Floats, n_bins: int) -> Ints:
+def _bin_of(progress: Floats) -> Ints:
     """Cut [0, 1] both into equal widths and into equal numbers of cells, and number the bins in use."""
-    n_slices = n_bins * _SLICES_PER_BIN
+    n_slices = _BINS * _SLICES_PER_BIN
     thin = np.minimum((progress * n_slices).astype(np.intp), n_slices - 1)
     counts = np.bincount(thin)
-    merged = np.arange(len(counts)) // _SLICES_PER_BIN + (np.cumsum(counts) - counts) * n_bins // len(
-        progress
+    by_number = (np.cumsum(counts) - counts) * _BINS // len(progress)
+    return renumbered((np.arange(len(counts)) // _SLICES_PER_BIN + by_number)[thin])
+
+
+@dataclass(frozen=True)
+class Splines:
+    """A fitted curve for each feature."""
+
+    span: tuple[float, float]
+    coefficients: Floats  # features × splines
+    covariance: Floats  # features × splines × splines
+    smoothness: Floats  # pyGAM's `lam`
+    explained: Floats  # the share of each feature's variance
+
+    def predict(self, time: Floats) -> tuple[Floats, Floats]:
+        """Give the curves and their standard errors, features × times."""
+        basis = _basis(time, self.span, self.coefficients.shape[1])
+        variance = self.covariance.reshape(len(self.covariance), -1) @ _outer_rows(basis).T
+        return self.coefficients @ basis.T, np.sqrt(np.maximum(variance, 0))
+
+
+def fit_splines(
+    bins: Bins, n_splines: int = N_SPLINES, smoothness: float | None = None, *, straight: bool = False
+) -> Splines:
+    """Fit each feature. Without `smoothness`, each gets a λ of its own, or is `straight`."""
+    basis = _basis(bins.time, bins.span, n_splines)
+    gram = basis.T @ (bins.weight[:, None] * basis)
+    penalty = derivative(n_splines, None).toarray()
+    unit = np.trace(gram) / np.trace(penalty)
+    data_share, rotation = linalg.eigh(gram, gram + unit * penalty)
+    data_share = np.clip(data_share, 0, 1)
+    data_share[-_UNPENALISED:] = 1
+    basis = basis @ rotation
+
+    total_weight = bins.weight.sum()
+    level = bins.weight @ bins.mean / total_weight
+    centred = bins.mean - level
+    total = bins.weight @ (bins.variance + centred**2)
+    scores = centred.T @ (bins.weight[:, None] * basis)
+    if smoothness is None:
+        times = np.linspace(*bins.span, 4 * n_splines)
+        checked = _basis(times[~bins.in_gap(times)], bins.span, n_splines) @ rotation
+        relative, closest = _choose_smoothness(bins, centred, scores, data_share, checked)
+        relative = np.full_like(relative, _RELATIVE_SMOOTHNESS[-1]) if straight else relative
+    else:
+        relative = np.full(len(scores), smoothness / unit)
+    prior = relative[:, None] * (1 - data_share)
+    gain = 1 / (data_share + prior)
+    coefficients = scores * gain
+
+    misfit = bins.variance.T + (centred.T - coefficients @ basis.T) ** 2
+    residual = misfit @ bins.weight
+    freedom = np.maximum(bins.effective_cells - gain @ data_share, 1)
+    noise = (residual / total_weight * bins.effective_cells / freedom)[:, None]
+    # A sandwich estimate, so that the band follows the scatter at each time. A curve is drawn towards
+    # lone cells, and their leverage gives back the scatter that this hides.
+    leverage = gain @ (basis**2).T * (bins.squared_weight / bins.weight)
+    covariance = ((misfit + leverage * noise) * bins.squared_weight) @ _outer_rows(basis)
+    # The penalty's term allows for the bias of smoothing (Nychka 1988).
+    covariance[:, :: n_splines + 1] += prior * noise * (total_weight / bins.effective_cells)
+    if smoothness is None:
+        # The band still holds the curve with its ripples, in case they are real: (a + b)² ≤ 2a² + 2b².
+        covariance += 2 * _outer_rows((closest - coefficients) / gain / BAND_Z)
+    scaled = rotation * gain[:, None, :]
+    return Splines(
+        span=bins.span,
+        coefficients=coefficients @ rotation.T + level[:, None],
+        covariance=scaled @ covariance.reshape(scaled.shape) @ scaled.transpose(0, 2, 1),
+        smoothness=relative * unit,
+        explained=np.clip(
+            (total - residual) / np.where(total > 1e-12 * level**2 * total_weight, total, np.inf), 0, 1
+        ),
     )
-    return (np.cumsum(np.bincount(merged, counts) > 0) - 1)[merged][thin]
 
 
-def choose_smoothness(
+def _basis(time: Floats, span: tuple[float, float], n_splines: int) -> Floats:
+    return b_spline_basis(time, np.array(span), n_splines, 3, sparse=False, periodic=False, verbose=False)
+
+
+def _outer_rows(basis: Floats) -> Floats:
+    return (basis[:, :, None] * basis[:, None, :]).reshape(len(basis), -1)
+
+
+def _choose_smoothness(
     bins: Bins, centred: Floats, scores: Floats, data_share: Floats, basis: Floats
 ) -> tuple[Floats, Floats]:
     """Give λ, and the coefficients before any ripples were smoothed away. Curves are checked on `basis`."""
@@ -168,9 +233,9 @@ def _most_likely(bins: Bins, centred: Floats, scores: Floats, data_share: Floats
     unexplained = total[:, None] - scores**2 @ (1 / precision).T
     floor = 1e-12 * total[:, None] + np.finfo(float).tiny
     cost = (
-        (len(bins.time) + counted - UNPENALISED) * np.log(np.maximum(unexplained, floor))
+        (len(bins.time) + counted - _UNPENALISED) * np.log(np.maximum(unexplained, floor))
         + np.log(precision).sum(axis=1)
-        - (len(data_share) - UNPENALISED) * np.log(_RELATIVE_SMOOTHNESS)
+        - (len(data_share) - _UNPENALISED) * np.log(_RELATIVE_SMOOTHNESS)
     )
     return cost.argmin(axis=1)
 
@@ -232,82 +297,3 @@ def _turns(curves: Floats, margin: Floats) -> Ints:
 
 def _shrunk(scores: Floats | float, data_share: Floats, choice: Ints) -> Floats:
     return scores / (data_share + _RELATIVE_SMOOTHNESS[choice, None] * (1 - data_share))
-
-
-@dataclass(frozen=True)
-class Splines:
-    """A fitted curve for each feature."""
-
-    span: tuple[float, float]
-    coefficients: Floats  # features × splines
-    covariance: Floats  # features × splines × splines
-    smoothness: Floats  # pyGAM's `lam`
-    explained: Floats  # the share of each feature's variance
-
-    def predict(self, time: Floats) -> tuple[Floats, Floats]:
-        """Give the curves and their standard errors, features × times."""
-        basis = _basis(time, self.span, self.coefficients.shape[1])
-        variance = self.covariance.reshape(len(self.covariance), -1) @ _outer_rows(basis).T
-        return self.coefficients @ basis.T, np.sqrt(np.maximum(variance, 0))
-
-
-def fit_splines(
-    bins: Bins, n_splines: int = N_SPLINES, smoothness: float | None = None, *, straight: bool = False
-) -> Splines:
-    """Fit each feature. Without `smoothness`, each gets a λ of its own, or is `straight`."""
-    basis = _basis(bins.time, bins.span, n_splines)
-    gram = basis.T @ (bins.weight[:, None] * basis)
-    penalty = derivative(n_splines, None).toarray()
-    unit = np.trace(gram) / np.trace(penalty)
-    data_share, rotation = linalg.eigh(gram, gram + unit * penalty)
-    data_share = np.clip(data_share, 0, 1)
-    data_share[-UNPENALISED:] = 1
-    basis = basis @ rotation
-
-    total_weight = bins.weight.sum()
-    level = bins.weight @ bins.mean / total_weight
-    centred = bins.mean - level
-    total = bins.weight @ (bins.variance + centred**2)
-    scores = centred.T @ (bins.weight[:, None] * basis)
-    if smoothness is None:
-        times = np.linspace(*bins.span, 4 * n_splines)
-        checked = _basis(times[~bins.in_gap(times)], bins.span, n_splines) @ rotation
-        relative, closest = choose_smoothness(bins, centred, scores, data_share, checked)
-        relative = np.full_like(relative, STIFFEST) if straight else relative
-    else:
-        relative = np.full(len(scores), smoothness / unit)
-    prior = relative[:, None] * (1 - data_share)
-    gain = 1 / (data_share + prior)
-    coefficients = scores * gain
-
-    misfit = bins.variance.T + (centred.T - coefficients @ basis.T) ** 2
-    residual = misfit @ bins.weight
-    freedom = np.maximum(bins.effective_cells - gain @ data_share, 1)
-    noise = (residual / total_weight * bins.effective_cells / freedom)[:, None]
-    # A sandwich estimate, so that the band follows the scatter at each time. A curve is drawn towards
-    # lone cells, and their leverage gives back the scatter that this hides.
-    leverage = gain @ (basis**2).T * (bins.squared_weight / bins.weight)
-    covariance = ((misfit + leverage * noise) * bins.squared_weight) @ _outer_rows(basis)
-    # The penalty's term allows for the bias of smoothing (Nychka 1988).
-    covariance[:, :: n_splines + 1] += prior * noise * (total_weight / bins.effective_cells)
-    if smoothness is None:
-        # The band still holds the curve with its ripples, in case they are real: (a + b)² ≤ 2a² + 2b².
-        covariance += 2 * _outer_rows((closest - coefficients) / gain / BAND_Z)
-    scaled = rotation * gain[:, None, :]
-    return Splines(
-        span=bins.span,
-        coefficients=coefficients @ rotation.T + level[:, None],
-        covariance=scaled @ covariance.reshape(scaled.shape) @ scaled.transpose(0, 2, 1),
-        smoothness=relative * unit,
-        explained=np.clip(
-            (total - residual) / np.where(total > 1e-12 * level**2 * total_weight, total, np.inf), 0, 1
-        ),
-    )
-
-
-def _basis(time: Floats, span: tuple[float, float], n_splines: int) -> Floats:
-    return b_spline_basis(time, np.array(span), n_splines, 3, sparse=False, periodic=False, verbose=False)
-
-
-def _outer_rows(basis: Floats) -> Floats:
-    return (basis[:, :, None] * basis[:, None, :]).reshape(len(basis), -1)

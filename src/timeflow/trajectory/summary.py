@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy import sparse
 
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.groups import group_sums
 
 N_BINS = 100
 ALL_CELLS, UNPLACED = "all cells", "no pseudotime"
@@ -92,9 +92,7 @@ def summarise(
         terms = np.column_stack([np.ones(len(rows)), chunk, chunk**2])
         for total, squared, weight in zip(sums, squared_weights, lineages.values(), strict=True):
             own = weight[rows].astype(np.float64)
-            total += (
-                sparse.csc_array((own, places, np.arange(len(rows) + 1)), (len(total), len(rows))) @ terms
-            )
+            total += group_sums(terms, places, len(total), own)
             squared += np.bincount(places, own**2, len(total))
     by_sample = sums.reshape(len(lineages), n_samples, N_BINS, 1 + 2 * width).swapaxes(0, 1)
     counts, totals, squares = np.split(by_sample, [1, 1 + width], axis=-1)

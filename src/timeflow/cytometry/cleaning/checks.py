@@ -10,10 +10,11 @@ from timeflow.cytometry.cleaning.modes import (
     evenly,
     find_modes,
     robust_sd,
-    sampled,
+    sampled_events,
 )
 from timeflow.numerics.arrays import Floats, Ints, Mask
 
+# Margin events
 # Equal values stay this close through compensation and back, in 32 bits.
 _ROUNDING = 2e-6
 _LAST_STEP = 1 / 1024  # of the coarsest range
@@ -21,6 +22,8 @@ _LAST_STEP = 1 / 1024  # of the coarsest range
 _PILE, _NEXT_VALUES = 4, 3
 _NEIGHBORS, _LANDMARKS, _SAMPLE = 10, 200, 5_000
 _FOLD = 64
+
+# Beads
 _FEWEST_BEADS = 10
 # The brightness of beads varies less than this in each channel, on a log scale. That of cells varies more.
 _WIDEST = 0.3
@@ -28,6 +31,8 @@ _ISOLATED = 1.1  # The events within one and a half radii of a cluster, over tho
 _SEEDS = 24
 # Beads are this much brighter than a channel's dimmest events, in this share of the channels.
 _BEADS_BRIGHTER, _BRIGHT_CHANNELS = np.log(3), 0.8
+
+# Debris
 _SIZE_BANDWIDTH = 0.12
 # Lymphocytes scatter a little over a third of the light that granulocytes do.
 _SMALLER, _FAR_SMALLER = np.log(3), np.log(8)
@@ -39,6 +44,8 @@ _FEWEST_CELLS, _MOST_BY_SIZE = 0.1, 0.3  # as shares of the events
 _HEAVY_TAIL = 0.25  # of the events under half the cells' size are under a quarter of it
 _BRIGHTEST = 0.99
 _DECADES = 3
+
+# Dead cells
 _DYE_BANDWIDTH = 0.2
 # How much brighter than nine tenths of the live cells a mode of dead cells is, and a lone dead cell.
 _BRIGHTER, _FAR_BRIGHTER = 4, 12
@@ -95,6 +102,7 @@ def off_scale_population(
     own, others = (
         np.arcsinh(signals[r][:, columns] / noise) for r in (rows[evenly(len(rows), _LANDMARKS)], rest)
     )
+    # These are counts within a radius, which an Index cannot give.
     radius = np.partition(cdist(own, own), _NEIGHBORS)[:, _NEIGHBORS]
     n_own = _NEIGHBORS * len(rows) / len(own)
     n_others = np.median(np.sum(cdist(others, own) <= radius, axis=0)) * len(signals) / len(others)
@@ -166,7 +174,7 @@ def small_events(size: Floats, left: Mask, signals: Floats, noise: float) -> Mas
     A fragment holds less of each marker than a cell. So a small event that outshines the cells in one of the
     linear `signals` is another type of cell, and among dim events the dip is easier to see.
     """
-    rows = sampled(left, size, size=20_000)
+    rows = sampled_events(left, size, size=20_000)
     if len(rows) == 0 or (unit := np.quantile(size[rows], 1 - _FEWEST_CELLS / 2)) <= 0:
         return np.zeros(len(size), bool)
     logs = np.log((size[rows] / unit).clip(10.0**-_DECADES, 10.0**_DECADES))
@@ -226,7 +234,7 @@ def dead_events(
     `noise` is the level below which the detector tells nothing apart. Live cells bind dye and fluoresce in
     proportion to their `bulk`, so bulky ones are allowed that much more.
     """
-    rows = sampled(left, dye)
+    rows = sampled_events(left, dye)
     if len(rows) == 0:
         return np.zeros(len(dye), bool)
     if bulk is not None and (typical := np.median(np.nan_to_num(bulk[rows]))) > 0:

@@ -1,12 +1,17 @@
-"""Find the events that are two cells, by their long pulses."""
+"""Find the events that are two cells, by their long pulses.
+
+This needs an instrument's linear signals and pulses. For cells that come without them, the lineage tree has a
+test of whole populations: :attr:`timeflow.ordering.tree.states.States.doublets`.
+"""
 
 import numpy as np
 from scipy.special import logit, ndtri
 
-from timeflow.cytometry.cleaning.modes import OUTLIER_SDS, evenly, find_modes, sampled
-from timeflow.graph.index import Index, kmeans, nearest_centre
-from timeflow.graph.kmeans import spread_seeds
+from timeflow.cytometry.cleaning.modes import OUTLIER_SDS, evenly, find_modes, sampled_events
+from timeflow.graph.index import Index
+from timeflow.graph.kmeans import cluster_labels, kmeans
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.groups import group_means
 
 # Two cells in a row make a pulse of light at least this much wider than one does.
 _WIDER = np.log(1.25)
@@ -24,7 +29,7 @@ _MODEST = np.log(1.35)
 _DNA_BANDWIDTH = 0.08
 _DNA_WEIGHT = 4  # so that twice the DNA counts like a marker that is switched on
 _EVENTS_PER_GROUP, _MOST_GROUPS = 12, 128
-_SUMMED, _ASKED, _NEIGHBORS = 1_000, 2_500, 10
+_SUMMED, _QUERIED, _NEIGHBORS = 1_000, 2_500, 10
 # Sums make half of any neighbourhood by chance. Over this range, a group turns into one of two types at once.
 _AMONG_SUMS = 0.7, 0.9
 _POSTERIOR = np.array([0.5, 0.85])
@@ -34,7 +39,7 @@ _POSTERIOR = np.array([0.5, 0.85])
 def wide_pulses(height: Floats, width: Floats, left: Mask) -> Mask:
     """Flag pulses far wider than others of their height, which large cells are not."""
     flagged = np.zeros(len(height), bool)
-    rows = sampled(left)
+    rows = sampled_events(left)
     sample = np.log([height[rows], width[rows]])
     heights, limits = _width_limits(*sample[:, np.isfinite(sample).all(axis=0)])
     if len(heights):
@@ -74,6 +79,9 @@ def fused_clouds(dna: Floats, length: Floats, left: Mask, signals: Floats, noise
     A cell in G2 has twice the DNA too, but an ordinary length. One event's length says little, so the rich
     events are grouped by their `signals`. A group's mean length gives its share of doublets, which is the
     prior in Bayes' rule for each of its events. So does having the markers of two types of cell.
+
+    With that prior π, a length that is x too long, a variance σ² and a doublet's usual excess δ, the log odds
+    of a doublet are ``logit π + δ (x − δ/2) / σ²``.
     """
     flagged = np.zeros(len(dna), bool)
     log_dna, log_length = np.log(dna), np.log(length)
@@ -95,14 +103,13 @@ def fused_clouds(dna: Floats, length: Floats, left: Mask, signals: Floats, noise
     excess = log_length[rich] - log_length[singles].mean() - slope * (log_dna[rich] - log_dna[singles].mean())
 
     group = _groups(np.column_stack([np.arcsinh(signals[rich] / noise), _DNA_WEIGHT * log_dna[rich]]))
-    sizes = np.bincount(group)
     # Less one standard error, so that a few long events prove nothing.
-    longer = (np.bincount(group, excess) / sizes - np.sqrt(variance / sizes)).clip(0)[group]
+    longer = (group_means(excess, group) - np.sqrt(variance / np.bincount(group))).clip(0)[group]
     mixed = _of_two_types(signals, rich, group, sample[log_dna[sample] <= most], noise)[group]
     # The longest groups hold only doublets, and show how much longer these are.
     shift = np.clip(np.average(longer, weights=longer + 1e-9), *_LONGER)
     # Large cells have somewhat more DNA and longer events too, so a group like that must be longer still.
-    modest = (np.bincount(group, log_dna[rich]) / sizes < most + _MODEST)[group]
+    modest = (group_means(log_dna[rich], group) < most + _MODEST)[group]
     shift = np.where(modest, max(shift, _MODEST), shift)
     log_odds = logit(np.fmin(np.fmax(longer / shift, mixed), 0.99)) + shift * (excess - shift / 2) / variance
     # The more a length tells, the surer we can afford to be.
@@ -117,11 +124,11 @@ def _of_two_types(signals: Floats, rich: Ints, group: Ints, usual: Ints, noise: 
     """
     rng, one = np.random.default_rng(0), signals[usual[evenly(len(usual), _SUMMED)]]
     made = np.vstack([one * rng.uniform(1, 2, (len(one), 1)), one + rng.permutation(one)])
-    asked = evenly(len(rich), _ASKED)
+    queried = evenly(len(rich), _QUERIED)
     index = Index(_finite(np.arcsinh(made / noise)))
-    nearest = index.search(_finite(np.arcsinh(signals[rich[asked]] / noise)), _NEIGHBORS).indices
-    sums = np.bincount(group[asked], (nearest >= len(one)).mean(axis=1), group.max() + 1)
-    counts = np.bincount(group[asked], minlength=len(sums))
+    nearest = index.search(_finite(np.arcsinh(signals[rich[queried]] / noise)), _NEIGHBORS).indices
+    sums = np.bincount(group[queried], (nearest >= len(one)).mean(axis=1), group.max() + 1)
+    counts = np.bincount(group[queried], minlength=len(sums))
     return np.interp(sums / np.maximum(counts, _EVENTS_PER_GROUP / 2), _AMONG_SUMS, [0, 1])
 
 
@@ -129,8 +136,7 @@ def _groups(points: Floats) -> Ints:
     points = _finite(points)
     sample = points[evenly(len(points), 10_000)]
     n_groups = np.clip(len(points) // _EVENTS_PER_GROUP, 1, _MOST_GROUPS)
-    centres = kmeans(sample, spread_seeds(sample, n_groups, np.random.default_rng(0)))
-    return np.unique(nearest_centre(centres, points), return_inverse=True)[1]
+    return cluster_labels(kmeans(sample, n_groups, np.random.default_rng(0)), points)
 
 
 def _finite(points: Floats) -> Floats:

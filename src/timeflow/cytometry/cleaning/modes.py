@@ -1,4 +1,7 @@
-"""The modes of one channel, and the valleys between them."""
+"""The modes of one channel, and the valleys between them.
+
+They are found in the square root of a Gaussian kernel density, whose sampling error is the same everywhere.
+"""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -38,7 +41,7 @@ def evenly(n_events: int, size: int = _SAMPLE) -> slice:
     return slice(None, None, max(1, -(-n_events // size)))
 
 
-def sampled(left: Mask, *columns: Floats, size: int = _SAMPLE) -> Ints:
+def sampled_events(left: Mask, *columns: Floats, size: int = _SAMPLE) -> Ints:
     """Choose at most `size` of the events that are `left`, and have finite values in all `columns`."""
     rows = np.arange(*evenly(len(left), size).indices(len(left)))
     return rows[np.logical_and.reduce([left[rows], *(np.isfinite(column[rows]) for column in columns)])]
@@ -49,16 +52,20 @@ def robust_sd(values: Floats) -> Floats:
     return _MAD_TO_SD * np.median(np.abs(values - np.median(values, axis=0)), axis=0)
 
 
+def peaks_and_valleys(height: Floats, prominence: Floats | float) -> tuple[list[int], list[int]]:
+    """Find the peaks of at least this `prominence`, or else the highest, and the valley between each two."""
+    peaks = find_peaks(height, prominence=prominence)[0].tolist() or [int(height.argmax())]
+    return peaks, [left + _middle_minimum(height[left:right]) for left, right in pairwise(peaks)]
+
+
 def find_modes(values: Floats, *, bandwidth: float) -> list[Mode]:
     """List the significant modes of finite values on a logarithmic scale, from the lowest up."""
     grid, height = _root_density(values, bandwidth, values.max())
-    peaks, _ = find_peaks(height, prominence=_least_depth(height))
-    if len(peaks) == 0:
-        peaks = [height.argmax()]
-    valleys = [grid[left + _middle_minimum(height[left:right])] for left, right in pairwise(peaks)]
+    peaks, valleys = peaks_and_valleys(height, _least_depth(height))
+    edges = [-np.inf, *grid[valleys], np.inf]
     return [
         Mode(float(peak), float(start), float(stop), float(np.mean((values >= start) & (values < stop))))
-        for peak, (start, stop) in zip(grid[peaks], pairwise([-np.inf, *valleys, np.inf]), strict=True)
+        for peak, (start, stop) in zip(grid[peaks], pairwise(edges), strict=True)
     ]
 
 

@@ -12,6 +12,7 @@ from scipy.ndimage import binary_dilation
 
 from timeflow.cytometry.cleaning.modes import OUTLIER_SDS, evenly, robust_sd
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.groups import group_means
 
 _FEWEST_BINS, _MOST_BINS = 10, 500
 _FEWEST_PER_BIN, _SAMPLED_PER_BIN = 50, 300
@@ -96,8 +97,8 @@ def _penalty(scores: Floats) -> float:
 
 def _shifted(means: Floats, lengths: Ints, *, noise: float, n_signals: int) -> Mask:
     """Judge the bins by the stretches of these `lengths` that they lie in."""
-    levels = np.repeat(np.add.reduceat(means, lengths.cumsum() - lengths) / lengths[:, None], lengths, axis=0)
-    error = np.repeat(noise / np.sqrt(lengths), lengths)[:, None]
+    stretch = np.repeat(np.arange(len(lengths)), lengths)
+    levels, error = group_means(means, stretch)[stretch], noise / np.sqrt(lengths[stretch, None])
     shift = np.abs(levels - np.median(levels, axis=0))
     wander = np.quantile(shift, 1 - _LONGEST_MISHAP, axis=0)
     shift[shift < OUTLIER_SDS * np.hypot(error, robust_sd(levels))] = 0

@@ -1,7 +1,8 @@
 """Find the lineages that most trees of a forest have, and join them by majority rule, as for phylogenies.
 
 A clade is a set of lineages that share a stretch which no other has. Its support is the share of trees
-that have it. Where no clade has a majority, three or more branches leave one joint.
+that have it. Where no clade has a majority, three or more branches leave one joint (Margush and McMorris
+1981; Felsenstein 1985).
 """
 
 from collections import defaultdict
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from timeflow.numerics.arrays import Floats, Ints, Mask
-from timeflow.ordering.tree.forest import PrunedTree, Terminal
+from timeflow.ordering.tree.forest import Guide, PrunedTree
 from timeflow.ordering.tree.skeleton import PROMINENT
 
 MAJORITY = 0.5
@@ -75,15 +76,17 @@ def most_prominent(trees: Sequence[PrunedTree], consensus: Consensus, count: int
 
 
 def named_lineages(
-    trees: Sequence[PrunedTree], unguided: Sequence[PrunedTree], size: Ints, terminals: Sequence[Terminal]
+    trees: Sequence[PrunedTree], unguided: Sequence[PrunedTree], size: Ints, terminals: Sequence[Guide]
 ) -> Consensus:
     """Take each tree's first tips, which are the `terminals`."""
     tips = np.array([list(tree.tips)[: len(terminals)] for tree in trees])
     ends = np.mean([_ends(tree, list(row), size) for tree, row in zip(trees, tips, strict=True)], axis=0)
-    return Consensus(tips, own_support(unguided, ends, terminals), ends, *_votes(trees, tips, named=True))
+    return Consensus(
+        tips, unguided_support(unguided, ends, terminals), ends, *_votes(trees, tips, named=True)
+    )
 
 
-def own_support(unguided: Sequence[PrunedTree], ends: Floats, terminals: Sequence[Terminal] = ()) -> Floats:
+def unguided_support(unguided: Sequence[PrunedTree], ends: Floats, terminals: Sequence[Guide] = ()) -> Floats:
     """Give the share of `unguided` trees in which each end has a lineage alone, on the route asked for."""
     found = []
     for tree in unguided:
@@ -102,18 +105,18 @@ def own_support(unguided: Sequence[PrunedTree], ends: Floats, terminals: Sequenc
 def _alike(overlap: Floats, tree_of: Ints, n_lineages: int | None) -> list[Ints]:
     """Group the lineages of all trees. Two are the same if each one's end `overlap`s the other's route."""
     n_trees = tree_of[-1] + 1
-    likeness = np.minimum(overlap, overlap.T)
-    np.fill_diagonal(likeness, 1)
-    likeness *= likeness > MAJORITY
+    similarity = np.minimum(overlap, overlap.T)
+    np.fill_diagonal(similarity, 1)
+    similarity *= similarity > MAJORITY
     found: list[Ints] = []
-    while likeness.any() and len(found) != n_lineages:
-        by_tree = np.maximum.reduceat(likeness, np.searchsorted(tree_of, np.arange(n_trees)), axis=1)
+    while similarity.any() and len(found) != n_lineages:
+        by_tree = np.maximum.reduceat(similarity, np.searchsorted(tree_of, np.arange(n_trees)), axis=1)
         typical = by_tree.sum(axis=1).argmax()
         same = np.array(
-            [(likeness[typical] * (tree_of == i)).argmax() for i in np.flatnonzero(by_tree[typical])]
+            [(similarity[typical] * (tree_of == i)).argmax() for i in np.flatnonzero(by_tree[typical])]
         )
-        used = likeness[typical] > 0
-        likeness[used] = likeness[:, used] = 0
+        used = similarity[typical] > 0
+        similarity[used] = similarity[:, used] = 0
         if found and not n_lineages and len(same) < MAJORITY * n_trees:
             break
         if all(overlap[np.ix_(same, other)].mean() <= MAJORITY for other in found):

@@ -1,7 +1,8 @@
 """Find the lineages of ordered cells, and each cell's place on them.
 
-Sequencing depth or cell size spreads a path into a ribbon. Its rims lie beyond the average noise, but not
-beyond the scatter that all other stretches have in that direction, and they are no later than its middle.
+Sequencing depth or cell size spreads a path into a ribbon, whose edges give a tree spurs: false side
+branches. They lie beyond the average noise, but not beyond the scatter that all other stretches have in that
+direction, and they are no later than the ribbon's middle.
 """
 
 from collections.abc import Sequence
@@ -12,9 +13,9 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
-from timeflow.graph.index import group_means
 from timeflow.graph.structure import has_structure
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.groups import group_means
 from timeflow.ordering.tree.consensus import (
     MAJORITY,
     ON_ROUTE,
@@ -23,87 +24,18 @@ from timeflow.ordering.tree.consensus import (
     find_segments,
     most_prominent,
     named_lineages,
-    own_support,
     recurring_lineages,
+    unguided_support,
 )
-from timeflow.ordering.tree.forest import Forest, PrunedTree, Terminal
+from timeflow.ordering.tree.forest import Forest, Guide, PrunedTree
 from timeflow.ordering.tree.skeleton import CLEAR, PROMINENT, VOID, Skeleton
 from timeflow.ordering.tree.states import States
 
-_APART = 4.5  # In standard deviations. A rim reaches about 3, and seems farther since the tree meanders.
+# In standard deviations. A spur reaches about 3, and seems farther since the tree meanders.
+_LEAST_SEPARATION = 4.5
 _LEAD = 0.1  # To end this much later counts as one more.
 _TREES = 30
 _SMOOTHING = 2
-
-
-def separate_clusters(tree: Skeleton, states: States, values: Floats) -> Ints | None:
-    """Give each state's cluster, counted from the root's, if nothing tells of a path through them.
-
-    A path shows in cells between the clusters, in a gradient within one, or in their lying in rows.
-    """
-    count, of_population = connected_components(tree.populations.connectivity > VOID)
-    if count < 3:
-        return None
-    of_state = of_population[tree.populations.of_state]
-    of_cell = of_state[states.of_cell]
-    centres = group_means(of_cell, values)
-    order = np.argsort(np.linalg.norm(centres - centres[of_population[tree.is_root][0]], axis=1))
-    distances = cdist(centres[order], centres[order])
-    in_row = [distances[0, i] > CLEAR * distances[1:i, i].min() for i in range(2, count)]
-    largest_first = np.argsort(-np.bincount(of_cell))
-    if np.mean(in_row) > 0.5 or any(has_structure(values[of_cell == i]) for i in largest_first):
-        return None
-    return np.argsort(order)[of_state]
-
-
-def without_rims(tree: PrunedTree, states: States, time: Floats, *, n_kept: int = 1) -> PrunedTree:
-    """Drop the tips that are rims. Those among the last `n_kept` only lose their prominence."""
-    tips, times = dict(tree.tips), tree.skeleton.populations.means(time)
-    while len(tips) > 1:
-        rims = np.array(list(tips))[np.less(_apart(tree, list(tips), states, time), _APART)].tolist()
-        if not rims or len(tips) <= n_kept:
-            tips |= {tip: min(tips[tip], PROMINENT) for tip in rims}
-            break
-        # Two rims of one end are each other's rim, and the later one is the end.
-        del tips[min(rims, key=times.__getitem__)]
-    return replace(tree, tips=tips)
-
-
-def _apart(tree: PrunedTree, tips: list[int], states: States, time: Floats) -> list[float]:
-    """Measure each branch from the other routes, in their scatter towards it, and add its lead in time."""
-    skeleton, populations = tree.skeleton, tree.skeleton.populations
-    routes, times = skeleton.routes[tips], populations.means(time)
-    step, feet = _feet(skeleton, tree.squared, routes.any(axis=0))
-    residuals = states.centre - feet @ populations.centre
-    apart = []
-    for index, tip in enumerate(tips):
-        others = np.delete(routes, index, axis=0).any(axis=0)
-        feet = _feet(skeleton, populations.distances**2, others)[1]
-        offsets = (populations.centre - feet @ populations.centre)[routes[index]]
-        offset = offsets[np.linalg.norm(offsets, axis=1).argmax()]
-        length, weights = max(np.linalg.norm(offset), 1e-30), states.size * np.take(others, step) + 1e-9
-        variance = np.average((residuals @ offset / length) ** 2, weights=weights)
-        scatter = np.sqrt(variance + states.noise**2 / len(offset)) + 1e-30
-        apart.append(float(length / scatter + (times[tip] - feet[tip] @ times) / _LEAD))
-    return apart
-
-
-def _feet(skeleton: Skeleton, squared: Floats, steps: Mask | np.bool_) -> tuple[Ints, Floats]:
-    """Give each point's nearest of some `steps`, and its foot there as weights of the populations."""
-    distance, before = skeleton.project(squared)
-    step = np.where(steps, distance, np.inf).argmin(axis=1)
-    share = (before[np.arange(len(step)), step] / np.maximum(skeleton.step[step], 1e-30)).clip(0, 1)[:, None]
-    unit = np.eye(len(skeleton.parent))
-    return step, (1 - share) * unit[step] + share * unit[skeleton.parent[step]]
-
-
-@dataclass(frozen=True)
-class Guide:
-    """The cells in which a lineage must `end`, those that it must pass `via`, and those to `avoid`."""
-
-    end: Ints
-    via: Ints
-    avoid: Ints
 
 
 @dataclass(frozen=True)
@@ -131,7 +63,7 @@ def find_fates(
     """Find the lineages that the `guides` describe, or else those that the resampled trees agree on."""
     forest.discount_doublets()
     unguided = _grow(forest, n_tips=1 if is_noise else None)
-    clusters = separate_clusters(unguided[0].skeleton, forest.states, forest.values)
+    clusters = _separate_clusters(unguided[0].skeleton, forest.states, forest.values)
     if clusters is None or n_lineages or guides or forest.groups is not None:
         fates = _fates(forest, *_consensus(forest, unguided, n_lineages, guides), guides)
     else:
@@ -143,7 +75,7 @@ def find_fates(
 
 def _grow(forest: Forest, *, n_tips: int | None = None, groups: Ints | None = None) -> list[PrunedTree]:
     trees = forest.grow(_TREES, n_tips=n_tips, groups=groups)
-    return [without_rims(tree, forest.states, forest.time, n_kept=n_tips or 1) for tree in trees]
+    return [_without_spurs(tree, forest.states, forest.time, n_kept=n_tips or 1) for tree in trees]
 
 
 def _consensus(
@@ -161,7 +93,7 @@ def _consensus(
         trees = _grow(forest, n_tips=n_lineages, groups=groups)
         consensus = recurring_lineages(trees, size, n_lineages)
     if groups is not None:
-        support = np.minimum(consensus.support, own_support(unguided, consensus.ends))
+        support = np.minimum(consensus.support, unguided_support(unguided, consensus.ends))
         consensus = replace(consensus, support=support)
     if n_lineages and n_lineages < len(consensus.support):
         consensus = most_prominent(trees, consensus, n_lineages)
@@ -208,16 +140,17 @@ def _weakly_attached(forest: Forest, trees: Sequence[PrunedTree], consensus: Con
     return (share > MAJORITY) & (lineages.any() or consensus.unnamed.any()), lineages
 
 
-def _terminals(forest: Forest, guides: Sequence[Guide]) -> list[Terminal]:
+def _terminals(forest: Forest, guides: Sequence[Guide]) -> list[Guide]:
     """Turn cells into states. A lineage ends in the later half of those that its terminal cells fill."""
     terminals = []
     for guide in guides:
-        end = _held_states(forest, guide.end)
-        end = end[forest.time[end] >= np.median(forest.time[end])]
-        terminals.append(Terminal(end, _held_states(forest, guide.via), _held_states(forest, guide.avoid)))
+        end, via, avoid = (_held_states(forest, cells) for cells in guide)
+        terminals.append(Guide(end[forest.time[end] >= np.median(forest.time[end])], via, avoid))
     ends = np.concatenate([terminal.end for terminal in terminals])
     if len(np.unique(ends)) < len(ends):
-        raise ValueError("Two of the terminal states are too alike to tell apart. Name only one of them.")
+        raise ValueError(
+            "Two of the terminal states are too alike to tell separation. Name only one of them."
+        )
     return terminals
 
 
@@ -226,3 +159,66 @@ def _held_states(forest: Forest, cells: Ints) -> Ints:
     states = forest.states
     share = np.bincount(states.of_cell[cells], minlength=len(states.size)) / states.size
     return np.flatnonzero(share > MAJORITY * share.max())
+
+
+def _without_spurs(tree: PrunedTree, states: States, time: Floats, *, n_kept: int = 1) -> PrunedTree:
+    """Drop the tips that are spurs. Those among the last `n_kept` only lose their prominence."""
+    tips, times = dict(tree.tips), tree.skeleton.populations.means(time)
+    while len(tips) > 1:
+        spurs = np.array(list(tips))[
+            np.less(_separation(tree, list(tips), states, time), _LEAST_SEPARATION)
+        ].tolist()
+        if not spurs or len(tips) <= n_kept:
+            tips |= {tip: min(tips[tip], PROMINENT) for tip in spurs}
+            break
+        # Two tips in one end are each other's spur, and the later one is the end.
+        del tips[min(spurs, key=times.__getitem__)]
+    return replace(tree, tips=tips)
+
+
+def _separation(tree: PrunedTree, tips: list[int], states: States, time: Floats) -> list[float]:
+    """Measure each branch from the other routes, in their scatter towards it, and add its lead in time."""
+    skeleton, populations = tree.skeleton, tree.skeleton.populations
+    routes, times = skeleton.routes[tips], populations.means(time)
+    step, feet = _feet(skeleton, tree.squared, routes.any(axis=0))
+    residuals = states.centre - feet @ populations.centre
+    separation = []
+    for index, tip in enumerate(tips):
+        others = np.delete(routes, index, axis=0).any(axis=0)
+        feet = _feet(skeleton, populations.distances**2, others)[1]
+        offsets = (populations.centre - feet @ populations.centre)[routes[index]]
+        offset = offsets[np.linalg.norm(offsets, axis=1).argmax()]
+        length, weights = max(np.linalg.norm(offset), 1e-30), states.size * np.take(others, step) + 1e-9
+        variance = np.average((residuals @ offset / length) ** 2, weights=weights)
+        scatter = np.sqrt(variance + states.noise**2 / len(offset)) + 1e-30
+        separation.append(float(length / scatter + (times[tip] - feet[tip] @ times) / _LEAD))
+    return separation
+
+
+def _feet(skeleton: Skeleton, squared: Floats, steps: Mask | np.bool_) -> tuple[Ints, Floats]:
+    """Give each point's nearest of some `steps`, and its foot there as weights of the populations."""
+    distance, before = skeleton.project(squared)
+    step = np.where(steps, distance, np.inf).argmin(axis=1)
+    share = (before[np.arange(len(step)), step] / np.maximum(skeleton.step[step], 1e-30)).clip(0, 1)[:, None]
+    unit = np.eye(len(skeleton.parent))
+    return step, (1 - share) * unit[step] + share * unit[skeleton.parent[step]]
+
+
+def _separate_clusters(tree: Skeleton, states: States, values: Floats) -> Ints | None:
+    """Give each state's cluster, counted from the root's, if nothing tells of a path through them.
+
+    A path shows in cells between the clusters, in a gradient within one, or in their lying in rows.
+    """
+    count, of_population = connected_components(tree.populations.connectivity > VOID)
+    if count < 3:
+        return None
+    of_state = of_population[tree.populations.of_state]
+    of_cell = of_state[states.of_cell]
+    centres = group_means(values, of_cell)
+    order = np.argsort(np.linalg.norm(centres - centres[of_population[tree.is_root][0]], axis=1))
+    distances = cdist(centres[order], centres[order])
+    in_row = [distances[0, i] > CLEAR * distances[1:i, i].min() for i in range(2, count)]
+    largest_first = np.argsort(-np.bincount(of_cell))
+    if np.mean(in_row) > 0.5 or any(has_structure(values[of_cell == i]) for i in largest_first):
+        return None
+    return np.argsort(order)[of_state]

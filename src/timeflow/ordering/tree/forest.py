@@ -1,8 +1,9 @@
 """Grow a pruned tree on each of many resamples of the cells."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -10,7 +11,7 @@ from scipy.spatial.distance import cdist
 from timeflow.graph.graph import Graph, Walk
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.ordering.tree.skeleton import GAP, Skeleton, prune
-from timeflow.ordering.tree.states import States, Tallies, commonest, find_states
+from timeflow.ordering.tree.states import States, StateSums, commonest, find_states
 
 _CELLS_PER_STATE = 5
 _LONGEST_ISLAND = 3.0  # In units of the noise. A longer stretch is a trajectory of its own.
@@ -20,13 +21,12 @@ _FAR = 3.0  # In units of the noise.
 _TOLERANCE = 0.25  # A state is still on a route that is this much farther than the nearest, in squared noise.
 
 
-@dataclass(frozen=True)
-class Terminal:
-    """The states in which a lineage must `end`, those that it must pass `via`, and those to `avoid`."""
+class Guide(NamedTuple):
+    """The cells or states in which a lineage must `end`, those to pass `via`, and those to `avoid`."""
 
     end: Ints
-    via: Ints = field(default_factory=lambda: np.zeros(0, np.intp))
-    avoid: Ints = field(default_factory=lambda: np.zeros(0, np.intp))
+    via: Ints
+    avoid: Ints
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class PrunedTree:
 
     def membership(self, tips: Sequence[int], *, or_none: bool = False) -> Floats:
         """Tell, from 0 to 1, how far each state lies on the route to each of `tips` rather than another.
+
+        That is ``exp(−(d² − least d²) / tolerance)``, with the distance d from a route in units of the noise.
 
         With `or_none`, a last column is for the states that are far from all of them.
         """
@@ -70,7 +72,7 @@ class Forest:
         self.time = self.states.means(time)
         self._roots = np.bincount(self.states.of_cell[roots], minlength=len(self.time))
         self.groups = None if groups is None else commonest(self.states.of_cell, groups)
-        self._tallies = Tallies.by_fold(graph, values, self.states)
+        self._sums = StateSums.by_fold(graph, values, self.states)
         self._doublets = np.zeros(len(self.time))
 
     def discount_doublets(self) -> None:
@@ -90,7 +92,7 @@ class Forest:
         n_trees: int,
         *,
         n_tips: int | None = None,
-        terminals: Sequence[Terminal] = (),
+        terminals: Sequence[Guide] = (),
         groups: Ints | None = None,
     ) -> list[PrunedTree]:
         """Grow trees with `n_tips` each, or with `terminals` as their first tips, or as the data have it.
@@ -104,18 +106,16 @@ class Forest:
         draw: int,
         series: bool,
         n_tips: int | None = None,
-        terminals: Sequence[Terminal] = (),
+        terminals: Sequence[Guide] = (),
         labels: Ints | None = None,
     ) -> PrunedTree:
         rng = np.random.default_rng(draw)
-        tallies = self._tallies.resampled(rng)
+        sums = self._sums.resampled(rng)
         if labels is None:
             at_least = _POPULATIONS_PER_LINEAGE * (n_tips or 1)
-            labels = tallies.clustered(rng, islands=series, at_least=at_least)
-        marked = [
-            states for terminal in terminals for states in (terminal.avoid, terminal.via) if len(states)
-        ]
-        populations = tallies.gathered(labels, [*marked, *(terminal.end for terminal in terminals)])
+            labels = sums.clustered(rng, islands=series, at_least=at_least)
+        marked = [states for guide in terminals for states in (guide.avoid, guide.via) if len(states)]
+        populations = sums.gathered(labels, [*marked, *(terminal.end for terminal in terminals)])
         tree = Skeleton.spanning(populations, np.bincount(populations.of_state, self._roots), series=series)
 
         def holding(states: Ints) -> Mask:

@@ -28,6 +28,7 @@ _WEAK = 0.0008  # A subtree is weakly attached if less than this share of its ed
 _WIDE = 2.0  # its gap is this many times the noise,
 CLEAR = 1.5  # and the root is not this many times as far as its parent.
 _STRAIGHT = 1.5  # Within this many times the noise, a path's turns are detours through one cloud.
+
 PROMINENT = 0.75
 _USUAL_LEAK, _LEAST_LEAK = 0.15, 0.03  # Shares of a branch's edges that leave it.
 _ONWARD = 5  # An edge to later cells counts this many times more: a terminal state leads nowhere.

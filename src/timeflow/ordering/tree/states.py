@@ -1,23 +1,23 @@
 """Summarise cells as a few hundred small states, and those as the few dozen populations that a tree joins.
 
-Cells are dealt into folds once, and tallied by fold and state. A resample is then a choice of folds, so
+Cells are dealt into folds once, and summed by fold and state. A resample is then a choice of folds, so
 its cost does not grow with the number of cells.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from timeflow.graph.graph import Graph, Walk
-from timeflow.graph.index import group_means, kmeans, nearest_centre
-from timeflow.graph.kmeans import spread_seeds
+from timeflow.graph.index import lloyd, nearest_centre
+from timeflow.graph.kmeans import cluster_labels, kmeans_seeds
 from timeflow.numerics.arrays import Floats, Ints, Mask
-from timeflow.numerics.rows import row_hashes
+from timeflow.numerics.groups import cross_counts, group_means, group_sums, renumbered
+from timeflow.numerics.rows import row_hashes, shuffled_rows
 
 _MAX_STATES = 300
 _SMALLEST = 0.2  # A state with less than this share of the usual size is dissolved.
@@ -27,12 +27,13 @@ _NEARBY_SHARE = 0.04
 _PARTS_TRIED, _DOUBLET_MISFIT = 60, 0.4
 _MOST_DOUBLETS = 0.15  # More than this are a shape that only looks like them.
 _FEWEST_FEATURES = 8  # With fewer, any point looks like the sum of some two others.
+
 _FOLDS = 8
 _LEFT_OUT = 0.02  # The weight of the cells outside a resample, so that no state is ever empty.
 _COUNTED_AT_ONCE = 20_000
 _POPULATIONS = 32  # With many more, a wide cloud falls into lobes that look like branches.
 _VARIED_BY = 1.4  # Each resample has up to this many times more or fewer, so that no one number decides.
-_LLOYD_ROUNDS = 4
+_LLOYD_ROUNDS = 3
 _RESOLUTION = 0.6  # Populations are at least this far apart, in units of the noise.
 # Islands stay whole. Each has a few odd cells, often poor ones, which are alike and would bridge them.
 _ISLAND_RESOLUTION, _ODD_CELLS = 1.2, 0.03
@@ -51,7 +52,7 @@ class States:
 
     def means(self, values: Floats) -> Floats:
         """Average the cells' values in each state."""
-        return group_means(self.of_cell, values)
+        return group_means(values, self.of_cell)
 
     @cached_property
     def separation(self) -> Floats:
@@ -60,7 +61,10 @@ class States:
 
     @cached_property
     def doublets(self) -> Mask:
-        """Flag the states that look like two larger ones at once: each marker as bright as in either."""
+        """Flag the states that look like two larger ones at once: each marker as bright as in either.
+
+        Cleaning finds single doublets, but needs the pulses and linear signals, which these cells may lack.
+        """
         flagged = np.zeros(len(self.size), bool)
         if self.centre.shape[1] < _FEWEST_FEATURES:
             return flagged
@@ -85,21 +89,21 @@ def find_states(
     Each of the `groups` of cells gets at least one state in which it prevails.
     """
     denoised = walk.average(values, _DENOISING)
-    sampled = np.argsort(row_hashes(values))[:_SAMPLE]
+    sampled = shuffled_rows(values, _SAMPLE)
     sample = denoised[sampled]
     n_states = min(_MAX_STATES, max(2, len(sample) // cells_per_state))
     # Seeding reads its cells once for each seed, so with many features it takes few enough for the cache.
     seeding = sample[: np.clip(_SEED_VALUES // sample.shape[1], 4 * n_states, _SEED_SAMPLE)]
-    centres = kmeans(sample, spread_seeds(seeding, n_states, np.random.default_rng(0)))
+    centres = lloyd(sample, kmeans_seeds(seeding, n_states, np.random.default_rng(0)))
     sizes = np.bincount(nearest_centre(centres, sample), minlength=len(centres))
     centres = centres[sizes >= min(max(2, _SMALLEST * cells_per_state), sizes.max())]
     state = nearest_centre(centres, denoised)
     if groups is not None:
         prevails = np.isin(groups, commonest(state, groups)[state])
         state = np.where(prevails, state, len(centres) + groups)
-    state = np.unique(state, return_inverse=True)[1].astype(np.int32)
+    state = renumbered(state).astype(np.int32)
 
-    centres = group_means(state, values)
+    centres = group_means(values, state)
     noise = np.median(np.linalg.norm(values[sampled] - centres[state[sampled]], axis=1))
     # With few features states are much narrower than the cloud, so a small share of all cells is the floor.
     pairs = centres[state[sampled]] - centres[state[np.roll(sampled, 1)]]
@@ -109,9 +113,7 @@ def find_states(
 
 def commonest(state: Ints, groups: Ints) -> Ints:
     """Find the group that has the most cells in each state."""
-    shape = int(state.max()) + 1, int(groups.max()) + 1
-    counts = np.bincount(np.ravel_multi_index((state, groups), shape), minlength=shape[0] * shape[1])
-    return counts.reshape(shape).argmax(axis=1)
+    return cross_counts(state, groups, (int(state.max()) + 1, int(groups.max()) + 1)).argmax(axis=1)
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,7 @@ class Populations:
 
     def means(self, values: Floats) -> Floats:
         """Average the states' values in each population."""
-        return np.bincount(self.of_state, self.state_size * values) / self.size
+        return group_means(values, self.of_state, self.state_size)
 
     @cached_property
     def noise(self) -> float:
@@ -148,12 +150,11 @@ class Populations:
 
     @cached_property
     def connectivity(self) -> Floats:
-        """Give the share of their edges that runs between each two."""
+        """Give the edges between each two, over the geometric mean of their volumes."""
         return self.edges / np.sqrt(np.outer(self.volume, self.volume))
 
 
-@dataclass(frozen=True)
-class Tallies:
+class StateSums(NamedTuple):
     """By state: the `size`, the `sums` and summed `squares` of the values, and the `edges` to each state.
 
     Those of :meth:`by_fold` have a leading axis of folds.
@@ -167,41 +168,42 @@ class Tallies:
     @classmethod
     def by_fold(cls, graph: Graph, values: Floats, states: States) -> Self:
         """Deal the cells into folds by their values, so that the order of the rows does not matter."""
-        shape = _FOLDS, len(states.size)
+        n_states, n_bins = len(states.size), _FOLDS * len(states.size)
         fold = (row_hashes(values) >> np.uint64(20)) % np.uint64(_FOLDS)
-        cell_bin = fold.astype(np.intp) * shape[1] + states.of_cell
-        # Offsets from the centres keep their precision, however far from 0 the values lie.
-        size, squares, edges = np.zeros(shape), np.zeros(shape), np.zeros((*shape, shape[1]))
-        offsets = np.zeros((*shape, values.shape[1]))
+        cell_bin = fold.astype(np.intp) * n_states + states.of_cell
+        sums, squares, edges = (
+            np.zeros((n_bins, values.shape[1])),
+            np.zeros(n_bins),
+            np.zeros((n_bins, n_states)),
+        )
         for start in range(0, len(values), _COUNTED_AT_ONCE):
             rows = slice(start, start + _COUNTED_AT_ONCE)
-            bins, offset = cell_bin[rows], values[rows] - states.centre[states.of_cell[rows]]
-            cells = np.ones(len(bins)), bins, np.arange(len(bins) + 1)
-            members = sparse.csc_array(cells, (size.size, len(bins)))
-            size += members.sum(axis=1).reshape(shape)
-            offsets += (members @ offset).reshape(offsets.shape)
-            squares += (members @ np.einsum("ij,ij->i", offset, offset)).reshape(shape)
-            pairs = np.repeat(bins * shape[1], graph.degrees[rows])
-            pairs += states.of_cell[graph.targets[graph.starts[start] :][: len(pairs)]]
-            edges += np.bincount(pairs, minlength=edges.size).reshape(edges.shape)
-        centre = states.centre.astype(float)
-        squares += 2 * (offsets * centre).sum(axis=2) + size * (centre**2).sum(axis=1)
-        return cls(size, offsets + size[..., None] * centre, squares, edges)
+            bins, chunk = cell_bin[rows], values[rows].astype(float)
+            sums += group_sums(chunk, bins, n_bins)
+            squares += np.bincount(bins, np.vecdot(chunk, chunk), n_bins)
+            sources = np.repeat(bins, graph.degrees[rows])
+            targets = states.of_cell[graph.targets[graph.starts[start] :][: len(sources)]]
+            edges += cross_counts(sources, targets, (n_bins, n_states))
+        parts = np.bincount(cell_bin, minlength=n_bins).astype(float), sums, squares, edges
+        return cls(*(np.stack(np.split(part, _FOLDS)) for part in parts))
 
     def resampled(self, rng: np.random.Generator) -> Self:
         """Take a random half of the folds, which varies as much as a new sample of all the cells would."""
         weights = np.where(rng.permutation(_FOLDS) < _FOLDS // 2, 1, _LEFT_OUT)
         weights /= weights.mean()
-        tallies = self.size, self.sums, self.squares, self.edges
-        return type(self)(*(np.tensordot(weights, tally, axes=1) for tally in tallies))
+        return type(self)(*(np.tensordot(weights, part, axes=1) for part in self))
 
     def gathered(self, labels: Ints, pinned: Sequence[Ints] = ()) -> Populations:
         """Make a population of the states with each label, and one of each set of `pinned` states."""
         labels = labels.copy()
         for states in pinned:
             labels[states] = labels.max() + 1
-        labels, members = _memberships(labels)
-        size, centre, variance = self._moments(members)
+        labels = renumbered(labels)
+        # So few states are summed faster by a dense matrix than by group_sums.
+        members = np.eye(labels.max() + 1)[:, labels]
+        size = members @ self.size
+        centre = members @ self.sums / size[:, None]
+        variance = np.maximum(members @ self.squares / size - (centre**2).sum(axis=1), 0)
         edges = members @ self.edges @ members.T
         return Populations(labels, size, centre, variance, (edges + edges.T) / 2, self.size)
 
@@ -210,33 +212,20 @@ class Tallies:
         usual = min(_POPULATIONS, self.size.sum() ** 0.5)
         n_clusters = int(max(at_least, usual * _VARIED_BY ** rng.uniform(-1, 1)))
         points = self.sums / self.size[:, None]
-        centres = spread_seeds(points, n_clusters, rng, self.size)
-        for _ in range(_LLOYD_ROUNDS):
-            labels, members = _memberships(cdist(points, centres, "sqeuclidean").argmin(axis=1))
-            size, centres, variance = self._moments(members)
-        limit = (_ISLAND_RESOLUTION if islands else _RESOLUTION) ** 2 * np.average(variance, weights=size)
-        return _merged(centres, size, float(limit), _ODD_CELLS * size.sum() * islands, max(4, at_least))[
-            labels
-        ]
-
-    def _moments(self, members: Floats) -> tuple[Floats, Floats, Floats]:
-        size = members @ self.size
-        centre = members @ self.sums / size[:, None]
-        return size, centre, np.maximum(members @ self.squares / size - (centre**2).sum(axis=1), 0)
-
-
-def _memberships(labels: Ints) -> tuple[Ints, Floats]:
-    """Renumber the labels without holes, and lay them out as a matrix of labels × states."""
-    labels = (np.cumsum(np.bincount(labels) > 0) - 1)[labels]
-    return labels, (labels == np.arange(labels.max() + 1)[:, None]).astype(float)
+        seeds = kmeans_seeds(points, n_clusters, rng, self.size)
+        labels = cluster_labels(lloyd(points, seeds, self.size, _LLOYD_ROUNDS), points)
+        found = self.gathered(labels)
+        limit = ((_ISLAND_RESOLUTION if islands else _RESOLUTION) * found.noise) ** 2
+        n_odd = _ODD_CELLS * self.size.sum() * islands
+        return _merged(found.centre, found.size, limit, n_odd, max(4, at_least))[labels]
 
 
 def _merged(centres: Floats, size: Floats, limit: float, n_odd: float, fewest: int) -> Ints:
     """Merge the closest two clusters for as long as their squared distance is under `limit`."""
     labels = np.arange(len(size))
     while len(size) > fewest:
-        doubt = _FEW_CELLS / size + (n_odd / size) ** 2
-        squared = cdist(centres, centres, "sqeuclidean") / (1 + doubt + doubt[:, None])
+        inflation = _FEW_CELLS / size + (n_odd / size) ** 2
+        squared = cdist(centres, centres, "sqeuclidean") / (1 + inflation + inflation[:, None])
         np.fill_diagonal(squared, np.inf)
         one, other = sorted(divmod(int(squared.argmin()), len(size)))
         if squared[one, other] > limit:

@@ -29,7 +29,7 @@ _PRIOR_FREEDOM = 10  # The weight of a whole curve's variance in the variance at
 _TIME_STEP = 4  # Windows that far apart are three widths apart, and those between add little.
 _DECISIVE_T = 5.0  # About where findings begin, once hundreds of times and curves are allowed for.
 _TINY = 1e-300
-_RATIO_DOUBT = 2  # Set by simulation, for 3 cases that vary twice as much as 9 controls.
+_RATIO_INFLATION = 2  # Set by simulation, for 3 cases that vary twice as much as 9 controls.
 _BLOCK_VALUES = 50_000  # So many stay in the processor's cache.
 # Each measure's profiles, and its part of alpha. Apart, the many markers cannot drown the cells' numbers.
 # The shares are a handful of tests, so even their small part is the most for each test.
@@ -43,7 +43,46 @@ _DRAWS_IN_TAIL = 10  # So many draws of the null distribution lie beyond the lev
 
 
 @dataclass(frozen=True)
-class Spread:
+class Difference:
+    """Curves × times. All is NaN at times without enough cells, and the tests also with too few samples."""
+
+    control: Floats  # the controls' weighted mean
+    control_sd: Floats
+    case_sd: Floats
+    effect: Floats  # cases minus controls
+    margin: Floats  # of the 95% band
+    statistic: Floats
+    p_value: Floats  # of the whole curve
+    p_adjusted: Floats  # for all curves and times
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The samples' curves of one measure, their difference, and the least adjusted p-value possible."""
+
+    profiles: Profiles
+    difference: Difference
+    least_p: float
+
+
+def compare_measures(
+    summary: Summary, design: DesignMatrix, alpha: float, n_joint: int, rng: np.random.Generator
+) -> dict[str, Measured]:
+    """Test one of `n_joint` contrasts. The adjusted p-values allow for all of them, and for all measures."""
+    measures = {name: own for name, own in _MEASURES.items() if summary.markers or name != "marker"}
+    whole, results = n_joint * sum(part for _, part in measures.values()), {}
+    for name, (measure, part) in measures.items():
+        factor = whole / part
+        n_draws = int(np.clip(_DRAWS_IN_TAIL * factor / alpha, _FEWEST_DRAWS, _MOST_DRAWS))
+        curves = measure(summary, design.is_case)
+        found = difference(curves, design, n_draws, rng)
+        found = replace(found, p_adjusted=np.minimum(factor * found.p_adjusted, 1))
+        results[name] = Measured(curves, found, factor / (n_draws + 1))
+    return results
+
+
+@dataclass(frozen=True)
+class VarianceComponents:
     """τ² for each curve, and ρ for each sample."""
 
     between: Floats
@@ -53,12 +92,12 @@ class Spread:
         """Give the inverse variances of samples × curves × times."""
         return 1 / (self.ratio[:, None, None] * self.between[:, None] + noise)
 
-    def part(self, curves: slice) -> "Spread":
+    def part(self, curves: slice) -> "VarianceComponents":
         """Keep some curves."""
-        return Spread(self.between[curves], self.ratio)
+        return VarianceComponents(self.between[curves], self.ratio)
 
 
-def estimate_spread(profiles: Profiles, design: DesignMatrix) -> Spread:
+def variance_components(profiles: Profiles, design: DesignMatrix) -> VarianceComponents:
     """Solve the equations of restricted maximum likelihood by scoring, for τ² and ρ in turn."""
     values, noise = (np.ascontiguousarray(a[..., ::_TIME_STEP]) for a in (profiles.values, profiles.noise))
     # Starting from above gives small samples their say at once.
@@ -68,7 +107,7 @@ def estimate_spread(profiles: Profiles, design: DesignMatrix) -> Spread:
     for step in range(2 * _SCORING_ROUNDS + 1):
         if step % 2 and design.is_case.sum() in (1, len(values) - 1):
             continue  # A single sample has no spread of its own.
-        weights = Spread(between, ratio).weights(noise)
+        weights = VarianceComponents(between, ratio).weights(noise)
         found = fit(design, values, weights)
         excess, information = (
             np.einsum("sct,sct,sct->sc", weights, weights, terms)
@@ -78,7 +117,7 @@ def estimate_spread(profiles: Profiles, design: DesignMatrix) -> Spread:
             ratio = _ratio(excess @ between, information @ between**2, ratio, values.shape[2], design)
         else:
             between = _solved(ratio @ excess, ratio**2 @ information)
-    return Spread(between, ratio)
+    return VarianceComponents(between, ratio)
 
 
 def _solved(excess: Floats, information: Floats) -> Floats:
@@ -97,21 +136,23 @@ def _ratio(excess: Floats, information: Floats, ratio: Floats, prior: int, desig
     return np.where(design.is_case & ~doubted, cases / controls, 1.0)
 
 
-def local_share(design: DesignMatrix) -> float:
+def _local_share(design: DesignMatrix) -> float:
     """Give the weight of each time's own residuals in its variance. The rest is the whole curve's."""
     return design.freedom / (design.freedom + _PRIOR_FREEDOM)
 
 
-def effect_variance(profiles: Profiles, found: LinearFit, spread: Spread, design: DesignMatrix) -> Floats:
+def _effect_variance(
+    profiles: Profiles, found: LinearFit, components: VarianceComponents, design: DesignMatrix
+) -> Floats:
     """Give the variance of the effect, curves × times.
 
     With samples of equal size and spread, this is the moderated variance of Student's test, and all its
     allowances for unequal ones vanish.
     """
-    ratio, weights = spread.ratio[:, None, None], spread.weights(profiles.noise)
+    ratio, weights = components.ratio[:, None, None], components.weights(profiles.noise)
     influence, excess = found.influence**2, found.residuals**2 - found.freedom * profiles.noise
     reliance, information = influence * ratio, (ratio * weights) ** 2 * found.freedom
-    known, own = information.sum(axis=0) + _TINY, local_share(design)
+    known, own = information.sum(axis=0) + _TINY, _local_share(design)
 
     def moderated(emphasis: Floats) -> Floats:
         local = (emphasis * excess).sum(axis=0) / ((emphasis * ratio * found.freedom).sum(axis=0) + _TINY)
@@ -124,13 +165,13 @@ def effect_variance(profiles: Profiles, found: LinearFit, spread: Spread, design
     # ρ is itself uncertain. That matters as far as the effect rests on one side, and τ² on the other.
     mismatch = reliance[design.is_case].sum(axis=0) / slope - information[design.is_case].sum(axis=0) / known
     freedoms = np.bincount(design.is_case) - 1
-    doubt = 1 + _RATIO_DOUBT * mismatch**2 * (1 / freedoms).sum() if freedoms.all() else 1
-    variance = (influence * profiles.own_noise).sum(axis=0) + slope * between * doubt
+    inflation = 1 + _RATIO_INFLATION * mismatch**2 * (1 / freedoms).sum() if freedoms.all() else 1
+    variance = (influence * profiles.own_noise).sum(axis=0) + slope * between * inflation
     share = ratio / (ratio * between + profiles.noise)
-    return variance * _allowance(share, found.freedom, slope / variance, design.freedom)
+    return variance * _small_sample_factor(share, found.freedom, slope / variance, design.freedom)
 
 
-def _allowance(slopes: Floats, freedom: Floats, effect_slope: Floats, total_freedom: int) -> Floats:
+def _small_sample_factor(slopes: Floats, freedom: Floats, effect_slope: Floats, total_freedom: int) -> Floats:
     """Widen the variance where few of the samples tell τ², such as the two large ones among many small.
 
     The slopes are those of the logarithms of the samples' variances, and of the effect's, against τ².
@@ -160,9 +201,9 @@ class Rotations:
         contrasts = self._free(rng.standard_normal((len(weights), n_draws)))
         self._contrasts = (contrasts / np.linalg.norm(contrasts, axis=0)).astype(np.float32)
 
-    def largest(self, profiles: Profiles, found: LinearFit, spread: Spread) -> Floats:
+    def largest(self, profiles: Profiles, found: LinearFit, components: VarianceComponents) -> Floats:
         """Give curves × draws. The variance is moderated along each curve as it is for the true contrast."""
-        weights, freedom = spread.weights(profiles.noise), self._design.freedom
+        weights, freedom = components.weights(profiles.noise), self._design.freedom
         whitened = np.sqrt(weights) * found.adjusted
         squares = (whitened**2).sum(axis=0)
         # The weights differ from point to point, and with them the space that is free to rotate.
@@ -170,13 +211,13 @@ class Rotations:
         free *= np.sqrt(squares / freedom / np.maximum((free**2).sum(axis=0), _TINY))
         # In these units the variance is noise + slope · τ², and `excess` estimates the second term.
         noise = (found.freedom * weights * profiles.noise).sum(axis=0) / freedom
-        slope = (found.freedom * weights * spread.ratio[:, None, None]).sum(axis=0)
+        slope = (found.freedom * weights * components.ratio[:, None, None]).sum(axis=0)
         slope /= np.maximum(np.linalg.norm(slope, axis=1, keepdims=True), _TINY)
         excess = squares / freedom - noise
         # Untested times count towards τ² too, with the share that a contrast leaves of them on average.
         pooled = (slope * (excess - ~profiles.supported * squares / freedom / (freedom + 1))).sum(axis=1)
 
-        own = local_share(self._design)
+        own = _local_share(self._design)
         terms = np.stack([noise + own * excess, (1 - own) * slope, slope, noise], axis=2).astype(np.float32)
         samples = free.transpose(1, 2, 0).astype(np.float32)
         largest = np.zeros((len(squares), self._contrasts.shape[1]), np.float32)
@@ -203,40 +244,26 @@ class Rotations:
         return vectors - self._covariates @ (self._covariates.T @ vectors)
 
 
-@dataclass(frozen=True)
-class Difference:
-    """Curves × times. All is NaN at times without enough cells, and the tests also with too few samples."""
-
-    control: Floats  # the controls' weighted mean
-    control_sd: Floats
-    case_sd: Floats
-    effect: Floats  # cases minus controls
-    margin: Floats  # of the 95% band
-    statistic: Floats
-    p_value: Floats  # of the whole curve
-    p_adjusted: Floats  # for all curves and times
-
-
 def difference(
     profiles: Profiles, design: DesignMatrix, n_draws: int, rng: np.random.Generator
 ) -> Difference:
     """Estimate the effect and its band, and test it against `n_draws` rotations."""
     n_samples, n_curves, n_times = profiles.values.shape
-    spread = estimate_spread(profiles, design)
-    usual = spread.weights(profiles.noise[..., ::10])
+    components = variance_components(profiles, design)
+    usual = components.weights(profiles.noise[..., ::10])
     rotations = Rotations(design, (usual / usual.sum(axis=0)).mean(axis=(1, 2)), n_draws, rng)
     estimates, null = np.full((5, n_curves, n_times), np.nan), np.zeros((n_curves, n_draws), np.float32)
     control, control_sd, case_sd, effect, error = estimates
     width = max(1, _BLOCK_VALUES // (n_samples * n_times))
     for block in (slice(start, start + width) for start in range(0, n_curves, width)):
-        part, own = profiles.part(block), spread.part(block)
+        part, own = profiles.part(block), components.part(block)
         weights = own.weights(part.noise)
         found = fit(design, part.values, weights)
         effect[block] = found.effect
         control[block], control_sd[block] = _moments(part.values, weights, ~design.is_case)
         _, case_sd[block] = _moments(part.values, weights, design.is_case)
         if design.testable:
-            error[block] = np.sqrt(effect_variance(part, found, own, design))
+            error[block] = np.sqrt(_effect_variance(part, found, own, design))
             null[block] = rotations.largest(part, found, own)
     estimates[:, ~profiles.supported] = np.nan
     margin, statistic = stdtrit(max(design.freedom, 1), 0.975) * error, effect / error
@@ -291,28 +318,3 @@ def like_staining(found: Difference, n_markers: int) -> Mask:
     line = mean(effect, weights) + slope * level
     explained = (2 * line * effect >= effect**2) | (abs(effect - line) <= margin)
     return explained.filled(False).reshape(found.effect.shape)
-
-
-@dataclass(frozen=True)
-class Measured:
-    """The samples' curves of one measure, their difference, and the least adjusted p-value possible."""
-
-    profiles: profiles.Profiles
-    difference: Difference
-    least_p: float
-
-
-def compare_measures(
-    summary: Summary, design: DesignMatrix, alpha: float, n_joint: int, rng: np.random.Generator
-) -> dict[str, Measured]:
-    """Test one of `n_joint` contrasts. The adjusted p-values allow for all of them, and for all measures."""
-    measures = {name: own for name, own in _MEASURES.items() if summary.markers or name != "marker"}
-    whole, results = n_joint * sum(part for _, part in measures.values()), {}
-    for name, (measure, part) in measures.items():
-        factor = whole / part
-        n_draws = int(np.clip(_DRAWS_IN_TAIL * factor / alpha, _FEWEST_DRAWS, _MOST_DRAWS))
-        curves = measure(summary, design.is_case)
-        found = difference(curves, design, n_draws, rng)
-        found = replace(found, p_adjusted=np.minimum(factor * found.p_adjusted, 1))
-        results[name] = Measured(curves, found, factor / (n_draws + 1))
-    return results

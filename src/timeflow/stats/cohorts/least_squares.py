@@ -1,4 +1,8 @@
-"""Weighted least squares at many points at once, each with weights of its own."""
+"""Weighted least squares at many points at once, each with weights of its own.
+
+The tests of genes have many cells and share their weights, so one factorisation serves them all. Here the
+samples are few, and no two points could share one.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.groups import indicator
 
 MIN_SAMPLES = 3
 
@@ -70,7 +75,7 @@ class DesignMatrix:
 
     @cached_property
     def _members(self) -> sparse.csr_array:
-        return sparse.csr_array((np.ones(len(self.blocks)), (self.blocks, np.arange(len(self.blocks)))))
+        return indicator(self.blocks, self.blocks.max() + 1).astype(float).tocsr()
 
 
 @dataclass(frozen=True)

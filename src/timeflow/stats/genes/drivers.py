@@ -7,6 +7,7 @@ import numpy as np
 from scipy.ndimage import maximum_filter1d, minimum_filter1d
 
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.groups import group_means
 from timeflow.stats.genes.score_tests import Measurements, Sample, smooth_test
 from timeflow.stats.genes.trends import STAGES, effect, waves
 
@@ -42,10 +43,8 @@ class Fork:
         rows, later = np.concatenate(parts), np.concatenate(parts[:2])
         stage = np.zeros(len(rows), np.intp)
         stage[: len(later)] = 1 + _stages(progress[later], own[later])
-        stages = stage[: len(parts[0])] - 1
-        return cls(
-            rows, own[rows], stage, np.r_[start, np.bincount(stages, time[parts[0]]) / np.bincount(stages)]
-        )
+        times = group_means(time[parts[0]], stage[: len(parts[0])] - 1)
+        return cls(rows, own[rows], stage, np.r_[start, times])
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ def lean(data: Measurements, time: Floats, masks: Mask, lineage: int, fate: Floa
     _, branch = np.unique(masks[rows].sum(axis=1), return_inverse=True)
     sample = Sample(data, rows, np.hstack([np.eye(branch.max() + 1)[branch], waves(time[rows])]))
     z = sample.fit(fate[rows, None]).z
-    p = np.maximum(smooth_test(z), sample.held_out_p(fate[rows], lambda stand_in: stand_in[:, None]))
+    p = np.maximum(smooth_test(z), sample.held_out_p(fate[rows], lambda proxy: proxy[:, None]))
     return p, z[:, 0] / np.sqrt(len(rows))
 
 

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.cluster import hierarchy
 
 from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.groups import group_means
 
 _MOST_CLUSTERED = 2_000  # Ward's method needs all pairs.
 # A module is split if that explains this share of all variance. A silhouette would stop at up and down.
@@ -27,7 +28,7 @@ def find_modules(shapes: Floats, n_modules: int | None) -> tuple[Ints, Floats]:
     n_modules = n_modules or 1 + np.sum(tree[:, 2] ** 2 / 2 >= _LEAST_EXPLAINED * clearest.size)
     cut = hierarchy.fcluster(tree, n_modules, "maxclust") - 1
 
-    centres = standardised(np.eye(cut.max() + 1)[cut].T @ clearest)
+    centres = standardised(group_means(clearest, cut))
     correlation = shapes @ centres.T / shapes.shape[1]
     module = np.r_[cut, correlation[len(cut) :].argmax(axis=1)]
     return module, correlation[np.arange(len(shapes)), module]

@@ -5,21 +5,22 @@ A count y with size factor s, mean μs and negative binomial dispersion α gives
 that model, and needs only products of the sparse counts with the design. Other values have s = 1.
 
 An ordering follows the noise of the features that it was fitted to, so they seem to change along it. Here the
-features are dealt into folds, and each fold is also tested along a stand-in: the time or fate as the
-principal components of the other folds predict it. A finding must pass both tests. The stand-in alone would
-not do, since it follows the data's main axes even if the time that it stands for does not.
+features are dealt into folds, and each fold is also tested along a proxy: the time or fate as the principal
+components of the other folds predict it. A finding must pass both tests. The proxy alone would not do, since
+it follows the data's main axes even if the time that it stands for does not.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse, special, stats
 
 from timeflow.numerics.arrays import Floats, Ints, inspected_rows
 from timeflow.numerics.counts import log_normalised
+from timeflow.numerics.pca import principal_axes
 
 _NEGLIGIBLE = 1e-9  # A share of variance that is only rounding.
 _FOLDS = 5
@@ -31,8 +32,7 @@ _OVERDISPERSIONS = np.array([0.1, 1, 10])
 _MOST_PANEL_CELLS = 20_000
 
 
-@dataclass(frozen=True)
-class Scores:
+class Scores(NamedTuple):
     """Each feature's fit. Rows are features."""
 
     z: Floats  # A z-score for each tested column, given the earlier ones. NaN if it adds nothing.
@@ -41,27 +41,21 @@ class Scores:
     null: Floats  # the coefficients of the nuisance columns alone
     error: Floats  # the standard error of the feature's mean
 
-    @classmethod
-    def gather(cls, parts: Sequence[Self], features: Sequence[Ints]) -> Self:
-        """Join the fits of blocks of features, in the order of the features."""
-        order = np.argsort(np.concatenate(features))
-        return cls(*(np.concatenate([getattr(part, f.name) for part in parts])[order] for f in fields(cls)))
-
 
 def regress(values: Any, sizes: Floats, weights: Floats, nuisance: Floats, tested: Floats) -> Scores:
     """Regress ``values / sizes``, cells × features, on the `tested` columns, given the `nuisance` columns."""
     root = np.sqrt(weights)[:, None]
-    known, to_null = orthonormal(root * nuisance)
+    known, to_null = _orthonormal(root * nuisance)
     tested = root * tested
-    new, to_coefficients = _in_turn(tested - known @ (known.T @ tested), np.sum(tested**2, axis=0))
+    new, to_coefficients = _orthonormal(tested - known @ (known.T @ tested), np.sum(tested**2, axis=0))
     leverage = np.sum(new**2, axis=1, keepdims=True)
     leverage /= max(leverage.sum(), _NEGLIGIBLE)
 
     scale = root / sizes[:, None]
     products = values.T @ (scale * np.hstack([new, known, leverage * known]))
     scores, fitted, leveraged = np.split(products, np.cumsum([new.shape[1], known.shape[1]]), axis=1)
-    total, local = (squared(values).T @ (scale**2 * np.hstack([np.ones_like(leverage), leverage]))).T
-    pooled = (total - np.sum(fitted**2, axis=1)) / max(len(weights) - known.shape[1], 1)
+    total, local = (_squared(values).T @ (scale**2 * np.hstack([np.ones_like(leverage), leverage]))).T
+    pooled = (total - np.sum(fitted**2, axis=1)) / max(len(weights) - to_null.any(axis=0).sum(), 1)
     # A few counts in a few influential cells are no evidence, so the scatter there counts if it is greater.
     local = local + np.sum(fitted * (fitted @ (known.T @ (leverage * known)) - 2 * leveraged), axis=1)
     varies = pooled > _NEGLIGIBLE * total / len(weights)
@@ -95,24 +89,18 @@ def false_discovery_rates(p: Floats) -> Floats:
     return adjusted
 
 
-def orthonormal(columns: Floats) -> tuple[Floats, Floats]:
-    """Give an orthonormal basis of the columns, and the matrix that takes them there."""
-    gram = columns.T @ columns
-    length = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
-    variance, axes = np.linalg.eigh(gram / np.outer(length, length))
-    kept = variance > _NEGLIGIBLE
-    change = axes[:, kept] / np.sqrt(variance[kept]) / length[:, None]
-    return columns @ change, change
-
-
-def squared(values: Any) -> Any:
+def _squared(values: Any) -> Any:
     """Square a dense or sparse matrix."""
     return values.power(2) if sparse.issparse(values) else values**2
 
 
-def _in_turn(columns: Floats, whole: Floats) -> tuple[Floats, Floats]:
-    """Do as `orthonormal` by Gram-Schmidt, which keeps the order. Columns that add nothing become zero."""
-    gram, change = columns.T @ columns, np.zeros((len(whole), len(whole)))
+def _orthonormal(columns: Floats, whole: Floats | None = None) -> tuple[Floats, Floats]:
+    """Give an orthonormal basis by Gram–Schmidt, and the matrix that takes the columns there.
+
+    A column becomes zero if it adds only rounding to those before it, against its `whole` sum of squares.
+    """
+    gram = columns.T @ columns
+    whole, change = gram.diagonal() if whole is None else whole, np.zeros_like(gram)
     for column, unit in enumerate(np.eye(len(whole))):
         rest = unit - change @ (change.T @ gram[column])
         if (variance := rest @ gram @ rest) > _NEGLIGIBLE * whole[column]:
@@ -149,24 +137,21 @@ class Sample:
 
     def fit(self, tested: Floats) -> Scores:
         """Regress all features on some columns."""
-        parts = [
-            regress(values, self.sizes, weights, self.nuisance, tested)
-            for _, _, values, weights in self._blocks()
-        ]
-        return Scores.gather(parts, [features for _, features in self._plan])
+        blocks = [block for fold in range(_FOLDS) for block in self._blocks_of(fold)]
+        parts, order = [self._regress(block, tested) for block in blocks], np.argsort(np.concatenate(blocks))
+        return Scores(*(np.concatenate(field)[order] for field in zip(*parts, strict=True)))
 
     def held_out_p(self, target: Floats, columns: Callable[[Floats], Floats]) -> Floats:
         """Test each feature on the `columns` of the `target` as the other folds predict it."""
-        p = np.zeros(self.values.shape[1])
-        if self.cross_fit and len(p) == 1:
-            return p + np.nan
-        if self.cross_fit:
-            tested = [None if stand_in is None else columns(stand_in) for stand_in in self._stand_ins(target)]
-            for fold, features, values, weights in self._blocks():
-                if (these := tested[fold]) is None:
-                    p[features] = 1
-                else:
-                    p[features] = smooth_test(regress(values, self.sizes, weights, self.nuisance, these).z)
+        n_features = self.values.shape[1]
+        if not self.cross_fit or n_features == 1:
+            return np.full(n_features, np.nan if self.cross_fit else 0.0)
+        p = np.ones(n_features)
+        for fold, proxy in enumerate(self._proxies(target)):
+            if proxy is not None:
+                tested = columns(proxy)
+                for features in self._blocks_of(fold):
+                    p[features] = smooth_test(self._regress(features, tested).z)
         return p
 
     @cached_property
@@ -176,7 +161,7 @@ class Sample:
         for features in np.array_split(np.arange(self.values.shape[1]), _FOLDS):
             values = self.values[:, features].astype(np.float64)
             moments.append(
-                [values.T @ np.ones(n_cells) / n_cells, squared(values).T @ (1 / self.sizes) / n_cells]
+                [values.T @ np.ones(n_cells) / n_cells, _squared(values).T @ (1 / self.sizes) / n_cells]
             )
         mean, mean_square = np.hstack(moments)
         variance = mean_square - mean**2
@@ -188,51 +173,42 @@ class Sample:
         return np.argsort(-self._spread, kind="stable")
 
     @cached_property
-    def _plan(self) -> list[tuple[tuple[int, int], Ints]]:
-        """The features of each fold and overdispersion."""
+    def _overdispersion(self) -> Floats:
+        """The αμ by which each feature is weighted."""
         edges = np.sqrt(_OVERDISPERSIONS[1:] * _OVERDISPERSIONS[:-1])
-        level = np.searchsorted(edges, self._spread * self.counted)
-        blocks = [
-            ((fold, index), dealt[level[dealt] == index])
-            for fold in range(_FOLDS)
-            for dealt in [self._ranked[fold::_FOLDS]]
-            for index in range(len(_OVERDISPERSIONS))
-        ]
-        return [block for block in blocks if len(block[1])]
+        return _OVERDISPERSIONS[np.searchsorted(edges, self._spread * self.counted)]
 
-    def _blocks(self) -> Iterator[tuple[int, Ints, Any, Floats]]:
-        for (fold, level), features in self._plan:
-            weights = self.sizes / (1 + _OVERDISPERSIONS[level] * self.sizes)
-            yield fold, features, self.values[:, features].astype(np.float64), weights
+    def _blocks_of(self, fold: int) -> list[Ints]:
+        """Split a fold's features into blocks that share their weights."""
+        features = self._ranked[fold::_FOLDS]
+        levels = self._overdispersion[features]
+        return [features[levels == level] for level in np.unique(levels)]
 
-    def _stand_ins(self, target: Floats) -> Iterator[Floats | None]:
+    def _regress(self, block: Ints, tested: Floats) -> Scores:
+        weights = self.sizes / (1 + self._overdispersion[block[0]] * self.sizes)
+        return regress(self.values[:, block].astype(np.float64), self.sizes, weights, self.nuisance, tested)
+
+    def _proxies(self, target: Floats) -> Iterator[Floats | None]:
         """Predict the target without each fold, if the others can. No cell sees its own target."""
-        allowed_for = orthonormal(self.nuisance)[0]
+        allowed_for = _orthonormal(self.nuisance)[0]
         unexplained = target - allowed_for @ (allowed_for.T @ target)
         predictors: Any = self.values[:, self._ranked[:_PREDICTORS]].astype(np.float32)
         if self.counted:
             predictors = log_normalised(predictors, self.sizes)
         rows = inspected_rows(len(target))
         seen = predictors[rows].toarray() if sparse.issparse(predictors) else predictors[rows]
-        known = orthonormal(self.nuisance[rows])[0].astype(np.float32)
+        known = _orthonormal(self.nuisance[rows])[0].astype(np.float32)
         scale = 1 / np.where((spread := seen.std(axis=0)) > 0, spread, np.inf)
         seen = (seen - known @ (known.T @ seen)) * scale
         n_components = np.clip(len(target) // _CELLS_PER_COMPONENT, 1, _COMPONENTS)
         for fold in range(_FOLDS):
             others = np.arange(len(scale)) % _FOLDS != fold
             loadings = np.zeros((len(scale), min(n_components, others.sum())), np.float32)
-            loadings[others] = _main_axes(seen[:, others], loadings.shape[1]) * scale[others, None]
+            axes = principal_axes(seen[:, others], loadings.shape[1], power_steps=_POWER_STEPS)
+            loadings[others] = axes * scale[others, None]
             components = predictors @ loadings
-            basis, _ = orthonormal(np.hstack([self.nuisance, components - components.mean(axis=0)]))
+            basis, _ = _orthonormal(np.hstack([self.nuisance, components - components.mean(axis=0)]))
             leverage = np.minimum(np.sum(basis**2, axis=1), 0.99)
-            stand_in = (basis @ (basis.T @ target) - leverage * target) / (1 - leverage)
+            proxy = (basis @ (basis.T @ target) - leverage * target) / (1 - leverage)
             # With nothing to go by, it is the mean of the other cells, which mirrors the cell's own target.
-            yield stand_in if stand_in @ unexplained > 0 else None
-
-
-def _main_axes(centred: Floats, n_axes: int) -> Floats:
-    """Span the leading principal axes roughly, by subspace iteration (Halko et al. 2011)."""
-    axes = np.eye(centred.shape[1], n_axes, dtype=centred.dtype)
-    for _ in range(_POWER_STEPS if n_axes < len(axes) else 0):
-        axes = np.linalg.qr(centred.T @ (centred @ axes)).Q
-    return axes
+            yield proxy if proxy @ unexplained > 0 else None
