@@ -199,11 +199,7 @@ class StateSums(NamedTuple):
         for states in pinned:
             labels[states] = labels.max() + 1
         labels = renumbered(labels)
-        # So few states are summed faster by a dense matrix than by group_sums.
-        members = np.eye(labels.max() + 1)[:, labels]
-        size = members @ self.size
-        centre = members @ self.sums / size[:, None]
-        variance = np.maximum(members @ self.squares / size - (centre**2).sum(axis=1), 0)
+        members, size, centre, variance = self._moments(labels)
         edges = members @ self.edges @ members.T
         return Populations(labels, size, centre, variance, (edges + edges.T) / 2, self.size)
 
@@ -214,10 +210,18 @@ class StateSums(NamedTuple):
         points = self.sums / self.size[:, None]
         seeds = kmeans_seeds(points, n_clusters, rng, self.size)
         labels = cluster_labels(lloyd(points, seeds, self.size, _LLOYD_ROUNDS), points)
-        found = self.gathered(labels)
-        limit = ((_ISLAND_RESOLUTION if islands else _RESOLUTION) * found.noise) ** 2
-        n_odd = _ODD_CELLS * self.size.sum() * islands
-        return _merged(found.centre, found.size, limit, n_odd, max(4, at_least))[labels]
+        _, size, centres, variance = self._moments(labels)
+        limit = (_ISLAND_RESOLUTION if islands else _RESOLUTION) ** 2 * float(
+            np.average(variance, weights=size)
+        )
+        return _merged(centres, size, limit, _ODD_CELLS * size.sum() * islands, max(4, at_least))[labels]
+
+    def _moments(self, labels: Ints) -> tuple[Floats, Floats, Floats, Floats]:
+        # So few states are summed faster by a dense matrix than by group_sums.
+        members = np.eye(labels.max() + 1)[:, labels]
+        size = members @ self.size
+        centre = members @ self.sums / size[:, None]
+        return members, size, centre, np.maximum(members @ self.squares / size - (centre**2).sum(axis=1), 0)
 
 
 def _merged(centres: Floats, size: Floats, limit: float, n_odd: float, fewest: int) -> Ints:
