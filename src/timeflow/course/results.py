@@ -24,7 +24,8 @@ from timeflow.data.doubts import Doubt
 from timeflow.data.records import Result
 from timeflow.keys import DeLoreanKeys
 from timeflow.numerics.arrays import Floats, inspected_rows
-from timeflow.ordering.tree.fates import Fates, Guide
+from timeflow.ordering.tree.fates import Fates
+from timeflow.ordering.tree.forest import Guide
 from timeflow.ordering.tree.results import check_count, lineage_result, read_guides, require_count
 from timeflow.panel.markers import marker_names
 

@@ -43,7 +43,7 @@ class Estimator(Protocol):
         """Give each cell's log density."""
 
 
-class Reference(Protocol):
+class HasFlow(Protocol):
     """What a density takes from a :class:`timeflow.Reference`."""
 
     @property
@@ -57,7 +57,7 @@ def density(
     *,
     model: Literal["realnvp", "maf", "nsf", "paper"] | Estimator = "realnvp",
     density_key: str | None = None,
-    reference: Reference | AnnData | str | os.PathLike[str] | None = None,
+    reference: HasFlow | AnnData | str | os.PathLike[str] | None = None,
     steps: int | None = None,
     layer: str | None = None,
     use_rep: str | None = None,
@@ -251,7 +251,7 @@ def _result(
 
 def _transferred(
     adata: AnnData,
-    reference: Reference | AnnData | str | os.PathLike[str],
+    reference: HasFlow | AnnData | str | os.PathLike[str],
     source: Source,
     slots: keys.Keys,
     rng: Seed,

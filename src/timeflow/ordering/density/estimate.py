@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from timeflow.numerics.arrays import Floats, Mask, Seed
-from timeflow.numerics.rows import row_hashes
+from timeflow.numerics.pca import principal_axes
+from timeflow.numerics.rows import shuffled_rows
 from timeflow.numerics.threads import one_blas_thread, over_rows
 from timeflow.numerics.ties import ties
 
@@ -44,7 +45,7 @@ def neighbor_log_density(spacing: Floats, n_neighbors: float, n_features: int) -
 
 
 @dataclass(frozen=True)
-class Curve:
+class TrainingCurve:
     """The mean log likelihood of training and held-out cells, at some steps."""
 
     step: Floats
@@ -100,13 +101,13 @@ def default_steps(n_cells: int, model: str) -> int:
 @np.errstate(all="ignore")  # Wild cells overflow, and training passes over them.
 def fit_density(
     values: Floats, model: str = "realnvp", steps: int | None = None, rng: Seed = 0, device: Device = "cpu"
-) -> tuple[Density, Curve]:
+) -> tuple[Density, TrainingCurve]:
     """Train a flow on a sample that grows with the steps, so time does not grow with the data."""
     from timeflow.ordering.density.flows import Flow, train
 
     steps, rng = steps or default_steps(len(values), model), np.random.default_rng(rng)
     n_sampled = min(len(values), max(steps * _CELLS_PER_STEP, _MIN_SAMPLE), _MAX_VALUES // values.shape[1])
-    sample = values[np.argsort(row_hashes(values))[rng.choice(len(values), n_sampled, replace=False)]]
+    sample = values[shuffled_rows(values)[rng.choice(len(values), n_sampled, replace=False)]]
     varying = np.ptp(sample, axis=0) > 0
     if not varying.any():
         raise ValueError("Nearly all cells have the same values. Choose markers that vary.")
@@ -131,7 +132,7 @@ def fit_density(
     unseen = unseen[:_CHUNK] - np.log(spread).sum()
     low, middle = np.nanquantile(flow.log_density(cells[:_CHUNK]) + unseen, [0.05, 0.5]).tolist()
     density = Density(model, varying, centre, spread, middle - 5 * (middle - low), flow.weights() | subspace)
-    return density, Curve(step, seen + np.median(unseen), held_out + np.median(unseen))
+    return density, TrainingCurve(step, seen + np.median(unseen), held_out + np.median(unseen))
 
 
 def _standardise(values: Floats, centre: Floats, spread: Floats) -> Floats:
@@ -170,11 +171,9 @@ def _fit_subspace(cells: Floats) -> dict[str, Floats]:
     The flow models the leading principal components, and a round Gaussian the rest. A flow's cost grows with
     the cube of its features, and past the first few dozen it finds little but noise.
     """
-    from sklearn.utils.extmath import randomized_svd
-
     cells = cells.clip(*np.quantile(cells, [1e-4, 1 - 1e-4]).tolist())
     n_axes = min(50, max(2, len(cells) // 4))  # With more, they would hold these cells and no others.
-    axes = randomized_svd(cells, n_axes, n_iter=2, random_state=0)[2].T
+    axes = principal_axes(cells, n_axes, power_steps=3)
     scores, rest = _split(axes, cells)
     variances = np.append(np.square(scores).mean(axis=0), rest.mean() / (len(axes) - n_axes))
     return {_AXES: np.ascontiguousarray(axes), _SPREADS: np.sqrt(variances).clip(min=1e-3)}

@@ -15,7 +15,8 @@ from timeflow.data.doubts import Doubt
 from timeflow.data.records import Result, Slots
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.ordering.tree.consensus import SUPPORTED, resolved
-from timeflow.ordering.tree.fates import Fates, Guide
+from timeflow.ordering.tree.fates import Fates
+from timeflow.ordering.tree.forest import Guide
 from timeflow.panel.matching import suggest
 from timeflow.selection.cells import Cells, by_names, select_cells, select_terminals
 
