@@ -15,3 +15,5 @@ from ._ordering import training as training
 from ._ordering import tree as tree
 from ._trends import ranking as ranking
 from ._trends import trends as trends
+from .steps import batches as batches
+from .steps import cleaning as cleaning
