@@ -186,3 +186,22 @@ def test_overwriting_spares_a_users_file_of_the_same_name(timeflow, tmp_path, na
     (tmp_path / name).write_text("cell,note\n1,mine\n")
     assert timeflow("demo", "--out", tmp_path, "--overwrite")[0] == 1
     assert (tmp_path / name).read_text() == "cell,note\n1,mine\n"
+
+
+def test_a_control_of_zero_is_found_in_a_sheet(study, tmp_path):
+    sheet = pd.DataFrame({"file": [f"P{i}.fcs" for i in range(6)], "dose": [0] * 3 + [0.5] * 3})
+    sheet.to_csv(tmp_path / "sheet.csv", index=False, float_format="%g")
+    design = ["--sample-sheet", tmp_path / "sheet.csv", "--condition-key", "dose", "--control", "0"]
+    assert run("compare", study / "projected", *design, "--markers", "CD16", "--out", tmp_path) == 0
+    assert pd.read_csv(tmp_path / "contrasts.csv")["contrast"].tolist() == [0.5]
+
+
+def test_projected_cells_without_a_lineage_get_the_number_zero(study, tmp_path):
+    cells = patient(1, 600)
+    cells.X[:100, [0, 3, 5]] = 0.8
+    write_raw(tmp_path / "odd.fcs", cells)
+    options = ["--reference", study / "healthy", "--out", tmp_path / "out"]
+    assert run("project", tmp_path / "odd.fcs", *options) == 0
+    none = tf.read(tmp_path / "out/cells/odd.h5ad").obs["timeflow_lineage"].isna().to_numpy()
+    assert none.any()
+    assert not tf.read(tmp_path / "out/fcs/odd.fcs", markers=["timeflow_lineage"]).X[none].any()

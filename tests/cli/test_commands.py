@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import timeflow as tf
-from timeflow.cli._root import RootText
+from timeflow.cli._inputs import named_cells
 
 
 def test_help_imports_nothing_heavy():
@@ -43,6 +43,7 @@ def test_demo(timeflow, tmp_path):
     assert timeflow("demo", "--cells", 1_500, "--out", tmp_path, "--quiet")[:2] == (0, "")
     cells = pd.read_csv(tmp_path / "cells.csv")
     assert cells["timeflow_pseudotime"].corr(cells["true_time"]) > 0.8
+    assert tf.read(tmp_path / "result.h5ad").uns["timeflow_density"]["model"] == "realnvp"
     assert "simulated" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
@@ -126,4 +127,29 @@ def test_delorean_on_fcs_files_with_a_sample_sheet(timeflow, tubes, tmp_path):
 def test_forms_of_the_root(text, root):
     panel = pd.DataFrame(index=["148-CD34", "CD38", "HLA-DR", "CD16+56"])
     adata = anndata.AnnData(obs=pd.DataFrame({"gate": "low"}, index=["n=1, b:0", "c:0", "c:1"]), var=panel)
-    assert RootText(text).resolve(adata) == root
+    conditions = {name: wanted for _, name, wanted in tf.io.read_conditions(text, adata)}
+    if isinstance(root, dict):
+        assert (named_cells(adata, text), conditions) == (text, root)
+    else:
+        assert named_cells(adata, text) == root
+
+
+def test_a_matrix_and_no_compensation_exclude_each_other(timeflow, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        timeflow("inspect", "a.fcs", "--spillover", "a.csv", "--no-compensation")
+    assert "not allowed with" in capsys.readouterr().err
+
+
+def test_a_control_of_zero_is_found_in_a_sheet(timeflow, tmp_path):
+    course, rows = tf.datasets.simulated_time_course(160, 12), ["file,dose,hour"]
+    for (hour, dose), cells in course.to_df().groupby([course.obs["hour"], np.arange(160) % 2 * 0.5]):
+        cells.to_csv(tmp_path / f"{hour}-{dose}.csv", index=False)
+        rows.append(f"{hour}-{dose}.csv,{dose:g},{hour}")
+    (tmp_path / "sheet.csv").write_text("\n".join(rows))
+    design = ["--sample-sheet", tmp_path / "sheet.csv", "--condition-key", "dose", "--control", "0"]
+    fit = ["--capture-key", "hour", "--inference", "variational", "--out", tmp_path / "out"]
+    status, _, messages = timeflow("delorean", tmp_path, *design, *fit)
+    assert status == 0, messages
+    speeds = tf.get.conditions(tf.read(tmp_path / "out/result.h5ad")).set_index("condition")["speed"]
+    assert speeds["0.5"] != 1
+    assert speeds.get("0.0", 1) == 1

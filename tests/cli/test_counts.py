@@ -1,4 +1,7 @@
 import anndata as ad
+import numpy as np
+import pytest
+import scanpy as sc
 
 import timeflow as tf
 from timeflow.cli import main
@@ -19,3 +22,38 @@ def test_raw_counts_go_to_a_report_that_names_each_step(tmp_path, capsys):
     top = tf.get.drivers(adata)["marker"].iloc[0]
     assert cells.var.loc[top, "kind"] in ("driver", "primed")
     assert top in page
+
+
+def fractional(cells):
+    cells.X = cells.X.astype(np.float32)
+    cells.X.data *= np.random.default_rng(0).uniform(0.9, 1, cells.X.nnz).astype(np.float32)
+
+
+def normalised(cells):
+    cells.layers["counts"] = cells.X.copy()
+    sc.pp.normalize_total(cells)
+
+
+@pytest.mark.parametrize("change", [fractional, normalised])
+def test_other_unlogged_amounts_take_the_steps_of_counts(timeflow, tmp_path, change):
+    cells = tf.datasets.simulated_counts(400, 200, n_lineages=1, changing=0.5)
+    change(cells)
+    cells.write_h5ad(tmp_path / "in.h5ad")
+    status, _, messages = timeflow(
+        "run", tmp_path / "in.h5ad", "--root", cells.uns["root"], "--out", tmp_path
+    )
+    assert status == 0, messages
+    assert "sc.pp.log1p" in messages
+    adata = ad.read_h5ad(tmp_path / "result.h5ad")
+    assert adata.obs["timeflow_pseudotime"].corr(adata.obs["true_time"]) > 0.9
+    given = cells[:, adata.var_names]
+    assert (adata.layers["counts"] != given.layers.get("counts", given.X)).nnz == 0
+
+
+def test_a_cell_without_a_batch_is_named_and_makes_no_batch_of_its_own(timeflow, tmp_path):
+    cells = tf.datasets.simulated_counts(200, 150, n_batches=2)
+    cells.obs.loc[cells.obs_names[:30], "batch"] = np.nan
+    cells.write_h5ad(tmp_path / "in.h5ad")
+    options = ["--root", cells.uns["root"], "--batch-key", "batch", "--out", tmp_path]
+    status, _, messages = timeflow("run", tmp_path / "in.h5ad", *options)
+    assert (status, "30 cells have no batch in the column 'batch'" in messages) == (1, True)

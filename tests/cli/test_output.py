@@ -1,5 +1,6 @@
 """What the commands may replace, and what they leave when they are stopped."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -152,7 +153,7 @@ def test_ctrl_c_while_writing_stops_a_projection_before_the_next_file(timeflow, 
     assert not (here / "new/cells/P2.h5ad").exists()
 
 
-def test_a_disk_that_fills_among_small_arrays_gives_one_message(here):
+def with_small_files(command, **environment):
     pytest.importorskip("resource")
     program = """if True:
         import resource, sys
@@ -161,10 +162,24 @@ def test_a_disk_that_fills_among_small_arrays_gives_one_message(here):
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         sys.exit(main(sys.argv[1:]))
     """
+    command = [sys.executable, "-B", "-c", program, *command]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def test_a_disk_that_fills_among_small_arrays_gives_one_message(here):
     before = contents(here)
-    command = ["delorean", "course.csv", *FIT, "--out", "fit", "--overwrite"]
-    run = subprocess.run([sys.executable, "-B", "-c", program, *command], capture_output=True, text=True)
+    run = with_small_files(["delorean", "course.csv", *FIT, "--out", "fit", "--overwrite"])
     assert run.returncode == 1
     (message,) = run.stderr.partition("Writing ...\n")[2].splitlines()
-    assert "could not be written" in message
+    assert "could not be written to fit:" in message
+    assert contents(here) == before
+
+
+def test_a_limit_that_stops_the_cache_of_compiled_code_gives_one_message(here, tmp_path):
+    before = contents(here)
+    command = ["delorean", "course.csv", *FIT, "--out", "fit", "--overwrite", "--quiet"]
+    run = with_small_files(command, NUMBA_CACHE_DIR=str(tmp_path / "cold"))
+    assert run.returncode == 1
+    (message,) = run.stderr.splitlines()
+    assert "File too large. Raise the limit on the size of files (ulimit -f)" in message
     assert contents(here) == before

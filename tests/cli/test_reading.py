@@ -89,3 +89,16 @@ def test_projection_takes_a_panel_and_refuses_a_file_without_its_matrix(tmp_path
     for files in (tmp_path / "new", tmp_path / "new" / "b.fcs"):
         with pytest.raises(ValueError, match="no spillover matrix"):
             tf.tl.project(tf.read(files, panel=panel), reference)
+
+
+def test_the_layer_of_an_h5ad_file_can_be_named(timeflow, tmp_path):
+    cells = tf.datasets.simulated_marrow(600, 6, n_lineages=1)
+    noise = np.random.default_rng(0).permutation(cells.X)
+    layered = anndata.AnnData(obs=cells.obs, var=cells.var, layers={"other": noise, "normalised": cells.X})
+    layered.write_h5ad(tmp_path / "in.h5ad")
+    command = ["run", tmp_path / "in.h5ad", "--root", "CD34 high", "--out", tmp_path]
+    status, _, messages = timeflow(*command)
+    assert (status, "--layer" in messages) == (1, True)
+    run(*command, "--layer", "normalised")
+    obs = tf.read(tmp_path / "result.h5ad").obs
+    assert obs["timeflow_pseudotime"].corr(obs["true_time"]) > 0.9

@@ -160,3 +160,19 @@ def test_other_markers_get_trends_and_files_of_an_earlier_run_are_pointed_out(ti
     result = tf.read(tmp_path / "result.h5ad")
     assert list(result.uns["timeflow"]["features"]) == ["CD34", "CD15"]
     assert "CD16" in set(result.uns["timeflow_trends"]["ranking"]["marker"])
+
+
+def test_results_are_written_in_python_as_the_command_writes_them(results, tubes, tmp_path):
+    adata, files = tf.read(results / "result.h5ad"), sorted(tubes.glob("*.fcs"))
+    tf.io.write_fcs(adata, files, tmp_path)
+    assert (tmp_path / "a.fcs").read_bytes() == (results / "fcs/a.fcs").read_bytes()
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        tf.io.write_fcs(adata, files, tmp_path)
+    with pytest.raises(FileExistsError, match="would replace the input"):
+        tf.io.write_fcs(adata, files, tubes, overwrite=True)
+
+    tf.io.write_h5ad(tf.read(files), tmp_path / "raw.h5ad")
+    again = tf.read(tmp_path / "raw.h5ad")
+    assert again.uns["timeflow_files"]["files"]["path"].tolist() == [file.name for file in files]
+    tf.io.add_sample_sheet(again, tubes / "sheet.csv")
+    assert set(again.obs.query("sample == 'a'")["hour"]) == {24}

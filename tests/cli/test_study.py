@@ -1,5 +1,6 @@
 """An ungated study in two batches, from its files to a report."""
 
+import html
 import re
 
 import flowio
@@ -93,3 +94,29 @@ def test_a_run_on_its_own_fcs_copies_keeps_no_earlier_fates(timeflow, out, tmp_p
     channels = flowio.FlowData(tmp_path / "fcs" / "day0.fcs").pnn_labels
     assert channels[-3:] == [TIME, "timeflow_lineage", "timeflow_fate_1 Only"]
     assert "Erythroid" not in "".join([*channels, *pd.read_csv(tmp_path / "cells.csv")])
+
+
+def test_cells_outside_the_named_lineages_get_the_number_zero(timeflow, tmp_path):
+    cells = tf.datasets.simulated_marrow(1_500, 8, n_lineages=2, shares=[1, 1])
+    panel = {f"B{500 + 20 * n}-A": marker for n, marker in enumerate(cells.var_names)}
+    write_fcs(tmp_path / "a.fcs", 150 * np.sinh(6 * cells.X), panel)
+    options = ["--root", "CD34 high, CD38 low", "--terminals", "Only: CD16 high", "--out", tmp_path / "out"]
+    status, _, messages = timeflow("run", tmp_path / "a.fcs", *options)
+    assert status == 0, messages
+    none = tf.read(tmp_path / "out/result.h5ad").obs["timeflow_lineage"].isna().to_numpy()
+    assert none.any()
+    assert not tf.read(tmp_path / "out/fcs/a.fcs", markers=["timeflow_lineage"]).X[none].any()
+
+
+def test_each_doubt_is_shown_once_and_under_the_new_name(timeflow, tmp_path):
+    cells = tf.datasets.simulated_marrow(1_500, 8, n_lineages=2, shares=[1, 1])
+    cells.obs["sample"] = np.where(cells.obs["stage"].str.startswith("Erythroid"), "sorted", "whole")
+    cells.write_h5ad(tmp_path / "in.h5ad")
+    options = ["--terminals", "White: CD16 high", "Red: CD235a high", "--rename", "Red: Blood", "--no-checks"]
+    root = ["--root", cells.uns["root"]]
+    status, _, messages = timeflow("run", tmp_path / "in.h5ad", *root, *options, "--out", tmp_path)
+    assert status == 0, messages
+    doubts = tf.get.doubts(tf.read(tmp_path / "result.h5ad"))["message"].unique().tolist()
+    assert any("'Blood' comes almost wholly from one sample" in doubt for doubt in doubts)
+    page = html.unescape((tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert re.findall('class="warning">(.*)</p>', page) == doubts

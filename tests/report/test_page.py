@@ -30,3 +30,11 @@ def test_numbers_are_readable_and_long_tables_are_cut():
     assert '>1,234,567</td><td class="number">0.123<' in html
     assert "Genes (the first 2,000 of 3,000 rows)" in html
     assert "nan" not in html
+
+
+def test_sections_of_doubts_become_one_with_each_message_once():
+    first, second = report.doubt_section(["a", "b", "a"]), report.doubt_section(["b", "c"])
+    page = report.Page("", "", [first, report.Section("Result").text("x"), second])
+    assert [[block["text"] for block in own.blocks] for own in page.sections] == [["a", "b", "c"], ["x"]]
+    assert len(first.blocks) == 2
+    assert report.Page("", "", [report.doubt_section([])]).sections == []

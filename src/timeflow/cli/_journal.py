@@ -1,8 +1,9 @@
-"""Tell the user what is going on, and remember it for the report."""
+"""Tell the user what is going on, remember it for the report, and stop when told to."""
 
 import logging
 import os
 import shlex
+import signal
 import sys
 import time
 import warnings
@@ -11,16 +12,15 @@ from contextlib import ExitStack, contextmanager, redirect_stderr
 from functools import reduce
 from io import StringIO
 from pathlib import Path
-from typing import Self
+from typing import Any
 
-from timeflow.cli._signals import stop_if_interrupted
-from timeflow.progress import clear_line, progress_bar
+from timeflow.progress import clear_line, logger, progress_bar
 
-_LOGGER = logging.getLogger("timeflow")
+_received: list[int] = []  # The signals.
 
 
 class Journal(logging.Handler):
-    """The command, the time that each step took, and the warnings. Use it in a ``with`` block."""
+    """The command, the time that each step took, and the warnings."""
 
     def __init__(self, arguments: list[str], quiet: bool) -> None:
         super().__init__(logging.WARNING)
@@ -33,20 +33,17 @@ class Journal(logging.Handler):
         self.warnings: list[str] = []
         self._quiet = quiet
         self._terminal = sys.stderr
-        self._cleanup = ExitStack()
 
-    def __enter__(self) -> Self:
-        _LOGGER.addHandler(self)
-        self._cleanup.callback(_LOGGER.removeHandler, self)
-        self._cleanup.enter_context(warnings.catch_warnings())
-        warnings.showwarning = lambda message, *_: self.warn(str(message))
-        if self._quiet:
-            # This hides the progress bars.
-            self._cleanup.enter_context(redirect_stderr(StringIO()))
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._cleanup.close()
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Take the log's warnings and Python's. If quiet, hide the progress bars."""
+        logger.addHandler(self)
+        try:
+            with warnings.catch_warnings(), redirect_stderr(StringIO() if self._quiet else sys.stderr):
+                warnings.showwarning = lambda message, *_: self.warn(str(message))
+                yield
+        finally:
+            logger.removeHandler(self)
 
     def without_folders(self, text: str) -> str:
         """Shorten the paths that were typed to their names, for pages that people share."""
@@ -78,3 +75,56 @@ class Journal(logging.Handler):
         with progress_bar(name):
             yield
         self.seconds[name] = time.perf_counter() - start
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """End the block with KeyboardInterrupt after Ctrl-C or SIGTERM, so that drafts are cleared away.
+
+    Python drops an exception that arises in a finaliser, of which h5py runs many, and libraries may turn it
+    into another. So the signal is also remembered, for :func:`stop_if_interrupted`.
+    """
+    usual_hook = sys.unraisablehook
+
+    def interrupt(number: int, _: object) -> None:
+        _received.append(number)
+        raise KeyboardInterrupt
+
+    def hide_interruption(dropped: Any) -> None:
+        if dropped.exc_type is not KeyboardInterrupt:
+            usual_hook(dropped)
+
+    sys.unraisablehook = hide_interruption
+    try:
+        with _handled_by(interrupt):
+            yield
+    except Exception:
+        stop_if_interrupted()
+        raise
+    finally:
+        sys.unraisablehook = usual_hook
+        _received.clear()
+
+
+def stop_if_interrupted() -> None:
+    """Raise again an interruption that was lost on its way."""
+    if _received:
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Run the block to its end, or not at all if an interruption came before it."""
+    with _handled_by(signal.SIG_IGN):
+        stop_if_interrupted()
+        yield
+
+
+@contextmanager
+def _handled_by(handler: Any) -> Iterator[None]:
+    with ExitStack() as restore:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            # A shell has its background jobs ignore Ctrl-C.
+            if signal.getsignal(number) != signal.SIG_IGN:
+                restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield

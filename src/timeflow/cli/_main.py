@@ -4,25 +4,59 @@ import argparse
 import io
 import re
 import sys
-from collections.abc import Sequence
-from importlib import metadata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from timeflow.cli import _compare, _delorean, _demo, _inspect, _project, _reference, _run
-from timeflow.cli._journal import Journal
-from timeflow.cli._signals import interruptible
+import timeflow as tf
+from timeflow.atomic import NoRoomError, lack_of_room
+from timeflow.cli import _cohort, _delorean, _run
+from timeflow.cli._journal import Journal, interruptible
+from timeflow.cli._options import add_options, flag_of
 
-# A command is a module with a docstring, `add_arguments(parser)` and `execute(options, journal)`.
+
+@dataclass
+class Command:
+    """A function whose docstring is the help, its `options`, and what it `changes` in their settings."""
+
+    execute: Callable[[argparse.Namespace, Journal], None]
+    options: list[str]
+    changes: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+_READING = ["inputs", "reading", "choosing the cells"]
+_PREPARING = [*_READING, "--sample-sheet", "columns", "compensation", "transform", "batches"]
+_WRITING = ["--out", "--overwrite"]
+_ORDERING = [*_PREPARING, *_WRITING, "ordering", "lineages", "--seed"]
+_COMPARING = [*_WRITING, "--sample-sheet", "--sample-key", "--condition-key", "--control", "--seed"]
 COMMANDS = {
-    "run": _run,
-    "reference": _reference,
-    "project": _project,
-    "compare": _compare,
-    "delorean": _delorean,
-    "inspect": _inspect,
-    "demo": _demo,
+    "run": Command(_run.run, _ORDERING, {"--root": {"required": True}}),
+    "reference": Command(_run.reference, [*_ORDERING, "--sample-key", "--max-cells"]),
+    "project": Command(
+        _cohort.project,
+        [*_READING, *_WRITING, "--reference", "projection"],
+        {"--reference": {"required": True}},
+    ),
+    "compare": Command(
+        _cohort.compare,
+        [*_COMPARING, "results", "--markers", "tests"],
+        {"--markers": {"help": "the markers to test (default: all)"}},
+    ),
+    "delorean": Command(
+        _delorean.delorean,
+        [*_PREPARING, *_COMPARING, "--reference", "--capture-key", "model", "--terminals", "--n-lineages"],
+        {"--batch-key": {"help": "the column of batches; with --anchors, their staining is aligned too"}},
+    ),
+    "inspect": Command(_run.inspect, [*_PREPARING, "--markers", "--write-panel"]),
+    "demo": Command(
+        _run.demo,
+        [*_WRITING, "--cells"],
+        {"--out": {"required": False, "default": "timeflow-demo", "help": "default: %(default)s"}},
+    ),
 }
 
 _INTERRUPTED = 130
+_MISTAKES = (ValueError, KeyError, OSError, MemoryError, ImportError)
 _FLAGS = {"matrix": "spillover", "rng": "seed", "template": "gate_template", "target": "target_batch"}
 _PHRASES = {
     "adata.obs has no": "The cells have no column",
@@ -36,32 +70,33 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A Windows pipe has no γ for IFNγ.
-    parser = _parser()
-    options = parser.parse_args(arguments or ["--help"])
+    options = _parser().parse_args(arguments or ["--help"])
+    journal = Journal(["timeflow", *arguments], options.quiet)
     try:
-        with interruptible(), Journal([parser.prog, *arguments], options.quiet) as journal:
+        with interruptible(), journal.listening():
             COMMANDS[options.command].execute(options, journal)
     except KeyboardInterrupt:
         print("timeflow: interrupted.", file=sys.stderr)
         return _INTERRUPTED
-    except (ValueError, KeyError, OSError, MemoryError, ImportError) as error:
-        if options.debug:
+    except Exception as error:
+        if options.debug or not (isinstance(error, _MISTAKES) or lack_of_room(error)):
             raise
-        print(f"timeflow: error: {explain(error, options)}", file=sys.stderr)
+        print(f"timeflow: error: {_explain(error, options)}", file=sys.stderr)
         return 1
     return 0
 
 
-def explain(error: Exception, options: argparse.Namespace) -> str:
+def _explain(error: Exception, options: argparse.Namespace) -> str:
     """Word an error for the command line: ``scale="linear"`` becomes ``--scale linear``."""
     if isinstance(error, MemoryError):
         return "There is not enough memory. Use fewer files, or gate them first."
-    message = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
+    if not isinstance(error, NoRoomError) and (problem := lack_of_room(error)):
+        return f"A file, such as the cache of compiled code, could not be written: {problem}"
+    message = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
 
     def as_flag(argument: re.Match[str]) -> str:
         name = _FLAGS.get(argument[1], argument[1])
-        flag = f"--{name.replace('_', '-')} {argument[2] or ''}".rstrip()
-        return flag if name in vars(options) else argument[0]
+        return f"{flag_of(name)} {argument[2] or ''}".rstrip() if name in options else argument[0]
 
     message = re.sub(r"(?<![\w.])obs\[('[^']*')\]", r"the column \1", message)
     for phrase, wording in _PHRASES.items():
@@ -75,11 +110,10 @@ def _parser() -> argparse.ArgumentParser:
         description="Order cells in time, from the cytometer's files to a report.",
         epilog="timeflow COMMAND --help lists a command's options.",
     )
-    parser.add_argument("--version", action="version", version=f"timeflow {metadata.version('sc-timeflow')}")
+    parser.add_argument("--version", action="version", version=f"timeflow {tf.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, module in COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.add_argument("--quiet", action="store_true", help="show only warnings and errors")
-        command.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    for name, command in COMMANDS.items():
+        meaning = command.execute.__doc__ or ""
+        own = commands.add_parser(name, help=meaning.partition("\n")[0], description=meaning)
+        add_options(own, [*command.options, "--quiet", "--debug"], command.changes)
     return parser

@@ -1,23 +1,26 @@
 """The folder of results: never overwritten unasked, and never half written."""
 
-import argparse
+from __future__ import annotations
+
 import os
+from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from timeflow.atomic import hidden_folder
+import timeflow as tf
+from timeflow import keys, report
+from timeflow.atomic import hidden_folder, record_of, require_results, spare_inputs, write_record
 from timeflow.cli._inputs import side_tables
-from timeflow.cli._signals import uninterrupted
+from timeflow.cli._journal import Journal, uninterrupted
+from timeflow.cli._options import flag_of
 
+if TYPE_CHECKING:
+    import pandas as pd
+    from anndata import AnnData
 
-def add_output(parser: argparse.ArgumentParser, default: str | None = None) -> None:
-    """Add ``--out`` and ``--overwrite``."""
-    meaning = "the folder for the results" + (f" (default: {default})" if default else "")
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", required=not default, default=default, help=meaning
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace earlier results; other files stay")
+RESULT, CELLS, REPORT, FCS = "result.h5ad", "cells.csv", "report.html", "fcs"
 
 
 class OutputFolder:
@@ -26,12 +29,9 @@ class OutputFolder:
     It spares the `inputs`, and the files that the options name.
     """
 
-    def __init__(
-        self, options: argparse.Namespace, names: Iterable[str], inputs: Iterable[Path] = ()
-    ) -> None:
+    def __init__(self, options: Namespace, names: Iterable[str], inputs: Iterable[Path] = ()) -> None:
         self.path: Path = options.out.expanduser()
-        self._overwrite: bool = options.overwrite
-        self._command: str = options.command
+        self._options = options
         self._names = list(names)
         self._inputs = [*inputs, *side_tables(options)]
         self._check()
@@ -39,32 +39,20 @@ class OutputFolder:
     @contextmanager
     def draft(self) -> Iterator[Path]:
         """Yield a hidden folder to write the files in, and move them into place if the block finishes."""
-        from timeflow.data.outputs import (
-            record_of,
-            write_record,  # Here, to keep --help quick.
-        )
-
         with hidden_folder(_nearest_existing(self.path)) as hidden:
             draft = hidden / "draft"
             draft.mkdir()
             for name in self._names:
                 (draft / name).parent.mkdir(exist_ok=True)
             yield draft
-            results = [draft / name for name in self._names]
-            records = [record_of(draft, result) for result in results]
-            for record, result in zip(records, results, strict=True):
-                write_record(record, self._command, result)
+            for name in self._names:
+                write_record(record_of(draft, draft / name), self._options.command, draft / name)
             # Another run may have finished in the meantime.
             self._check()
             with uninterrupted():
-                self._move_in(draft, [path.relative_to(draft) for path in results + records])
+                self._move_in(draft)
 
     def _check(self) -> None:
-        from timeflow.data.outputs import (
-            require_results,
-            spare_inputs,  # Here, to keep --help quick.
-        )
-
         targets = [self.path / name for name in self._names]
         spare_inputs(self._inputs, targets)
         for target in targets:
@@ -74,15 +62,16 @@ class OutputFolder:
                 raise FileExistsError(f"{blocked} is in the way of the results. Choose another --out.")
             if not os.access(folder, os.W_OK):
                 raise PermissionError(f"You may not write to {folder}. Choose another --out.")
-            require_results(self.path, [target], self._command)
-            if target.exists() and not self._overwrite:
+            require_results(self.path, [target], self._options.command)
+            if target.exists() and not self._options.overwrite:
                 raise FileExistsError(f"{target} exists. Choose another --out, or pass --overwrite.")
 
-    def _move_in(self, draft: Path, names: list[Path]) -> None:
+    def _move_in(self, draft: Path) -> None:
         if not self.path.exists():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(self.path)
             return
+        names = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
         # Earlier results step aside first, and come back if one is locked, as a spreadsheet does on Windows.
         moves = [(self.path / n, draft.parent / f"old-{i}") for i, n in enumerate(names)]
         moves = [move for move in moves if move[0].exists()] + [(draft / n, self.path / n) for n in names]
@@ -98,3 +87,65 @@ class OutputFolder:
 
 def _nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+
+
+class Results(OutputFolder):
+    """The folder for cells that were ordered from these `files`, with a copy of each FCS file."""
+
+    def __init__(self, options: Namespace, files: dict[str, Path], journal: Journal) -> None:
+        self._files, self._journal = files, journal
+        self._copies = [f"{FCS}/{sample}.fcs" for sample, path in files.items() if tf.io.is_fcs(path)]
+        super().__init__(options, [RESULT, CELLS, *self._copies, REPORT], files.values())
+        others = set(self.path.glob(f"{FCS}/*.fcs")) - {self.path / name for name in self._copies}
+        if others:
+            journal.warn(
+                f"{len(others)} file(s) in {self.path / FCS} are not from this run, so their times are on "
+                f"another scale: {', '.join(sorted(path.stem for path in others)[:20])}"
+            )
+
+    def write(self, adata: AnnData, page: report.Page, key: str) -> None:
+        """Write all files or none. `key` is the prefix of the results."""
+        with self._journal.step("Writing"), self.draft() as draft:
+            blocks = [block for section in page.sections for block in section.blocks]
+            adata.uns[keys.WARNINGS] = [block["text"] for block in blocks if block["kind"] == "warning"]
+            tf.io.write_h5ad(adata, draft / RESULT)
+            tf.io.write_table(_cell_table(adata), draft / CELLS)
+            if self._copies:
+                tf.io.write_fcs(
+                    adata, self._files.values(), draft / FCS, key=key, data_set=self._options.data_set
+                )
+            page.save(draft / REPORT)
+        self._journal.say(f"Done. Open {self.path / REPORT}")
+
+
+def _cell_table(adata: AnnData) -> pd.DataFrame:
+    """Get each cell's labels and results, without the channels that were set aside."""
+    table = adata.obs.rename_axis("cell")
+    if keys.FILES in adata.uns:
+        measured = adata.uns[keys.FILES]["channels"].query("kind != 'label'")["name"]
+        table = table.drop(columns=table.select_dtypes("number").columns.intersection(measured))
+    if keys.FILE in table and table[keys.FILE].astype(str).equals(table[keys.SAMPLE].astype(str)):
+        table = table.drop(columns=keys.FILE)
+    for prefix in (keys.TIMEFLOW, keys.DELOREAN):
+        for name, column in adata.obsm.get(keys.Keys(prefix).fate_probabilities, {}).items():
+            table[f"fate {name}"] = column.to_numpy()
+    return table
+
+
+def finished_page(
+    title: str,
+    summary: str,
+    sections: list[report.Section],
+    options: Namespace,
+    journal: Journal,
+    **tools: Any,
+) -> report.Page:
+    """Add the run's warnings to the doubts, and end with its steps, its options and its `tools`' settings."""
+    chosen = {
+        flag_of(name): journal.without_folders(str(value)) if isinstance(value, str | Path) else value
+        for name, value in vars(options).items()
+        if name not in ("command", "inputs", "results") and value
+    }
+    warnings = report.doubt_section(map(journal.without_folders, journal.warnings))
+    record = report.record_section(journal.command, journal.seconds, chosen | tools)
+    return report.Page(title, summary, [*sections, warnings, record])

@@ -7,6 +7,11 @@ from ._delorean import profiles as profiles
 from ._doubts import doubts as doubts
 from ._genes import drivers as drivers
 from ._genes import modules as modules
+from ._inputs import channels as channels
+from ._inputs import files as files
+from ._inputs import form as form
+from ._inputs import names as names
+from ._inputs import short_names as short_names
 from ._ordering import density as density
 from ._ordering import fates as fates
 from ._ordering import lineages as lineages

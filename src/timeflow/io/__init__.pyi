@@ -1,7 +1,12 @@
+from ._conditions import read_conditions as read_conditions
 from ._files import extend_fcs as extend_fcs
 from ._files import list_files as list_files
 from ._files import panel_table as panel_table
 from ._files import read_summaries as read_summaries
 from ._read import read as read
+from ._results import add_sample_sheet as add_sample_sheet
+from ._results import is_fcs as is_fcs
+from ._results import write_fcs as write_fcs
+from ._results import write_h5ad as write_h5ad
 from ._spillover import read_spillover as read_spillover
 from ._table_writer import write_table as write_table

@@ -1,15 +1,202 @@
-"""Show a reference and a projected cohort."""
+"""Show a reference, a projected cohort, and a comparison: what differs in words, and then each effect."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 import pandas as pd
+from anndata import AnnData
 
-from timeflow import Reference
-from timeflow.batches.staining import NOTABLE_SHIFT
-from timeflow.report._comparison import readable_checks
-from timeflow.report._page import Section
-from timeflow.stats.cohorts.least_squares import MIN_SAMPLES
+import timeflow as tf
+from timeflow import keys
+from timeflow.report._page import Section, doubt_section, listed
+
+_MOST_DRAWN, _MOST_IN_FULL, _MOST_TOLD, _MOST_NAMED = 12, 2, 3, 3
+_ALL_CELLS, _UNPLACED = "all cells", "no pseudotime"  # As the tables name them among the lineages.
+# For effects that are up, and down.
+_SENTENCES = {
+    "marker": ("Expression is higher for {}.", "Expression is lower for {}."),
+    "share": ("There is a larger share of {}.", "There is a smaller share of {}."),
+    "abundance": ("Cells accumulate {}.", "Cells are scarcer {}."),
+}
 
 
-def reference_section(reference: Reference) -> Section:
+def comparison_sections(adata: AnnData) -> list[Section]:
+    """Open with what differs, and go on to the contrasts that have the most effects and to the design."""
+    contrasts, effects = tf.get.compare(adata, "contrasts"), tf.get.compare(adata, "effects")
+    params = adata.uns[keys.Keys().compare]["params"]
+    of = {name: effects[effects["contrast"] == name] for name in contrasts["contrast"]}
+    contrasts["effects"] = list(map(len, of.values()))
+    drawn = contrasts.sort_values("effects", ascending=False, kind="stable").head(_MOST_DRAWN)
+
+    opening = Section("What differs")
+    if len(contrasts) > _MOST_TOLD:
+        opening.text(_overview(contrasts, params))
+    for row in drawn.head(_MOST_TOLD).itertuples():
+        if row.effects or len(contrasts) <= _MOST_TOLD:
+            for paragraph in _paragraphs(row, of[row.contrast], params["control"]):
+                opening.text(paragraph)
+    if effects["staining"].any():
+        opening.warning(_staining(effects[effects["staining"]], params))
+    details = [
+        _contrast(adata, row, of[row.contrast], len(contrasts) > _MOST_IN_FULL) for row in drawn.itertuples()
+    ]
+    doubts = doubt_section(tf.get.doubts(adata, key=keys.TIMEFLOW)["message"])
+    return [opening, doubts, *details, _design(adata, contrasts, params)]
+
+
+def _overview(contrasts: pd.DataFrame, params: Mapping[str, Any]) -> str:
+    text = f"{(contrasts['effects'] > 0).sum():,} of {len(contrasts):,} differ from {params['control']}."
+    if (contrasts["cases"] == 1).all():
+        text += (
+            f" Each is scored by itself, so up to {params['alpha'] * len(contrasts):.1f} may do so by chance."
+        )
+    return text + f" Up to {_MOST_DRAWN} are drawn below, and the CSV files hold them all."
+
+
+def _paragraphs(contrast: Any, effects: pd.DataFrame, control: str) -> list[str]:
+    """Give a verdict, and then the clearest effects of each measure."""
+    sides = f"{contrast.contrast} ({_samples(contrast.cases)}) and {control} ({_samples(contrast.controls)})"
+    if contrast.test == "none":
+        return [f"There are too few samples for a test between {sides}."]
+    if effects.empty:
+        return [f"Nothing differs clearly between {sides}. A small difference could go unseen."]
+    verdict = "is one difference" if len(effects) == 1 else f"are {len(effects)} differences"
+    paragraphs = [f"There {verdict} between {sides}. In {contrast.contrast}:"]
+    for measure, sentences in _SENTENCES.items():
+        own = effects[effects["measure"] == measure]
+        most = 1 if measure == "abundance" and len(own) > _MOST_NAMED else _MOST_NAMED
+        items = ([_item(row) for row in own.itertuples() if row.direction == way] for way in ("up", "down"))
+        told = [text.format(_first(them, most)) for text, them in zip(sentences, items, strict=True) if them]
+        paragraphs += [" ".join(told)] if told else []
+    return paragraphs
+
+
+def _item(effect: Any) -> str:
+    if effect.measure == "marker":
+        return tf.get.short_names([effect.marker])[0] + (
+            "" if effect.lineage == _ALL_CELLS else f" (in {effect.lineage})"
+        )
+    fold = f"{2**effect.effect:.2g}-fold"
+    if effect.measure == "share":
+        return f"{'cells without a pseudotime' if effect.lineage == _UNPLACED else effect.lineage} ({fold})"
+    return f"in {effect.lineage} at pseudotime {_stretch(effect)} ({fold})"
+
+
+def _stretch(effect: Any) -> str:
+    if np.isnan(effect.start):
+        return ""
+    return " to ".join(dict.fromkeys(f"{time:.3g}" for time in (effect.start, effect.end)))
+
+
+def _samples(n: int) -> str:
+    return f"{n:,} sample{'s' * (n > 1)}"
+
+
+def _first(items: list[str], most: int) -> str:
+    if len(items) > most + 1:
+        return f"{', '.join(items[:most])}, and {len(items) - most} more"
+    return listed(items)
+
+
+def _staining(marked: pd.DataFrame, params: Mapping[str, Any]) -> str:
+    markers = tf.get.short_names(marked.query("measure == 'marker'")["marker"].unique())
+    named = _first(markers or ["some markers"], 3 * _MOST_NAMED)
+    text = (
+        f"Another gain and offset in staining would explain the change in {named} as well. "
+        "From these values alone, a shift and biology cannot be told apart. "
+    )
+    if not params.get("aligned"):
+        text += "Such a shift also moves cells along pseudotime, and may have caused the other findings. "
+    if len(covariates := list(params.get("covariates", []))):
+        return text + (
+            f"If the runs of staining are among the covariates ({', '.join(covariates)}), and the "
+            "instrument's settings were the same for all files of a run, it is biology."
+        )
+    return text + (
+        "If the groups were stained and measured alike, it is biology. If not, give the batch as a "
+        "covariate, or align the batches with anchor samples."
+    )
+
+
+def _contrast(adata: AnnData, contrast: Any, effects: pd.DataFrame, brief: bool) -> Section:
+    name = contrast.contrast
+    section = Section(f"{name} against {adata.uns[keys.Keys().compare]['params']['control']}")
+    if len(effects):
+        section.table(_effect_table(effects), f"Effects: {len(effects):,}", folded=len(effects) > 15)
+    tests = tf.get.compare(adata, "tests").query("contrast == @name").drop(columns="contrast")
+    if (tests["measure"] == "share").all():
+        return section.text("There are too few cells with a pseudotime for any curve.")
+    lines = "Each thin line is a sample, and the stretches that differ are shaded."
+    found = (effects["measure"] != "share").any()
+    caption = f"{'The clearest effects' if found else 'The curves that come nearest to differing'}. {lines}"
+    section.plot(
+        caption, tf.pl.compare, adata, contrast=name, kind="summary", n_top=4 if brief or not found else 12
+    )
+    if not brief:
+        caption = (
+            f"Where each lineage's cells lie. An accumulation at one time lowers the curve elsewhere. {lines}"
+        )
+        section.plot(caption, tf.pl.compare, adata, [], contrast=name)
+    if (tests["measure"] == "share").any() and (not brief or (effects["measure"] == "share").any()):
+        caption = "The size of each lineage, with its 95% interval. Each small dot is a sample."
+        section.plot(caption, tf.pl.compare, adata, contrast=name, kind="shares")
+    if contrast.test != "none" and not brief:
+        caption = "Every marker at every time. Dots are findings, and grey times have too few cells."
+        section.plot(caption, tf.pl.compare, adata, contrast=name, kind="map")
+    return section if brief else section.table(tests, "Every curve at its clearest time", folded=True)
+
+
+def _effect_table(effects: pd.DataFrame) -> pd.DataFrame:
+    def size(row: Any) -> str:
+        numbers = np.array([row.effect, row.lower, row.upper])
+        if row.measure == "marker":
+            return "{:+.2g} ({:+.2g} to {:+.2g})".format(*numbers)
+        return "{:.2g}-fold ({:.2g} to {:.2g})".format(*2**numbers)
+
+    rows = [
+        {
+            "what": row.marker or row.measure,
+            "clearest in": row.lineage,
+            "pseudotime": _stretch(row),
+            "size at its clearest (95% interval)": size(row),
+            "adjusted p": float(f"{row.p_adjusted:.2g}"),
+            "lineages": len(row.lineages.split(", ")) if row.lineages else 0,
+            "could be staining": "yes" if row.staining else "",
+        }
+        for row in effects.itertuples()
+    ]
+    return pd.DataFrame(rows)
+
+
+def _design(adata: AnnData, contrasts: pd.DataFrame, params: Mapping[str, Any]) -> Section:
+    samples = tf.get.compare(adata, "samples")
+    section = Section("Design").text(
+        "Each sample gives one curve, and counts for less only if its few cells add noise. A finding is a "
+        f"stretch of pseudotime with an adjusted p-value of at most {params['alpha']:g}, which allows for "
+        "all times, markers and lineages. A marker's effect is a difference of the measured values, after "
+        "the transform and scaling. findings.csv lists the findings of every lineage."
+    )
+    numbers = samples.select_dtypes(float)
+    kinds = [
+        f"{name} ({'a number' if name in numbers else 'labels'})" for name in params.get("covariates", [])
+    ]
+    pairs = [f"{params['pair_key']} (pairs)"] if "pair_key" in params else []
+    section.facts({"Allowed for": [*kinds, *pairs] or "nothing but the condition"})
+    section.table(contrasts, "Comparisons")
+    return section.table(_readable(samples), "Samples", folded=len(samples) > 24)
+
+
+def _readable(samples: pd.DataFrame) -> pd.DataFrame:
+    """Word the columns of a table of samples for a page, and leave out those that say nothing."""
+    shares = [name for name in ("novel_share", "foreign_share") if name in samples]
+    names = {name: name.replace("_share", " cells, %") for name in shares}
+    names |= {name: name.replace("_", " ") for name in samples.filter(regex="_markers$")}
+    table = samples.assign(**{name: (100 * samples[name]).round(2) for name in shares}).rename(columns=names)
+    return table.loc[:, (table.astype(str) != "").any()]
+
+
+def reference_section(reference: tf.Reference) -> Section:
     """List what a reference holds."""
     section = Section("Reference").facts(
         {
@@ -20,8 +207,8 @@ def reference_section(reference: Reference) -> Section:
             "Identity": reference.identity,
         }
     )
-    if len(reference.samples) < MIN_SAMPLES:
-        section.text(f"A healthy range to score patients against needs {MIN_SAMPLES} samples.")
+    for doubt in reference.doubts:
+        section.text(doubt)
     return section
 
 
@@ -39,8 +226,8 @@ def projection_sections(files: pd.DataFrame) -> list[Section]:
             "Novel cells are unlike any in the reference, and a healthy sample has about 1% of them. Those "
             "that form a population far from the reference are foreign, and have no pseudotime. Their "
             "markers are those in which they differ from the nearest healthy cells. The shift is that of the "
-            f"marker that moved most, as a share of its range. Above {NOTABLE_SHIFT:g} it is named: its "
+            "marker that moved most, as a share of its range. If a marker is named as shifted, its "
             "staining or its biology has changed."
         )
-        sections.append(section.table(readable_checks(done)))
+        sections.append(section.table(_readable(done)))
     return sections

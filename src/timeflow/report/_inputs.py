@@ -1,4 +1,4 @@
-"""Say what was read, and what was done to it."""
+"""Say what was read, which events became the cells, and what was done to their values."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -6,125 +6,126 @@ from typing import Any
 import pandas as pd
 from anndata import AnnData
 
+import timeflow as tf
 from timeflow import keys
-from timeflow.data.provenance import RNA, read_panel, var_channels
-from timeflow.data.values import marker_roles
-from timeflow.panel import channels
-from timeflow.panel.channels import Channel
-from timeflow.panel.instruments import lacks_unmixing, names_mass_cytometry
-from timeflow.panel.markers import COPY, STATE, TYPE
-from timeflow.panel.matching import MAX_PANEL, matching_markers
-from timeflow.report._cleaning import cleaning_summary
-from timeflow.report._page import Section
+from timeflow.report._page import Section, spaced
 
-_MOST_FILES_UNFOLDED = 12
-_MARKER_KINDS = {STATE: "state marker", COPY: "copy of a marker"}
+_MOST_UNFOLDED = 12  # Files or batches.
+_MOST_CHANNELS = 100  # More are genes, and are not listed.
+_MARKERS_NAMED, _VISIBLE_SHIFT = 3, 0.01
 
 
 def input_sections(adata: AnnData, markers: Collection[str] | None = None) -> list[Section]:
     """Describe the files, the channels and the preprocessing. `markers` are those used, if not all."""
     section = Section("Input and preprocessing").facts(preprocessing_steps(adata))
     if keys.FILES in adata.uns:
-        files = file_table(adata)
-        section.table(files, "Files", folded=len(files) > _MOST_FILES_UNFOLDED)
-    if adata.n_vars > MAX_PANEL:
-        return [section]
-    return [section.table(channel_table(adata, markers), "Channels", folded=True)]
+        files = tf.get.files(adata)
+        section.table(files, "Files", folded=len(files) > _MOST_UNFOLDED)
+    if adata.n_vars <= _MOST_CHANNELS:
+        section.table(tf.get.channels(adata, markers), "Channels", folded=True)
+    return [section]
 
 
-def file_table(adata: AnnData) -> pd.DataFrame:
-    """List each file that :func:`timeflow.read` recorded, with its scale and the evidence for that."""
-    files = adata.uns[keys.FILES]["files"]
-    panel = read_panel(adata)
-    # A table's instrument is a guess, which takes for granted that it is a cytometer.
-    of_cytometer = names_mass_cytometry(panel) or any(
-        c.kind in (channels.SCATTER, channels.PULSE) or c.detector != c.name for c in panel
-    )
-    known = files["format"].astype(str).str.startswith("FCS") | of_cytometer | (files["instrument"] == RNA)
-    files = files.assign(instrument=files["instrument"].astype(str).where(known, "unknown"))
-    return files[["name", "events", "format", "instrument", "scale", "evidence"]].rename(
-        columns={"name": "file"}
-    )
-
-
-def channel_table(adata: AnnData, markers: Collection[str] | None = None) -> pd.DataFrame:
-    """List each channel with its kind, the evidence for that, its use and its preprocessing."""
-    names, roles = list(map(str, adata.var_names)), marker_roles(adata)
-    recorded = keys.FILES in adata.uns
-    in_x = var_channels(adata) if recorded else [Channel(name, name, channels.MARKER) for name in names]
-    steering = (
-        _named(markers, in_x)
-        if markers is not None
-        else {n for n, r in zip(names, roles, strict=True) if r == TYPE}
-    )
-    uses = ["used" if name in steering else "plotted only" for name in names]
-    kinds = {TYPE: "raw detector, not unmixed"} if lacks_unmixing(in_x) else _MARKER_KINDS
-    rows = [
-        (c.name, c.detector, kinds.get(role, c.kind), use, c.evidence)
-        for c, role, use in zip(in_x, roles, uses, strict=True)
-    ]
-    shown = {(c.name, c.detector) for c in in_x}
-    aside = [c for c in read_panel(adata) if c.name in adata.obs and (c.name, c.detector) not in shown]
-    rows += [(c.name, c.detector, c.kind, "set aside", c.evidence) for c in aside]
-    table = pd.DataFrame(rows, columns=["name", "detector", "kind", "use", "evidence"])
-
-    steps = adata.uns.get(keys.PREPROCESSING, {})
-    for step, describe in (("transform", _transform_of), ("scale", _range_of)):
-        treated = {
-            name: describe(steps[step], i) for i, name in enumerate(steps.get(step, {}).get("markers", []))
-        }
-        treated |= dict.fromkeys(steps.get(step, {}).get("unchanged", []), "none (done already)")
-        if treated:
-            table[step] = [treated.get(name, "") for name in table["name"]]
-    return table[[*table.columns.drop("evidence"), *["evidence"] * recorded]]
-
-
-def _named(markers: Collection[str], panel: list[Channel]) -> set[str]:
-    """Find the channels that these names, as a user types them, or detectors stand for."""
-    names = [channel.name for channel in panel]
-    inexact = set(markers) - set(names)
-    found = {names[position] for marker in inexact for position in matching_markers(marker, names)}
-    return {*markers, *found, *(channel.name for channel in panel if channel.detector in inexact)}
+def study_sections(adata: AnnData) -> list[Section]:
+    """Describe the cleaning, the gates and the batches, as far as there are any."""
+    steps, gates = adata.uns.get(keys.PREPROCESSING, {}), Section("Gates")
+    sections = [_cleaning(adata)] if "clean" in steps else []
+    if keys.KEPT in adata.uns:
+        gates.table(spaced(adata.uns[keys.KEPT]["steps"]), "The cells that were kept")
+    if keys.GATING in adata.uns:
+        counts = adata.uns[keys.GATING]["counts"].rename(columns={"flowjo_events": "in FlowJo"})
+        gates.table(counts, "Each file's events in each gate, before cleaning", folded=True)
+    if gates.blocks:
+        sections.append(gates)
+    if not (shifts := tf.get.batches(adata)).empty:
+        sections.append(_batches(adata, steps["align"], shifts))
+    return sections
 
 
 def preprocessing_steps(adata: AnnData) -> dict[str, str]:
     """Put each recorded step into words."""
     if keys.SCANPY_STEPS in adata.uns:
         return dict(step.split(": ", 1) for step in adata.uns[keys.SCANPY_STEPS])
-    steps = adata.uns.get(keys.PREPROCESSING, {})
-    compensation = steps.get("compensate", {})
-    n_compensated = len(compensation.get("files", []))
-    if n_compensated:
-        matrix = (
-            "the given spillover matrix" if "matrix" in compensation else "each file's own spillover matrix"
+    steps, words = adata.uns.get(keys.PREPROCESSING, {}), {}
+    if "clean" in steps:
+        words["Cleaning"] = _junk(adata)
+    if alignment := steps.get("align") or steps.get("align_genes"):
+        words["Batches"] = f"aligned by {alignment['batch_key']}"
+    words["Compensation"] = _compensation(adata, steps.get("compensate", {}))
+    method = steps.get("transform", {}).get("method")
+    words["Transform"] = "none (transformed already)" if method == "none" else method or "none"
+    words["Scaling"] = "each marker to [0, 1]" if "scale" in steps else "none"
+    if steps.get("cell_sizes", {}).get("adjust"):
+        words["Cell sizes"] = "adjusted for"
+    return words
+
+
+def _compensation(adata: AnnData, step: Mapping[str, Any]) -> str:
+    if n_files := len(step.get("files", [])):
+        whose = "the given" if "matrix" in step else "each file's own"
+        return f"{whose} spillover matrix, in {n_files} file{'s' * (n_files > 1)}"
+    if keys.FILES in adata.uns and adata.uns[keys.FILES]["files"]["compensated"].all():
+        return "none (compensated already)"
+    return "none (no spillover to remove)" if step else "none"
+
+
+def _cleaning(adata: AnnData) -> Section:
+    section, counts = Section("Cleaning"), tf.get.cleaning(adata)
+    reasons = counts.columns.drop(["events", "pass", "unchecked"])
+    if (counts["unchecked"] == ", ".join(reasons)).all():
+        return section.text("These data have no channel that shows junk, so all events were kept.")
+    section.text(_junk(adata))
+    if counts[reasons].any(axis=None):
+        section.plot(
+            "The share of junk in each file, and some events of the file that had most. Grey events passed. "
+            "Check that no coloured cloud is a population of your cells.",
+            tf.pl.qc,
+            adata,
+            batches=False,
         )
-        compensated = f"{matrix}, in {n_compensated} file{'s' * (n_compensated > 1)}"
-    elif keys.FILES in adata.uns and adata.uns[keys.FILES]["files"]["compensated"].all():
-        compensated = "none (compensated already)"
+    table = counts.reset_index().rename(columns={"pass": "passed", "unchecked": "could not be checked for"})
+    return section.table(table, "Events by file and reason", folded=len(table) > _MOST_UNFOLDED)
+
+
+def _junk(adata: AnnData) -> str:
+    junk = tf.get.cleaning(adata).drop(columns=["pass", "unchecked"]).sum()
+    n_events = junk.pop("events")
+    if not junk.any():
+        return f"All {n_events:,} events passed."
+    fate = "removed" if adata.uns[keys.PREPROCESSING]["clean"]["remove"] else "flagged and kept"
+    reasons = ", ".join(f"{reason} {count:,}" for reason, count in junk.sort_values()[::-1].items() if count)
+    return f"Of {n_events:,} events, {junk.sum():,} ({junk.sum() / n_events:.1%}) were {fate}: {reasons}."
+
+
+def _batches(adata: AnnData, step: Mapping[str, Any], shifts: pd.DataFrame) -> Section:
+    if "moves" in step:
+        method = "their anchor samples, population by population."
+    elif len(step["protected"]):
+        method = f"matching like cells of the same {' and '.join(step['protected'])}."
     else:
-        compensated = "none (no spillover to remove)" if compensation else "none"
-    method = steps.get("transform", {}).get("method", "")
-    cleaned = {"Cleaning": cleaning_summary(adata)} if "clean" in steps else {}
-    alignment = steps.get("align") or steps.get("align_genes")
-    aligned = {"Batches": f"aligned by {alignment['batch_key']}"} if alignment else {}
-    return (
-        cleaned
-        | aligned
-        | {
-            "Compensation": compensated,
-            "Transform": "none (transformed already)" if method == "none" else method or "none",
-            "Scaling": "each marker to [0, 1]" if "scale" in steps else "none",
-        }
-        | ({"Cell sizes": "adjusted for"} if steps.get("cell_sizes", {}).get("adjust") else {})
+        method = (
+            "matching like cells. Any real difference between batches that most populations share was "
+            "removed with the staining."
+        )
+    key = step["batch_key"]
+    section = Section("Batches").text(
+        f"The {len(step['batches'])} batches in “{key}” were aligned by {method}"
     )
-
-
-def _transform_of(parameters: Mapping[str, Any], i: int) -> str:
-    names = ["cofactor"] if parameters["method"] == "arcsinh" else "twma"
-    return ", ".join(
-        [parameters["method"], *(f"{name} {round(parameters[name][i], 2):.10g}" for name in names)]
+    section.plot(
+        "The markers that moved most, before and after. The batches' peaks should now be in the same places. "
+        "Their heights follow each batch's mix of populations, and may differ.",
+        tf.pl.batches,
+        adata,
     )
+    sizes = adata.obs[key].astype(str).value_counts()
+    table = pd.DataFrame(
+        [(batch, sizes[batch], _largest(own)) for batch, own in shifts.iterrows()],
+        columns=["batch", "cells", "brighter (+) or dimmer (−), as a share of the marker's range"],
+    )
+    return section.table(table, "The largest corrections", folded=len(table) > _MOST_UNFOLDED)
 
 
-def _range_of(parameters: Mapping[str, Any], i: int) -> str:
-    return f"from {parameters['low'][i]:.4g} to {parameters['high'][i]:.4g}"
+def _largest(shifts: pd.Series) -> str:
+    sizes = shifts.abs().nlargest(_MARKERS_NAMED)
+    named = [f"{marker} {shifts[marker]:+.0%}" for marker in sizes.index[sizes >= _VISIBLE_SHIFT]]
+    return ", ".join(named) or f"none by {_VISIBLE_SHIFT:.0%}"

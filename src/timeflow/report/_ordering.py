@@ -1,22 +1,19 @@
-"""Show a TimeFlow ordering."""
+"""Show an ordering: of a snapshot by TimeFlow, or of a time course by DeLorean."""
 
 from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 import timeflow as tf
 from timeflow import keys
-from timeflow.data.values import Values
-from timeflow.numerics.arrays import inspected_rows
-from timeflow.panel.matching import MAX_PANEL, matching_markers
-from timeflow.report._doubts import doubts, finding
-from timeflow.report._genes import gene_sections
-from timeflow.report._page import DOUBTS, Section
-from timeflow.report._study import study_sections
+from timeflow.report._inputs import study_sections
+from timeflow.report._page import Section, doubt_section, listed, spaced
 
-_MOST_LABELS = 40
+_MOST_LABELS, _MOST_RANKED, _MOST_DRIVERS = 40, 100, 15
+_FALSE_DISCOVERY_RATE = 0.05  # Of the drivers that are listed.
+_CELLS_GLANCED_AT = 5_000
+_SLOTS, _COURSE = keys.Keys(), keys.DeLoreanKeys()
 
 
 def ordering_sections(
@@ -31,11 +28,19 @@ def ordering_sections(
 
     `markers` are those to draw along pseudotime, and `root_markers` those on which to show the root.
     """
-    has_lineages = keys.Keys().lineages in adata.uns
-    sections = [_result(adata, stage_key, has_lineages), _doubts(adata), _root(adata, root_markers)]
-    if has_lineages:
+    doubts = doubt_section(
+        tf.get.doubts(adata, key=keys.TIMEFLOW)["message"],
+        "All else hangs on the root and on the markers. Check below that the root lies among your earliest "
+        "cells, and that each lineage has the markers of one cell type.",
+    )
+    sections = [_result(adata, stage_key), doubts, _root(adata, root_markers)]
+    if _SLOTS.lineages in adata.uns:
         sections.append(_lineages(adata))
-    sections += [_markers(adata, stage_key, markers), *gene_sections(adata)]
+    sections.append(_markers(adata, stage_key, markers))
+    if _SLOTS.drivers in adata.uns:
+        sections.append(_drivers(adata))
+    if _SLOTS.modules in adata.uns:
+        sections.append(Section("Modules").plot("Groups of genes with like curves.", tf.pl.modules, adata))
     if stage_key is not None:
         sections.append(_stages(adata, stage_key, stages))
     if stage_key != keys.SAMPLE and keys.SAMPLE in adata.obs and adata.obs[keys.SAMPLE].nunique() > 1:
@@ -43,41 +48,41 @@ def ordering_sections(
     return [*sections, *study_sections(adata), _method(adata, stage_key)]
 
 
-def spread_table(adata: AnnData, key: str, pseudotime_key: str = keys.PSEUDOTIME) -> pd.DataFrame:
+def _spread(adata: AnnData, key: str, pseudotime_key: str = keys.PSEUDOTIME) -> pd.DataFrame:
     """Give each label's number of cells, and the quartiles of their pseudotime."""
     groups = adata.obs.groupby(key, observed=True)[pseudotime_key]
-    quartiles = {"lower quartile": 0.25, "median pseudotime": 0.5, "upper quartile": 0.75}
-    table = pd.DataFrame(
-        {"cells": groups.size()} | {name: groups.quantile(q) for name, q in quartiles.items()}
-    )
+    table = groups.describe()[["25%", "50%", "75%"]]
+    table.columns = ["lower quartile", "median pseudotime", "upper quartile"]
+    table.insert(0, "cells", groups.size())
     return table.rename(index=str).reset_index(allow_duplicates=True)
 
 
-def _result(adata: AnnData, stage_key: str | None, has_lineages: bool) -> Section:
-    section = Section("Result").text(finding(adata))
-    section.text("Pseudotime runs from 0 at the root to 1. It orders the cells, and is no measure of hours.")
-    if not has_lineages:
-        return section
+def _with_tree(section: Section, adata: AnnData, key: str, color: str | None = None) -> Section:
     section.plot(
-        "The tree along pseudotime. Widths show cell numbers.", tf.pl.lineages, adata, color=stage_key
+        "The tree along pseudotime. Widths show cell numbers.", tf.pl.lineages, adata, color=color, key=key
     )
-    names = {
-        "n_cells": "cells",
-        "pseudotime": "ends at",
-        "support": "support",
-        "weakly_attached": "weakly attached",
-    }
-    return section.table(tf.get.lineages(adata).filter(["lineage", *names]).rename(columns=names), "Lineages")
+    table = tf.get.lineages(adata, key=key).rename(columns={"n_cells": "cells", "pseudotime": "ends at"})
+    return section.table(
+        spaced(table).filter(["lineage", "cells", "ends at", "support", "weakly attached"]), "Lineages"
+    )
 
 
-def _doubts(adata: AnnData) -> Section:
-    section = Section(DOUBTS).text(
-        "All else hangs on the root and on the markers. Check below that the root lies among your earliest "
-        "cells, and that each lineage has the markers of one cell type."
-    )
-    for doubt in doubts(adata):
-        section.warning(doubt)
-    return section
+def _result(adata: AnnData, stage_key: str | None) -> Section:
+    section = Section("Result").text(_finding(adata))
+    section.text("Pseudotime runs from 0 at the root to 1. It orders the cells, and is no measure of hours.")
+    return _with_tree(section, adata, keys.TIMEFLOW, stage_key) if _SLOTS.lineages in adata.uns else section
+
+
+def _finding(adata: AnnData) -> str:
+    if not adata.uns[keys.TIMEFLOW].get("has_trajectory", True):
+        return "These cells show no trajectory. Their pseudotime is only a distance from the root."
+    if _SLOTS.lineages not in adata.uns:
+        return "The cells were ordered, and not split into lineages."
+    lineages = tf.get.lineages(adata).sort_values("n_cells", ascending=False)
+    if len(lineages) == 1:
+        return f"The cells form one lineage, {lineages['lineage'].item()}."
+    shares = [f"{row.lineage} ({row.n_cells / adata.n_obs:.1%})" for row in lineages.itertuples()]
+    return f"The cells form {len(lineages)} lineages: {listed(shares)}."
 
 
 def _root(adata: AnnData, markers: Sequence[str]) -> Section:
@@ -93,17 +98,12 @@ def _root(adata: AnnData, markers: Sequence[str]) -> Section:
 
 def _root_markers(adata: AnnData, named: Sequence[str]) -> list[str]:
     """Fill up the `named` markers with those in which the root stands out most."""
-    stored, names = adata.uns[keys.TIMEFLOW], list(adata.var_names)
-    own = [names[found[0]] for marker in named if len(found := matching_markers(marker, names)) == 1]
-    used, roots = (
-        [name for name in stored["features"] if name in adata.var_names],
-        adata.obs_names.isin(stored["roots"]),
-    )
-    if len(own) < 2 and used and roots.any():
-        values = Values.stored(adata).features(used).values
-        usual = values[inspected_rows(len(values))]
-        scores = (values[roots].mean(axis=0) - np.median(usual, axis=0)) / np.maximum(usual.std(axis=0), 1e-9)
-        own += [used[position] for position in np.argsort(-scores)]
+    stored, own = adata.uns[keys.TIMEFLOW], tf.get.names(adata, named)
+    used, roots = adata.var_names.isin(stored["features"]), adata.obs_names.isin(stored["roots"])
+    if len(own) < 2 and used.any() and roots.any():
+        usual = adata[:: 1 + adata.n_obs // _CELLS_GLANCED_AT, used].to_df()
+        scores = (adata[roots, used].to_df().mean() - usual.median()) / usual.std()
+        own += list(scores.nlargest(2).index)
     return list(dict.fromkeys(own))[:2]
 
 
@@ -111,7 +111,7 @@ def _lineages(adata: AnnData) -> Section:
     section = Section("Lineages").text(
         "Unless you named them, lineages go by the markers of their last cells."
     )
-    section.plot("Each cell's lineage on the map.", tf.pl.cells, adata, color=keys.Keys().lineage)
+    section.plot("Each cell's lineage on the map.", tf.pl.cells, adata, color=_SLOTS.lineage)
     if len(tf.get.lineages(adata)) > 1:
         caption = "Each cell's probability of each fate. A high entropy means that its fate is still open."
         section.plot(caption, tf.pl.fates, adata)
@@ -127,16 +127,27 @@ def _markers(adata: AnnData, stage_key: str | None, markers: Sequence[str] | Non
         "Each marker's curve, in the order of the peaks.", tf.pl.heatmap, adata, color=stage_key, ncols=3
     )
     ranking = tf.get.ranking(adata).drop(columns=["smoothness", "p_value"])
-    if adata.n_vars > MAX_PANEL:
-        ranking = ranking.groupby(ranking.get("lineage", lambda _: 0), observed=True).head(MAX_PANEL)
+    ranking = ranking.groupby(ranking.get("lineage", lambda _: 0), observed=True).head(_MOST_RANKED)
     return section.table(ranking, "Markers by how much they change", folded=True)
+
+
+def _drivers(adata: AnnData) -> Section:
+    table = tf.get.drivers(adata)
+    found = table[(table["p_adjusted"] <= _FALSE_DISCOVERY_RATE) & (table["score"] > 0)]
+    first = found.groupby("lineage", observed=True).head(_MOST_DRIVERS)
+    section = Section("Drivers").text(
+        "These genes are higher in a lineage than in the cells that have left it, at a false discovery "
+        f"rate of {_FALSE_DISCOVERY_RATE:.0%}. The onset is the pseudotime from which they differ."
+    )
+    columns = ["lineage", "marker", "effect", "onset", "p_adjusted"]
+    return section.table(first[columns], "The strongest drivers of each lineage")
 
 
 def _method(adata: AnnData, stage_key: str | None) -> Section:
     section = Section("Paths and density")
     section.plot("Shortest paths from the root (star) to some of the cells.", tf.pl.paths, adata)
     section.plot("The number of cells along pseudotime.", tf.pl.distribution, adata, color=stage_key)
-    if keys.Keys().density in adata.uns:
+    if _SLOTS.density in adata.uns:
         section.plot("The density model: its training, and each cell's log density.", tf.pl.density, adata)
     return section
 
@@ -154,7 +165,7 @@ def _stages(adata: AnnData, key: str, stages: Sequence[str] | None) -> Section:
         "Sorted cells, cut into bins as large as the stages. A perfect ordering gives each bar one colour."
     )
     section.plot(caption, tf.pl.stages, adata, key, stages=stages, lineages=False if stages else None)
-    return section.table(spread_table(adata, key).sort_values("median pseudotime"), "Pseudotime by stage")
+    return section.table(_spread(adata, key).sort_values("median pseudotime"), "Pseudotime by stage")
 
 
 def _samples(adata: AnnData) -> Section:
@@ -163,4 +174,72 @@ def _samples(adata: AnnData) -> Section:
     )
     if adata.obs[keys.SAMPLE].nunique() <= _MOST_LABELS:
         section.plot("Each sample's cells along pseudotime.", tf.pl.distribution, adata, color=keys.SAMPLE)
-    return section.table(spread_table(adata, keys.SAMPLE), "Pseudotime by sample")
+    return section.table(_spread(adata, keys.SAMPLE), "Pseudotime by sample")
+
+
+def time_course_sections(adata: AnnData) -> list[Section]:
+    """Show the pseudotimes against the capture times, the genes' profiles, and checks of the fit."""
+    times = Section("Pseudotime").text("Pseudotime is in the units of the capture times.")
+    times.plot("Each cell's pseudotime, by the time of its capture.", tf.pl.capture_times, adata)
+    spread = _spread(adata, _COURSE.capture, _COURSE.pseudotime).rename(columns={_COURSE.capture: "capture"})
+    times.table(spread, "Pseudotime by capture")
+
+    table = tf.get.genes(adata)
+    names = {"psi": "temporal variance", "omega": "noise", "peak": "peak time"}
+    genes = Section("Genes").plot(
+        "Profiles of genes along pseudotime, over their cells.", tf.pl.profiles, adata
+    )
+    genes.table(
+        table.rename(columns=names), "Genes by their ratio of temporal variance to noise", folded=True
+    )
+
+    checks = Section("Checks").plot("Whether the inference settled.", tf.pl.convergence, adata)
+    # Genes that were fitted would be smooth whatever the truth.
+    if table.loc[~table["fitted"], "psi"].gt(0).any():
+        caption = (
+            "Genes that were not fitted should be smoother along pseudotime than along shuffled captures."
+        )
+        checks.plot(caption, tf.pl.roughness, adata)
+    else:
+        checks.text("All genes were fitted, so none can test the ordering. Hold some out with --n-genes.")
+    return [_course_doubts(adata), times, *_conditions(adata), *_branches(adata), genes, checks]
+
+
+def placed_sections(adata: AnnData) -> list[Section]:
+    """Show where new cells lie on a fitted course."""
+    slots = keys.Keys(keys.DELOREAN)
+    times = Section("Pseudotime").text("Pseudotime is in the units of the course's capture times.")
+    times.plot(
+        "The number of cells along pseudotime.", tf.pl.distribution, adata, pseudotime_key=slots.pseudotime
+    )
+    if key := adata.uns[slots.projection]["params"].get(
+        "capture_key", keys.SAMPLE * (keys.SAMPLE in adata.obs)
+    ):
+        times.table(_spread(adata, key, slots.pseudotime), f"Pseudotime by {key}")
+    times.text(
+        f"{adata.obs[slots.novel].mean():.1%} of the cells are novel, as about 1% of the course's own are. "
+        "The pseudotime of a novel cell is only the nearest that the course has."
+    )
+    return [_course_doubts(adata), times, *_branches(adata)]
+
+
+def _course_doubts(adata: AnnData) -> Section:
+    return doubt_section(tf.get.doubts(adata, key=keys.DELOREAN)["message"])
+
+
+def _conditions(adata: AnnData) -> list[Section]:
+    if "conditions" not in adata.uns[keys.DELOREAN]:
+        return []
+    section = Section("Conditions").text(
+        "A speed of 0.5 means that a condition takes twice as long as the control. The lag is how far it is "
+        "behind at its first capture. The intervals are 95% ones."
+    )
+    section.plot("How far each sample has come, in the control's time.", tf.pl.conditions, adata)
+    return [section.table(spaced(tf.get.conditions(adata)), "Speed and lag against the control")]
+
+
+def _branches(adata: AnnData) -> list[Section]:
+    if keys.Keys(keys.DELOREAN).lineages not in adata.uns:
+        return []
+    section = Section("Lineages").text("Unless you named them, lineages go by the genes of their last cells.")
+    return [_with_tree(section, adata, keys.DELOREAN)]

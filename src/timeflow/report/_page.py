@@ -2,8 +2,11 @@
 
 import base64
 import io
-from collections.abc import Callable, Mapping
+import platform
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
 from typing import Any, Self
 
 import jinja2
@@ -11,7 +14,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 
-DOUBTS = "What to doubt"
+_DOUBTS = "What to doubt"
+_PACKAGES = ("sc-timeflow", "anndata", "numpy", "scipy", "pandas", "numba", "torch", "zuko", "flowutils")
 _DPI = 180
 _CSS_DPI = 120
 _MOST_ROWS = 2_000
@@ -70,17 +74,25 @@ class Section:
 
 @dataclass
 class Page:
-    """A report that needs no network, no scripts and no other files."""
+    """A report that needs no network, no scripts and no other files.
+
+    Its sections of doubts become one, in the place of the first, with each message once. An empty section is
+    left out.
+    """
 
     title: str
     summary: str
     sections: list[Section] = field(default_factory=list)
 
-    def doubt(self, text: str) -> None:
-        """Add a warning to the section of doubts, which comes first unless the page has its own."""
-        if not any(section.title == DOUBTS for section in self.sections):
-            self.sections.insert(0, Section(DOUBTS))
-        next(section for section in self.sections if section.title == DOUBTS).warning(text)
+    def __post_init__(self) -> None:
+        shown: dict[object, Section] = {}
+        for section in self.sections:
+            if section.title != _DOUBTS:
+                shown[len(shown)] = section
+                continue
+            blocks = shown.setdefault(_DOUBTS, Section(_DOUBTS)).blocks
+            blocks += [block for block in section.blocks if block not in blocks]
+        self.sections = [section for section in shown.values() if section.blocks]
 
     def html(self) -> str:
         """Render the page."""
@@ -92,6 +104,54 @@ class Page:
             lstrip_blocks=True,
         )
         return templates.get_template("page.html").render(page=self)
+
+    def save(self, path: str | Path) -> None:
+        """Write the page."""
+        Path(path).write_text(self.html(), encoding="utf-8")
+
+
+def doubt_section(messages: Iterable[str], opening: str = "") -> Section:
+    """List what speaks against a result, such as the messages of :func:`timeflow.get.doubts`."""
+    section = Section(_DOUBTS)
+    if opening:
+        section.text(opening)
+    for message in dict.fromkeys(messages):
+        section.warning(message)
+    return section
+
+
+def record_section(command: str, seconds: Mapping[str, float], settings: Mapping[str, object]) -> Section:
+    """List the command, the steps with their times, the settings and the versions.
+
+    Nested settings, such as a tool's ``params``, are spelled out. Their arrays and tables are left out.
+    """
+    versions = [f"{package} {metadata.version(package)}" for package in _PACKAGES]
+    return (
+        Section("Steps, settings and versions")
+        .facts({"Command": command, "Versions": [*versions, f"Python {platform.python_version()}"]})
+        .table(pd.DataFrame(seconds.items(), columns=["step", "seconds"]).round(1), "Steps")
+        .table(pd.DataFrame(_plain(settings), columns=["setting", "value"]), "Settings", folded=True)
+    )
+
+
+def _plain(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _plain(value, f"{prefix}{name}: ")
+        elif value is not None and pd.api.types.is_scalar(value):
+            yield prefix + name, str(value)
+        elif isinstance(value, list) and value:
+            yield prefix + name, ", ".join(map(str, value[:50])) + ", …" * (len(value) > 50)
+
+
+def listed(items: list[str]) -> str:
+    """Join names as a sentence does."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def spaced(table: pd.DataFrame) -> pd.DataFrame:
+    """Head a table's columns with words."""
+    return table.rename(columns=lambda name: name.replace("_", " "))
 
 
 def _shown(value: object) -> str:

@@ -15,19 +15,25 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import io, keys, pp
+from timeflow.atomic import checksum_of, recording, require_results, spare_inputs
 from timeflow.cytometry.files.fcs_writer import lineage_channels, write_results
 from timeflow.cytometry.files.panel_table import plain_panel
 from timeflow.cytometry.files.sources import FCS, TABLE, AnyPath, file_format, sample_name
 from timeflow.data.design import Design
 from timeflow.data.doubts import log_doubts
-from timeflow.data.outputs import checksum_of, recording, require_results, spare_inputs, write_h5ad
-from timeflow.data.provenance import forget_folders
+from timeflow.data.formats.schemas import CHECKS
 from timeflow.data.records import store
 from timeflow.numerics.arrays import Mask
 from timeflow.progress import logger, progress_bar
 from timeflow.reference.caveats import projection_caveats
-from timeflow.reference.status import DONE_BEFORE, status_rows, status_table
-from timeflow.reference.summaries import FOLDER, OUTDATED, SUFFIX, FileSummary, summarise_cells
+from timeflow.reference.summaries import (
+    FOLDER,
+    OUTDATED,
+    SUFFIX,
+    FileSummary,
+    list_summaries,
+    summarise_cells,
+)
 from timeflow.tl._project import check_max_novelty, place
 from timeflow.tl.reference import Reference, as_reference
 
@@ -35,6 +41,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 COMMAND = "project"
+DONE_BEFORE = "done before"
 # Raise it when projection changes so much that earlier results must not be compared with new ones.
 METHOD = 2
 
@@ -85,7 +92,17 @@ def project_file(job: Job, reference: Reference | None = None) -> pd.DataFrame:
         job.note.unlink(missing_ok=True)
     except Exception as error:  # Whatever is wrong with one file, the others must go on.
         return job.failure(error)
-    return status_rows(job.name, status, summary)
+    return _rows(job.name, status, summary)
+
+
+def _rows(name: str, status: str, summary: FileSummary) -> pd.DataFrame:
+    return pd.DataFrame({"file": name, "status": status, **summary.checks})
+
+
+def _status_table(rows: list[pd.DataFrame]) -> pd.DataFrame:
+    table = pd.concat(rows, ignore_index=True).reindex(columns=["file", "status", *CHECKS, "error"])
+    texts = dict.fromkeys(["sample", *table.filter(like="_markers"), "error"], "string")
+    return table.astype(texts | {"cells": "Int64"}).fillna(dict.fromkeys(texts, ""))
 
 
 def _earlier(job: Job, checksum: str, reference: Reference) -> FileSummary | None:
@@ -117,7 +134,7 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
         chosen = _gated(adata, job)
         align, max_novelty = projection["align"], float(projection["max_novelty"])
         results = place(adata, reference, slots, align, max_novelty, clean=projection["clean"], chosen=chosen)
-    forget_folders(store(adata, *results, copy=False))
+    store(adata, *results, copy=False)
     checks = {name: c.to_numpy() for name, c in adata.uns[slots.projection]["samples"].items()}
     sums = summarise_cells(
         adata, Design(adata).samples(None).set_categories(checks["sample"]), slots.pseudotime
@@ -127,7 +144,7 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
 
     targets["summary"].unlink(missing_ok=True)
     with recording(job.out, targets["h5ad"], COMMAND) as draft:
-        write_h5ad(adata, draft)
+        io.write_h5ad(adata, draft)
     if "fcs" in targets:
         times, data_set = adata.obs[[slots.pseudotime, slots.novelty]], job.settings["reading"]["data_set"]
         with recording(job.out, targets["fcs"], COMMAND) as draft:
@@ -199,6 +216,7 @@ def project_files(
     decimal: Literal[".", ","] | None = None,
     data_set: int | None = None,
     overwrite: bool = False,
+    list_earlier: bool = False,
     client: "Client | None" = None,
     on_file: Callable[[pd.DataFrame], object] | None = None,
 ) -> pd.DataFrame:
@@ -228,6 +246,8 @@ def project_files(
         As in :func:`timeflow.read`.
     overwrite
         Project all files again, even if `out` has results from another reference, file or setting.
+    list_earlier
+        Begin the table with the other files that earlier calls projected into `out`.
     client
         A Dask client, whose workers must see the files and `out` under the same paths.
     on_file
@@ -275,9 +295,13 @@ def project_files(
             if on_file is not None:
                 on_file(result)
             bar.update()
-    table = status_table([rows[job.name] for job in jobs])
+    own = [rows[job.name] for job in jobs]
+    table = _status_table(own)
     log_doubts(projection_caveats(table[table["status"] != "failed"], align))
-    return table
+    if not list_earlier:
+        return table
+    earlier = {name: path for name, path in list_summaries(folder).items() if name not in rows}
+    return _status_table([_rows(n, DONE_BEFORE, FileSummary.load(path)) for n, path in earlier.items()] + own)
 
 
 def _on_cluster(jobs: list[Job], client: "Client") -> Iterator[pd.DataFrame]:

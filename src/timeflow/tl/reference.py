@@ -21,6 +21,7 @@ from timeflow.data.records import find_record, read_record
 from timeflow.reference.course import CourseReference
 from timeflow.reference.landmarks import Landmarks, Placer
 from timeflow.reference.panel import Panel
+from timeflow.stats.cohorts.least_squares import MIN_SAMPLES
 from timeflow.trajectory.placement import Atlas
 from timeflow.trajectory.summary import Summary
 
@@ -123,6 +124,12 @@ class Reference:
     def trends(self) -> dict[str, pd.DataFrame]:
         """Each lineage's curves, or those of ``"all cells"``, as markers × times."""
         return {c["lineage"]: pd.DataFrame(c["mean"], self.panel.markers, c["time"]) for c in self.curves}
+
+    @property
+    def doubts(self) -> list[str]:
+        """What speaks against using it."""
+        few = len(self.samples) < MIN_SAMPLES
+        return [f"A healthy range to score patients against needs {MIN_SAMPLES} samples."] if few else []
 
     @cached_property
     def placer(self) -> Placer:

@@ -1,0 +1,132 @@
+"""The commands for a cohort: ``project`` and ``compare``."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+from argparse import Namespace
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, cast
+
+import timeflow as tf
+from timeflow import keys, report
+from timeflow.cli._inputs import READING, input_files
+from timeflow.cli._journal import Journal, stop_if_interrupted
+from timeflow.cli._options import given
+from timeflow.cli._output import REPORT, RESULT, OutputFolder, finished_page
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from anndata import AnnData
+
+_OVERVIEW, _OVERVIEW_PAGE = "projection.csv", "projection.html"
+_TABLES = ("effects", "contrasts", "findings", "tests", "curves", "samples")
+
+
+def project(options: Namespace, journal: Journal) -> None:
+    """Place files on a reference, one by one. Run it again to go on after an interruption."""
+    files = input_files(options)
+    if options.reference.is_dir():
+        options.reference /= keys.REFERENCE_FILE
+    reference = cast("tf.Reference", tf.Reference.load(options.reference))  # project_files refuses a course.
+    # The overview covers the whole folder, and is made anew by every run.
+    renewing = Namespace(**vars(options) | {"overwrite": True})
+    folder = OutputFolder(renewing, [_OVERVIEW, _OVERVIEW_PAGE], files.values())
+
+    def tell(rows: pd.DataFrame) -> None:
+        journal.say("  {file}: {status}".format_map(rows.iloc[0]))
+        stop_if_interrupted()
+        if platform.libc_ver()[0] == "glibc":  # The holes in its heap would add up from file to file.
+            ctypes.CDLL(None).malloc_trim(0)
+
+    with _client(options.scheduler) as client, journal.step("Projecting"):
+        table = tf.tl.project_files(
+            files.values(),
+            reference,
+            folder.path,
+            clean=not options.no_cleaning,
+            template=options.gate_template,
+            list_earlier=True,
+            client=client,
+            on_file=tell,
+            **given(options, "align", "max_novelty", "gates", "keep", "overwrite", *READING),
+        )
+    table["error"] = table["error"].map(journal.without_folders)
+    n_failed, n_files = (table["status"] == "failed").sum(), table["file"].nunique()
+    summary = f"{table['cells'].sum():,} cells, from {n_files - n_failed:,} of {n_files:,} file(s)."
+    sections = [
+        report.doubt_section([]),
+        *report.projection_sections(table),
+        report.reference_section(reference),
+    ]
+    with folder.draft() as draft:
+        tf.io.write_table(table.set_index("file"), draft / _OVERVIEW)
+        finished_page("Projection", summary, sections, options, journal).save(draft / _OVERVIEW_PAGE)
+    if n_failed:
+        raise ValueError(f"{n_failed:,} of {len(files):,} files failed. See {folder.path / _OVERVIEW_PAGE}")
+    journal.say(f"Done. Open {folder.path / _OVERVIEW_PAGE}")
+
+
+def _client(scheduler: str | None) -> AbstractContextManager[Any]:
+    if scheduler is None:
+        return nullcontext()
+    try:
+        from distributed import Client
+    except ModuleNotFoundError:
+        raise ValueError('--scheduler needs Dask. Install it with: pip install "sc-timeflow[dask]"') from None
+    return Client(scheduler, set_as_default=False)
+
+
+def compare(options: Namespace, journal: Journal) -> None:
+    """Compare samples between conditions, or each with the healthy range.
+
+    Without --condition-key, each sample is scored against the reference. With --control reference, its
+    samples are the controls.
+    """
+    cells, reference = options.results / RESULT, options.results / keys.REFERENCE_FILE
+    of_run = cells.is_file() and not (options.results / "summaries").is_dir()
+    inputs = [cells] if of_run else [reference, *options.results.glob("summaries/*")]
+    folder = OutputFolder(options, [*(f"{name}.csv" for name in _TABLES), RESULT, REPORT], inputs)
+    with journal.step("Reading the results"):
+        if of_run:
+            samples = tf.read(cells)
+            for warning in samples.uns.get(keys.WARNINGS, []):
+                journal.warn(str(warning))
+            if options.sample_sheet:
+                tf.io.add_sample_sheet(samples, options.sample_sheet)
+        else:
+            samples = tf.io.read_summaries(options.results, sample_sheet=options.sample_sheet)
+    control = {"reference": reference} if _against_reference(samples, options) else given(options, "control")
+    if of_run and "reference" in control:
+        raise ValueError(
+            "A run has no reference to compare with. Name --condition-key, and a --control among its values."
+        )
+    design = given(options, "sample_key", "condition_key", "covariates", "pair_key", "each_sample")
+    with journal.step("Comparing"):
+        tf.tl.compare(
+            samples, rng=options.seed, **design | control | given(options, "markers", "lineages", "alpha")
+        )
+    with journal.step("Drawing the report"):
+        sizes, sections = tf.get.compare(samples, "samples")["cells"], report.comparison_sections(samples)
+    summary = f"{len(sizes):,} samples, with {sizes.sum():,} cells."
+    with folder.draft() as draft:
+        for name in _TABLES:
+            table = samples.uns[keys.Keys().compare][name]
+            tf.io.write_table(table.set_index(table.columns[0]), draft / f"{name}.csv")
+        tf.io.write_h5ad(samples, draft / RESULT)
+        finished_page("Comparison", summary, sections, options, journal).save(draft / REPORT)
+    journal.say(f"Done. Open {folder.path / REPORT}")
+
+
+def _against_reference(samples: AnnData, options: Namespace) -> bool:
+    """Tell whether the reference's samples are the controls. A condition of that name goes first."""
+    if options.condition_key is None:
+        return options.control in (None, keys.REFERENCE)
+    if options.condition_key not in samples.obs:
+        raise ValueError(
+            f"The samples have no {options.condition_key!r}. Give it in a --sample-sheet, or choose from "
+            f"{list(samples.obs)}."
+        )
+    return bool(
+        options.control == keys.REFERENCE and keys.REFERENCE not in list(samples.obs[options.condition_key])
+    )
