@@ -109,6 +109,7 @@ def test_the_page_opens_with_a_summary_and_repeats_every_warning(study, tmp_path
         run("project", tmp_path / "files", "--reference", tmp_path / "healthy.tfref", "--out", tmp_path / "p")
         == 0
     )
+    assert (tmp_path / "p" / "projection.html").read_text("utf-8").count("Markers have shifted") == 1
     design = ["--sample-sheet", tmp_path / "sheet.csv", "--condition-key", "group", "--control", "well"]
     assert run("compare", tmp_path / "p", *design, "--covariates", "batch", "--out", tmp_path / "c") == 0
 

@@ -186,3 +186,9 @@ def test_a_file_that_keeps_killing_its_worker_fails_alone(files, tmp_path):
     with patch("distributed.as_completed", lambda futures, loop: list(futures)):
         table = tf.tl.project_files(sorted(files.iterdir())[:3], reference(), tmp_path, client=Cluster())
     assert table["status"].tolist() == ["projected", "failed", "projected"]
+
+
+def test_the_files_of_earlier_calls_can_be_listed(files, local):
+    table = tf.tl.project_files(files / "P2.csv", reference(), local, list_earlier=True)
+    assert table["file"].tolist() == ["P0", "P1", "P3", "P4", "P5", "P2"]
+    assert set(table["status"]) == {"done before"}

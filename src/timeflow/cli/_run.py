@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import timeflow as tf
 from timeflow import keys, report
@@ -135,7 +135,7 @@ def order(adata: AnnData, options: Namespace, journal: Journal) -> None:
     """Compute the density, the pseudotime, the lineages and the trends, and for genes what drives them."""
     # Mistakes show now, and not after the training.
     root = _inputs.named_cells(adata, options.root)
-    guides = {
+    guides: dict[str, Any] = {
         name: _inputs.lineage_cells(adata, vars(options)[name]) for name in ("terminals", "via", "avoid")
     }
     _check_stages(adata, options)

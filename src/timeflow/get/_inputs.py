@@ -68,13 +68,13 @@ def channels(adata: AnnData, markers: Iterable[str] | None = None) -> pd.DataFra
     """
     roles, recorded = marker_roles(adata), keys.FILES in adata.uns
     in_x = var_channels(adata) if recorded else [Channel(name, name, MARKER) for name in adata.var_names]
-    chosen = markers is not None and set(names(adata, markers))
+    chosen = None if markers is None else names(adata, markers)
     kinds = {STATE: "state marker", COPY: "copy of a marker"}
     if lacks_unmixing(in_x):
         kinds = {TYPE: "raw detector, not unmixed"}
     rows = []
     for c, role in zip(in_x, roles, strict=True):
-        used = role == TYPE if chosen is False else c.name in chosen
+        used = role == TYPE if chosen is None else c.name in chosen
         rows.append(
             (c.name, c.detector, kinds.get(role, c.kind), "used" if used else "plotted only", c.evidence)
         )

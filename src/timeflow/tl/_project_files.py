@@ -129,12 +129,14 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
     if targets["summary"].exists():
         # Files without a summary were checked before the work began. This one was expected to be skipped.
         require_results(job.out, targets.values(), COMMAND)
-    with _warnings_about(job.source) as warnings:
+    of_cohort: set[str] = set()  # These doubts are logged once for all files.
+    with _warnings_about(job.source, of_cohort) as warnings:
         adata = _read(job, reference)
         chosen = _gated(adata, job)
         align, max_novelty = projection["align"], float(projection["max_novelty"])
         results = place(adata, reference, slots, align, max_novelty, clean=projection["clean"], chosen=chosen)
-    store(adata, *results, copy=False)
+        of_cohort.update(doubt.message for doubt in projection_caveats(results[0].content["samples"], align))
+        store(adata, *results, copy=False)
     checks = {name: c.to_numpy() for name, c in adata.uns[slots.projection]["samples"].items()}
     sums = summarise_cells(
         adata, Design(adata).samples(None).set_categories(checks["sample"]), slots.pseudotime
@@ -182,13 +184,18 @@ def _gated(adata: AnnData, job: Job) -> Mask | bool:
 
 
 @contextmanager
-def _warnings_about(source: Path) -> Iterator[list[str]]:
-    """Collect this thread's warnings, without the file's folder. A worker may run several files at once."""
+def _warnings_about(source: Path, muted: set[str]) -> Iterator[list[str]]:
+    """Collect this thread's warnings, without the file's folder. A worker may run several files at once.
+
+    The `muted` messages are neither collected nor logged.
+    """
     warnings: list[str] = []
     thread = threading.get_ident()
 
     def note(record: logging.LogRecord) -> bool:
         if record.thread == thread and record.levelno >= logging.WARNING:
+            if record.getMessage() in muted:
+                return False
             warnings.append(" ".join(record.getMessage().replace(f"{source.parent}{os.sep}", "").split()))
         return True
 
