@@ -1,7 +1,7 @@
 """The name of every AnnData slot that the package reads or writes."""
 
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any
 
 TIMEFLOW = "timeflow"
 DELOREAN = "delorean"
@@ -46,12 +46,8 @@ class _Slot:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    @overload
-    def __get__(self, keys: None, owner: type) -> "_Slot": ...
-    @overload
-    def __get__(self, keys: object, owner: type) -> str: ...
-    def __get__(self, keys: Any, owner: type) -> "str | _Slot":
-        return self if keys is None else f"{keys.prefix}_{self._name}"
+    def __get__(self, keys: Any, owner: Any) -> str:
+        return f"{(keys or owner).prefix}_{self._name}"
 
 
 @dataclass(frozen=True)
@@ -165,8 +161,8 @@ def errors(key: str) -> str:
 
 
 def storable(name: str) -> str:
-    """Make a user's name fit for a key or a column: h5ad and zarr read a slash as a path."""
-    return name.replace("/", "_")
+    """Make a name fit for a key or a column: h5ad reads a slash as a path, and zarr a backslash too."""
+    return name.replace("/", "_").replace("\\", "_")
 
 
 def checksums(result: str) -> str:

@@ -85,3 +85,11 @@ def test_a_panel_applies_to_h5ad_files(file):
 def test_bad_panels(file, text, message):
     with pytest.raises(ValueError, match=message):
         read(file, text)
+
+
+@pytest.mark.parametrize(
+    "text", ["marker\nCD3\nCD4\n", "marker;role\nCD3;\nCD4;\n", "marker,role\nCD3\nCD4,NA\n"]
+)
+def test_a_panel_may_have_one_cell_in_each_row(tmp_path, text):
+    path = write_fcs(tmp_path / "b.fcs", flow_events(), FLOW_PANEL | {"BV421-A": "CD8"})
+    assert list(read(path, text).var_names) == ["CD3", "CD4"]

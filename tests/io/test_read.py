@@ -1,3 +1,4 @@
+import anndata
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -6,6 +7,8 @@ import readfcs
 from fcs_files import DYES, FLOW_PANEL, flow_events, spillover_keyword, write_fcs, write_spilled
 
 import timeflow as tf
+from timeflow.data.provenance import read_files
+from timeflow.keys import Keys
 
 
 @pytest.fixture
@@ -274,3 +277,56 @@ def test_contaminants_and_dyes_are_set_aside_and_antibodies_on_bead_metals_are_n
     panel = {f"P{n}": stain for n, stain in enumerate(stains)}
     adata = tf.read(write_fcs(tmp_path / "a.fcs", np.random.default_rng(0).lognormal(5, 2, (300, 10)), panel))
     assert list(adata.var_names) == stains[2:4]
+
+
+def read_sheet(folder, text):
+    (folder / "sheet.csv").write_text(text)
+    return tf.read(folder, sample_sheet=folder / "sheet.csv").obs.iloc[[0, -1]]
+
+
+def test_names_that_look_like_one_number_stay_apart(folder):
+    obs = read_sheet(folder, "file,sample,mouse,dose\nday 2,1.1,2.1,1.0\nday 10,1.20,2.10,1\n")
+    assert obs[["sample", "mouse", "dose"]].to_numpy().tolist() == [["1.1", "2.1", 1], ["1.20", "2.10", 1]]
+
+
+def test_rs_missing_values_are_missing(folder):
+    obs = read_sheet(folder, '"file","diet","age"\n"day 2","fat",30\n"day 10",NA,NA\n')
+    assert list(obs["diet"].cat.categories) == ["fat"]
+    np.testing.assert_array_equal(obs["age"], [30, np.nan])
+
+
+def test_scatter_alone_is_transformed_and_gated_as_markers_are(tmp_path):
+    values = flow_events()
+    write_fcs(tmp_path / "a.fcs", values, FLOW_PANEL)
+    adata = tf.read(tmp_path, markers=["FSC-A", "SSC-A"], scale="linear")
+    assert read_files(adata)[0].scale == "linear"
+    tf.pp.transform(adata, cofactor=150)
+    np.testing.assert_allclose(adata.X, np.arcsinh(values[:, :2] / 150), rtol=1e-5)
+    cut = np.median(values[:, 0])
+    assert tf.pp.gate(adata, keep=f"FSC-A > {cut}", copy=True).n_obs == np.sum(values[:, 0] > cut)
+
+
+@pytest.mark.parametrize("layers", [["compensated"], ["normalized", "compensated"]])
+def test_an_h5ad_file_may_have_its_values_in_a_layer(tmp_path, layers):
+    counts = np.random.default_rng(0).poisson(np.random.default_rng(1).lognormal(3, 2, (500, 4))).astype("f")
+    var = pd.DataFrame({"pns": ["", "CD3", "CD4", "DNA1"]}, index=["Time", "Er170Di", "Nd145Di", "Ir191Di"])
+    values = {name: counts * (name == "compensated") for name in layers}
+    anndata.AnnData(obs=pd.DataFrame(index=map(str, range(500))), var=var, layers=values).write_h5ad(
+        tmp_path / "a.h5ad"
+    )
+    if len(layers) > 1:
+        with pytest.raises(ValueError, match=r"'compensated'.*tf\.read\(path, layer="):
+            tf.pp.transform(tf.read(tmp_path))
+    adata = tf.read(tmp_path, layer="compensated" if len(layers) > 1 else None)
+    tf.pp.transform(adata)
+    assert list(adata.var_names) == ["CD3", "CD4"]
+    np.testing.assert_allclose(adata.X, np.arcsinh(counts[:, 1:3] / 5), rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*zarr", "ignore:.*Zarr")
+def test_a_name_with_a_backslash_survives_zarr(tmp_path):
+    adata = tf.read(write_fcs(tmp_path / "a.fcs", flow_events(), FLOW_PANEL | {"APC-A": "LIVE\\DEAD"}))
+    adata.varm[Keys().curves("T\\NK", "")] = np.ones((2, 3))
+    adata.write_zarr(tmp_path / "a.zarr")
+    again = anndata.read_zarr(tmp_path / "a.zarr")
+    assert (list(again.obs), list(again.varm)) == (list(adata.obs), list(adata.varm))

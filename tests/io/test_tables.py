@@ -1,8 +1,10 @@
 import csv
 import gzip
 import io
+import zipfile
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -218,3 +220,45 @@ def test_written_tables_read_back_as_they_were(tmp_path_factory, rows):
     exactly = {"double": lambda text: float(text or "nan")}  # pandas 2 may miss the last digit.
     read = pd.read_csv(path, index_col=0, dtype=table.dtypes.drop("double").to_dict(), converters=exactly)
     pd.testing.assert_frame_equal(read, table.rename_axis("row"), check_exact=True, check_index_type=False)
+
+
+def test_an_empty_column_of_cell_names_is_no_marker(tmp_path):
+    adata = read(tmp_path, "cell,CD3,CD4\n,0.5,1.5\n,2.5,0.5\n")
+    assert (list(adata.var_names), list(adata.obs_names)) == (["CD3", "CD4"], ["cells:0", "cells:1"])
+
+
+@pytest.fixture
+def book():
+    book = openpyxl.Workbook()
+    for row in (["CD3", "CD4"], [0.5, 1.5], [2.5, 1]):
+        book.active.append(row)
+    return book
+
+
+def test_a_formatted_cell_far_below_a_table_is_passed_over(tmp_path, book):
+    book.active["XFD1048576"].font = openpyxl.styles.Font(bold=True)
+    book.save(tmp_path / "a.xlsx")
+    assert tf.read(tmp_path).X.tolist() == [[0.5, 1.5], [2.5, 1]]
+
+
+@pytest.mark.parametrize(
+    ("cell", "value", "message"),
+    [
+        ("B3", "=1+1", "formulas in B3 were saved without their values"),
+        ("B3", "#DIV/0!", "Line 3 has '#DIV/0!'"),
+        ("XFD1048576", "note", "Copy the table alone"),
+    ],
+)
+def test_a_workbook_without_plain_values_is_refused(tmp_path, book, cell, value, message):
+    book.active[cell] = value
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(ValueError, match=message):
+        tf.read(tmp_path)
+
+
+def test_a_small_workbook_that_unpacks_to_a_huge_one_is_refused(tmp_path, book):
+    book.save(tmp_path / "a.xlsx")
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/worksheets/sheet2.xml", b"<row/>" * 5_000_000)
+    with pytest.raises(ValueError, match="unpacks to 30 MB"):
+        tf.read(tmp_path)

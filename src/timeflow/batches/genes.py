@@ -1,6 +1,6 @@
 """The step that removes each batch's offset in each gene."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -38,11 +38,6 @@ class AlignGenes(Step):
                 "after_scale": _is_scaled(draft, sample),
             }
         )
-
-    @property
-    def effect(self) -> dict[str, Any]:
-        """Offsets belong to their batches, so new cells may have had their own."""
-        return {}
 
     @override
     def adapted(self, draft: Draft) -> Self | None:

@@ -13,6 +13,7 @@ from timeflow import keys
 from timeflow.batches.alignment import LEAST_SUPPORT, PER_MARKER, Alignment, Batch, linked_groups
 from timeflow.batches.staining import MIN_CELLS
 from timeflow.data.design import read_labels
+from timeflow.data.doubts import Doubt
 from timeflow.data.provenance import steps_done
 from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.steps import Draft, Step
@@ -21,7 +22,6 @@ from timeflow.data.values import Features, Values
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel.matching import suggest
 from timeflow.panel.value_scale import TRANSFORMED
-from timeflow.progress import logger
 from timeflow.selection.cells import Cells, select_cells
 
 _CELLS_SHOWN = 20_000
@@ -50,21 +50,9 @@ class AlignedBatches:
         """Whether the corrections come from anchor samples."""
         return self.alignment.by_population is not None
 
-    def to_uns(self) -> dict[str, Any]:
-        """Write the step's parameters."""
-        return {
-            "batch_key": self.batch_key,
-            "batches": self.batches,
-            "markers": self.markers,
-            "protected": self.protected,
-            "linked": self.linked,
-            "goal": self.goal,
-            **self.alignment.to_arrays(),
-        }
-
     @classmethod
     def from_uns(cls, stored: Mapping[str, Any]) -> Self:
-        """Read what :meth:`to_uns` wrote."""
+        """Read the parameters of :class:`Align`."""
         batches, markers, protected = (
             list(map(str, stored[key])) for key in ("batches", "markers", "protected")
         )
@@ -137,7 +125,8 @@ def as_measured(adata: AnnData) -> AnnData:
     if (alignment := read_alignment(adata)) is None or alignment.anchored:
         return adata
     measured = Values.read(adata, use_raw=False, measured=True)
-    return AnnData(measured.logs(), adata.obs.copy(deep=False), adata.var, dict(adata.uns))
+    gates = {key: adata.obsm[key] for key in {keys.GATES} & set(adata.obsm)}
+    return AnnData(measured.logs(), adata.obs.copy(deep=False), adata.var, dict(adata.uns), obsm=gates)
 
 
 class Align(Step):
@@ -168,19 +157,30 @@ class Align(Step):
         goal = names.index(target) if target else None
         conditions = _read_conditions(draft.adata, protected)
         if anchors is None:
-            alignment, linked = _by_like_cells(features, names, rows, conditions, protected, goal)
+            alignment, doubts = _by_like_cells(features, names, rows, conditions, protected, goal)
         else:
-            chosen = np.zeros(len(batches), bool)
-            chosen[select_cells(draft.adata, anchors, features.values, None, "set of anchors")] = True
-            anchor_rows = [own[chosen[own]] for own in rows]
-            alignment, linked = _by_anchors(features, names, anchor_rows, goal), True
-        fitted = AlignedBatches(batch_key, names, features.names, alignment, protected, linked, target)
-        return cls(fitted.to_uns() | {"after_scale": "scale" in draft.steps})
-
-    @property
-    def effect(self) -> dict[str, Any]:
-        """An alignment belongs to its batches, so new cells may have had their own."""
-        return {}
+            chosen = select_cells(draft.adata, anchors, features.values, None, "set of anchors")
+            rows = [np.intersect1d(own, chosen, assume_unique=True) for own in rows]
+            _require_cells(
+                names, rows, "anchor cells", "Leave out anchors= to match like cells, or drop that batch."
+            )
+            alignment, doubts = (
+                Alignment.by_anchors(_draw(features, names, rows, np.zeros_like(conditions)), goal),
+                [],
+            )
+        draft.doubts += doubts
+        design = {
+            "batch_key": batch_key,
+            "batches": names,
+            "protected": protected,
+            "linked": not doubts,
+            "goal": target,
+        }
+        return cls(
+            design
+            | alignment.to_arrays()
+            | {"markers": features.names, "after_scale": "scale" in draft.steps}
+        )
 
     @override
     def adapted(self, draft: Draft) -> Self | None:
@@ -217,11 +217,6 @@ def _read_conditions(adata: AnnData, protected: list[str]) -> Ints:
     return conditions
 
 
-def _by_anchors(features: Features, names: list[str], rows: list[Ints], goal: int | None) -> Alignment:
-    _require_cells(names, rows, "anchor cells", "Leave out anchors= to match like cells, or drop that batch.")
-    return Alignment.by_anchors(_draw(features, names, rows, np.zeros(len(features.values), np.intp)), goal)
-
-
 def _by_like_cells(
     features: Features,
     names: list[str],
@@ -229,8 +224,8 @@ def _by_like_cells(
     conditions: Ints,
     protected: list[str],
     goal: int | None,
-) -> tuple[Alignment, bool]:
-    """Fit the alignment, and tell whether shared conditions link all the batches."""
+) -> tuple[Alignment, list[Doubt]]:
+    """Fit the alignment, and doubt it unless shared conditions link all the batches."""
     _require_cells(names, rows, "cells", "Join it to a batch that was stained with it, or drop it.")
     batches = _draw(features, names, rows, conditions)
     groups = linked_groups(batches)
@@ -247,13 +242,14 @@ def _by_like_cells(
             "staining. If batches hold different populations or times, name that column in protect=, "
             "or pass anchors=."
         )
-    if len(groups) > 1:
-        logger.warning(
-            "The batches fall into %d sets that share no condition of %s, such as %s and %s. Each set was "
-            "aligned within itself, and any difference in staining between the sets stays.",
-            *(len(groups), protected, names[groups[0][0]], names[groups[1][0]]),
-        )
-    return alignment, len(groups) == 1
+    if len(groups) == 1:
+        return alignment, []
+    message = (
+        f"The batches fall into {len(groups)} sets that share no condition of {protected}, such as "
+        f"{names[groups[0][0]]} and {names[groups[1][0]]}. Each set was aligned within itself, and any "
+        "difference in staining between the sets stays."
+    )
+    return alignment, [Doubt("unlinked batches", message)]
 
 
 def _draw(features: Features, names: list[str], rows: list[Ints], conditions: Ints) -> list[Batch]:

@@ -54,17 +54,14 @@ class CellSizes(Step):
     @override
     def apply(self, draft: Draft) -> None:
         adata, adjust = draft.adata, self.parameters["adjust"]
-        captures, everything = (
-            read_captures(adata, self.parameters["capture_key"]).codes,
-            np.arange(adata.n_vars),
-        )
+        captures = read_captures(adata, self.parameters["capture_key"]).codes
         if adjust and sparse.issparse(adata.X) and adata.n_vars > MAX_FEATURES:
             raise ValueError(
                 f"Subtracting sizes would make {adata.n_vars:,} sparse genes dense. Keep at most "
                 f"{MAX_FEATURES:,} first, such as the highly variable ones, or pass adjust=False."
             )
         values = draft.values if draft.is_changed else stored_matrix(adata)
-        genes = choose_genes(values, adata.var_names, captures, everything, adata.n_vars)
+        genes = choose_genes(values, adata.var_names, captures, np.arange(adata.n_vars), adata.n_vars)
         if not draft.is_changed:
             require_transformed(adata, dense(values[inspected_rows(adata.n_obs)][:, genes.chosen]), None)
         common = np.intersect1d(widely_expressed(genes.matrix), genes.chosen)

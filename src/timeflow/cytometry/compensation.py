@@ -1,5 +1,6 @@
 """The step that removes the spillover between fluorescence channels."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -8,11 +9,19 @@ from typing_extensions import override
 
 from timeflow import keys
 from timeflow.cytometry.spillover import Spillover
-from timeflow.data.provenance import FileRecord, in_file, read_files, read_panel, require_record, var_channels
+from timeflow.data.provenance import (
+    FileRecord,
+    in_file,
+    obs_channels,
+    read_files,
+    read_panel,
+    require_record,
+    var_channels,
+)
 from timeflow.data.steps import Draft, Step
 from timeflow.data.value_scale import shared_scale
 from timeflow.numerics.arrays import Ints
-from timeflow.panel.channels import Channel, spelling_key
+from timeflow.panel.channels import Channel, only_match, spelling_key
 from timeflow.panel.matching import listed
 from timeflow.panel.value_scale import LINEAR, MIXED, TRANSFORMED
 from timeflow.progress import logger
@@ -23,7 +32,7 @@ _BLOCK_CELLS = 100_000
 class Compensate(Step):
     """Compensate some ``files``: with one ``matrix`` over ``detectors``, or else each with its own."""
 
-    name = "compensate"
+    name, shared = "compensate", ("detectors", "matrix")
 
     @classmethod
     def fit(cls, draft: Draft, given: Spillover | None) -> Self:
@@ -37,15 +46,10 @@ class Compensate(Step):
         require_record(draft.adata, files, "what spillover each file has", cure)
         return cls({"files": np.array(_spilled(draft.adata, files, draft.steps), dtype=object)})
 
-    @property
-    def _given(self) -> Spillover | None:
-        own = self.parameters
-        return Spillover.of(list(own["detectors"]), own["matrix"]) if "matrix" in own else None
-
     @override
     def adapted(self, draft: Draft) -> Self:
-        step = self.fit(draft, self._given)
-        if self._given is None and len(self.parameters["files"]):
+        step = self.fit(draft, given := given_matrix(self.parameters))
+        if given is None and len(self.parameters["files"]):
             files = read_files(draft.adata)
             if without := [f.name for f in files if f.scale == LINEAR and not (f.spillover or f.compensated)]:
                 raise ValueError(
@@ -57,11 +61,20 @@ class Compensate(Step):
     @override
     def apply(self, draft: Draft) -> None:
         files = read_files(draft.adata)
-        chosen = [file for file in files if file.name in self.parameters["files"]]
-        if plan := {file: own for file in chosen if (own := self._given or own_spillover(file))}:
+        if plan := {file: own for file in files if (own := removed_spillover(self.parameters, file))}:
             _compensate(draft, plan, len(files))
         else:
             logger.info("There is no spillover to remove.")
+
+
+def given_matrix(step: Mapping[str, Any]) -> Spillover | None:
+    """Get the matrix that the user gave this step for all files, if any."""
+    return Spillover.of(list(step["detectors"]), step["matrix"]) if "matrix" in step else None
+
+
+def removed_spillover(step: Mapping[str, Any], file: FileRecord) -> Spillover | None:
+    """Get the matrix with which this step compensates a file, if it does."""
+    return (given_matrix(step) or own_spillover(file)) if file.name in list(step.get("files", [])) else None
 
 
 def own_spillover(file: FileRecord) -> Spillover | None:
@@ -131,11 +144,18 @@ def _require_untransformed(done: dict[str, Any]) -> None:
 def _compensate(draft: Draft, plan: dict[FileRecord, Spillover], n_files: int) -> None:
     adata, values, obs = draft.adata, draft.values, draft.obs
     in_x = var_channels(adata)
-    in_obs = [c for c in read_panel(adata) if c.name in adata.obs and c.name not in adata.var_names]
+    in_obs = obs_channels(adata)
     cells_of = _cells_by_file(adata, [file.name for file in plan], n_files)
     for file, spillover in plan.items():
         cells, panel = cells_of[file.name], in_file(in_x + in_obs, file)
-        found = np.array([_find_detector(name, panel, file.name) for name in spillover.detectors])
+        found = np.array([find_detector(name, panel) for name in spillover.detectors])
+        if None in found:
+            lacking = spillover.detectors[list(found).index(None)]
+            raise ValueError(
+                f"The spillover matrix of {file.name} names {lacking!r}, which is not one of the channels "
+                f"{[c.detector for c in panel if c.detector]}. Compensate before dropping channels, or give "
+                "a matrix=."
+            )
         if len(set(found)) < len(found):
             raise ValueError(
                 f"The spillover matrix of {file.name} names a channel twice. Give another with matrix=."
@@ -167,15 +187,7 @@ def _cells_by_file(adata: AnnData, names: list[str], n_files: int) -> dict[str, 
     return {name: cells[name] for name in names}
 
 
-def _find_detector(wanted: str, panel: list[Channel], file: str) -> int:
+def find_detector(wanted: str, panel: list[Channel]) -> int | None:
     """Match by detector first, and exactly first: readfcs names the matrix by stain, and changes slashes."""
-    for spell in (str, spelling_key):
-        for names in ([c.detector for c in panel], [c.name if c.detector else "" for c in panel]):
-            matches = [i for i, name in enumerate(names) if spell(name) == spell(wanted)]
-            if len(matches) == 1:
-                return matches[0]
-    raise ValueError(
-        f"The spillover matrix of {file} names {wanted!r}, which is not one of the channels "
-        f"{[c.detector for c in panel if c.detector]}. Compensate before dropping channels, or give "
-        "a matrix=."
-    )
+    stains = [c.name if c.detector else "" for c in panel]
+    return only_match(wanted, (str, spelling_key), [c.detector for c in panel], stains)

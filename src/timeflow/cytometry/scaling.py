@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from timeflow.cytometry import transforms
 from timeflow.cytometry.compensation import own_spillover
+from timeflow.data.doubts import Doubt
 from timeflow.data.provenance import (
     FLOW,
     MASS,
@@ -16,21 +17,21 @@ from timeflow.data.provenance import (
     FileRecord,
     read_files,
     require_record,
+    signal_columns,
     stated,
     var_channels,
 )
 from timeflow.data.steps import Draft, Step
 from timeflow.data.value_scale import require_scale, require_transformed, shared_scale, transformed_markers
-from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.outliers import FENCE, robust_range
-from timeflow.panel import channels
 from timeflow.panel.matching import find_markers, listed
 from timeflow.panel.roles import MOST_CHANNELS
 from timeflow.panel.value_scale import LINEAR, MIXED, TRANSFORMED
 from timeflow.progress import logger
 
 PerMarker = float | Mapping[str, float] | None
-_COFACTORS = {MASS: 5.0, FLOW: 150.0}
+_COFACTORS = {MASS: transforms.MASS_COFACTOR, FLOW: transforms.FLOW_COFACTOR}
 _BLOCK_CELLS = 1_000
 _CELLS_FOR_WIDTH = 100_000
 
@@ -39,13 +40,14 @@ class Transform(Step):
     """The ``method`` is ``"logicle"``, ``"arcsinh"``, or ``"none"`` for values that are transformed."""
 
     name, per_marker = "transform", ("cofactor", "t", "w", "m", "a")
+    shared = ("method", *per_marker)
 
     @classmethod
     def fit(cls, draft: Draft, method: str | None, given: Mapping[str, PerMarker], scale: str | None) -> Self:
         """Choose the method, and the parameters that were not `given`."""
         adata = draft.adata
         files = [stated(file, scale) for file in read_files(adata)]
-        if transformed_markers(adata, shared_scale(files)).all():
+        if (done := transformed_markers(adata, shared_scale(files))).all():
             if method is not None:
                 raise ValueError(
                     f"{files[0].name} is transformed already: {files[0].evidence}. "
@@ -54,10 +56,10 @@ class Transform(Step):
             logger.info("The values are transformed already: %s.", files[0].evidence)
             return cls({"method": "none"})
         if "compensate" not in draft.steps and any(map(_may_spill, files)):
-            logger.warning("The files have a spillover matrix, but tf.pp.compensate was not run.")
+            message = "The files have a spillover matrix, but tf.pp.compensate was not run."
+            draft.doubts.append(Doubt("not compensated", message))
         _require_cytometry(adata, files, method)
-        done = transformed_markers(adata, shared_scale(files))
-        columns = _signal_columns(adata, done)
+        columns = np.flatnonzero(signal_columns(adata) & ~done)
         if method is None and any(channel.cofactor for channel in var_channels(adata)):
             method = "arcsinh"
         if method is None:
@@ -72,8 +74,7 @@ class Transform(Step):
     @property
     @override
     def effect(self) -> dict[str, Any]:
-        shaping = {key: value for key, value in super().effect.items() if key != "unchanged"}
-        return {} if self.parameters["method"] == "none" else shaping
+        return {} if self.parameters["method"] == "none" else super().effect
 
     @override
     def adapted(self, draft: Draft) -> Self:
@@ -87,9 +88,8 @@ class Transform(Step):
             return self
         done = dict(zip(draft.names, transformed_markers(draft.adata, scale), strict=True))
         differing = [name for name in self.parameters["markers"] if done[name]]
-        if differing := differing + [
-            n for n in self.parameters.get("unchanged", []) if not done.get(n, True)
-        ]:
+        differing += [name for name in self.parameters.get("unchanged", []) if not done.get(name, True)]
+        if differing:
             raise ValueError(
                 f"Of the new files and the source's, only one had {listed(differing)} transformed already. "
                 "Export them alike."
@@ -133,13 +133,6 @@ def _require_cytometry(adata: AnnData, files: list[FileRecord], method: str | No
             "These look like RNA counts: whole numbers, mostly 0 or 1, in columns that name no antibodies. "
             "Run sc.pp.normalize_total and sc.pp.log1p instead. If they are ion counts, pass cofactor=5."
         )
-
-
-def _signal_columns(adata: AnnData, done: Mask) -> Ints:
-    signals = np.array([channel.kind in channels.SIGNALS for channel in var_channels(adata)])
-    if not signals.any():
-        raise ValueError(f"None of {list(adata.var_names)} is a marker, so there is nothing to transform.")
-    return np.flatnonzero(signals & ~done)
 
 
 def _choose_parameters(
@@ -187,6 +180,7 @@ class Scale(Step):
     """
 
     name, per_marker = "scale", ("low", "high", "low_extreme", "high_extreme")
+    shared = ("clip", *per_marker)
 
     @classmethod
     def fit(cls, draft: Draft, clip: bool) -> Self:
@@ -194,9 +188,8 @@ class Scale(Step):
         values, adata = draft.values, draft.adata
         if broken := list(adata.var_names[~np.isfinite(values).all(axis=0)]):
             raise ValueError(f"{broken[:10]} have NaN or infinite values. Drop those cells or markers.")
-        signals = np.array([channel.kind in channels.SIGNALS for channel in var_channels(adata)])
-        if signals.any():
-            require_transformed(adata, values if signals.all() else values[:, signals], None)
+        signals = signal_columns(adata)
+        require_transformed(adata, values if signals.all() else values[:, signals], None)
         columns = map(np.ascontiguousarray, values.T)
         ends = np.array([(*robust_range(column), column.min(), column.max()) for column in columns])
         return cls({"markers": draft.names, "clip": clip} | dict(zip(cls.per_marker, ends.T, strict=True)))

@@ -14,7 +14,6 @@ from timeflow.cytometry.compensation import Compensate, own_spillover
 from timeflow.cytometry.transforms import Logicle, viewing_cofactor
 from timeflow.data.provenance import MASS, read_files, read_panel, steps_done, var_channels
 from timeflow.data.pseudotimes import read_numbers
-from timeflow.data.records import find_record
 from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.steps import Draft
 from timeflow.data.values import MAX_FEATURES, Values
@@ -197,21 +196,10 @@ def _scaled(low: float, high: float, values: Floats) -> Floats:
     return (values - ends[0]) / (ends[1] - ends[0] or 1)
 
 
-def without_results(adata: AnnData) -> AnnData:
-    """Give the same cells in an object to which steps can be applied without changing `adata`."""
-    uns = {name: entry for name, entry in adata.uns.items() if find_record(adata, name) is None}
-    return AnnData(stored_matrix(adata), adata.obs.copy(deep=False), adata.var, uns)
-
-
-def awaits_compensation(adata: AnnData) -> bool:
-    """Tell whether the values are still as they were read, from files with a spillover matrix."""
-    untouched = not steps_done(adata).keys() & {"compensate", "transform", "scale"}
-    return untouched and any(map(own_spillover, read_files(adata)))
-
-
 def as_compensated(adata: AnnData) -> AnnData:
     """Give the cells as a cytometry program shows them, and leave `adata` as it is."""
-    if awaits_compensation(adata):
-        draft = Draft(adata := without_results(adata))
-        draft.apply(Compensate.fit(draft, None)).commit(copy=False)
-    return adata
+    treated = steps_done(adata).keys() & {"compensate", "transform", "scale"}
+    if treated or not any(map(own_spillover, read_files(adata))):
+        return adata
+    draft = Draft(adata)
+    return draft.apply(Compensate.fit(draft, None)).current()

@@ -16,13 +16,15 @@ from scipy import sparse
 from timeflow import keys
 from timeflow.data.formats.migrations import upgraded
 from timeflow.data.formats.schemas import FILES, PREPROCESSING, conformed
-from timeflow.numerics.arrays import Floats, inspected_rows
+from timeflow.numerics.arrays import Floats, Mask, inspected_rows
 from timeflow.panel import channels, value_scale
 from timeflow.panel.instruments import has_event_length, lacks_signs_of_cytometry, names_mass_cytometry
 from timeflow.panel.roles import Column, describe_channels
 
 Steps = dict[str, dict[str, Any]]
 """Each step's parameters, in the order of application."""
+CHOICES = ("panel", "gate", "keep")
+"""The steps that choose channels or cells, and change no value."""
 FLOW, MASS, RNA = "flow", "mass", "RNA"
 SPILLOVER_KEYWORDS = ("$SPILLOVER", "SPILL", "SPILLOVER", "$SPILL")
 _SHRINKAGE = 2
@@ -45,6 +47,27 @@ def steps_done(source: AnnData | Mapping[str, Any]) -> Steps:
     where = f"uns[{keys.PREPROCESSING!r}]"
     stored = upgraded(stored, PREPROCESSING, conformed(stored.get("version"), int, f"{where}.version"), where)
     return {step: dict(stored[step]) for step in conformed(stored, PREPROCESSING.schema, where)["order"]}
+
+
+def kind_of(step: str) -> str:
+    """Drop the number of a step that was made again, such as ``keep_2``."""
+    return step.rstrip("_0123456789")
+
+
+def value_steps(steps: Steps) -> Steps:
+    """Leave out the `CHOICES`."""
+    return {name: step for name, step in steps.items() if kind_of(name) not in CHOICES}
+
+
+def joint_steps(parts: Sequence[AnnData]) -> Steps | None:
+    """Give the steps of samples that are to be joined, or None if their values cannot be compared.
+
+    Each sample may have had gates of its own, so the choices in which they differ are left out.
+    """
+    first, *rest = map(steps_done, parts)
+    shared = {name: step for name, step in first.items() if all(same_record(step, s.get(name)) for s in rest)}
+    alike = all(list(value_steps(steps)) == list(value_steps(shared)) for steps in [first, *rest])
+    return shared if alike else None
 
 
 def steps_to_uns(steps: Steps) -> dict[str, Any]:
@@ -107,10 +130,9 @@ def stated(record: FileRecord, scale: str | None) -> FileRecord:
 
 def files_to_uns(files: list[FileRecord], panel: list[channels.Channel]) -> dict[str, Any]:
     """Build ``uns["timeflow_files"]``."""
-    parts = {"files": files, "channels": panel}
-    rows = {name: conformed(parts[name], [row], name) for name, row in FILES.schema.items()}
     return {"version": FILES.version} | {
-        name: pd.DataFrame(own).rename(index=str) for name, own in rows.items()
+        name: pd.DataFrame(conformed(rows, [FILES.schema[name]], name)).rename(index=str)
+        for name, rows in (("files", files), ("channels", panel))
     }
 
 
@@ -184,6 +206,17 @@ def var_channels(adata: AnnData) -> list[channels.Channel]:
     return [replace(channel, name=name) for channel, name in zip(described, names, strict=True)]
 
 
+def obs_channels(adata: AnnData) -> list[channels.Channel]:
+    """Describe the channels that were set aside."""
+    return [c for c in read_panel(adata) if c.name in adata.obs and c.name not in adata.var_names]
+
+
+def signal_columns(adata: AnnData) -> Mask:
+    """Mark the columns of ``X`` that measure a dye or a metal. If none does, all stand in as markers."""
+    signals = np.array([channel.kind in channels.SIGNALS for channel in var_channels(adata)], bool)
+    return signals | ~signals.any()
+
+
 @lru_cache(8)  # One call of a tool asks several times, and on few cells that is a fifth of its time.
 def _by_names(detectors: tuple[str, ...], names: tuple[str, ...]) -> list[channels.Channel]:
     return describe_channels(list(map(Column, detectors, names)))
@@ -215,7 +248,7 @@ def value_sample(adata: AnnData) -> Floats:
 
 
 def _marker_sample(adata: AnnData) -> Floats:
-    return value_sample(adata)[:, [channel.kind in channels.SIGNALS for channel in var_channels(adata)]]
+    return value_sample(adata)[:, signal_columns(adata)]
 
 
 def _describe_foreign(adata: AnnData) -> FileRecord:

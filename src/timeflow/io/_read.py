@@ -12,7 +12,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.cytometry.files.combine import combine
-from timeflow.cytometry.files.events import Choices, Events
+from timeflow.cytometry.files.events import Choices, Events, PanelTable
 from timeflow.cytometry.files.fcs_events import read_fcs
 from timeflow.cytometry.files.h5ad import read_h5ads
 from timeflow.cytometry.files.panel_table import PanelSource, read_panel_table
@@ -20,6 +20,7 @@ from timeflow.cytometry.files.sample_sheet import describe_samples
 from timeflow.cytometry.files.sources import FCS, H5AD, AnyPath, blaming, file_format, list_files
 from timeflow.cytometry.files.table_events import read_export
 from timeflow.data.provenance import stated
+from timeflow.data.slots import column_names
 from timeflow.progress import logged, progress_bar
 
 
@@ -33,6 +34,7 @@ def read(
     scale: Literal["linear", "transformed"] | None = None,
     decimal: Literal[".", ","] | None = None,
     data_set: int | None = None,
+    layer: str | None = None,
 ) -> AnnData:
     r"""Read FCS, LMD, CSV, TSV, xlsx or h5ad files.
 
@@ -62,6 +64,8 @@ def read(
         The decimal mark of tables. It is needed only if all numbers look like ``1,234``.
     data_set
         Which data set to read from FCS files that hold several, counting from 0. By default the first.
+    layer
+        The layer of h5ad files that is to be ``X``. A file without ``X`` that has one layer needs none.
 
     Returns
     -------
@@ -80,6 +84,8 @@ def read(
     ``uns["timeflow_files"]``
         The table ``files``, with each file's instrument, spillover, scale and the evidence for that,
         and the table ``channels``, with each channel's kind and the evidence for that.
+    ``uns["timeflow_pp"]["panel"]``
+        What `panel` made of each channel, which references replay.
 
     An h5ad file keeps its slots and its cells' names.
 
@@ -95,7 +101,7 @@ def read(
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}.')
-    markers, labels = None if markers is None else _names(markers), _names(labels)
+    markers, labels = None if markers is None else column_names(markers), column_names(labels)
     if markers == []:
         raise ValueError("markers is empty. Name at least one, or leave it out.")
     with logged("read") as written:
@@ -107,19 +113,19 @@ def read(
         if len(is_h5ad) > 1:
             raise ValueError("h5ad files cannot be read together with other formats. Read them apart.")
         if is_h5ad.pop():
-            adata, sizes = read_h5ads(files, choices, scale)
+            adata, sizes = read_h5ads(files, choices, scale, layer)
+        elif layer is not None:
+            raise ValueError("Only h5ad files have layers. Leave out layer=.")
         else:
             events = _read_events(files, choices, scale, decimal, data_set)
             adata = combine(events, all_steer=markers is not None)
+            if panel is not None:
+                PanelTable.of([part.selection for part in events.values()]).note(adata)
             sizes = [len(part.values) for part in events.values()]
         if sheet is not None:
             _add_sheet(adata, sheet, list(files), sizes)
         written.append(f"{adata.n_obs:,} cells × {adata.n_vars} markers")
     return adata
-
-
-def _names(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(map(str, names))
 
 
 def _read_events(

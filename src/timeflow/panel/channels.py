@@ -1,7 +1,9 @@
 """A cytometer's channels, and the kinds of thing that they measure."""
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 MARKER = "marker"
 SCATTER = "scatter"
@@ -56,3 +58,11 @@ def without_compensation_mark(detector: str) -> str:
 def spelling_key(name: str) -> str:
     """Reduce a name to what stays the same when people retype it: ``HLA-DR`` equals ``hla_dr``."""
     return re.sub(r"[\s_./-]", "", name).casefold()
+
+
+def only_match(wanted: str, spellings: Sequence[Callable[[str], str]], *lists: Sequence[str]) -> int | None:
+    """Find a name by the strictest of the `spellings`, and in the first of the `lists`, that has it once."""
+    for spell, names in product(spellings, lists):
+        if (spelled := list(map(spell, names))).count(key := spell(wanted)) == 1:
+            return spelled.index(key)
+    return None

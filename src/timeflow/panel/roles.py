@@ -125,7 +125,7 @@ def runs_of_rows(n_events: int) -> Ints:
     return np.add.outer(starts, np.arange(_RUN_LENGTH)).ravel()
 
 
-def kinds_by_values(sample: Floats) -> list[tuple[str, str] | None]:
+def kinds_by_values(sample: Floats) -> list[Verdict | None]:
     """Give the kind and the evidence for each column that is no measurement, and None for the others.
 
     `sample` is events × columns, in the order of acquisition.
@@ -136,7 +136,7 @@ def kinds_by_values(sample: Floats) -> list[tuple[str, str] | None]:
     # An instrument that stores whole numbers gives a dim detector few values. Among fractions, few are codes.
     digitised = 2 * whole.sum() > len(whole)
     intensities = sum(len(values) > 0 and values[-1] > LARGEST_TRANSFORMED for values, _ in levels)
-    found: list[tuple[str, str] | None] = []
+    found: list[Verdict | None] = []
     for column, (values, counts), is_whole in zip(columns, levels, whole, strict=True):
         if len(column) < _FEWEST_EVENTS:
             found.append(None)

@@ -7,6 +7,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.batches.step import Align, read_alignment
 from timeflow.data.design import Design
+from timeflow.data.slots import column_names
 from timeflow.data.steps import Draft, skip
 from timeflow.data.values import Source, read_features
 from timeflow.progress import logged
@@ -62,7 +63,7 @@ def align(
     >>> bool(abs(adata.X[::2].mean() - adata.X[1::2].mean()) < 0.01)
     True
     """
-    protected = [protect] if isinstance(protect, str) else list(protect or [])
+    protected = column_names(protect)
     goal = "" if target is None else str(target)
     features = read_features(adata, Source.of(None, None, markers))
     batches = Design(adata).batches(batch_key)
@@ -80,7 +81,5 @@ def align(
     with logged("align"):
         draft = Draft(adata)
         step = Align.fit(draft, features, batches, batch_key, anchors, protected, goal)
-        measured = draft.values.copy()
-        result = draft.apply(step).commit(copy)
-        (adata if result is None else result).layers[keys.UNALIGNED] = measured
-        return result
+        draft.layers[keys.UNALIGNED] = draft.values.copy()
+        return draft.apply(step).commit(copy)

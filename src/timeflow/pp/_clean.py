@@ -4,6 +4,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.cytometry.cleaning.step import STEP, Clean
+from timeflow.data.doubts import Doubt
 from timeflow.data.provenance import steps_done
 from timeflow.data.steps import Draft, skip
 from timeflow.progress import logged
@@ -54,11 +55,11 @@ def clean(adata: AnnData, *, remove: bool = True, copy: bool = False) -> AnnData
     with logged("clean"):
         draft = Draft(adata)
         if done:
+            noted = done.get("doubts", {})
+            draft.doubts += map(Doubt, noted.get("kind", []), noted.get("message", []))
             step = Clean(done | {"remove": True}, adata.obs[keys.QC].array, adata.uns.get(keys.QC, {}))
         else:
             step = Clean.fit(draft, remove)
         if not draft.apply(step).kept.any():
             raise ValueError("Every event is junk. To see why, pass remove=False and look at tf.pl.qc.")
-        copied = draft.commit(copy)
-        (adata if copied is None else copied).uns[keys.QC] = step.views
-    return copied
+        return draft.commit(copy)

@@ -7,9 +7,10 @@ import numpy as np
 from anndata import AnnData
 
 from timeflow.data.slots import dense
+from timeflow.data.steps import Draft
 from timeflow.panel.matching import find_markers, match_panel
 from timeflow.progress import logged
-from timeflow.reference.replay import read_source, replayed
+from timeflow.reference.replay import read_source, replay_panel, replay_steps
 
 
 def replay(
@@ -20,6 +21,9 @@ def replay(
     Each step is applied exactly once. One that `adata` has had with the same parameters is not repeated,
     and one that it has had with other parameters is an error. If the source's files were compensated
     with their own matrices, so are the new ones. Cell sizes are estimated anew.
+
+    A panel table, gates, and the gates and thresholds of ``keep=`` are replayed too, unless `adata` has had
+    its own. Cells that were kept by name, mask or label choose no new cells.
 
     Parameters
     ----------
@@ -43,11 +47,15 @@ def replay(
     True
     """
     steps, panel = read_source(source)
-    panel = panel or list(adata.var_names)
-    names = panel if markers is None else [panel[i] for i in find_markers(markers, panel)]
     with logged("replay"):
-        columns = np.array(match_panel(names, list(adata.var_names)))
-        result = replayed(adata, steps, names, columns).commit(copy=True)
+        replay_panel(draft := Draft(adata), steps)
+        panel = panel or list(draft.names)
+        names = panel if markers is None else [panel[i] for i in find_markers(markers, panel)]
+        columns = np.array(match_panel(names, draft.names))
+        replay_steps(draft, steps, names, columns)
+        if not draft.kept.any():
+            raise ValueError("Cleaning and gating leave none of these cells. Check the files and the gates.")
+        result = draft.commit(copy=True)
         assert result is not None
         result._inplace_subset_var(columns)
         result.X, result.var_names = dense(result.X), names

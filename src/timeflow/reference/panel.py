@@ -1,6 +1,6 @@
 """The markers of a reference, and how to bring new cells' values into line with them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,7 +10,8 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.batches.step import AlignedBatches
 from timeflow.data.checksums import Inputs
-from timeflow.data.provenance import steps_done, steps_to_uns
+from timeflow.data.doubts import Doubt, log_doubts
+from timeflow.data.provenance import kind_of, steps_done, steps_to_uns, value_steps
 from timeflow.data.records import Record
 from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.steps import Draft
@@ -20,7 +21,8 @@ from timeflow.numerics.arrays import Floats, Ints, Mask, inspected_rows
 from timeflow.panel.channels import spelling_key
 from timeflow.panel.markers import marker_key
 from timeflow.panel.matching import match_panel, suggest
-from timeflow.reference.replay import read_source, replayed
+from timeflow.reference.replay import read_source, replay_panel, replay_steps
+from timeflow.selection.keep import Keep
 
 _MOST_CARRIED = 200
 
@@ -37,6 +39,7 @@ class Query:
     inputs: Inputs
     kept: Mask  # the cells that no step would remove
     obs: Mapping[str, Any]  # the columns that the steps would write
+    doubts: Sequence[Doubt] = ()  # of those steps
 
     @property
     def coordinates(self) -> Floats:
@@ -80,15 +83,19 @@ class Panel:
         """Whether the features are markers, whose staining can differ, and no embedding."""
         return self.use_rep is None
 
-    def as_measured(self, *, clean: bool = True) -> Self:
-        """Leave out an alignment without anchors, and unless new cells are to be `clean`, the cleaning."""
+    def as_measured(self, *, clean: bool = True, keep: bool = True) -> Self:
+        """Leave out an alignment without anchors, and the cleaning and the gates unless they are wanted."""
         if self.preprocessing is None:
             return self
         steps = steps_done(self.preprocessing)
-        if "align" in steps and not AlignedBatches.from_uns(steps["align"]).anchored:
-            del steps["align"]
-        if not clean:
-            steps.pop("clean", None)
+        wanted = {
+            "align": "align" in steps and AlignedBatches.from_uns(steps["align"]).anchored,
+            "clean": clean,
+            "keep": keep,
+            "gate": keep
+            and any(Keep(own).needs_gates for name, own in steps.items() if kind_of(name) == "keep"),
+        }
+        steps = {name: own for name, own in steps.items() if wanted.get(kind_of(name), True)}
         return replace(self, preprocessing=steps_to_uns(steps))
 
     def prepare(
@@ -98,34 +105,34 @@ class Panel:
 
         A `partial` query may lack features, and have NaN for those that only some samples lack.
         """
-        positions: Ints
-        source, draft = Source.of(layer, use_rep, None), Draft(adata)
+        columns: Ints
+        source, changed = Source.of(layer, use_rep, None), False
+        draft = Draft(adata, reads_x=not (source.layer or source.use_rep or self.use_rep))
         if self.use_rep is not None or source.use_rep is not None:
-            features, names, positions = self._embedding(adata, source), self.features, np.empty(0, np.intp)
+            features, names, columns = self._embedding(adata, source), self.features, np.empty(0, np.intp)
         else:
-            names, positions = self._match(draft.names, partial)
-            source = Source(layer, None, tuple(own := [draft.names[i] for i in positions]))
-            if self.preprocessing is not None and layer is None:
-                draft = replayed(adata, steps_done(self.preprocessing), names, positions)
-                values = draft.values.take(positions, axis=1)
+            steps = steps_done(self.preprocessing) if self.preprocessing and layer is None else {}
+            replay_panel(draft, steps)
+            names, columns = self._match(draft.names, partial)
+            if steps:
+                replay_steps(draft, steps, names, columns)
+            if changed := bool(value_steps(steps)):
+                values = draft.values.take(columns, axis=1)
             else:
-                values = dense(stored_matrix(adata, layer)[:, positions])
+                values = dense(stored_matrix(adata, layer)[:, columns])
+            own = list(map(str, adata.var_names[columns]))
             features = (
                 Features(values, own) if partial and not np.isinf(values).any() else finite(values, own)
             )
             if "transform" not in draft.steps or layer is not None:
                 require_transformed(adata, np.nan_to_num(values[inspected_rows(len(values))]), layer)
             require_one_scale(adata, values)
-        inputs = source.inputs(features)
+        log_doubts(doubt for doubt in draft.doubts if doubt.kind != "heavy loss")
+        # The cells get no gates, since gating them later would outdate their projection.
+        draft.obs.pop(keys.GATE, None)
+        n_features, inputs = len(set(names) & set(self.features)), source.inputs(features)
         return Query(
-            features.values,
-            names,
-            len(set(names) & set(self.features)),
-            positions,
-            draft.is_changed,
-            inputs,
-            draft.kept,
-            draft.obs,
+            features.values, names, n_features, columns, changed, inputs, draft.kept, draft.obs, draft.doubts
         )
 
     def _match(self, own: list[str], partial: bool) -> tuple[list[str], Ints]:

@@ -11,46 +11,60 @@ from timeflow.batches.step import Align
 from timeflow.course.cell_sizes import CellSizes
 from timeflow.cytometry.cleaning.step import Clean
 from timeflow.cytometry.compensation import Compensate
+from timeflow.cytometry.files.events import PanelTable
+from timeflow.cytometry.gating.step import Gate
 from timeflow.cytometry.scaling import Scale, Transform
-from timeflow.data.provenance import Steps, same_record, steps_done, var_channels
+from timeflow.data.provenance import Steps, kind_of, same_record, steps_done, value_steps, var_channels
 from timeflow.data.steps import Draft, Step
 from timeflow.numerics.arrays import Ints
 from timeflow.panel.channels import SIGNALS
+from timeflow.progress import logger
+from timeflow.selection.keep import Keep
 
 STEPS: dict[str, type[Step]] = {
-    kind.name: kind for kind in (Clean, Compensate, Transform, Align, AlignGenes, Scale, CellSizes)
+    kind.name: kind
+    for kind in (PanelTable, Gate, Keep, Clean, Compensate, Transform, Align, AlignGenes, Scale, CellSizes)
 }
 
 
-def replayed(adata: AnnData, steps: Steps, names: list[str], columns: Ints) -> Draft:
+def replay_panel(draft: Draft, steps: Steps) -> None:
+    """Start a replay with the source's panel table, by whose names its markers are then found."""
+    if PanelTable.name in steps and PanelTable.name not in draft.steps:
+        draft.apply(PanelTable(steps[PanelTable.name]))
+
+
+def replay_steps(draft: Draft, steps: Steps, names: list[str], columns: Ints) -> None:
     """Apply those of the `steps` that the cells lack to their `columns`, which the steps know by `names`."""
-    draft = Draft(adata)
     wanted = _for_markers(steps, names)
-    renamed = {draft.names[column]: name for column, name in zip(columns, names, strict=True)}
+    renamed = dict(zip(draft.adata.var_names[columns], names, strict=True))
     for name, done in _for_markers(draft.steps, list(renamed)).items():
-        if not same_record(done.effect, wanted[name].effect if name in wanted else {}):
+        if value_steps(steps) and not same_record(done.effect, wanted[name].effect if name in wanted else {}):
             raise ValueError(
                 f"The new cells have had tf.pp.{name} with other parameters than the source. "
                 "Read their files again, and leave all preprocessing to the replay."
             )
         # From here on, the markers go by the source's names.
-        draft.steps[name] = done.parameters | (
-            {"markers": [renamed[own] for own in done.parameters["markers"]]}
-            if "markers" in done.parameters
-            else {}
-        )
+        if "markers" in done.parameters:
+            draft.steps[name] = done.parameters | {
+                "markers": [renamed[own] for own in done.parameters["markers"]]
+            }
     for column, name in zip(columns, names, strict=True):
         draft.names[column] = name
-    for name, step in wanted.items():
-        if name not in draft.steps and (own := step.adapted(draft)):
+    # Each choice of cells decides for itself whether the new cells have made their own.
+    lacking = [
+        step for name, step in wanted.items() if isinstance(step, Gate | Keep) or name not in draft.steps
+    ]
+    for step in lacking:
+        if own := step.adapted(draft):
             draft.apply(own)
-    return draft
+    if replayed := [name for name in draft.steps if name not in steps_done(draft.adata)]:
+        logger.info("Replayed on the new cells: %s.", ", ".join(replayed))
 
 
 def _for_markers(steps: Steps, names: list[str]) -> dict[str, Step]:
-    if unknown := sorted(steps.keys() - STEPS.keys()):
+    if unknown := sorted(set(map(kind_of, steps)) - STEPS.keys()):
         raise ValueError(f"This timeflow does not know the steps {unknown}. Upgrade timeflow.")
-    return {name: STEPS[name](parameters).for_markers(names) for name, parameters in steps.items()}
+    return {name: STEPS[kind_of(name)](parameters).for_markers(names) for name, parameters in steps.items()}
 
 
 def read_source(source: AnnData | Mapping[str, Any]) -> tuple[Steps, list[str]]:

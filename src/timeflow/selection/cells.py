@@ -37,8 +37,8 @@ def select_cells(adata: AnnData, cells: Cells, points: Floats, layer: str | None
     return _listed(adata, cells, role)
 
 
-def select_subset(adata: AnnData, cells: Cells, role: str) -> tuple[Mask, list[str]]:
-    """Flag all of `cells`, and word the conditions. A level becomes the threshold that it stands for."""
+def select_subset(adata: AnnData, cells: Cells, role: str) -> tuple[Mask, Conditions]:
+    """Flag all of `cells`, and give the conditions. A level becomes the threshold that it stands for."""
     if isinstance(cells, list | tuple) and cells:
         if _are_gates(adata, cells):
             cells = {GATE: cells}
@@ -52,7 +52,7 @@ def select_subset(adata: AnnData, cells: Cells, role: str) -> tuple[Mask, list[s
         (key, level_threshold(adata, key, wanted) if _is_level(adata, key, wanted) else wanted)
         for key, wanted in conditions
     ]
-    return _meeting(adata, conditions, None, role)[0], [_worded(*condition) for condition in conditions]
+    return _meeting(adata, conditions, None, role)[0], conditions
 
 
 def select_terminals(
@@ -67,7 +67,7 @@ def select_terminals(
             f"For the cell at that position, pass [{terminals}]."
         )
     names = None
-    if isinstance(terminals, Mapping) and not any(_is_measured(adata, *pair) for pair in terminals.items()):
+    if isinstance(terminals, Mapping) and not any(is_measured(adata, *pair) for pair in terminals.items()):
         if len(terminals) == 1 and ((column := next(iter(terminals))) in adata.obs or column == GATE):
             labels = np.atleast_1d(terminals[column]).tolist()
             names, states = list(map(str, labels)), [{column: label} for label in labels]
@@ -86,7 +86,7 @@ def select_terminals(
 
 def needs_values(adata: AnnData, cells: Cells) -> bool:
     """Tell whether `cells` are chosen by a level or a threshold."""
-    return any(_is_measured(adata, *condition) for condition in _conditions(adata, cells))
+    return any(is_measured(adata, *condition) for condition in _conditions(adata, cells))
 
 
 def read_conditions(adata: AnnData, text: str) -> Conditions:
@@ -109,13 +109,9 @@ def _meeting(adata: AnnData, conditions: Conditions, layer: str | None, role: st
         if _is_level(adata, key, wanted):
             levels.append((key, wanted))
             continue
-        if _is_measured(adata, key, wanted):
-            readings = read_channel(adata, key, layer)
-            meets = np.logical_and.reduce([readings.within(limit) for limit in read_limits(wanted)])
-        else:
-            meets = _labelled(adata, key, wanted)
+        meets = meeting(adata, key, wanted, layer)
         chosen &= meets
-        met.append(f"{meets.sum():,} meet '{_worded(key, wanted)}'")
+        met.append(f"{meets.sum():,} meet '{worded([(key, wanted)])}'")
     if not chosen.any():
         raise ValueError(
             f"The {role} holds no cells. Of the {adata.n_obs:,} cells, {' and '.join(met)}. "
@@ -124,9 +120,13 @@ def _meeting(adata: AnnData, conditions: Conditions, layer: str | None, role: st
     return chosen, levels
 
 
-def _labelled(adata: AnnData, key: str, wanted: Any) -> Mask:
-    labels = list(wanted) if pd.api.types.is_list_like(wanted) else [wanted]
-    if key == GATE and (key not in adata.obs or _are_gates(adata, labels)):
+def meeting(adata: AnnData, key: str, wanted: Any, layer: str | None) -> Mask:
+    """Flag the cells that meet one threshold, or have one of some gates or labels."""
+    if is_measured(adata, key, wanted):
+        readings = read_channel(adata, key, layer)
+        return np.logical_and.reduce([readings.within(limit) for limit in read_limits(wanted)])
+    labels = _as_list(wanted)
+    if is_gate(adata, key, wanted):
         return in_gates(adata, labels)
     if key not in adata.obs:
         raise KeyError(
@@ -138,31 +138,43 @@ def _labelled(adata: AnnData, key: str, wanted: Any) -> Mask:
     return equal if equal.any() and len(labels) == 1 else read_labels(adata, key, labels).codes >= 0
 
 
+def is_gate(adata: AnnData, key: str, wanted: Any) -> bool:
+    """Tell gates from the labels in a column that is named ``gate``."""
+    return key == GATE and (key not in adata.obs or _are_gates(adata, _as_list(wanted)))
+
+
+def _as_list(wanted: Any) -> list[Any]:
+    return list(wanted) if pd.api.types.is_list_like(wanted) else [wanted]
+
+
 def _are_gates(adata: AnnData, names: Sequence[Any]) -> bool:
     return all(isinstance(name, str) and find_gate(name, gate_names(adata)) for name in names)
 
 
-def _is_measured(adata: AnnData, key: str, wanted: Any) -> bool:
+def is_measured(adata: AnnData, key: str, wanted: Any) -> bool:
     """Tell a level or a threshold from a label, which may look like either."""
     holds_labels = key in adata.obs and adata.obs[key].dtype.kind not in "iuf"
     return isinstance(wanted, str) and not holds_labels and bool(read_level(wanted) or read_limits(wanted))
 
 
 def _is_level(adata: AnnData, key: str, wanted: Any) -> bool:
-    return _is_measured(adata, key, wanted) and read_level(wanted) is not None
+    return is_measured(adata, key, wanted) and read_level(wanted) is not None
 
 
-def _worded(key: str, wanted: Any) -> str:
-    if limits := read_limits(wanted):
-        return ", ".join(f"{key} {limit}" for limit in limits)
-    return f"{key}={' or '.join(map(str, np.atleast_1d(wanted)))}"
+def worded(conditions: Conditions) -> str:
+    """Write conditions as a user would type them."""
+    return ", ".join(
+        ", ".join(f"{key} {limit}" for limit in read_limits(wanted))
+        or f"{key}={' or '.join(map(str, _as_list(wanted)))}"
+        for key, wanted in conditions
+    )
 
 
 def _listed(adata: AnnData, cells: Cells, role: str) -> Ints:
     if pd.api.types.is_list_like(cells) and pd.api.types.infer_dtype(cells) == "boolean":
         positions = np.flatnonzero(_mask(adata, cells, role))
     else:
-        items = list(cells) if pd.api.types.is_list_like(cells) else [cells]  # type: ignore[arg-type]
+        items = _as_list(cells)
         # Looking names up in obs_names itself would first hash them all.
         named = np.flatnonzero(adata.obs_names.isin([item for item in items if isinstance(item, str)]))
         by_name = pd.Series(named, adata.obs_names[named])

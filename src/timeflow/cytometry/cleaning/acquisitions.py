@@ -1,6 +1,7 @@
 """Gather each file's channels from ``X`` and ``obs``, and undo what the steps of ``tf.pp`` did to them."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from flowutils.transforms import logicle_inverse
 from timeflow import keys
 from timeflow.cytometry.cleaning.junk import Acquisition
 from timeflow.cytometry.cleaning.modes import evenly
+from timeflow.cytometry.compensation import find_detector, given_matrix
 from timeflow.cytometry.spillover import Spillover
 from timeflow.cytometry.transforms import logicle_top
 from timeflow.data.provenance import (
@@ -19,6 +21,7 @@ from timeflow.data.provenance import (
     FileRecord,
     Steps,
     in_file,
+    obs_channels,
     read_files,
     read_panel,
     steps_done,
@@ -27,7 +30,7 @@ from timeflow.data.provenance import (
 from timeflow.data.slots import dense, stored_matrix
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel import channels
-from timeflow.panel.channels import Channel, spelling_key
+from timeflow.panel.channels import Channel
 from timeflow.panel.value_scale import LARGEST_TRANSFORMED, LINEAR, TRANSFORMED
 
 # Only a cytometer has such channels. Other data may have a "time", and any names at all in ``obs``.
@@ -40,14 +43,15 @@ _USUAL_COFACTOR, _USUAL_MAXIMUM = 5, (2, 12)
 
 
 def acquisitions(
-    adata: AnnData, given: Spillover | None = None, *, most_events: int | None = None
+    adata: AnnData, steps: Steps | None = None, *, most_events: int | None = None
 ) -> Iterator[tuple[str, Ints, Acquisition]]:
     """Yield the name, the rows and the events of each file, or of each sample that was merged into one.
 
-    `given` is a matrix to use in place of the files' own. Data that no cytometer made yield nothing.
+    A matrix that was given to the `steps` replaces the files' own. Data of no cytometer yield nothing.
     """
     if adata.n_vars > _MOST_CHANNELS or adata.X is None:
         return
+    given = given_matrix((steps or steps_done(adata)).get("compensate", {}))
     in_x, in_obs, files = var_channels(adata), _obs_channels(adata), read_files(adata)
     of_cytometer = any(channel.kind in _CYTOMETERS_OWN for channel in in_x + in_obs)
     for name, file, rows in _rows_by_file(adata, files):
@@ -62,8 +66,8 @@ def acquisitions(
 
 def _obs_channels(adata: AnnData) -> list[Channel]:
     numeric = [str(name) for name, dtype in adata.obs.dtypes.items() if dtype.kind in "fiu"]
-    if panel := read_panel(adata):
-        return [c for c in panel if c.name in adata.obs and c.name not in adata.var_names]
+    if read_panel(adata):
+        return obs_channels(adata)
     # Without a record, as after pytometry or anndata.concat, the names of the columns must tell.
     guessed = var_channels(AnnData(var=pd.DataFrame(index=numeric)))
     return [
@@ -170,14 +174,13 @@ def _spillover(
     file: FileRecord, given: Spillover | None, panel: list[Channel]
 ) -> tuple[tuple[Channel, ...], Floats | None]:
     """Find the channels that spill into each other, and the matrix if there is a usable one."""
-    by_name = {spelling_key(c.name): c for c in panel} | {spelling_key(c.detector): c for c in panel}
-    try:
-        own = given or (Spillover.from_keyword(file.spillover) if file.spillover else None)
-        return (
-            (tuple(by_name[spelling_key(name)] for name in own.detectors), own.matrix) if own else ((), None)
-        )
-    except (KeyError, ValueError):
-        return tuple(channel for channel in panel if channel.kind in channels.SIGNALS), None
+    with suppress(ValueError):
+        if (own := given or Spillover.from_keyword(file.spillover)) is None:
+            return (), None
+        found = [find_detector(name, panel) for name in own.detectors]
+        if None not in found:
+            return tuple(panel[i] for i in found if i is not None), own.matrix
+    return tuple(channel for channel in panel if channel.kind in channels.SIGNALS), None
 
 
 def _as_far_as_linear(events: Acquisition, transformed: bool) -> Acquisition:

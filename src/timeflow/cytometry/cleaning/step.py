@@ -12,15 +12,16 @@ from timeflow import keys
 from timeflow.cytometry.cleaning.acquisitions import acquisitions
 from timeflow.cytometry.cleaning.junk import BEAD, DEAD, DEBRIS, PASS, REASONS, find_junk, reason_codes
 from timeflow.cytometry.cleaning.views import Biplot, junk_views
-from timeflow.cytometry.spillover import Spillover
-from timeflow.data.provenance import Steps, steps_done
+from timeflow.data.doubts import Doubt
+from timeflow.data.provenance import steps_done
 from timeflow.data.steps import Draft, Step
-from timeflow.numerics.arrays import Ints
+from timeflow.panel.matching import listed
 from timeflow.progress import logger
 
 STEP = "clean"
 HEAVY_LOSS = 0.5
 """A file that loses this much was badly prepared or badly run, and what is left of it may be biased."""
+_NUMBERS = ["events", PASS, *REASONS]
 _EVENTS_INSPECTED, _FEWEST_INSPECTED = 20_000, 1_000
 # Beads are all alike, so a few make a cluster of their own. Gated files keep a thin tail of dying cells.
 _UNMISTAKABLE = {BEAD: ("beads", 0.001), DEAD: ("dead cells", 0.01)}
@@ -33,9 +34,7 @@ def read_counts(adata: AnnData) -> pd.DataFrame:
     """Read how many events of each file passed, and how many failed for each reason."""
     if (step := steps_done(adata).get(STEP)) is None or "files" not in step:
         raise KeyError("These cells have no record of cleaning. Run tf.pp.clean first.")
-    return pd.DataFrame(step["files"], columns=["file", "events", PASS, *REASONS, "unchecked"]).set_index(
-        "file"
-    )
+    return pd.DataFrame(step["files"], columns=["file", *_NUMBERS, "unchecked"]).set_index("file")
 
 
 def views_to_uns(views: list[tuple[str, Biplot]]) -> dict[str, Any]:
@@ -70,7 +69,7 @@ def require_clean(adata: AnnData) -> None:
         return
     n_files = adata.obs[keys.FILE].nunique() if keys.FILE in adata.obs else 1
     most = max(_FEWEST_INSPECTED, _EVENTS_INSPECTED // max(n_files, 1))
-    for name, rows, events in acquisitions(adata, given_matrix(steps_done(adata)), most_events=most):
+    for name, rows, events in acquisitions(adata, most_events=most):
         found = find_junk(events, (BEAD, DEBRIS, DEAD))
         seen = [
             f"{found[reason].mean():.1%} {words}"
@@ -82,12 +81,6 @@ def require_clean(adata: AnnData) -> None:
                 f"The events of {name} are {' and '.join(seen)}, which would be ordered as live cells. "
                 "Run tf.pp.clean right after tf.read, or tf.pp.clean(adata, remove=False) to keep them."
             )
-
-
-def given_matrix(steps: Steps) -> Spillover | None:
-    """Get the spillover matrix that the user gave for all files, if any."""
-    step = steps.get("compensate", {})
-    return Spillover.of(list(step["detectors"]), step["matrix"]) if "matrix" in step else None
 
 
 @dataclass(frozen=True)
@@ -103,49 +96,69 @@ class Clean(Step):
     @classmethod
     def fit(cls, draft: Draft, remove: bool) -> Self:
         """Judge each file."""
-        adata = draft.adata
+        # A panel table that was replayed may have changed the kinds of the channels.
+        adata = draft.current() if keys.FILES in draft.uns else draft.adata
         codes, counts, views = np.zeros(adata.n_obs, np.int8), [], []
-        for name, rows, events in acquisitions(adata, given_matrix(draft.steps)):
+        for name, rows, events in acquisitions(adata, draft.steps):
             found = find_junk(events)
             codes[rows] = own = reason_codes(found, len(rows))
-            counts.append(_counts(name, own) | {"unchecked": ", ".join(r for r in REASONS if r not in found)})
+            unchecked = ", ".join(reason for reason in REASONS if reason not in found)
+            counts.append(
+                (
+                    name,
+                    len(own),
+                    *(np.count_nonzero(own == code) for code in range(len(_NUMBERS) - 1)),
+                    unchecked,
+                )
+            )
             shown = np.clip(_SHOWN_IN_ALL * len(rows) // adata.n_obs, _FEWEST_SHOWN, _MOST_SHOWN)
             views += [(name, view) for view in junk_views(events, own, shown)]
             if events.roles.viability and events.viability is None:
-                logger.warning(
-                    "Dead cells stay in %s, since its viability dye cannot be compensated. "
-                    "Read it again, and run tf.pp.compensate with a matrix= before tf.pp.clean.",
-                    name,
+                message = (
+                    f"Dead cells stay in {name}, since its viability dye cannot be compensated. "
+                    "Read it again, and run tf.pp.compensate with a matrix= before tf.pp.clean."
                 )
+                draft.doubts.append(Doubt("dead cells stay", message))
+        files = _by_file(counts)
+        draft.doubts += _doubts(files)
         reasons = pd.Categorical.from_codes(codes, [PASS, *REASONS], validate=False)
-        return cls({"remove": remove, "files": _by_file(counts)}, reasons, views_to_uns(views))
+        columns = {str(name): column.to_numpy() for name, column in files.reset_index().items()}
+        return cls({"remove": remove, "files": columns}, reasons, views_to_uns(views))
 
     @override
     def adapted(self, draft: Draft) -> Self:
         return self.fit(draft, bool(self.parameters["remove"]))
 
-    @property
-    @override
-    def effect(self) -> dict[str, Any]:
-        return {}
-
     @override
     def apply(self, draft: Draft) -> None:
-        draft.obs[keys.QC] = self.reasons
+        draft.obs[keys.QC], draft.uns[keys.QC] = self.reasons, self.views
         if self.parameters["remove"]:
             draft.kept &= np.asarray(self.reasons == PASS)
 
 
-def _counts(file: str, codes: Ints) -> dict[str, Any]:
-    counts = [np.count_nonzero(codes == code) for code in range(1 + len(REASONS))]
-    return {"file": file, "events": len(codes), **dict(zip((PASS, *REASONS), counts, strict=True))}
-
-
-def _by_file(counts: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-    """Sum up the parts of each file, as plain columns that every format can hold."""
-    numbers = ["events", PASS, *REASONS]
-    table = pd.DataFrame(counts, columns=["file", *numbers, "unchecked"]).astype(dict.fromkeys(numbers, int))
-    table = table.groupby("file", sort=False).agg(dict.fromkeys(numbers, "sum") | {"unchecked": "first"})
+def _by_file(counts: list[tuple[Any, ...]]) -> pd.DataFrame:
+    """Sum up the parts of each file."""
+    table = pd.DataFrame(counts, columns=["file", *_NUMBERS, "unchecked"]).astype(
+        dict.fromkeys(_NUMBERS, int)
+    )
+    table = table.groupby("file", sort=False).agg(dict.fromkeys(_NUMBERS, "sum") | {"unchecked": "first"})
     for file, row in table.iterrows():
         logger.info("%s: %s", file, ", ".join(f"{row[r]:,} {r}" for r in (PASS, *REASONS) if row[r]))
-    return {str(name): column.to_numpy() for name, column in table.reset_index().items()}
+    return table
+
+
+def _doubts(files: pd.DataFrame) -> list[Doubt]:
+    """Name the files that lost most of their events, and those that missed a check which others had."""
+    doubts, lost = [], (1 - files[PASS] / files["events"]).sort_values(ascending=False)
+    if heavy := [f"{file} ({share:.0%})" for file, share in lost[lost > HEAVY_LOSS].items()]:
+        message = f"Most events were junk in {listed(heavy)}. The cells that remain may not be typical."
+        doubts.append(Doubt("heavy loss", message))
+    for reason in REASONS:
+        unchecked = [str(file) for file, own in files["unchecked"].items() if reason in own]
+        if 0 < len(unchecked) < len(files):
+            message = (
+                f"The check for {reason!r} was made in the other files, but not in {listed(unchecked)}, "
+                "for lack of a channel or of events. Look for such junk there, and gate it out."
+            )
+            doubts.append(Doubt("unchecked", message))
+    return doubts

@@ -1,18 +1,36 @@
-"""One file's events, whatever its format."""
+"""One file's events, whatever its format, and what the user chose of its channels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
+from typing_extensions import override
 
+from timeflow import keys
 from timeflow.cytometry.files.panel_table import PanelRow, apply_panel
-from timeflow.data.provenance import FileRecord, judged
+from timeflow.data.doubts import Doubt
+from timeflow.data.provenance import (
+    FileRecord,
+    judged,
+    obs_channels,
+    read_panel,
+    steps_done,
+    steps_to_uns,
+    var_channels,
+)
+from timeflow.data.steps import Draft, Step
+from timeflow.data.values import marker_roles
 from timeflow.numerics.arrays import Floats
 from timeflow.panel import channels
 from timeflow.panel.channels import Channel
 from timeflow.panel.markers import marker_key
-from timeflow.panel.matching import find_markers, matching_markers
+from timeflow.panel.matching import find_markers, listed, matching_markers
+from timeflow.panel.roles import told_apart
+
+_NOTED = ("channel", "stain", "marker", "kind", "role")
 
 
 @dataclass(frozen=True)
@@ -47,9 +65,56 @@ class Events:
     markers: list[Channel]
     values: np.ndarray
     others: dict[Channel, np.ndarray | pd.Categorical]
-    roles: dict[str, str] = field(default_factory=dict)
-    own_names: dict[str, str] = field(default_factory=dict)
+    selection: Selection
     row_names: list[str] | None = None
+
+
+class PanelTable(Step):
+    """What a panel table made of each ``channel`` with its ``stain``: its ``marker``, ``kind`` and ``role``.
+
+    Reading has applied it. It is replayed only on channels that have the same detector and the same stain,
+    since on another layout of the panel it would give a marker the name of another.
+    """
+
+    name = "panel"
+
+    @classmethod
+    def of(cls, files: Sequence[Selection]) -> Self:
+        """Note the channels of some files."""
+        rows = dict.fromkeys(
+            (c.detector, file.own_names[c.name], c.name, c.kind, file.roles.get(c.name, ""))
+            for file in files
+            for c in file.panel
+        )
+        return cls(dict(zip(_NOTED, map(list, zip(*rows, strict=True)), strict=True)))
+
+    def note(self, adata: AnnData) -> None:
+        """Record the table in the cells that were read with it."""
+        adata.uns[keys.PREPROCESSING] = steps_to_uns(steps_done(adata) | {self.name: self.parameters})
+
+    @override
+    def apply(self, draft: Draft) -> None:
+        """Give channels that were read without the table its names, kinds and roles."""
+        adata, rows = draft.adata, zip(*(self.parameters[column] for column in _NOTED), strict=True)
+        table = {(detector, keys.storable(stain)): row for detector, stain, *row in rows}
+
+        def row(channel: Channel) -> list[str]:
+            return table.get(
+                (channel.detector, keys.storable(channel.name)), [channel.name, channel.kind, ""]
+            )
+
+        in_x = list(map(row, var_channels(adata)))
+        draft.names = told_apart([marker for marker, _, _ in in_x], draft.names)
+        draft.var[keys.ROLE] = [
+            role or own for (_, _, role), own in zip(in_x, marker_roles(adata), strict=True)
+        ]
+        if panel := read_panel(adata):
+            stored = adata.uns[keys.FILES]
+            kinds = [row(channel)[1] for channel in panel]
+            draft.uns[keys.FILES] = {**stored, "channels": stored["channels"].assign(kind=kinds)}
+        if aside := [c.name for c in obs_channels(adata) if c.kind != channels.MARKER == row(c)[1]]:
+            message = f"{listed(aside)} are markers in the source. Read the new files with its panel=."
+            draft.doubts.append(Doubt("not replayed", message))
 
 
 def select(inferred: list[Channel], choices: Choices) -> Selection:

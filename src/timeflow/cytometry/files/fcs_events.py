@@ -92,8 +92,7 @@ def read_fcs(path: Path, choices: Choices, data_set: int | None) -> Events:
         markers=[panel[column] for column in chosen],
         values=values,
         others={panel[column]: amplifiers[column].undo(others[:, i]) for i, column in enumerate(rest)},
-        roles=selection.roles,
-        own_names=selection.own_names,
+        selection=selection,
     )
 
 
@@ -166,13 +165,11 @@ def _with_clock(data: DataSet, amplifiers: list[Amplifier], panel: list[channels
     clocks = [n for n, channel in enumerate(panel) if channel.kind == channels.TIME]
     # Sorters also store a finer clock, split over several channels.
     clocks = [n for n in clocks if panel[n].detector.lower() == "time"] or clocks
-    step = (
-        number(data.keywords.get("$TIMESTEP", "").replace("NA", "").strip() or "1", "$TIMESTEP")
-        if clocks
-        else 1
-    )
+    step = data.keywords.get("$TIMESTEP", "").replace("NA", "").strip() or "1"
     return [
-        Amplifier(amplifier.stored_range, 0, 0, 1 / (step or 1)) if n in clocks else amplifier
+        Amplifier(amplifier.stored_range, 0, 0, 1 / (number(step, "$TIMESTEP") or 1))
+        if n in clocks
+        else amplifier
         for n, amplifier in enumerate(amplifiers)
     ]
 

@@ -10,30 +10,39 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.cytometry.files.events import Choices, select
+from timeflow.cytometry.files.events import Choices, PanelTable, select
 from timeflow.cytometry.files.sources import blaming
 from timeflow.data.provenance import (
     files_to_uns,
     in_file,
+    joint_steps,
     read_files,
     read_panel,
     record_lost,
     recorded_files,
-    same_record,
     stated,
+    steps_done,
+    steps_to_uns,
+    value_steps,
     var_channels,
     with_detectors,
 )
 from timeflow.data.slots import dense, stored_matrix
 from timeflow.panel.markers import TYPE, short_names
+from timeflow.panel.roles import Column, describe_channels
+from timeflow.progress import logger
+
+_STAINS = "pns"  # The column of ``var`` in which CytoNormPy keeps $PnS.
 
 
-def read_h5ads(files: Mapping[str, Path], choices: Choices, scale: str | None) -> tuple[AnnData, list[int]]:
+def read_h5ads(
+    files: Mapping[str, Path], choices: Choices, scale: str | None, layer: str | None
+) -> tuple[AnnData, list[int]]:
     """Read one file as it is, or stack several that are alike. Also count each file's cells."""
     parts = {}
     for sample, path in files.items():
         with blaming(path):
-            parts[sample] = _read_one(sample, path, choices, scale)
+            parts[sample] = _read_one(sample, path, choices, scale, layer)
     (first_sample, first), *rest = parts.items()
     if not rest:
         return first, [first.n_obs]
@@ -44,7 +53,7 @@ def read_h5ads(files: Mapping[str, Path], choices: Choices, scale: str | None) -
                 f"The panels differ: only one of {pair} has {different[:20]}. "
                 "Read these files apart, or name the markers that they share with markers=."
             )
-        if not same_record(*(a.uns.get(keys.PREPROCESSING) for a in (first, part))):
+        if joint_steps([first, part]) is None:
             raise ValueError(
                 f"{pair} were preprocessed apart, so their values cannot be compared. "
                 "Read the original files together, or use tf.pp.replay."
@@ -54,8 +63,8 @@ def read_h5ads(files: Mapping[str, Path], choices: Choices, scale: str | None) -
         for sample, part in parts.items():
             part.obs_names = f"{sample}:" + part.obs_names
     adata = anndata.concat(list(parts.values()), join="outer", merge="same")[:, first.var_names].copy()
-    if keys.PREPROCESSING in first.uns:
-        adata.uns[keys.PREPROCESSING] = first.uns[keys.PREPROCESSING]
+    if steps := joint_steps(list(parts.values())):
+        adata.uns[keys.PREPROCESSING] = steps_to_uns(steps)
     if all(keys.FILES in part.uns for part in parts.values()):
         # The first file's detectors and roles hold, as they do for FCS files.
         adata.var = adata.var.assign(**first.var.filter([keys.CHANNEL, keys.ROLE]))
@@ -74,11 +83,23 @@ def read_h5ads(files: Mapping[str, Path], choices: Choices, scale: str | None) -
     return adata, [part.n_obs for part in parts.values()]
 
 
-def _read_one(sample: str, path: Path, choices: Choices, scale: str | None) -> AnnData:
+def _read_one(sample: str, path: Path, choices: Choices, scale: str | None, layer: str | None) -> AnnData:
     try:
         adata = anndata.read_h5ad(path)
     except (OSError, KeyError, TypeError) as error:
         raise ValueError(f"It is truncated, or no h5ad file ({error}). Copy or save it again.") from None
+    if layer is None and adata.X is None and len(adata.layers) == 1:
+        (layer,) = adata.layers
+    elif layer is not None and value_steps(steps_done(adata)) and adata.X is not None:
+        raise ValueError("Its X has been through tf.pp. Leave out layer= here, and give it to the tools.")
+    if layer is not None:
+        adata.X = stored_matrix(adata, layer).copy()
+        logger.info("%s: X is layers[%r].", path.name, layer)
+    has_stains = layer is not None and _STAINS in adata.var and keys.CHANNEL not in adata.var
+    if has_stains:
+        stains = adata.var[_STAINS].astype("string").fillna("").str.strip()
+        panel = describe_channels(list(map(Column, adata.var_names, stains)))
+        adata.var[keys.CHANNEL], adata.var_names = adata.var_names, [channel.name for channel in panel]
     by_file = pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), [sample])
     lost = record_lost(adata)
     if keys.FILES not in adata.uns and not lost:
@@ -89,7 +110,7 @@ def _read_one(sample: str, path: Path, choices: Choices, scale: str | None) -> A
     from_readfcs = (
         keys.FILES not in adata.uns and keys.READFCS_META in adata.uns and keys.CHANNEL in adata.var
     )
-    choosing = from_readfcs or choices.markers is not None or choices.panel is not None
+    choosing = from_readfcs or has_stains or choices.markers is not None or choices.panel is not None
     if scale is None and not choosing:
         if keys.FILES in adata.uns and not lost:
             # Earlier releases recorded each file's folder, which may name a patient.
@@ -117,4 +138,6 @@ def _read_one(sample: str, path: Path, choices: Choices, scale: str | None) -> A
             adata.var[keys.ROLE] = [selection.roles.get(channel.name, TYPE) for channel in panel]
     adata.uns.pop(keys.UNRECORDED, None)
     adata.uns[keys.FILES] = files_to_uns(records, panel + in_obs)
+    if choices.panel is not None:
+        PanelTable.of([selection]).note(adata)
     return adata

@@ -12,8 +12,8 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow.cytometry.files.sources import AnyPath, blaming
-from timeflow.cytometry.files.tables import as_numbers, read_table
-from timeflow.data.provenance import read_files, read_panel, var_channels
+from timeflow.cytometry.files.tables import as_numbers, read_table, with_index_as_column
+from timeflow.data.provenance import obs_channels, read_files, var_channels
 from timeflow.data.values import marker_roles
 from timeflow.panel import channels
 from timeflow.panel.channels import Channel, spelling_key, without_compensation_mark
@@ -71,7 +71,7 @@ def panel_table(adata: AnnData) -> pd.DataFrame:
     2   APC-A  APC-A  unstained
     """
     in_x = var_channels(adata)
-    aside = [c for c in read_panel(adata) if c.name in adata.obs and c.name not in adata.var_names]
+    aside = obs_channels(adata)
     moved = {name for file in read_files(adata) for name in file.moved_detectors()}
     roles = [*marker_roles(adata), *(NONE if c.kind == channels.MARKER else c.kind for c in aside)]
     rows = [
@@ -89,17 +89,14 @@ def plain_panel(source: PanelSource) -> dict[str, list[str]]:
 
 def read_panel_table(source: PanelSource) -> list[PanelRow]:
     """Read and check a panel table."""
-    if isinstance(source, Mapping):
-        source = pd.DataFrame(source)
-    if isinstance(source, pd.DataFrame):
-        return _rows(source if isinstance(source.index, pd.RangeIndex) else source.reset_index())
+    if isinstance(source, Mapping | pd.DataFrame):
+        return _rows(with_index_as_column(pd.DataFrame(source)))
     path = Path(source).expanduser()
     with blaming(path):
-        return _rows(
-            read_table(
-                path, None, is_text=lambda position, name: spelling_key(name) not in _COLUMNS["cofactor"]
-            )
+        table = read_table(
+            path, None, lambda _, name: spelling_key(name) not in _COLUMNS["cofactor"], is_sheet=True
         )
+        return _rows(table)
 
 
 def apply_panel(rows: Sequence[PanelRow], inferred: list[Channel]) -> tuple[list[Channel], dict[str, str]]:
@@ -121,7 +118,7 @@ def apply_panel(rows: Sequence[PanelRow], inferred: list[Channel]) -> tuple[list
 
 
 def _rows(table: pd.DataFrame) -> list[PanelRow]:
-    own = {spelling_key(str(name)): name for name in table}
+    own = {spelling_key(name): name for name in table}
     found = {column: own[name] for column, names in _COLUMNS.items() for name in names[::-1] if name in own}
     if not found.keys() & {"channel", "marker"}:
         raise ValueError(
@@ -134,16 +131,15 @@ def _rows(table: pd.DataFrame) -> list[PanelRow]:
         )
     text = table[list(found.values())].set_axis(list(found), axis=1).reindex(columns=list(_COLUMNS))
     # `write_table` puts an apostrophe before text that a spreadsheet would take for a formula.
-    text = text.astype("string").fillna("").map(lambda cell: re.sub(r"^'(?=[-+=@])", "", cell.strip()))
-    cofactors = as_numbers(text["cofactor"].replace("NA", ""), ".")
+    text = text.astype("string").fillna("").map(lambda cell: re.sub(r"^'(?=[-+=@])|^NA$", "", cell.strip()))
+    cofactors = as_numbers(text["cofactor"], ".")
     rows = []
     for (line, (channel, marker, role, cofactor)), number in zip(text.iterrows(), cofactors, strict=True):
         if role.casefold() not in _ROLES:
             raise ValueError(f"Row {line} has the role {role!r}. {suggest(role, [*_ROLES.values()][1:])}")
-        if cofactor not in ("", "NA") and not 0 < number < np.inf:
+        if cofactor and not 0 < number < np.inf:
             raise ValueError(f"Row {line} has the cofactor {cofactor!r}, where a number above zero belongs.")
         if channel or marker:
-            marker = "" if marker == "NA" else marker
             rows.append(PanelRow(channel, marker, _ROLES[role.casefold()], float(np.nan_to_num(number))))
     if repeated := [name for name, n in Counter(row.channel for row in rows).items() if name and n > 1]:
         raise ValueError(f"The panel table has two rows for {repeated[0]!r}. Keep one.")
@@ -152,22 +148,14 @@ def _rows(table: pd.DataFrame) -> list[PanelRow]:
 
 def _find_channel(row: PanelRow, panel: list[Channel]) -> int | None:
     """Go by the detector. Go by the marker if the row has none, or if this file left that detector unused."""
-
-    def only(matches: list[bool]) -> int | None:
-        return matches.index(True) if sum(matches) == 1 else None
-
     detector = without_compensation_mark(channels.split_header(row.channel)[0])
-    candidates = (
-        only([spell(c.detector) == spell(detector) for c in panel]) for spell in (str, spelling_key)
-    )
-    position = next((found for found in candidates if found is not None), None)
+    position = channels.only_match(detector, (str, spelling_key), [c.detector for c in panel])
     if position is not None and panel[position].kind != channels.UNSTAINED:
         return position
-    name = row.marker or row.channel
-    candidates = (
-        only([spell(c.name) == spell(name) for c in panel]) for spell in (str, spelling_key, marker_key)
+    named = channels.only_match(
+        row.marker or row.channel, (str, spelling_key, marker_key), [c.name for c in panel]
     )
-    return next((found for found in candidates if found is not None), position)
+    return position if named is None else named
 
 
 def _overruled(channel: Channel, row: PanelRow | None) -> Channel:

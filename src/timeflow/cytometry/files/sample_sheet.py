@@ -8,7 +8,7 @@ import pandas as pd
 from timeflow import keys
 from timeflow.cytometry.files.sources import AnyPath, blaming, composed, sample_name
 from timeflow.cytometry.files.table_events import label_values
-from timeflow.cytometry.files.tables import as_numbers, read_table
+from timeflow.cytometry.files.tables import as_numbers, read_table, with_index_as_column
 from timeflow.progress import logger
 
 
@@ -17,16 +17,20 @@ def describe_samples(
 ) -> pd.DataFrame:
     """Get the sheet's row for each file, in the order of `files`. `expect_all` warns of the other rows."""
     if isinstance(sheet, pd.DataFrame):
-        table = sheet if isinstance(sheet.index, pd.RangeIndex) else sheet.reset_index()
-        return _rows_of(table.rename(columns=str), table.rename(columns=str), files, expect_all)
+        table = with_index_as_column(sheet)
+        return _rows_of(table, table, files, expect_all)
     path = Path(sheet).expanduser()
     with blaming(path):
-        text = read_table(path, decimal, is_text=lambda position, name: True)
-        # Names such as 007 are not the number 7.
-        padded = {name for name in text if text[name].str.fullmatch(r"0\d+").any()}
-        return _rows_of(
-            read_table(path, decimal, is_text=lambda _, name: name in padded), text, files, expect_all
-        )
+        text = read_table(path, decimal, lambda position, name: True, is_sheet=True)
+        names = {name for name in text if name == keys.SAMPLE or _holds_names(text[name].dropna())}
+        table = read_table(path, decimal, lambda _, name: name in names, is_sheet=True)
+        return _rows_of(table, text, files, expect_all)
+
+
+def _holds_names(cells: pd.Series) -> bool:
+    """Tell names from numbers: 007 is not 7, and mouse 1.10 is not mouse 1.1."""
+    numbers = as_numbers(cells.drop_duplicates().str.replace(",", "."), ".")
+    return cells.str.fullmatch(r"0\d+").any() or not numbers[numbers % 1 > 0].is_unique
 
 
 def _rows_of(
@@ -38,11 +42,14 @@ def _rows_of(
         for sample, path in files.items()
         for spelling in (f"{path.parent.name}/{path.name}", str(path), sample + suffixes[sample], sample)
     }
-    exact = {sample: sample for sample in files}
 
     def sample_of(cell: object) -> str | None:
         name = composed(str(cell)).strip().replace("\\", "/")
-        return exact.get(name) or spellings.get(name.casefold()) or spellings.get(Path(name).name.casefold())
+        return (
+            name
+            if name in files
+            else spellings.get(name.casefold()) or spellings.get(Path(name).name.casefold())
+        )
 
     matches = {name: text[name].astype(object).map(sample_of) for name in text}
     key = _file_column(text, matches)

@@ -48,8 +48,7 @@ def read_export(path: Path, choices: Choices, decimal: str | None) -> Events:
         markers=[panel[position] for position in selection.chosen],
         values=np.ascontiguousarray(table.iloc[:, selection.chosen].to_numpy(np.float32)),
         others={panel[position]: label_values(columns[position]) for position in selection.rest},
-        roles=selection.roles,
-        own_names=selection.own_names,
+        selection=selection,
         row_names=row_names,
     )
 
@@ -84,7 +83,9 @@ def label_values(column: pd.Series) -> np.ndarray | pd.Categorical:
 
 def _by_content(channel: channels.Channel, column: pd.Series) -> channels.Channel:
     """Take a column of text for a label, whatever its name."""
-    if channel.kind == channels.MARKER and column.dtype.kind != "i" and column.isna().all():
+    if column.dtype.kind != "i" and column.isna().all():
+        if channel.kind != channels.MARKER:
+            return channel
         logger.warning("The column %r is empty, so it is no marker.", column.name)
         return replace(channel, kind=channels.LABEL, evidence="it is empty")
     if pd.api.types.is_numeric_dtype(column):

@@ -1,26 +1,30 @@
 """Read tables as people and spreadsheets save them."""
 
 import csv
-import datetime
 import gzip
 import io
-import itertools
 import re
-import warnings
+import statistics
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from bs4.dammit import UnicodeDammit
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
+from timeflow.panel.matching import listed
 from timeflow.progress import logger
 
-_LARGEST_SHEET = 300_000  # bytes: some thousands of rows
+# Zipping shrinks a sheet of measurements up to ten times, and only a small one further.
+_MOST_COMPRESSION, _SMALL_BYTES = 20, 16 * 2**20
+# A formula's text, and after it no value. A result that is blank text has the type "str".
+_UNCALCULATED = re.compile(
+    rb'<c r="(\w+)"(?![^>]*"str")[^>]*><f\b[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
+)
 _LINES_INSPECTED = 500
 _BYTES_INSPECTED = 2_000_000  # Fewer lines will do if each has a whole genome.
 _DELIMITERS = "\t;,|"
@@ -45,115 +49,121 @@ def read_text(path: Path) -> str:
                 return decode(gzip.decompress(path.read_bytes()))
             case _:
                 return decode(path.read_bytes())
-    # openpyxl raises the last two for a missing part, and for broken XML.
-    except (gzip.BadGzipFile, EOFError, zlib.error, zipfile.BadZipFile, KeyError, SyntaxError) as error:
+    except (gzip.BadGzipFile, EOFError, zlib.error, zipfile.BadZipFile) as error:
         raise ValueError(
             f"It is truncated, or no {path.suffix} file ({error}). Copy or save it again."
         ) from None
+    except CalamineError as error:
+        raise ValueError(f"It cannot be read ({error}). Copy the table alone to a new workbook.") from None
 
 
 def _first_sheet(path: Path) -> str:
-    # Imported here, since few need it and it takes as long as reading a million events.
-    import openpyxl
-
-    with path.open("rb") as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="openpyxl")  # It warns of styles that it cannot keep.
-        # Only a workbook that is loaded whole shows its merged cells, and tables of events have none.
-        large = path.stat().st_size > _LARGEST_SHEET
-        book = openpyxl.load_workbook(file, read_only=large, data_only=True)
-        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        for sheet in visible:
-            if large:
-                sheet.reset_dimensions()  # Some writers state wrong ones.
-            else:
-                _fill_merged_rows(sheet)
-        filled = [sheet for sheet in visible if _has_table(sheet.values)]
-        if len(filled) > 1:
-            logger.warning(
-                "%s has several sheets with tables. Reading the first, %r.", path.name, filled[0].title
+    with zipfile.ZipFile(path) as archive:
+        unpacked = sum(member.file_size for member in archive.infolist())
+        if unpacked > _SMALL_BYTES + _MOST_COMPRESSION * path.stat().st_size:
+            raise ValueError(
+                f"It unpacks to {unpacked / 1e6:,.0f} MB, far more than its size. Save it as CSV."
             )
-        text = io.StringIO()
-        csv.writer(text).writerows(map(_as_typed, row) for sheet in filled[:1] for row in sheet.values)
+        sheets = (archive.read(name) for name in archive.namelist() if "/worksheets/" in name)
+        uncalculated = {cell for xml in sheets if b"<f" in xml for cell in _UNCALCULATED.findall(xml)}
+    with CalamineWorkbook.from_path(path) as book:
+        names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+        visible = [book.get_sheet_by_name(name, load_merged_cells=True) for name in names]
+    filled = list(filter(_has_table, visible)) or [sheet for sheet in visible if sheet.height]
+    if len(filled) > 1:
+        logger.warning("%s has several sheets with tables. Reading the first, %r.", path.name, filled[0].name)
+    if uncalculated:
+        cells = listed(sorted(cell.decode() for cell in uncalculated))
+        problem = (
+            f"The formulas in {cells} were saved without their values. Open it in a spreadsheet, and save it."
+        )
+        if len(visible) == 1:
+            raise ValueError(problem)
+        logger.warning("%s: %s", path.name, problem)  # They may be on another sheet.
+    return _as_csv(filled[0]) if filled else ""
+
+
+def _has_table(sheet: CalamineSheet) -> bool:
+    """Tell a table, with two rows of two cells at least, from a cover sheet."""
+    return sum(len(row) - row.count("") > 1 for row in sheet.to_python(nrows=_LINES_INSPECTED)) > 1
+
+
+def _as_csv(sheet: CalamineSheet) -> str:
+    rows: list[Any] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    # A label holds for each row that it was merged over.
+    for (top, left), (bottom, right) in sheet.merged_cell_ranges:
+        for row in rows[top : bottom + 1] if left == right < len(rows[0]) else ():
+            row[left] = rows[top][left]
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_as_typed, row) for row in rows)
     return text.getvalue()
 
 
-def _fill_merged_rows(sheet: Any) -> None:
-    """Repeat a label in each row that it was merged over."""
-    for merged in list(sheet.merged_cells.ranges):
-        if merged.min_col == merged.max_col:
-            sheet.unmerge_cells(merged.coord)
-            for row in range(merged.min_row + 1, merged.max_row + 1):
-                sheet.cell(row, merged.min_col, sheet.cell(merged.min_row, merged.min_col).value)
-
-
-def _has_table(rows: Iterable[tuple[object, ...]]) -> bool:
-    """Tell a table, with two rows of two cells at least, from a cover sheet."""
-    wide = (row for row in rows if sum(cell is not None for cell in row) > 1)
-    return len(list(itertools.islice(wide, 2))) == 2
-
-
 def _as_typed(cell: object) -> object:
-    """Write a date without the midnight that Excel adds to it."""
-    return cell.date() if isinstance(cell, datetime.datetime) and cell.time() == datetime.time() else cell
-
-
-@dataclass(frozen=True)
-class _Layout:
-    delimiter: str
-    header: list[str]
-    header_line: int
-    rows: list[list[str]]  # the first ones below the header
+    """Write whole numbers without a fraction, and errors as the spreadsheet shows them."""
+    return repr(cell).removesuffix(".0") if isinstance(cell, float) else getattr(cell, "value", cell)
 
 
 def read_table(
-    path: Path, decimal: str | None, is_text: Callable[[int, str], bool], small_numbers: bool = False
+    path: Path,
+    decimal: str | None,
+    is_text: Callable[[int, str], bool],
+    *,
+    small_numbers: bool = False,
+    is_sheet: bool = False,
 ) -> pd.DataFrame:
     """Read a table whose index is each row's line number. Blank cells are missing; empty rows are dropped.
 
     Columns for which `is_text`, given the position and name, is true are never taken for numbers.
-    With `small_numbers`, 1,234 is known to be a fraction.
+    With `small_numbers`, 1,234 is known to be a fraction. A table that `is_sheet` describes samples or
+    channels: most of its rows may have one cell, and R's ``NA`` is missing there.
     """
     text, skipped = _without_keywords(read_text(path))
     content = text.encode()
     del text
     try:
-        layout = _find_layout(content, skipped)
-        text_columns = [i for i, name in enumerate(layout.header) if is_text(i, name)]
-        cells = [c for row in layout.rows for i, c in enumerate(row) if i not in text_columns]
-        decimal = decimal or _decimal_mark(cells, layout.delimiter, small_numbers)
+        delimiter, header, header_line, rows = _find_layout(content, skipped, is_sheet)
+        text_columns = [i for i, name in enumerate(header) if is_text(i, name)]
+        cells = [c for row in rows for i, c in enumerate(row) if i not in text_columns]
+        decimal = decimal or _decimal_mark(cells, delimiter, small_numbers)
         # One spare column catches a row that is too long, which pandas would otherwise cut short.
-        width = max(len(layout.header), *map(len, layout.rows)) + 1
+        width = max(len(header), *map(len, rows)) + 1
         table = pd.read_csv(
             io.BytesIO(content),
-            sep=layout.delimiter,
+            sep=delimiter,
             names=range(width),
-            skiprows=layout.header_line - skipped,
-            decimal="." if decimal == layout.delimiter else decimal,
+            skiprows=header_line - skipped,
+            decimal="." if decimal == delimiter else decimal,
             dtype=dict.fromkeys(text_columns, str),
             keep_default_na=False,
-            na_values=[""],
+            na_values=["", "NA"] if is_sheet else [""],
             skip_blank_lines=False,
             skipinitialspace=True,
             low_memory=False,
         )
     except (csv.Error, pd.errors.ParserError) as error:
         raise ValueError(f"Its rows do not form a table: {str(error).strip()}") from None
-    table.index += layout.header_line + 1
+    table.index += header_line + 1
     for position in table.columns:
         if table[position].dtype.kind not in "iuf":
             table[position] = _tidied(table[position], None if position in text_columns else decimal)
     table = table.dropna(how="all")
 
-    names = layout.header + [""] * (width - len(layout.header))
+    names = header + [""] * (width - len(header))
     used = [i for i, name in enumerate(names) if name or table[i].notna().any()]
     if unnamed := [i for i in used[1:] if not names[i]]:
         raise ValueError(
             f"Line {table[unnamed[0]].first_valid_index()} has a value in column {unnamed[0] + 1}, which has "
-            f"no name in line {layout.header_line}. Name the column, or mend the row."
+            f"no name in line {header_line}. Name the column, or mend the row."
         )
     if repeated := [name for name, n in Counter(names[i] for i in used).items() if n > 1]:
         raise ValueError(f"Several columns are named {repeated[0]!r}. Give each its own name.")
     return table[used].set_axis([names[i] for i in used], axis=1)
+
+
+def with_index_as_column(table: pd.DataFrame) -> pd.DataFrame:
+    """Lay a user's DataFrame out as its file would be read."""
+    return table.reset_index(drop=isinstance(table.index, pd.RangeIndex)).rename(columns=str)
 
 
 def as_numbers(text: pd.Series, decimal: str) -> pd.Series:
@@ -179,23 +189,27 @@ def _without_keywords(text: str) -> tuple[str, int]:
     return text[block.end() :], len(block[0].splitlines())
 
 
-def _find_layout(content: bytes, skipped: int) -> _Layout:
+def _find_layout(content: bytes, skipped: int, is_sheet: bool) -> tuple[str, list[str], int, list[list[str]]]:
+    """Give the delimiter, the header, its line, and the first rows below it."""
     with io.TextIOWrapper(io.BytesIO(content), encoding="utf-8", newline="") as file:
         lines = file.readlines(_BYTES_INSPECTED)[:_LINES_INSPECTED]
     filled = sum(bool(line.strip()) for line in lines)
     if any("\0" in line for line in lines):
         raise ValueError('It is not text. Save it as "CSV UTF-8".')
-    for delimiter in [mark for mark in _DELIMITERS if 2 * sum(mark in line for line in lines) >= filled]:
+    counts = {mark: sum(mark in line for line in lines) for mark in _DELIMITERS}
+    likely = [mark for mark in _DELIMITERS if 2 * counts[mark] >= filled]
+    for delimiter in [*likely, max(counts, key=lambda mark: counts[mark])]:
         # A row's width leaves out the empty cells that spreadsheets pad it with.
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         rows = [[cell.strip() for cell in row] for row in reader]
         widths = [max((i + 1 for i, cell in enumerate(row) if cell), default=0) for row in rows]
-        if sum(width > 1 for width in widths) > sum(width == 1 for width in widths):
+        if sum(width > 1 for width in widths) > widths.count(1):
             break
     else:
-        raise ValueError("It has no table. It needs columns parted by commas, semicolons or tabs.")
+        if not (is_sheet and any(widths)):
+            raise ValueError("It has no table. It needs columns parted by commas, semicolons or tabs.")
 
-    usual = Counter(width for width in reversed(widths) if width > 1).most_common(1)[0][0]
+    usual = statistics.mode([width for width in reversed(widths) if width > 1] or [1])
     # A title has few cells, however it is padded. R leaves the row names' column out of the header.
     line = next(i for i, row in enumerate(rows) if widths[i] >= usual or sum(map(bool, row)) == usual - 1 > 1)
     header = [""] * (usual - len(rows[line])) + rows[line]
@@ -206,7 +220,7 @@ def _find_layout(content: bytes, skipped: int) -> _Layout:
     below = [row for row, width in zip(rows[line + 1 :], widths[line + 1 :], strict=True) if width]
     if not below:
         raise ValueError(f"It has no rows below the header in line {skipped + line + 1}.")
-    return _Layout(delimiter, [" ".join(name.split()) for name in header], skipped + line + 1, below)
+    return delimiter, [" ".join(name.split()) for name in header], skipped + line + 1, below
 
 
 def _decimal_mark(cells: list[str], delimiter: str, small_numbers: bool) -> str:

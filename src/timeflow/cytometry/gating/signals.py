@@ -1,17 +1,24 @@
 """Give gates the values that they were drawn on, whatever steps the cells have had since."""
 
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
 from anndata import AnnData
 from scipy.linalg.blas import daxpy
 
-from timeflow.cytometry.compensation import _find_detector, own_spillover
+from timeflow.cytometry.compensation import find_detector, own_spillover, removed_spillover
 from timeflow.cytometry.gating.tree import OWN_MATRIX
-from timeflow.cytometry.spillover import Spillover
-from timeflow.cytometry.units import Readings, read_channel
-from timeflow.data.provenance import FileRecord, in_file, read_panel, require_record, steps_done, var_channels
+from timeflow.cytometry.units import read_channel
+from timeflow.data.provenance import (
+    FileRecord,
+    in_file,
+    obs_channels,
+    require_record,
+    steps_done,
+    value_steps,
+    var_channels,
+)
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel import channels
 from timeflow.panel.value_scale import AMBIGUOUS
@@ -31,7 +38,7 @@ class GateEvents:
     """The channels in ``X`` and ``obs``, with the transform and the scaling undone."""
 
     def __init__(self, adata: AnnData, files: list[FileRecord]) -> None:
-        self.adata, self.steps = adata, steps_done(adata)
+        self.adata, self.steps = adata, value_steps(steps_done(adata))
         if others := sorted(self.steps.keys() - _REVERSIBLE):
             raise ValueError(
                 f"The gates were drawn before tf.pp.{others[0]}, which cannot be undone. {GATE_FIRST}"
@@ -43,16 +50,12 @@ class GateEvents:
                 f"It is not clear whether {doubtful.name} still has the values that were gated: "
                 f'{doubtful.evidence}. If it has, read it with scale="linear" or scale="transformed".'
             )
-        in_obs = [c for c in read_panel(adata) if c.name in adata.obs and c.name not in adata.var_names]
+        in_obs = obs_channels(adata)
         in_x = var_channels(adata)
         # Cells from elsewhere may have their scatter in obs without any record of it.
         unlisted = adata.obs.select_dtypes("number").columns.difference([c.name for c in in_x + in_obs])
         self.panel = [*in_x, *in_obs, *(channels.Channel(n, n, channels.LABEL) for n in map(str, unlisted))]
-        self._read = cache(lambda name: read_channel(adata, name))
-
-    def readings(self, name: str) -> Readings:
-        """Read a channel once."""
-        return self._read(name)
+        self.readings = cache(lambda name: read_channel(adata, name))
 
 
 class GateSignals:
@@ -64,6 +67,7 @@ class GateSignals:
         self._by_name = {channel.name: channel for channel in self._panel}
         self._columns: dict[tuple[str, bool], Floats] = {}
         self._sums: dict[tuple[str, int, int], Floats] = {}
+        self._removed = removed_spillover(measurements.steps.get("compensate", {}), file)
         self.is_exact = True
         """Whether all that was asked for so far needed no step undone."""
 
@@ -73,6 +77,10 @@ class GateSignals:
         if key not in self._sums:
             self._sums[key] = self._sum(self._weights(name, matrix), error)
         return self._sums[key]
+
+    def is_clock(self, name: str) -> bool:
+        """Tell whether a gate's axis is the time of acquisition."""
+        return (channel := self._find(name)) is not None and channel.kind == channels.TIME
 
     def _sum(self, weights: Weights, error: int) -> Floats:
         terms = [(weight, self._column(own, unclipped=error != 0)) for own, weight in weights.items()]
@@ -145,23 +153,8 @@ class GateSignals:
             return {identity: 1}
         return dict(zip(sources, self._removed.matrix[:, sources.index(identity)], strict=True))
 
-    @cached_property
-    def _removed(self) -> Spillover | None:
-        """The spillover that ``pp.compensate`` took out of this file."""
-        step = self._measurements.steps.get("compensate", {})
-        if self._file.name not in list(step.get("files", [])):
-            return None
-        return (
-            Spillover.of(list(step["detectors"]), step["matrix"])
-            if "matrix" in step
-            else own_spillover(self._file)
-        )
-
     def _find(self, wanted: str) -> channels.Channel | None:
-        try:
-            return self._panel[_find_detector(wanted, self._panel, self._file.name)]
-        except ValueError:
-            return None
+        return None if (position := find_detector(wanted, self._panel)) is None else self._panel[position]
 
     def _identity(self, wanted: str) -> str:
         return channel.name if (channel := self._find(wanted)) else wanted

@@ -22,10 +22,10 @@ OWN_MATRIX = "FCS"
 
 
 class GateTree:
-    """The events of one file in the gates of a FlowKit strategy."""
+    """One file's events in the gates of a FlowKit strategy. A gate with an axis that `is_open` holds all."""
 
-    def __init__(self, strategy: Any, signal: Signal, n_events: int) -> None:
-        self._strategy, self._signal = strategy, signal
+    def __init__(self, strategy: Any, signal: Signal, n_events: int, is_open: Callable[[str], bool]) -> None:
+        self._strategy, self._signal, self._is_open = strategy, signal, is_open
         # FlowKit's paths begin with "root".
         self._paths = [(*path[1:], name) for name, path in strategy.get_gate_ids()]
         self._inside: dict[GatePath, Mask] = {(): np.ones(n_events, bool)}
@@ -55,6 +55,11 @@ class GateTree:
                 (used["ref"], "/".join(used["path"])): self._events((*used["path"][1:], used["ref"]))[rows]
                 for used in gate.gate_refs
             }
+        elif gate.gate_type != "QuadrantGate" and any(
+            self._is_open(getattr(d, "id", "")) for d in gate.dimensions
+        ):
+            self._inside[path] = parent
+            return
         else:
             columns = dict(self._axis(dimension, rows) for dimension in gate.dimensions)
         found = gate.apply(pd.DataFrame(columns, copy=False))

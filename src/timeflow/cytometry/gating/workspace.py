@@ -3,11 +3,13 @@
 import copy
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 from urllib.parse import unquote
+
+import numpy as np
 
 from timeflow import keys
 from timeflow.cytometry.gating.tree import GatePath
@@ -15,6 +17,7 @@ from timeflow.data.provenance import FileRecord
 from timeflow.panel.matching import suggest
 from timeflow.progress import logger
 
+TEMPLATE = "template"
 MAX_BYTES = 500_000_000
 _DATA_TYPES = "{http://www.isac-net.org/std/Gating-ML/v2.0/datatypes}"
 _GATING = "{http://www.isac-net.org/std/Gating-ML/v2.0/gating}"
@@ -27,6 +30,8 @@ class SampleGates:
     """The gates for one file, as a FlowKit `strategy`."""
 
     strategy: Any
+    element: Any
+    """The XML that holds them: a workspace's sample, or all of a Gating-ML file."""
     counts: dict[GatePath, int] = field(default_factory=dict)
     """What FlowJo counted in this very file."""
     titles: dict[str, str] = field(default_factory=dict)
@@ -35,24 +40,62 @@ class SampleGates:
     """The seconds on the gates' time axis for each second of the file."""
 
 
-def read_gates(path: Path, files: list[FileRecord], template: str | None) -> Iterator[SampleGates]:
-    """Give each file its own gates from a workspace, or those of the sample `template`, or of Gating-ML."""
-    root = _parse(path)
+def read_gates(
+    path: Path, text: str | None, files: list[FileRecord], template: str | None
+) -> Iterator[SampleGates]:
+    """Give each file its own gates from a workspace, or those of the sample `template`, or of Gating-ML.
+
+    The `text` of :func:`as_template` takes the place of the file, which then only names the gates.
+    """
+    root = _parse(path, text)
     if root.tag != "Workspace":
-        if template is not None:
+        if template is not None and text is None:
             raise ValueError(f"{path.name} has one set of gates for all files, so leave out template=.")
         yield from [_gating_ml(root, path)] * len(files)
     elif template is not None:
         sample = _only(_named(root, {template}), root, path, f"template={template!r}")
-        yield from [SampleGates(_flowjo(root, sample, path))] * len(files)
+        yield from [SampleGates(_flowjo(sample, path), sample)] * len(files)
     else:
         for sample in [_own_sample(root, file, path) for file in files]:
-            strategy = _flowjo(root, sample, path)
-            yield SampleGates(strategy, _counts(sample), clock_rate=_clock_rate(sample))
+            yield SampleGates(_flowjo(sample, path), sample, _counts(sample), clock_rate=_clock_rate(sample))
 
 
-def _parse(path: Path) -> Any:
-    if not path.is_file():
+def as_template(gates: SampleGates, file: FileRecord) -> str:
+    """Write the gates of a file for new files, without the keywords and folders, which may name a patient."""
+    from lxml import etree
+
+    if gates.element.tag != "Sample":
+        root = copy.deepcopy(gates.element)
+        for info in root.findall(f".//{_DATA_TYPES}custom_info"):
+            for part in info.xpath("*[not(self::cytobank)] | cytobank/*[not(self::name)]"):
+                part.getparent().remove(part)
+            info.text = None
+        return etree.tostring(root, encoding="unicode")
+    root, sample = _alone(gates.element)
+    etree.strip_elements(root, "Keyword", "Graph")
+    sample.find("DataSet").attrib.clear()
+    sample.find("SampleNode").attrib.update({"name": TEMPLATE, "annotation": ""})
+    # Without the file's own matrix, the axes that are marked as compensated get that of each new file.
+    for matrix in sample.findall("{*}spilloverMatrix[@prefix='Comp-']"):
+        shares = list(map(float, matrix.xpath(".//@*[local-name() = 'value']")))
+        own = np.array(file.spillover.split(",")[-len(shares) :])
+        with suppress(ValueError):  # The file has no matrix of that size.
+            if np.allclose(shares, own.astype(float), atol=1e-4):
+                sample.remove(matrix)
+    return etree.tostring(root, encoding="unicode")
+
+
+def _alone(sample: Any) -> tuple[Any, Any]:
+    """Copy a sample into a workspace of its own. Give that, and the copy."""
+    root = sample.getroottree().getroot()
+    workspace = root.makeelement(root.tag, {"flowJoVersion": root.get("flowJoVersion", "")}, root.nsmap)
+    workspace.extend(root.makeelement(tag) for tag in ("Groups", "SampleList"))
+    workspace[1].append(sample := copy.deepcopy(sample))
+    return workspace, sample
+
+
+def _parse(path: Path, text: str | None) -> Any:
+    if text is None and not path.is_file():
         raise FileNotFoundError(f"There is no file {path}. Name a workspace, or give conditions as keep=.")
     try:
         import flowkit  # noqa: F401
@@ -62,11 +105,11 @@ def _parse(path: Path) -> Any:
             "Reading gates needs FlowKit, which is the extra 'gates'. In timeflow's folder, run "
             'pip install ".[gates]". Thresholds such as "CD45 > 1000" work without it.'
         ) from error
-    if (size := path.stat().st_size) > MAX_BYTES:
+    if text is None and (size := path.stat().st_size) > MAX_BYTES:
         raise ValueError(
             f"{path.name} has {size:,} bytes, and gates may have {MAX_BYTES:,}. Save fewer samples."
         )
-    with path.open("rb") as file, _blaming(path):
+    with path.open("rb") if text is None else io.BytesIO(text.encode()) as file, _blaming(path):
         return etree.parse(file, etree.XMLParser(resolve_entities=False, remove_comments=True)).getroot()
 
 
@@ -98,16 +141,14 @@ def _gating_ml(root: Any, path: Path) -> SampleGates:
     # Cytobank writes each shape, and after them each population, under a code. A population keeps the name.
     named = ((gate.findtext(f"{_DATA_TYPES}custom_info/cytobank/name"), gate) for gate in root)
     codes = {name: gate.get(f"{_GATING}id") for name, gate in named if name}
-    return SampleGates(strategy, titles={code: name for name, code in codes.items()})
+    return SampleGates(strategy, root, titles={code: name for name, code in codes.items()})
 
 
-def _flowjo(root: Any, sample: Any, path: Path) -> Any:
+def _flowjo(sample: Any, path: Path) -> Any:
     """Parse one sample alone. That is quick, and tells apart samples that have the same name."""
     import flowkit
 
-    workspace = root.makeelement(root.tag, root.attrib, root.nsmap)
-    workspace.extend(root.makeelement(tag) for tag in ("Groups", "SampleList"))
-    workspace[1].append(sample := copy.deepcopy(sample))
+    workspace, sample = _alone(sample)
     # FlowKit reads a slash in a name as a step in the tree.
     paths = {population: _path(population) for population in sample.iter(*_POPULATIONS)}
     spelled = {"/".join(path): "/".join(map(keys.storable, path)) for path in paths.values()}

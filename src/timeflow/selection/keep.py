@@ -1,0 +1,103 @@
+"""The step that keeps the cells that meet some conditions."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from typing_extensions import override
+
+from timeflow import keys
+from timeflow.cytometry.units import as_compensated, read_channel
+from timeflow.data.doubts import Doubt
+from timeflow.data.provenance import obs_channels, steps_done, var_channels
+from timeflow.data.steps import Draft, Step
+from timeflow.panel import channels
+from timeflow.panel.matching import MAX_PANEL
+from timeflow.panel.roles import measured_kind
+from timeflow.progress import logger
+from timeflow.selection.cells import Cells, is_gate, is_measured, meeting, needs_values, select_subset, worded
+from timeflow.selection.conditions import GATE
+
+_PER_ACQUISITION = (channels.TIME, channels.COUNTER, channels.INSTRUMENT, channels.LABEL)
+
+
+@dataclass(frozen=True)
+class Keep(Step):
+    """Keep the cells that meet the ``conditions``.
+
+    Those that are ``replayed``, a JSON list of pairs, are gates and thresholds on a cytometer's channels.
+    Names of cells, masks, labels, clocks and genes, whose units have no record, say nothing of other cells.
+    """
+
+    name = "keep"
+    kept: Any = None
+
+    @classmethod
+    def fit(cls, draft: Draft, keep: Cells) -> Self:
+        """Choose the cells, as if the values were compensated."""
+        cells = draft.current()
+        if needs_values(cells, keep):
+            cells = as_compensated(cells)
+        kept, conditions = select_subset(cells, keep, "subset to keep")
+        general = [
+            (GATE, list(map(str, np.atleast_1d(wanted)))) if is_gate(cells, key, wanted) else (key, wanted)
+            for key, wanted in conditions
+            if is_gate(cells, key, wanted) or (is_measured(cells, key, wanted) and _is_channel(cells, key))
+        ]
+        return cls(
+            {"conditions": worded(conditions) or "listed cells", "replayed": json.dumps(general)}, kept
+        )
+
+    @property
+    def needs_gates(self) -> bool:
+        """Whether a replay keeps the cells of some gates."""
+        return any(key == GATE for key, _ in json.loads(self.parameters["replayed"]))
+
+    @override
+    def adapted(self, draft: Draft) -> Self | None:
+        general = json.loads(self.parameters["replayed"])
+        if worded(general) != self.parameters["conditions"]:
+            logger.info(
+                "Of keep=%r, only gates and thresholds on channels are replayed.",
+                self.parameters["conditions"],
+            )
+        # The new cells' own choice replaces the source's.
+        if not general or keys.KEPT in draft.adata.uns or self.name in steps_done(draft.adata):
+            return None
+        cells, kept, met = draft.current(), np.ones(draft.adata.n_obs, bool), []
+        if any(key != GATE for key, _ in general):
+            cells = as_compensated(cells)
+        for key, wanted in general:
+            try:
+                # A sample that lacks the channel has NaN for it, and loses no cells by that.
+                unknown = key != GATE and np.isnan(read_channel(cells, key).values)
+                kept &= meeting(cells, key, wanted, None) | unknown
+                met.append((key, wanted))
+            except (KeyError, ValueError) as error:
+                message = (
+                    f"The source kept only cells with {worded([(key, wanted)])}, but the new cells cannot be "
+                    f"chosen so. Choose them with tf.pp.gate or --keep. {error.args[0]}"
+                )
+                draft.doubts.append(Doubt("not replayed", message))
+        return type(self)({"conditions": worded(met) or "all cells", "replayed": json.dumps(met)}, kept)
+
+    @override
+    def apply(self, draft: Draft) -> None:
+        text, before = self.parameters["conditions"], draft.kept.sum()
+        draft.kept &= self.kept
+        logger.info("%s of %s cells meet %s.", f"{draft.kept.sum():,}", f"{before:,}", text)
+        row = pd.DataFrame({"conditions": [text], "cells_before": before, "cells_after": draft.kept.sum()})
+        earlier = {**draft.adata.uns, **draft.uns}.get(keys.KEPT, {}).get("steps")
+        draft.uns[keys.KEPT] = {"steps": pd.concat([earlier, row], ignore_index=True).rename(index=str)}
+
+
+def _is_channel(adata: AnnData, key: str) -> bool:
+    """Tell whether a threshold is on something that a cytometer measures alike in every file."""
+    if adata.n_vars > MAX_PANEL:
+        return False
+    name = read_channel(adata, key).name
+    kinds = {channel.name: channel.kind for channel in [*obs_channels(adata), *var_channels(adata)]}
+    return kinds.get(name, measured_kind(name)) not in (None, *_PER_ACQUISITION)
