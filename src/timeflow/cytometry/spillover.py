@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -63,12 +64,12 @@ def split_keyword(text: str) -> tuple[list[str], list[str]]:
 
 def with_detector_names(text: str, detectors: Sequence[str]) -> str:
     """Rewrite a ``$SPILLOVER`` that gives its channels by number, counting from 1, so that it names them."""
-    count, *fields = (field.strip() for field in text.split(","))
     by_number = {str(n): name for n, name in enumerate(detectors, 1) if str(n) not in detectors}
-    size = int(count) if count.isdecimal() else 0
-    if not size or not by_number.keys() >= set(fields[:size]):
-        return text
-    return ",".join([count, *(by_number[field] for field in fields[:size]), *fields[size:]])
+    with suppress(KeyError, ValueError):
+        numbers, fields = split_keyword(text)
+        if numbers:
+            return ",".join([str(len(numbers)), *(by_number[number] for number in numbers), *fields])
+    return text
 
 
 def _numbers(fields: list[str], size: int) -> list[str]:

@@ -45,9 +45,7 @@ def _is_isoform(name: str, wanted: str) -> bool:
 def find_markers(wanted: str | Iterable[str], panel: Iterable[str]) -> Ints:
     """Find the position of each wanted marker, or raise an error that lists the candidates."""
     names = [str(name) for name in panel]
-    exact: dict[str, list[int]] = {}
-    for position, name in enumerate(names):
-        exact.setdefault(name, []).append(position)
+    exact = _positions(names)
     positions = []
     for marker in [wanted] if isinstance(wanted, str) else map(str, wanted):
         matches = exact.get(marker) or matching_markers(marker, names)
@@ -65,10 +63,7 @@ def match_panel(wanted: list[str], panel: list[str], *, partial: bool = False) -
 
     If the match may be `partial`, a marker that is not there gets −1.
     """
-    same: dict[str, list[int]] = {}
-    for column, own in enumerate(panel):
-        same.setdefault(spelling_key(own), []).append(column)
-    named = set(wanted)
+    same, named = _positions(map(spelling_key, panel)), set(wanted)
     spare = [own for own in panel if own not in named]
     columns: list[int] = []
     taken: set[int] = set()
@@ -93,6 +88,13 @@ def match_panel(wanted: list[str], panel: list[str], *, partial: bool = False) -
         shown = missing if len(missing) <= _MOST_MISSING else listed(missing)
         raise KeyError(f"The new cells lack the markers {shown}. {suggest(missing[0], panel)}")
     return columns
+
+
+def _positions(names: Iterable[str]) -> dict[str, list[int]]:
+    positions: dict[str, list[int]] = {}
+    for position, name in enumerate(names):
+        positions.setdefault(name, []).append(position)
+    return positions
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:

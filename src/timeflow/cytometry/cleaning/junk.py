@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -190,12 +191,12 @@ class Acquisition:
         """Tell which other markers see none of this channel's dye."""
         touched = {channel}
         if channel in self.spilled:
-            row = (
-                np.ones(len(self.spilled))
-                if self.spillover is None
-                else self.spillover[self.spilled.index(channel)]
-            )
-            touched |= {other for other, share in zip(self.spilled, row, strict=True) if share > _NO_SPILL}
+            if self.spillover is None:
+                touched.update(self.spilled)
+            else:
+                touched.update(
+                    compress(self.spilled, self.spillover[self.spilled.index(channel)] > _NO_SPILL)
+                )
         return np.array([marker not in touched for marker in self.markers], bool)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -24,47 +25,29 @@ class Biplot:
     codes: Ints
 
 
-@dataclass(frozen=True)
-class _Axis:
-    name: str
-    values: Floats
-    cofactor: float = 0.0
-
-
-def junk_views(events: Acquisition, codes: Ints, n_shown: int) -> list[Biplot]:
+def junk_views(events: Acquisition, codes: Ints, n_shown: int) -> Iterator[Biplot]:
     """Sample the events in each view that the file has the channels for."""
-    rows = evenly(len(events), n_shown)
-    return [
-        Biplot(
-            title,
-            x.name,
-            y.name,
-            x.cofactor,
-            y.cofactor,
-            np.array([x.values, y.values], np.float32).T,
-            codes[rows],
-        )
-        for title, x, y in _pairs(events, codes[rows], rows)
-        if x and y
-    ]
-
-
-def _pairs(events: Acquisition, codes: Ints, rows: slice) -> Iterator[tuple[str, _Axis | None, _Axis | None]]:
-    def axis(channel: Channel | None, cofactor: float = 0.0) -> _Axis | None:
-        return _Axis(channel.name, events.columns[channel][rows], cofactor) if channel else None
-
-    roles, noise = events.roles, events.noise if events.linear else 0.0
-    size = axis(roles.size, events.noise if events.mass else 0.0)
-    marker = axis(_telling(events, rows, codes == 1 + REASONS.index(UNSTABLE)), noise)
-    yield "Flow", axis(roles.time), marker
-    yield "Size", size, axis(roles.width if events.mass else roles.granularity)
-    if events.pulse and not events.mass:
-        first, second = [c for c in (roles.area, roles.height, roles.width) if c][:2]
-        yield "Pulse", axis(first), axis(second)
-    if roles.viability and events.viability is not None:
-        yield "Viability", size or marker, _Axis(roles.viability.name, events.viability[rows], events.noise)
-    if (beads := codes == 1 + REASONS.index(BEAD)).any():
-        yield "Beads", size or marker, axis(_telling(events, rows, beads, brighter=True), noise)
+    rows, roles = evenly(len(events), n_shown), events.roles
+    codes, beads = codes[rows], codes[rows] == 1 + REASONS.index(BEAD)
+    marker = _telling(events, rows, codes == 1 + REASONS.index(UNSTABLE))
+    pulse = [*filter(None, (roles.area, roles.height, roles.width)), None, None]
+    pairs = {
+        "Flow": (roles.time, marker),
+        "Size": (roles.size, roles.width if events.mass else roles.granularity),
+        "Pulse": (None if events.mass else pulse[0], pulse[1]),
+        "Viability": (roles.size or marker, None if events.viability is None else roles.viability),
+        "Beads": (
+            roles.size or marker,
+            _telling(events, rows, beads, brighter=True) if beads.any() else None,
+        ),
+    }
+    cofactors: dict[Any, float] = dict.fromkeys(events.markers, events.noise * events.linear)
+    cofactors |= {roles.size: events.noise * events.mass, roles.viability: events.noise}
+    columns: dict[Any, Any] = {**events.columns, roles.viability: events.viability}
+    for title, (x, y) in pairs.items():
+        if x and y:
+            points = np.array([columns[x][rows], columns[y][rows]], np.float32).T
+            yield Biplot(title, x.name, y.name, cofactors.get(x, 0.0), cofactors.get(y, 0.0), points, codes)
 
 
 def _telling(events: Acquisition, rows: slice, flagged: np.ndarray, *, brighter: bool = False) -> Channel:

@@ -26,10 +26,8 @@ def read_export(path: Path, choices: Choices, decimal: str | None) -> Events:
     """Read a table with one event in each row."""
     table, row_names = _cells(path, decimal)
     columns = [table[name] for name in table.columns]
-    rows = table.iloc[runs_of_rows(len(table))]
-    is_numeric = np.array([pd.api.types.is_numeric_dtype(column) for column in columns])
-    sample = np.full(rows.shape, np.nan)
-    sample[:, is_numeric] = rows.loc[:, is_numeric].to_numpy(np.float64)
+    numbers = table.iloc[runs_of_rows(len(table))].select_dtypes("number")
+    sample = numbers.reindex(columns=table.columns).to_numpy(np.float64)
 
     described = [Column(*channels.split_header(name)) for name in table.columns]
     # In a table of counts, a gene that is rare or absent has the few values of a label.

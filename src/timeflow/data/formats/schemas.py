@@ -246,7 +246,7 @@ SUMMARY_TABLE = Format(
 )
 
 
-# Beside "order" stand the parameters of each step, under its name.
+# Beside "order" stand the parameters of each step and any "doubts", under its name. Repeats are numbered.
 PREPROCESSING = Format("record of preprocessing", version=1, schema={"order": [str]})
 
 
