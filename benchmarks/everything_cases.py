@@ -80,6 +80,7 @@ CASES = {
     "get.lineages": lambda ordered: tf.get.lineages(ordered),
     "get.tree": lambda ordered: tf.get.tree(ordered),
     "get.fates": lambda ordered: tf.get.fates(ordered),
+    "get.populations": lambda ordered: tf.get.populations(ordered),
     "get.trends": lambda ordered: tf.get.trends(ordered),
     "get.ranking": lambda ordered: tf.get.ranking(ordered),
     "get.drivers": lambda explained: tf.get.drivers(explained),

@@ -5,7 +5,7 @@ import pytest
 from forks import fork
 
 import timeflow as tf
-from timeflow.pl._colors import PALETTE, palette
+from timeflow.pl._figure import PALETTE, palette
 
 PLOTS = {
     "trends": lambda adata, **how: tf.pl.trends(adata, adata.var_names[0], color="stage", **how),

@@ -4,7 +4,7 @@ from forks import fork
 from scipy import stats
 
 import timeflow as tf
-from timeflow.pl import _methods
+from timeflow.get import staging
 
 STAGES = ["HSC/MPP", "Mono"]
 
@@ -32,7 +32,7 @@ def test_columns_scores_and_agreement(adata):
 
 
 def test_a_sample_is_declared(adata, monkeypatch):
-    monkeypatch.setattr(_methods, "MAX_SCORED_CELLS", 500)
+    monkeypatch.setattr(staging, "MAX_SCORED_CELLS", 500)
     assert tf.pl.methods(adata, show=False)[-1].get_title() == "agreement (Spearman), 500 cells"
 
 

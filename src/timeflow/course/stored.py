@@ -22,8 +22,3 @@ def fitted_captures(adata: AnnData, key: str) -> tuple[pd.DataFrame, pd.Categori
     table = read_fit(adata, key)["captures"]
     codes = np.searchsorted(table["time"], read_numbers(adata, keys.DeLoreanKeys(key).capture))
     return table, pd.Categorical.from_codes(codes, table.index, ordered=True)
-
-
-def axis_name(fit: Mapping[str, Any]) -> str:
-    """Word the pseudotime, with its unit, for an axis."""
-    return f"pseudotime ({fit['params']['unit'] or fit['params']['capture_key']})"

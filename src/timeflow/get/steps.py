@@ -1,11 +1,20 @@
 """Tables of the steps of preprocessing."""
 
+from collections.abc import Iterable
+
+import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy.ndimage import gaussian_filter1d
 
-from timeflow.batches.step import before_and_after
+from timeflow.batches.step import before_and_after, read_alignment
 from timeflow.cytometry.cleaning.junk import PASS, REASONS
+from timeflow.cytometry.cleaning.step import read_views
+from timeflow.cytometry.cleaning.views import Biplot
 from timeflow.data.provenance import steps_done
+from timeflow.panel.matching import find_markers
+
+_BINS, _SMOOTHING = 120, 2.0
 
 
 def cleaning(adata: AnnData) -> pd.DataFrame:
@@ -61,3 +70,43 @@ def batches(adata: AnnData) -> pd.DataFrame:
     """
     cells = before_and_after(adata)
     return pd.DataFrame() if cells is None else cells.shifts()
+
+
+def was_removed(adata: AnnData) -> bool:
+    """Tell whether cleaning removed the junk, or only flagged it."""
+    if "clean" not in (steps := steps_done(adata)):
+        raise KeyError("These cells have no record of cleaning. Run tf.pp.clean first.")
+    return bool(steps["clean"]["remove"])
+
+
+def batch_histograms(
+    adata: AnnData, markers: str | Iterable[str] | None, n_top: int
+) -> tuple[str, dict[str, pd.DataFrame]]:
+    """Name the column of batches, and give each marker's shares of cells, as bins × (stage, batch).
+
+    By default the markers are the `n_top` that moved most. Without an alignment there are none.
+    """
+    cells, aligned = before_and_after(adata), read_alignment(adata)
+    if cells is None or aligned is None:
+        return "", {}
+    if markers is None:
+        markers = (cells.shifts() ** 2).mean().nlargest(n_top).index
+    samples = {
+        (stage, name): own for stage in ("before", "after") for name, own in getattr(cells, stage).items()
+    }
+    tables = {}
+    for column in find_markers(markers, cells.markers):
+        low, high = np.quantile(
+            np.concatenate([own[:, column] for own in samples.values()]), [0.0005, 0.9995]
+        )
+        margin = 0.05 * (high - low or 1)
+        edges = np.linspace(low - margin, high + margin, _BINS + 1)
+        shares = {name: np.histogram(own[:, column], edges)[0] / len(own) for name, own in samples.items()}
+        table = pd.DataFrame(shares, (edges[1:] + edges[:-1]) / 2)
+        tables[cells.markers[column]] = table.apply(gaussian_filter1d, sigma=_SMOOTHING)
+    return aligned.batch_key, tables
+
+
+def junk_views(adata: AnnData, file: str) -> list[Biplot]:
+    """Give some of a file's events in each pair of channels that a check read."""
+    return read_views(adata, file)

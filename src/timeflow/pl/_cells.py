@@ -1,33 +1,38 @@
-"""The cells on two channels or on an embedding."""
+"""The cells in a plane, with their root, paths, fates or density."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.collections import LineCollection
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import EngFormatter, MaxNLocator
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, gaussian_filter1d
 
-from timeflow import keys
-from timeflow.cytometry.gating.stored import find_gate, gate_names, in_gates
-from timeflow.cytometry.transforms import decade_ticks
-from timeflow.cytometry.units import Readings, as_compensated, is_mass_cytometry, read_channel
-from timeflow.data.records import find_record
-from timeflow.data.slots import dense, entry, require_cells
-from timeflow.data.values import MAX_FEATURES, Values
+from timeflow import get, keys
+from timeflow.get.columns import Channels, Plane, Readings, decades, holds_labels, read_column
 from timeflow.get.descriptions import described
+from timeflow.get.ordering import Cells, fate_columns, landmarks, routes
+from timeflow.get.records import doubts_along
+from timeflow.get.staging import count_in_bins, labels_in_time_order
 from timeflow.numerics.arrays import Floats
-from timeflow.numerics.outliers import robust_range
-from timeflow.panel.matching import MAX_PANEL
-from timeflow.pl._colors import PALETTE
-from timeflow.pl._figure import INK, SMALL_TEXT_SIZE, AxesLike, Drawn, finish, literal, panels
-from timeflow.pl._plane import Plane
-from timeflow.pl._scatter import Coloring, draw_cells, holds_labels
+from timeflow.pl._figure import (
+    INK,
+    PALETTE,
+    SMALL_TEXT_SIZE,
+    AxesLike,
+    Drawn,
+    caption_doubts,
+    finish,
+    label,
+    literal,
+    panels,
+)
+from timeflow.pl._scatter import Coloring, draw_plane, equal_bins
 
+MAX_PATHS = 500
 _DENSITY_BINS = 100
 _MOST_STARS = 10
 _NAME_SIZE = (0.4, 0.045)  # as shares of the panel
@@ -81,124 +86,58 @@ def cells(
     >>> tf.pl.cells(adata, "CD34", "CD38", color="stage", show=False).get_xlabel()
     'CD34'
     """
-    require_cells(adata)
+    channels = Channels(adata, layer, use_raw, gene_symbols)
     if (x is None) != (y is None) or (x is not None and basis is not None):
         raise ValueError("Name two channels, as in tf.pl.cells(adata, 'CD34', 'CD38'), or else a basis=.")
-    shown = adata if layer or adata.n_vars > MAX_FEATURES else as_compensated(adata)
-    read = partial(_on_axis, shown, layer, use_raw, gene_symbols)
-    channels = [read(name) for name in (x, y) if name is not None]
-    if channels:
-        points = np.column_stack([_within_range(channel) for channel in channels])
-        plane = Plane(points, [channel.name for channel in channels], has_units=True)
+    if shown := [channels.read(name) for name in (x, y) if name is not None]:
+        plane = Plane(np.column_stack([own.values for own in shown]), [own.name for own in shown], True)
     else:
         plane = Plane.of(adata, basis, None, layer)
-    coloring, shading = (
-        (_crowding(plane.points), None) if color is None else _coloring(adata, read, color, key)
+    title, shading = (
+        ("", Readings("", _crowding(plane.points))) if color is None else channels.color(color, key)
     )
-    roots, terminals = _landmarks(adata, key)
+    coloring = Coloring.of(adata, title, shading.values if isinstance(shading, Readings) else shading)
+    roots, terminals = landmarks(adata, key)
 
-    (panel,) = panels(1, ax, size=(3.6, 3.4))
-    draw_cells(panel, plane.points[:, 0], plane.points[:, 1], coloring)
-    _mark(panel, plane.points, roots, terminals)
-    plane.label(panel)
-    for axis, channel in zip((panel.xaxis, panel.yaxis), channels, strict=False):
-        _graduate(axis, channel)
-    if color is not None:
-        coloring.explain([panel], ax)
-    if shading and coloring.scale and coloring.scale.colorbar:
-        _graduate(coloring.scale.colorbar.ax.yaxis, shading)
-    return finish([panel], ax, show, save, "cells")
-
-
-def _on_axis(
-    adata: AnnData, layer: str | None, use_raw: bool | None, gene_symbols: str | None, name: str
-) -> Readings:
-    if name not in adata.obs and (
-        use_raw or gene_symbols or (adata.n_vars > MAX_PANEL and keys.FILES not in adata.uns)
-    ):
-        genes = Values.read(adata, layer, use_raw)
-        channel = Readings(name, dense(genes.logs(genes.find(name, gene_symbols)))[:, 0])
-    else:
-        channel = read_channel(adata, name, layer)
-    if not np.isfinite(channel.values).any():
-        raise ValueError(f"{channel.name!r} has no finite values. Name another channel.")
-    transformed_here = channel.is_intensity and channel.is_transformed
-    return channel if transformed_here else channel.viewed(channel.is_intensity and is_mass_cytometry(adata))
-
-
-def _within_range(channel: Readings) -> Floats:
-    return np.clip(channel.values, *robust_range(channel.values[np.isfinite(channel.values)]))
-
-
-def _coloring(
-    adata: AnnData, read: Callable[[str], Readings], color: str, key: str | None
-) -> tuple[Coloring, Readings | None]:
-    """Also give the channel that the colours stand for, if they do."""
-    if holds_labels(adata, color):
-        return Coloring.of(adata, color), None
-    if color not in adata.obs and color not in adata.var_names:
-        column = keys.storable(color)
-        if find_gate(color, gate_names(adata)):
-            return Coloring(in_gates(adata, [color]) - 1, PALETTE[:1], [color], title="gate"), None
-        if column in (fates := adata.obsm.get(keys.Keys(key or keys.TIMEFLOW).fate_probabilities, ())):
-            return Coloring.of_numbers(fates[column].to_numpy(), f"probability of {color}"), None
-    try:
-        channel = read(color)
-    except KeyError:
-        entry(adata.obs, color, "obs")  # Its error lists the columns of obs.
-        raise
-    return Coloring.of_numbers(_within_range(channel), channel.name), channel
-
-
-def _crowding(points: Floats) -> Coloring:
-    """Colour by the logarithm of the density in the plane, as cytometry programs do."""
-    shown = np.isfinite(points).all(axis=1)
-    density = np.full(len(points), np.nan)
-    if shown.any():
-        places = (points[shown] - points[shown].min(axis=0)) / np.maximum(
-            np.ptp(points[shown], axis=0), 1e-30
-        )
-        bins = (places * (_DENSITY_BINS - 1)).astype(np.intp) @ [_DENSITY_BINS, 1]
-        counts = np.bincount(bins, minlength=_DENSITY_BINS**2).reshape(_DENSITY_BINS, -1)
-        density[shown] = np.log(gaussian_filter(counts.astype(float), 1.5).ravel()[bins])
-    return Coloring.of_numbers(density, "log density")
-
-
-def _landmarks(adata: AnnData, key: str | None) -> tuple[Sequence[int], dict[str, int]]:
-    """Find the roots and the terminal states' cells, as far as they are among these cells."""
-    if key is None:
-        return [], {}
-    ordering, lineages = find_record(adata, key), find_record(adata, keys.Keys(key).lineages)
-    if ordering is None and key != keys.TIMEFLOW:
-        raise KeyError(f"adata.uns has no {key!r}. Name the key_added of tf.tl.pseudotime, or pass key=None.")
-    roots = np.flatnonzero(adata.obs_names.isin(ordering.entry.get("roots", []))).tolist() if ordering else []
-    ends = lineages["terminals"]["cell"] if lineages else pd.Series(dtype=object)
-    present = np.flatnonzero(adata.obs_names.isin(ends))
-    position = dict(zip(adata.obs_names[present], present.tolist(), strict=True))
-    return roots, {str(name): position[cell] for name, cell in ends.items() if cell in position}
-
-
-def _mark(panel: Axes, points: Floats, roots: Sequence[int], terminals: dict[str, int]) -> None:
+    (panel,) = axes = panels(1, ax, size=(3.6, 3.4))
+    draw_plane(panel, plane, coloring)
     if len(roots):
         # A population of roots gets one star, in its middle.
-        stars = points[roots] if len(roots) <= _MOST_STARS else np.nanmedian(points[roots], axis=0)[None]
-        panel.scatter(
-            stars[:, 0],
-            stars[:, 1],
-            s=130,
-            marker="*",
-            color="white",
-            edgecolors=INK,
-            linewidths=0.8,
-            zorder=5,
-        )
+        stars = plane.points[roots]
+        _mark(panel, stars if len(roots) <= _MOST_STARS else np.nanmedian(stars, axis=0), 130, "*")
+    _name_ends(panel, {name: plane.points[cell] for name, cell in terminals.items()})
+    for axis, channel in zip((panel.xaxis, panel.yaxis), shown, strict=False):
+        _graduate(axis, channel)
+    if color is not None:
+        coloring.explain(axes, ax)
+    if coloring.scale and coloring.scale.colorbar:
+        _graduate(coloring.scale.colorbar.ax.yaxis, shading)
+    return finish(axes, ax, show, save, "cells")
+
+
+def _crowding(points: Floats) -> Floats:
+    """Give the logarithm of the density in the plane, by which cytometry programs colour."""
+    shown = np.isfinite(points).all(axis=1)
+    across, up = (equal_bins(coordinate[shown], _DENSITY_BINS)[0] for coordinate in points.T)
+    counts = np.bincount(across * _DENSITY_BINS + up, minlength=_DENSITY_BINS**2).reshape(_DENSITY_BINS, -1)
+    density = np.full(len(points), np.nan)
+    density[shown] = np.log(gaussian_filter(counts.astype(float), 1.5)[across, up])
+    return density
+
+
+def _mark(panel: Axes, points: Floats, area: float, marker: str = "o") -> None:
+    x, y = points.T
+    panel.scatter(
+        x, y, area, marker=marker, color="white", edgecolors=INK, linewidths=0.8, zorder=4 + (marker == "*")
+    )
+
+
+def _name_ends(panel: Axes, ends: dict[str, Floats]) -> None:
     taken: list[Floats] = []
     panel.autoscale_view()
-    for name, cell in sorted(terminals.items(), key=lambda terminal: points[terminal[1], 1]):
-        panel.scatter(
-            points[cell, 0], points[cell, 1], s=24, color="white", edgecolors=INK, linewidths=0.9, zorder=4
-        )
-        place = panel.transLimits.transform(points[cell])
+    for name, point in sorted(ends.items(), key=lambda end: end[1][1]):
+        _mark(panel, point, 24)
+        place = panel.transLimits.transform(point)
         # Names are placed from the bottom up, each above those that it would cover.
         place[1] = max(
             [place[1], *(y + _NAME_SIZE[1] for x, y in taken if abs(x - place[0]) < _NAME_SIZE[0])]
@@ -222,15 +161,13 @@ def _mark(panel: Axes, points: Floats, roots: Sequence[int], terminals: dict[str
 def _graduate(axis: Axis, channel: Readings) -> None:
     """Label an axis as a cytometer would: in decades for intensities, and in thousands for scatter."""
     low, high = axis.get_view_interval()
-    if not channel.is_intensity:
-        if high >= 10_000:
-            axis.set_major_locator(MaxNLocator(5))
-            axis.set_major_formatter(EngFormatter(sep=""))
-        return
-    labelled, marked = decade_ticks(channel.stored, low, high)
-    axis.set_ticks(channel.stored(labelled), [_power_of_ten(number) for number in labelled])
-    axis.set_ticks(channel.stored(marked), minor=True)
-    axis.set_tick_params(which="minor", color=INK, length=1.5, width=0.4)
+    if channel.is_intensity:
+        labelled, marked = decades(channel, low, high)
+        axis.set_ticks(labelled, map(_power_of_ten, labelled.index))
+        axis.set_ticks(marked, minor=True)
+        axis.set_tick_params(which="minor", color=INK, length=1.5, width=0.4)
+    elif high >= 10_000:
+        axis.set(major_locator=MaxNLocator(5), major_formatter=EngFormatter(sep=""))
 
 
 def _power_of_ten(number: float) -> str:
@@ -238,3 +175,189 @@ def _power_of_ten(number: float) -> str:
     return "−" * bool(number < 0) + (
         size if len(size) < 3 else "10" + str(len(size) - 1).translate(_SUPERSCRIPTS)
     )
+
+
+@described
+def paths(
+    adata: AnnData,
+    *,
+    basis: str | None = None,
+    markers: Sequence[str] | None = None,
+    to: Cells | None = None,
+    n_paths: int = 30,
+    smooth: bool = True,
+    color: str | None = None,
+    layer: str | None = None,
+    use_raw: bool | None = None,
+    gene_symbols: str | None = None,
+    key: str = keys.TIMEFLOW,
+    save: bool | str | None = None,
+    ax: AxesLike | None = None,
+    show: bool | None = None,
+) -> Drawn:
+    """Plot some of the shortest paths from the root, on an embedding or on two markers.
+
+    A star marks each root at which a path starts, and a ring marks each end.
+
+    Parameters
+    ----------
+    adata
+        Cells on which :func:`timeflow.tl.pseudotime` has run.
+    {plane}
+    to
+        The cells at which paths may end, in any form that ``root`` takes, such as
+        ``{"stage": "Monocyte"}``. By default, all cells.
+    n_paths
+        The most paths to draw. Their ends are spread over the cells of `to`.
+    smooth
+        Smooth each path. Otherwise it goes from cell to cell.
+    color
+        An ``obs`` column or a marker that colours the cells. By default, the pseudotime.
+    {use_raw}
+    {gene_symbols}
+    {layer}
+    key
+        The ``key_added`` of :func:`timeflow.tl.pseudotime`.
+    {output}
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(500)
+    >>> tf.tl.pseudotime(adata, root=adata.uns["root"])
+    >>> tf.pl.paths(adata, markers=["CD34", "CD38"], color="stage", show=False).get_xlabel()
+    'CD34'
+    """
+    if not 1 <= n_paths <= MAX_PATHS:
+        raise ValueError(f"n_paths must be from 1 to {MAX_PATHS}, not {n_paths}.")
+    plane, time = Plane.of(adata, basis, markers, layer), keys.Keys(key).pseudotime
+    lines = [plane.points[route] for route in routes(adata, plane.points, to, n_paths, layer, key)]
+    starts, ends = (np.unique([line[i] for line in lines], axis=0) for i in (0, -1))
+    lines = list(map(_smoothed, lines)) if smooth else lines
+    if holds_labels(adata, color := color or time):
+        coloring = Coloring.of(adata, color, labels_in_time_order(adata, color, time))
+    else:
+        coloring = Coloring.of(adata, color, read_column(adata, color, layer, use_raw, gene_symbols))
+
+    (panel,) = axes = panels(1, ax, size=(3.8, 3.6))
+    draw_plane(panel, plane, coloring)
+    # A white edge keeps the paths in sight over dark cells.
+    panel.add_collection(LineCollection(lines, colors="white", linewidths=1.8, alpha=0.7, zorder=3))
+    panel.add_collection(LineCollection(lines, colors=INK, linewidths=0.7, zorder=3))
+    _mark(panel, ends, 10)
+    _mark(panel, starts, 130, "*")
+    coloring.explain(axes, ax)
+    return finish(axes, ax, show, save, "paths")
+
+
+def _smoothed(line: Floats) -> Floats:
+    """Smooth a line and keep its ends, by mirroring it through them first."""
+    steps = np.arange(len(line))
+    places = np.linspace(0, steps[-1], 100)
+    line = np.column_stack([np.interp(places, steps, coordinate) for coordinate in line.T])
+    mirrored = np.pad(line, ((50, 50), (0, 0)), mode="reflect", reflect_type="odd")
+    return gaussian_filter1d(mirrored, 7, axis=0)[50:-50]
+
+
+@described
+def fates(
+    adata: AnnData,
+    lineages: str | Sequence[str] | None = None,
+    *,
+    basis: str | None = None,
+    markers: Sequence[str] | None = None,
+    entropy: bool = True,
+    layer: str | None = None,
+    key: str = keys.TIMEFLOW,
+    ncols: int = 4,
+    save: bool | str | None = None,
+    ax: AxesLike | None = None,
+    show: bool | None = None,
+) -> Drawn:
+    """Colour the cells by their probability of each fate, with a panel for each lineage.
+
+    Parameters
+    ----------
+    {lineages_input}
+    lineages
+        The lineages to draw. By default all.
+    {plane}
+    entropy
+        Add a panel of how undecided each cell is: the entropy of its fates, as a share of the most possible.
+    {layer}
+    key
+        The ``key_added`` of :func:`timeflow.tl.lineages`.
+    {ncols}
+    {output}
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(1_000, n_lineages=2)
+    >>> tf.tl.pseudotime(adata, root=adata.uns["root"])
+    >>> tf.tl.lineages(adata)
+    >>> len(tf.pl.fates(adata, show=False))
+    3
+    """
+    table, plane = fate_columns(adata, lineages, entropy, key), Plane.of(adata, basis, markers, layer)
+    axes = panels(table.shape[1], ax, ncols=ncols, size=(2.3, 2.3))
+    for panel, (title, values) in zip(axes, table.items(), strict=True):
+        coloring = Coloring.of_numbers(values.to_numpy(), "probability", (0, 1))
+        draw_plane(panel, plane, coloring)
+        label(panel, title=title)
+    coloring.explain(axes, ax)
+    caption_doubts(axes, doubts_along(adata, keys.Keys(key).pseudotime, table))
+    return finish(axes, ax, show, save, "fates")
+
+
+@described
+def density(
+    adata: AnnData,
+    *,
+    basis: str | None = None,
+    markers: Sequence[str] | None = None,
+    layer: str | None = None,
+    key: str = keys.TIMEFLOW,
+    save: bool | str | None = None,
+    ax: AxesLike | None = None,
+    show: bool | None = None,
+) -> Drawn:
+    """Plot a flow's training curve, the histogram of log densities, and the cells coloured by them.
+
+    A held-out curve that still climbs at its end asks for more steps. A density that did not come
+    from a flow, such as the neighbours' that an ordering stores, has no training curve, and so two panels.
+
+    Parameters
+    ----------
+    adata
+        Cells on which :func:`timeflow.tl.density` or :func:`timeflow.tl.pseudotime` has run.
+    basis, markers, layer
+        Where to draw the cells, as in :func:`paths`.
+    key
+        The ``key_added`` of that call.
+    {output}
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(500)
+    >>> tf.tl.density(adata)
+    >>> len(tf.pl.density(adata, markers=["CD34", "CD38"], show=False))
+    3
+    """
+    log_density, curve = get.density(adata, key=key)["log_density"].to_numpy(), get.training(adata, key=key)
+    plane = Plane.of(adata, basis, markers, layer)
+    # The far tail would leave all other cells one colour.
+    coloring = Coloring.of_numbers(np.maximum(log_density, np.nanquantile(log_density, 0.01)), "log density")
+
+    axes = panels(2 if curve.empty else 3, ax, size=(2.9, 2.5))
+    if len(curve):
+        for column, name, color in zip(
+            ("train", "held_out"), ("training batch", "held out"), PALETTE, strict=False
+        ):
+            axes[0].plot(curve["step"], curve[column], ".-", color=color, linewidth=1, label=name)
+        axes[0].legend(frameon=False, fontsize=SMALL_TEXT_SIZE, loc="lower right")
+        label(axes[0], x="training step", y="mean log likelihood")
+    (counts,), edges = count_in_bins(log_density, None)
+    axes[-2].stairs(counts, edges, fill=True, color=PALETTE[0], linewidth=0)
+    label(axes[-2], x="log density", y="cells")
+    draw_plane(axes[-1], plane, coloring)
+    coloring.explain(axes[-1:], ax)
+    return finish(axes, ax, show, save, "density")

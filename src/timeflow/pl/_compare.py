@@ -10,26 +10,31 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.patches import Patch, StepPatch
-from scipy import stats
 
 from timeflow import keys
+from timeflow.get.cohort import Contrast
+from timeflow.get.columns import stored_palette
 from timeflow.get.descriptions import described
-from timeflow.numerics.arrays import Floats
-from timeflow.pl._compare_view import View
 from timeflow.pl._figure import (
     GUIDE,
     INK,
+    PALETTE,
     SMALL_TEXT_SIZE,
     AxesLike,
     Drawn,
+    caption_doubts,
     colorbar,
+    draw_curve,
+    draw_matrix,
     finish,
     label,
     legend,
     literal,
+    mark_doubts,
+    palette,
     panels,
+    time_label,
 )
-from timeflow.trajectory.summary import ALL_CELLS
 
 _SHADE = "#f4e9c1"
 _MOST_MAP_ROWS = 40
@@ -85,154 +90,152 @@ def compare(
     """
     if kind not in ("curves", "summary", "effects", "map", "shares"):
         raise ValueError(f'kind must be "curves", "summary", "effects", "map" or "shares", not {kind!r}.')
-    view = View(adata, key, contrast)
+    view = _View(adata, key, contrast)
     if kind == "shares":
-        return finish(_draw_shares(view, ax), ax, show, save, "compare")
-    if kind == "summary":
-        return finish(_draw_curves(view, view.clearest(n_top), 4, kind, ax), ax, show, save, "compare")
-    rows = {
-        lineage: ["", *view.markers(lineage, markers, _MOST_MAP_ROWS if kind == "map" else n_top)]
-        for lineage in view.lineages(ALL_CELLS if lineages is False else lineages)
-    }
-    if kind == "map":
-        return finish(_draw_maps(view, rows, ax), ax, show, save, "compare")
-    width = max(map(len, rows.values()), default=0)
-    cells = [(name, own[i]) if i < len(own) else None for name, own in rows.items() for i in range(width)]
-    return finish(
-        _draw_curves(view, cells, width if len(rows) > 1 < width else 4, kind, ax), ax, show, save, "compare"
-    )
-
-
-def _draw_curves(
-    view: View, cells: Sequence[tuple[str, str] | None], ncols: int, kind: str, ax: AxesLike | None
-) -> list[Axes]:
-    axes = panels(len(cells), ax, ncols=ncols, size=(2.5, 1.9))
-    for number, (panel, cell) in enumerate(zip(axes, cells, strict=True)):
-        if cell is None:
-            panel.set_axis_off()
-        else:
-            _draw_curve(panel, view, *cell, differences=kind == "effects")
-            label(panel, x=view.time_label if number >= len(cells) - ncols else None, title=fill(cell[0], 26))
-    single = view.sizes["cases"] == 1
-    entries: dict[str, Any] = {f"{view.name} − {view.params['control']}": view.colors[1]}
-    if kind != "effects":
-        control = f"{view.params['control']} ({'range of' if single else 'n ='} {view.sizes['controls']})"
-        entries = {
-            control: view.colors[0],
-            view.name + ("" if single else f" (n = {view.sizes['cases']})"): view.colors[1],
-        }
-    verdict = (
-        "too few samples to test"
-        if view.sizes["test"] == "none"
-        else f"adjusted p ≤ {view.params['alpha']:g}"
-    )
-    legend(axes, ax, entries | {verdict: Patch(color="none" if view.sizes["test"] == "none" else _SHADE)})
-    return axes
-
-
-def _draw_curve(panel: Axes, view: View, lineage: str, marker: str, differences: bool) -> None:
-    curve = view.curve(lineage, marker)
-    edges = np.interp(np.linspace(0, 1, len(curve) + 1), [0, 1], view.params["span"])
-    shaded: dict[str, Any] = {"fill": True, "color": _SHADE, "linewidth": 0, "zorder": 0}
-    panel.add_artist(StepPatch(view.differs(curve), edges, transform=panel.get_xaxis_transform(), **shaded))
-    if differences:
-        panel.axhline(0, color=GUIDE, linewidth=0.6)
-        _line(panel, curve["effect"], curve["lower"], curve["upper"], view.colors[1])
-        label(panel, y=f"{marker}, difference" if marker else "abundance, log₂ ratio")
+        axes = view.draw_shares(ax)
+    elif kind == "summary":
+        axes = view.draw_curves(view.clearest(n_top), 4, False, ax)
     else:
-        _both_sides(
-            panel, curve, view.samples(lineage, "marker" if marker else "abundance", marker), view, not marker
+        rows = {
+            lineage: ["", *view.markers(lineage, markers, _MOST_MAP_ROWS if kind == "map" else n_top)]
+            for lineage in view.lineages(lineages)
+        }
+        width = max(map(len, rows.values()), default=0)
+        if kind == "map":
+            axes = view.draw_maps(rows, width, ax)
+        else:
+            cells = [
+                (name, own[i]) if i < len(own) else None for name, own in rows.items() for i in range(width)
+            ]
+            axes = view.draw_curves(cells, width if len(rows) > 1 < width else 4, kind == "effects", ax)
+    caption_doubts(axes, view.doubts[view.doubts["lineage"].isin(view.drawn)])
+    return finish(axes, ax, show, save, "compare")
+
+
+class _View(Contrast):
+    """A contrast, and the ways to draw it."""
+
+    def __init__(self, adata: AnnData, key: str, contrast: str | None) -> None:
+        super().__init__(adata, key, contrast)
+        self.control, self.drawn = str(self.params["control"]), {""}
+        self.verdict, self.x = (
+            f"adjusted p ≤ {self.params['alpha']:g}",
+            time_label(self.params["pseudotime_key"]),
         )
-        label(panel, y=marker or "abundance")
-    if curve["effect"].isna().all():
-        panel.set_yticks([])
-        centre: dict[str, Any] = {"ha": "center", "color": GUIDE, "fontsize": SMALL_TEXT_SIZE}
-        panel.text(0.5, 0.5, "too few cells", transform=panel.transAxes, **centre)
-    panel.set_xlim(view.params["span"])
+        self.colors: Sequence[str] = PALETTE[0], PALETTE[5]
+        condition_key = self.params.get("condition_key", "")
+        if len(stored_palette(adata, condition_key)[1]) and self.control != self.name:
+            self.colors = list(palette(adata, condition_key, [self.control, self.name]).values())
 
-
-def _both_sides(
-    panel: Axes, curve: pd.DataFrame, samples: list[Floats], view: View, logarithmic: bool
-) -> None:
-    def shown(values: Any) -> Any:
-        return 2**values if logarithmic else values
-
-    tested, highest = curve["effect"].notna().to_numpy(), 0.0
-    for side, own, color in zip(("control", "case"), samples, view.colors, strict=True):
-        n, mean = view.sizes[f"{side}s"], curve[side]
-        margin = stats.t.ppf(0.975, n - 1) * curve[f"{side}_sd"] / np.sqrt(n)
-        if view.sizes["cases"] == 1 and side == "control":
-            # The band is where one more control would fall, had it as many cells as this sample.
-            margin = curve["upper"] - curve["effect"]
-        _line(panel, shown(mean), shown(mean - margin), shown(mean + margin), color)
-        heights = shown(np.where(tested, own, np.nan))
-        if len(heights) > 1:
-            lines, opacity = (
-                [np.column_stack([curve.index, row]) for row in heights],
-                min(0.6, 2 / np.sqrt(n)),
-            )
-            panel.add_collection(
-                LineCollection(lines, colors=color, linewidths=0.45, alpha=opacity, zorder=1.5)
-            )
-        highest = np.fmax.reduce([highest, 1.3 * shown(mean).max(), *heights.ravel()])
-    panel.autoscale_view()
-    if logarithmic and tested.any():
-        # Where cells are scarce, the band of a logarithm can reach far above the curves.
-        panel.set_ylim(0, min(panel.get_ylim()[1], 1.1 * highest))
-
-
-def _line(panel: Axes, middle: pd.Series, lower: pd.Series, upper: pd.Series, color: str) -> None:
-    panel.fill_between(middle.index, lower, upper, color=color, alpha=0.16, linewidth=0)
-    panel.plot(middle.index, middle, color=color, linewidth=1.3)
-
-
-def _draw_maps(view: View, rows: dict[str, list[str]], ax: AxesLike | None) -> list[Axes]:
-    if view.sizes["test"] == "none":
-        raise ValueError(f'There were too few samples to test {view.name}. Draw kind="effects" instead.')
-    axes = panels(len(rows), ax, ncols=3, size=(3.5, 0.8 + 0.13 * max(map(len, rows.values()), default=0)))
-    for panel, (lineage, markers) in zip(axes, rows.items(), strict=True):
-        curves = [view.curve(lineage, marker) for marker in markers]
-        statistics: Floats = np.array([curve["statistic"] for curve in curves])
-        extent = (view.params["span"][0], view.params["span"][1], len(markers) - 0.5, -0.5)
-        image = panel.imshow(
-            statistics,
-            cmap="RdBu_r",
-            vmin=-10,
-            vmax=10,
-            aspect="auto",
-            extent=extent,
-            interpolation="nearest",
+    def draw_curves(
+        self, cells: Sequence[tuple[str, str] | None], ncols: int, effects: bool, ax: AxesLike | None
+    ) -> list[Axes]:
+        axes = panels(len(cells), ax, ncols=ncols, size=(2.5, 1.9))
+        for panel, cell in zip(axes, cells, strict=True):
+            if cell is None:
+                panel.set_axis_off()
+            else:
+                self._draw_curve(panel, *cell, effects)
+        for panel in axes[-ncols:]:
+            label(panel, x=self.x)
+        controls, cases = self.sizes[["controls", "cases"]]
+        if effects:
+            entries: dict[str, Any] = {f"{self.name} − {self.control}": self.colors[1]}
+        elif cases == 1:
+            entries = self._entries(f" (range of {controls})", "")
+        else:
+            entries = self._entries(f" (n = {controls})", f" (n = {cases})")
+        verdict, shade = (
+            ("too few samples to test", "none") if self.sizes["test"] == "none" else (self.verdict, _SHADE)
         )
-        row, step = np.nonzero([view.differs(curve) for curve in curves])
-        panel.scatter(view.grid[step], row, s=4, color="white", edgecolors=INK, linewidths=0.3)
-        panel.set_facecolor("#dddddd")
-        names = [literal(marker or "abundance") for marker in markers]
-        panel.set_yticks(range(len(markers)), names, fontsize=SMALL_TEXT_SIZE - 1)
-        label(panel, x=view.time_label, title=lineage)
-    colorbar(axes, ax, image, f"t, {view.name} − {view.params['control']}\ndots: findings; grey: few cells")
-    return axes
+        legend(axes, ax, entries | {verdict: Patch(color=shade)})
+        return axes
 
-
-def _draw_shares(view: View, ax: AxesLike | None) -> list[Axes]:
-    shares = view.tests[view.tests["measure"] == "share"].sort_values("effect")
-    if shares.empty:
-        raise ValueError("There are no lineages whose sizes could be drawn. Run tf.tl.lineages first.")
-    (panel,) = axes = panels(1, ax, size=(5, 0.9 + 0.32 * len(shares)))
-    places, colors = np.arange(len(shares)), np.where(view.differs(shares), INK, GUIDE)
-    panel.axvline(0, color=GUIDE, linewidth=0.6)
-    panel.hlines(places, shares["lower"], shares["upper"], colors=list(colors), linewidth=1.2)
-    panel.scatter(shares["effect"], places, c=colors, s=16, zorder=3)
-    for place, row in zip(places, shares.itertuples(), strict=True):
-        control = view.shares.loc[row.lineage, "control"]
-        for own, color, step in zip(
-            view.samples(row.lineage, "share", ""), view.colors, (-0.25, 0.25), strict=True
-        ):
-            panel.scatter(
-                own[:, 0] - control, np.full(len(own), place + step), color=color, s=4, linewidths=0
+    def draw_maps(self, rows: dict[str, list[str]], height: int, ax: AxesLike | None) -> list[Axes]:
+        if self.sizes["test"] == "none":
+            raise ValueError(f'There were too few samples to test {self.name}. Draw kind="effects" instead.')
+        axes = panels(len(rows), ax, ncols=3, size=(3.5, 0.8 + 0.13 * height))
+        for panel, (lineage, markers) in zip(axes, rows.items(), strict=True):
+            curves = [self.curve(lineage, marker) for marker in markers]
+            table = pd.DataFrame(
+                [curve["statistic"] for curve in curves], [name or "abundance" for name in markers]
             )
-    panel.set_yticks(places, list(map(literal, shares["lineage"])))
-    panel.set_ylim(-0.6, len(shares) - 0.4)
-    label(panel, x="share of cells, log₂ ratio", title=f"{view.name} against {view.params['control']}")
-    sides = dict(zip([str(view.params["control"]), view.name], view.colors, strict=True))
-    legend(axes, ax, sides | {f"adjusted p ≤ {view.params['alpha']:g}": INK})
-    return axes
+            image = draw_matrix(panel, table, self.params["span"], cmap="RdBu_r", vmin=-10, vmax=10)
+            row, step = np.nonzero([curve["differs"] for curve in curves])
+            panel.scatter(self.grid[step], row, s=4, color="white", edgecolors=INK, linewidths=0.3)
+            panel.set_facecolor("#dddddd")
+            panel.tick_params("y", labelsize=SMALL_TEXT_SIZE - 1)
+            label(panel, x=self.x, title=lineage)
+        colorbar(axes, ax, image, f"t, {self.name} − {self.control}\ndots: findings; grey: few cells")
+        self.drawn.update(rows)
+        return axes
+
+    def draw_shares(self, ax: AxesLike | None) -> list[Axes]:
+        shares = self.shares()
+        (panel,) = axes = panels(1, ax, size=(5, 0.9 + 0.32 * len(shares)))
+        places, colors = np.arange(len(shares)), np.where(shares["differs"], INK, GUIDE)
+        panel.axvline(0, color=GUIDE, linewidth=0.6)
+        panel.hlines(places, shares["lower"], shares["upper"], colors=list(colors), linewidth=1.2)
+        panel.scatter(shares["effect"], places, c=colors, s=16, zorder=3)
+        for place, sides in enumerate(shares["samples"]):
+            for own, color, step in zip(sides, self.colors, (-0.25, 0.25), strict=True):
+                panel.scatter(own, np.full(len(own), place + step), color=color, s=4, linewidths=0)
+        panel.set_yticks(places, map(literal, shares["lineage"]))
+        panel.set_ylim(-0.6, len(shares) - 0.4)
+        label(panel, x="share of cells, log₂ ratio", title=f"{self.name} against {self.control}")
+        legend(axes, ax, self._entries("", "") | {self.verdict: INK})
+        self.drawn.update(shares["lineage"])
+        return axes
+
+    def _entries(self, controls: str, cases: str) -> dict[str, Any]:
+        return {self.control + controls: self.colors[0], self.name + cases: self.colors[1]}
+
+    def _draw_curve(self, panel: Axes, lineage: str, marker: str, effects: bool) -> None:
+        curve, (first, last) = self.curve(lineage, marker), self.params["span"]
+        findings = StepPatch(
+            curve["differs"], np.linspace(first, last, len(curve) + 1), color=_SHADE, linewidth=0
+        )
+        findings.set(transform=panel.get_xaxis_transform(), zorder=0)
+        panel.add_artist(findings)
+        if effects:
+            panel.axhline(0, color=GUIDE, linewidth=0.6)
+            draw_curve(
+                panel, self.grid, curve["effect"], curve["lower"], curve["upper"], color=self.colors[1]
+            )
+            label(panel, y=f"{marker}, difference" if marker else "abundance, log₂ ratio")
+        else:
+            self._draw_sides(panel, lineage, marker)
+            label(panel, y=marker or "abundance")
+        if curve["effect"].isna().all():
+            panel.set_yticks([])
+            panel.text(
+                0.5,
+                0.5,
+                "too few cells",
+                transform=panel.transAxes,
+                ha="center",
+                color=GUIDE,
+                fontsize=SMALL_TEXT_SIZE,
+            )
+        panel.set_xlim(first, last)
+        label(panel, title=fill(lineage, 26))
+        mark_doubts(panel, self.doubts, [lineage])
+        self.drawn.add(lineage)
+
+    def _draw_sides(self, panel: Axes, lineage: str, marker: str) -> None:
+        highest = 0.0
+        for (mean, samples), color in zip(self.sides(lineage, marker), self.colors, strict=True):
+            draw_curve(panel, self.grid, *mean, color=color)
+            if len(samples) > 1:
+                lines, opacity = (
+                    [np.c_[self.grid, own] for own in samples],
+                    min(0.6, 2 / np.sqrt(len(samples))),
+                )
+                panel.add_collection(
+                    LineCollection(lines, colors=color, linewidths=0.45, alpha=opacity, zorder=3.5)
+                )
+            highest = np.fmax.reduce(np.r_[highest, 1.3 * mean[0], samples.ravel()])
+        panel.autoscale_view()
+        if highest and not marker:
+            # Where cells are scarce, the band of a logarithm can reach far above the curves.
+            panel.set_ylim(0, min(panel.get_ylim()[1], 1.1 * highest))

@@ -1,16 +1,25 @@
-"""The panels, lettering and legends that all plots share. No ``rcParams`` are changed."""
+"""The panels, colours, lettering, legends and marks that all plots share. No ``rcParams`` are changed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from textwrap import fill
 from typing import Any, TypeAlias
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
+from matplotlib.offsetbox import AnnotationBbox, TextArea
+from matplotlib.patches import Rectangle
 
+from timeflow.get.columns import stored_palette
 from timeflow.progress import logger
 
 AxesLike: TypeAlias = Axes | Sequence[Axes] | np.ndarray
@@ -22,9 +31,19 @@ TEXT_SIZE = 9
 SMALL_TEXT_SIZE = 8
 INK = "#222222"
 GUIDE = "#8c8c8c"
+# Six of Okabe and Ito's colours. Each later one is as far as possible from those before it in CIELAB,
+# under normal vision and under simulated protanopia and deuteranopia.
+PALETTE = (
+    *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#663311", "#bbdd88"),
+    *("#771166", "#5588ff", "#ffbbbb", "#333399", "#663344", "#cc3344", "#55ddee", "#dd8855"),
+    *("#227777", "#994400", "#ddbb55", "#aabb88", "#447744", "#6699ee", "#445588", "#cc6666"),
+)
+UNLABELLED = "#b8b8b8"
+COLORMAP = "viridis"
 
 _DPI = 150
 _LEGEND_LINE = 0.17  # inches
+_DOUBT_HEIGHT = 0.02  # of the panel
 
 
 def panels(
@@ -83,6 +102,23 @@ def _save(figure: Figure, name: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, bbox_inches="tight")
     logger.warning("Saved the figure to %s.", path)
+
+
+def distinct_colors(n: int) -> list[str]:
+    """Choose `n` colours."""
+    if n <= len(PALETTE):
+        return list(PALETTE[:n])
+    return [to_hex(color) for color in colormaps[COLORMAP](np.linspace(0, 1, n))]
+
+
+def palette(adata: AnnData, key: str | None, names: Iterable[object]) -> dict[str, str]:
+    """Colour some labels of ``obs[key]`` as scanpy has, or else alike in every plot."""
+    wanted, (labels, stored) = list(map(str, names)), stored_palette(adata, key or "")
+    for colors in (stored, PALETTE):
+        known = dict(zip(labels, colors, strict=False))
+        if all(name in known for name in wanted):
+            return {name: to_hex(known[name]) for name in wanted}
+    return dict(zip(wanted, distinct_colors(len(wanted)), strict=True))
 
 
 def same_limits(axes: Sequence[Axes]) -> None:
@@ -163,3 +199,57 @@ def colorbar(axes: Sequence[Axes], ax: AxesLike | None, scale: ScalarMappable, t
     bar.set_label(literal(title), fontsize=SMALL_TEXT_SIZE)
     bar.ax.tick_params(labelsize=SMALL_TEXT_SIZE, length=2, width=0.6, pad=2)
     bar.ax.spines[:].set_visible(False)
+
+
+def draw_curve(panel: Axes, x: Any, middle: Any, lower: Any, upper: Any, *, color: str, **line: Any) -> None:
+    """Draw a curve in its band, above any cells."""
+    panel.fill_between(x, lower, upper, color=color, alpha=0.2, linewidth=0, zorder=3)
+    panel.plot(x, middle, color=color, linewidth=1.4, zorder=4, **line)
+
+
+def draw_matrix(
+    panel: Axes, table: pd.DataFrame, span: Any = None, named: bool = True, **style: Any
+) -> AxesImage:
+    """Draw a table as a heat map with named rows. Its columns are named too, or else cover a `span` of x."""
+    extent = None if span is None else (span[0], span[1], len(table) - 0.5, -0.5)
+    style = {"cmap": COLORMAP, "vmin": 0, "vmax": 1} | style
+    image = panel.imshow(table, extent=extent, aspect="auto", interpolation="none", **style)
+    rows = table.index if named else []
+    panel.set_yticks(range(len(rows)), map(literal, rows))
+    if span is None:
+        crowded = sum(map(len, table.columns)) > 30
+        panel.set_xticks(range(table.shape[1]), map(literal, table.columns), rotation=90 * crowded)
+    panel.tick_params("both" if span is None else "y", length=0)
+    panel.spines[["left", "bottom"] if span is None else "left"].set_visible(False)
+    return image
+
+
+def mark_doubts(
+    panel: Axes, doubts: pd.DataFrame, lineages: Iterable[str] = (), colors: Mapping[str, str] | None = None
+) -> None:
+    """Underline the doubted stretches of the x axis: those of all cells, and those of some `lineages`."""
+    stretches = doubts[doubts["lineage"].isin(["", *lineages])].dropna(subset="start")
+    for lane, (lineage, own) in enumerate(stretches.groupby("lineage")):
+        for start, end in zip(own["start"], own["end"], strict=True):
+            bar = Rectangle(
+                (start, lane * _DOUBT_HEIGHT), end - start, _DOUBT_HEIGHT, linewidth=0, gid="doubt"
+            )
+            bar.set(transform=panel.get_xaxis_transform(), color=(colors or {}).get(lineage, GUIDE), zorder=5)
+            panel.add_artist(bar)  # The limits stay as they are.
+
+
+def caption_doubts(axes: Sequence[Axes], doubts: pd.DataFrame) -> None:
+    """Name the kinds of doubt under the last panel."""
+    if len(doubts):
+        panel = next(panel for panel in reversed(axes) if panel.axison)
+        words = fill(
+            f"In doubt: {', '.join(doubts['kind'].unique())}. See tf.get.doubts.",
+            20 * int(panel.bbox.width / panel.figure.dpi + 0.5) or 20,
+        )
+        text = TextArea(literal(words), textprops={"fontsize": SMALL_TEXT_SIZE - 1, "color": "dimgrey"})
+        under: Any = ("axes fraction", panel.xaxis.label)
+        panel.add_artist(
+            AnnotationBbox(
+                text, (0, 0), xycoords=under, box_alignment=(0, 1.3), frameon=False, annotation_clip=False
+            )
+        )

@@ -1,4 +1,7 @@
-"""The tree of lineages along pseudotime."""
+"""The tree of lineages along pseudotime, and the markers that tell what they are."""
+
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -6,35 +9,36 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.ticker import MaxNLocator
-from scipy.ndimage import gaussian_filter1d
 
 from timeflow import get, keys
-from timeflow.data.pseudotimes import read_pseudotime
-from timeflow.data.slots import entry
+from timeflow.get.columns import read_column
 from timeflow.get.descriptions import described
-from timeflow.numerics.arrays import Floats, Ints, Mask
-from timeflow.ordering.tree.consensus import SUPPORTED
-from timeflow.pl._colors import UNLABELLED
+from timeflow.get.ordering import Branches
+from timeflow.numerics.arrays import Floats
 from timeflow.pl._figure import (
     GUIDE,
     INK,
     SMALL_TEXT_SIZE,
+    UNLABELLED,
     AxesLike,
     Drawn,
+    caption_doubts,
+    colorbar,
+    draw_matrix,
     finish,
     label,
     literal,
+    mark_doubts,
     panels,
     time_label,
 )
 from timeflow.pl._scatter import Coloring
 
-_BINS = 200
-_SMOOTHING = 2.0  # bins
 _WIDEST = 0.85  # of the space between two lineages
-_LETTER = 0.018  # About the width of a letter, in pseudotime.
 _PALE = 0.35
-_BEND = 0.08  # The pseudotime over which a branch leaves its parent.
+# About the width of a letter, and how long a branch takes to leave its parent, as shares of the axis.
+_LETTER, _BEND = 0.018, 0.08
+_MARKERS = 40
 
 
 @described
@@ -78,61 +82,69 @@ def lineages(
     >>> tf.tl.lineages(adata)
     >>> ax = tf.pl.lineages(adata, color="stage", show=False)
     """
-    slots = keys.Keys(key)
-    segments, terminals = get.tree(adata, key=key), get.lineages(adata, key=key).set_index("lineage")
-    leads_to = np.array([terminals.index.isin(names) for names in segments["lineages"]])
-    time = read_pseudotime(adata, slots.pseudotime)
-    # The tree is laid out from 0 to 1, which a time course's hours are scaled to.
-    first, last = segments["start"].min(), segments["end"].max()
-    first, last = (0, 1) if first >= 0 and last <= 1 else (first, last)
-    time = (time - first) / (last - first)
-    segments[["start", "end"]] = (segments[["start", "end"]] - first) / (last - first)
-    terminals["pseudotime"] = (terminals["pseudotime"] - first) / (last - first)
-    coloring = Coloring.of(adata, color or slots.lineage, layer, use_raw, gene_symbols)
-    if color is None:
-        coloring = coloring.with_grey(keys.SHARED)
-    fates, masks = (
-        entry(adata.obsm, k, "obsm").to_numpy() for k in (slots.fate_probabilities, slots.branch_masks)
-    )
-    segment_of = _segments(time, fates * masks, segments, leads_to)
-    if coloring.scale is not None:
-        coloring = _local_means(coloring, segment_of * _BINS + _bins(time))
-    counts = _counts(time, segment_of, len(segments), coloring)
-    widths = _WIDEST * np.sqrt(counts.sum(axis=2) / counts.sum(axis=2).max())
+    tree, slots = Branches(adata, key), keys.Keys(key)
+    grid, leads_to, length = tree.grid, tree.leads_to, np.ptp(tree.span)
+    values = read_column(adata, color or slots.lineage, layer, use_raw, gene_symbols)
+    if isinstance(values, pd.Categorical):
+        coloring = Coloring.of(adata, color or slots.lineage, values)
+        coloring = coloring if color else coloring.with_grey(keys.SHARED)
+        counts = tree.counts(coloring.codes)
+    else:
+        # The scale is spent on the means that are drawn, and not on the far wider range of single cells.
+        means, limits = tree.means(values)
+        coloring = Coloring.of_numbers(means.ravel(), str(color), limits)
+        counts = tree.counts(np.full(len(values), -1))
+    sizes = counts.sum(axis=2)
+    widths = _WIDEST * np.sqrt(sizes / sizes.max())
 
     # Lineages take their rows in the order in which the tree reaches them.
     is_tip = leads_to.sum(axis=1) == 1
     order = leads_to[is_tip].argmax(axis=1)
-    tip_widths = widths[is_tip][np.argsort(order)]
-    order = order[np.argsort(terminals["weakly_attached"].to_numpy()[order], kind="stable")]
+    ends = [grid[band > 0.008].max(initial=grid[0]) for band in widths[is_tip][np.argsort(order)]]
+    order = order[np.argsort(tree.terminals["weakly_attached"].to_numpy()[order], kind="stable")]
     rows = -np.argsort(order).astype(float)
     heights = leads_to @ rows / leads_to.sum(axis=1)
 
     (panel,) = axes = panels(1, ax, size=(5.6, max(2.2, 0.8 + 0.45 * len(rows))))
-    grid = (np.arange(_BINS) + 0.5) / _BINS
-    support = np.asarray(segments.get("support", [1] * len(segments)))
     middles: list[Floats] = []
-    for index, (parent, start, end) in enumerate(
-        segments[["parent", "start", "end"]].itertuples(index=False)
-    ):
-        leaving = np.clip((grid - start) / _BEND, 0, 1)
-        before = heights[index] if parent < 0 else np.interp(start, grid, middles[parent])
-        middles.append(before + (heights[index] - before) * leaving**2 * (3 - 2 * leaving))
-        span = (grid >= start - 1 / _BINS) & (grid <= end)
-        panel.plot(grid[span], middles[index][span], color=GUIDE, linewidth=0.7, zorder=1)
-        opacity = _PALE if support[index] < SUPPORTED else 1
-        _draw_band(panel, grid, middles[index], widths[index], counts[index], coloring, opacity)
-        if "resolved" in segments and not is_tip[index]:
-            _mark_joint(panel, end, np.interp(end, grid, middles[index]), segments["resolved"].iloc[index])
+    for i, segment in enumerate(tree.segments.itertuples()):
+        leaving = np.clip((grid - segment.start) / (_BEND * length), 0, 1)
+        before = heights[i] if segment.parent < 0 else np.interp(segment.start, grid, middles[segment.parent])
+        middles.append(middle := before + (heights[i] - before) * leaving**2 * (3 - 2 * leaving))
+        span = (grid >= segment.start - length / len(grid)) & (grid <= segment.end)
+        panel.plot(grid[span], middle[span], color=GUIDE, linewidth=0.7, zorder=1)
+        low, style = middle - widths[i] / 2, {"alpha": _PALE if tree.unsupported[i] else 1, "zorder": 2}
+        if coloring.scale is None:
+            _stack_labels(panel, grid, low, widths[i], counts[i], coloring, **style)
+        else:
+            _shade(panel, grid, low, widths[i], coloring.scale.to_rgba(means[i]), **style)
+        if "resolved" in tree.segments and not is_tip[i]:
+            _mark_joint(panel, segment.end, np.interp(segment.end, grid, middle), segment.resolved)
 
-    _name_tips(panel, terminals, rows, [grid[band > 0.008].max(initial=0) for band in tip_widths])
-    ticks = np.asarray(MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(first, last))
-    ticks = ticks[(first <= ticks) & (ticks <= last)]
-    panel.set_xticks((ticks - first) / (last - first), [f"{tick:g}" for tick in ticks])
+    _name_tips(panel, tree, rows, ends)
     label(panel, x=time_label(slots.pseudotime))
     if color is not None:
         coloring.explain(axes, ax)
+    mark_doubts(panel, tree.doubts, tree.terminals.index, {} if color else coloring.by_name)
+    caption_doubts(axes, tree.doubts)
     return finish(axes, ax, show, save, "lineages")
+
+
+def _stack_labels(
+    panel: Axes, grid: Floats, low: Floats, width: Floats, counts: Floats, coloring: Coloring, **style: Any
+) -> None:
+    for color, own in zip([UNLABELLED, *coloring.colors], counts.T, strict=False):
+        if own.any():
+            high = low + width * own / np.maximum(counts.sum(axis=1), 1e-12)
+            panel.fill_between(grid, low, high, color=color, linewidth=0, **style)
+            low = high
+
+
+def _shade(panel: Axes, grid: Floats, low: Floats, width: Floats, shades: Floats, **style: Any) -> None:
+    lower, upper = np.c_[grid, low], np.c_[grid, low + width]
+    slices = np.stack([lower[:-1], lower[1:], upper[1:], upper[:-1]], axis=1)
+    filled = np.flatnonzero(width[:-1] * width[1:])
+    panel.add_collection(PolyCollection(slices[filled], color=shades[filled], linewidths=0.3, **style))
 
 
 def _mark_joint(panel: Axes, time: float, height: float, resolved: bool) -> None:
@@ -144,85 +156,64 @@ def _mark_joint(panel: Axes, time: float, height: float, resolved: bool) -> None
         panel.plot(time, height, marker="$?$", markersize=5, markeredgewidth=0, color=INK, zorder=4)
 
 
-def _name_tips(panel: Axes, terminals: pd.DataFrame, rows: Floats, ends: list[float]) -> None:
-    """Write each name just past its branch, and extend the axes to hold it."""
-    right = 1.0
-    for row, end, (name, terminal) in zip(rows, ends, terminals.iterrows(), strict=True):
+def _name_tips(panel: Axes, tree: Branches, rows: Floats, ends: list[float]) -> None:
+    """Write each name just past its branch, and extend the panel, but not its axis, to hold it."""
+    first, last = tree.span
+    right, letter = last, _LETTER * (last - first)
+    for row, end, (name, terminal) in zip(rows, ends, tree.terminals.iterrows(), strict=True):
         notes = [f"support {terminal['support']:.2f}"] if "support" in terminal else []
         notes += ["weakly attached"] * terminal["weakly_attached"]
         lines = [literal(name), *([", ".join(notes)] if notes else [])]
-        place = max(end, terminal["pseudotime"]) + 0.02
+        place = max(end, terminal["pseudotime"]) + letter
         panel.text(place, row, "\n".join(lines), va="center", fontsize=SMALL_TEXT_SIZE, color=INK)
-        right = max(right, place + _LETTER * max(map(len, lines)))
+        right = max(right, place + letter * max(map(len, lines)))
+    ticks = [t for t in MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(first, last) if first <= t <= last]
+    panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     panel.spines["left"].set_visible(False)
-    panel.spines["bottom"].set_bounds(0, 1)
-    panel.set(xlim=(0, right), ylim=(rows.min() - 0.55, 0.55), yticks=[])
+    panel.spines["bottom"].set_bounds(first, last)
+    panel.set(xlim=(first, right), ylim=(rows.min() - 0.55, 0.55), yticks=[])
 
 
-def _segments(time: Floats, fates: Floats, segments: pd.DataFrame, leads_to: Mask) -> Ints:
-    """Find the segment that each cell has reached on the way to its likeliest fate, or −1 if it has none."""
-    likeliest = fates.argmax(axis=1)
-    segment_of = np.full(len(time), -1)
-    for index, (parent, start) in enumerate(zip(segments["parent"], segments["start"], strict=True)):
-        # Parents come before their children.
-        segment_of[leads_to[index][likeliest] & ((time >= start) | (parent < 0))] = index
-    return np.where(fates.any(axis=1), segment_of, -1)
+@described
+def populations(
+    adata: AnnData,
+    groupby: str = keys.Keys().lineage,
+    markers: str | Iterable[str] | None = None,
+    *,
+    layer: str | None = None,
+    save: bool | str | None = None,
+    ax: AxesLike | None = None,
+    show: bool | None = None,
+) -> Drawn:
+    """Plot each population's mean of each marker, to tell what the populations are.
 
+    A marker's colours span the cells of all populations, from the dimmest 1% to the brightest 1%. So a marker
+    that tells no populations apart has the same colour in all.
 
-def _bins(time: Floats) -> Ints:
-    return np.nan_to_num(time * _BINS).clip(0, _BINS - 1).astype(np.intp)
+    Parameters
+    ----------
+    adata
+        Any cells.
+    groupby
+        The ``obs`` column of populations. By default the lineages.
+    markers
+        Markers or genes. By default, the 40 that differ most, grouped by where they are brightest.
+    layer
+        The layer with their values. By default ``X``, or the values that :func:`timeflow.tl.project` placed.
+    {output}
 
-
-def _local_means(coloring: Coloring, place: Ints) -> Coloring:
-    """Spend the colour scale on the means that are drawn, and not on the far wider range of single cells."""
-    assert coloring.scale is not None
-    values = np.linspace(*coloring.scale.get_clim(), len(coloring.colors))[coloring.codes]
-    means = pd.Series(values).where(coloring.codes >= 0).groupby(place).transform("mean").to_numpy()
-    return Coloring.of_numbers(means.clip(*np.nanquantile(means, [0.005, 0.995])), coloring.title)
-
-
-def _counts(time: Floats, segment_of: Ints, n_segments: int, coloring: Coloring) -> Floats:
-    """Count cells by segment, bin of time and colour, grey first, smoothed along time."""
-    placed = (segment_of >= 0) & np.isfinite(time)
-    shape = n_segments, _BINS, len(coloring.colors) + 1
-    flat = np.ravel_multi_index((segment_of[placed], _bins(time)[placed], coloring.codes[placed] + 1), shape)
-    counts = np.bincount(flat, minlength=np.prod(shape)).reshape(shape)
-    return gaussian_filter1d(counts.astype(float), _SMOOTHING, axis=1, truncate=2)
-
-
-def _draw_band(
-    panel: Axes,
-    grid: Floats,
-    middle: Floats,
-    width: Floats,
-    counts: Floats,
-    coloring: Coloring,
-    opacity: float,
-) -> None:
-    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1e-12)
-    low = middle - width / 2
-    if coloring.scale is None:
-        borders = low[:, None] + width[:, None] * np.cumsum(np.pad(shares, ((0, 0), (1, 0))), axis=1)
-        for code in np.flatnonzero(counts.any(axis=0)):
-            shade = [UNLABELLED, *coloring.colors][code]
-            panel.fill_between(
-                grid,
-                borders[:, code],
-                borders[:, code + 1],
-                color=shade,
-                alpha=opacity,
-                linewidth=0,
-                zorder=2,
-            )
-        return
-    filled = np.flatnonzero((width[:-1] > 0) & (width[1:] > 0))
-    mean_code = shares[:, 1:] @ np.arange(len(coloring.colors)) / np.maximum(1 - shares[:, 0], 1e-12)
-    shades = [coloring.colors[round(mean_code[i])] for i in filled]
-    high = low + width
-    slices = [
-        [(grid[i], low[i]), (grid[i + 1], low[i + 1]), (grid[i + 1], high[i + 1]), (grid[i], high[i])]
-        for i in filled
-    ]
-    panel.add_collection(
-        PolyCollection(slices, facecolors=shades, edgecolors=shades, alpha=opacity, linewidths=0.3, zorder=2)
-    )
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(500)
+    >>> tf.pl.populations(adata, "stage", ["CD34", "CD16"], show=False).images[0].get_array().shape[1]
+    2
+    """
+    table = get.populations(adata, groupby, markers, layer=layer)
+    if markers is None:
+        table = table.iloc[:, np.argsort(-np.ptp(table.to_numpy(), axis=0), kind="stable")[:_MARKERS]]
+        table = table.iloc[:, np.argsort(table.to_numpy().argmax(axis=0), kind="stable")]
+    table.index = [f"{name} ({size:,})" for name, size in table.index]
+    axes = panels(1, ax, size=(2.2 + 0.2 * table.shape[1], 1.1 + 0.22 * len(table)))
+    colorbar(axes, ax, draw_matrix(axes[0], table), "scaled mean")
+    axes[0].tick_params("x", rotation=90)
+    return finish(axes, ax, show, save, "populations")

@@ -2,29 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_hex, to_rgba_array
 
-from timeflow.data.design import read_labels
-from timeflow.data.pseudotimes import read_numbers
-from timeflow.data.slots import dense, entry
-from timeflow.data.values import Values, finite
-from timeflow.numerics.arrays import Floats, Ints, Mask
-from timeflow.pl._colors import COLORMAP, PALETTE, UNLABELLED, palette
-from timeflow.pl._figure import AxesLike, colorbar, legend
+from timeflow.get.columns import MAX_LABELS, Plane
+from timeflow.numerics.arrays import Floats, Ints
+from timeflow.pl._figure import COLORMAP, UNLABELLED, AxesLike, colorbar, label, legend, palette
 
 MAX_DOTS = 20_000
-MAX_LABELS = 200
 _BINS = (180, 130)
 _RARE_DOTS = 1_500
 _SHADES = 64
 _OPACITIES = 12
+_SCALE = [to_hex(shade) for shade in colormaps[COLORMAP](np.linspace(0, 1, _SHADES))]
 
 
 @dataclass(frozen=True)
@@ -38,82 +35,52 @@ class Coloring:
     title: str = ""
 
     @classmethod
-    def of(
-        cls,
-        adata: AnnData,
-        key: str | None,
-        layer: str | None = None,
-        use_raw: bool | None = None,
-        gene_symbols: str | None = None,
-    ) -> Self:
-        """Colour by an ``obs`` column or a marker, or not at all."""
-        if key is None:
-            return cls(np.full(adata.n_obs, -1))
-        require_one_color(key)
-        if key not in adata.obs:
-            try:
-                source = Values.read(adata, layer, use_raw)
-                values = dense(source.logs(source.find(key, gene_symbols)))
-                return cls.of_numbers(finite(values, [key]).values[:, 0], key)
-            except KeyError:
-                entry(adata.obs, key, "obs")
-        if holds_labels(adata, key):
-            return cls.of_labels(adata, key, read_labels(adata, key))
-        return cls.of_numbers(read_numbers(adata, key), key)
-
-    @classmethod
-    def of_labels(cls, adata: AnnData, key: str, labels: pd.Categorical) -> Self:
-        """Colour by `labels`, which were read from ``obs[key]``."""
-        if len(labels.categories) > MAX_LABELS:
+    def of(cls, adata: AnnData, key: str, values: pd.Categorical | Floats) -> Self:
+        """Colour by the labels or numbers that were read for `key`."""
+        if not isinstance(values, pd.Categorical):
+            return cls.of_numbers(values, key)
+        if len(values.categories) > MAX_LABELS:
             raise ValueError(
-                f"obs[{key!r}] has {len(labels.categories):,} labels, and a plot can colour {MAX_LABELS}. "
+                f"obs[{key!r}] has {len(values.categories):,} labels, and a plot can colour {MAX_LABELS}. "
                 "Name a column of stages or groups."
             )
-        colors = palette(adata, key, labels.categories)
-        return cls(labels.codes.astype(np.intp), list(colors.values()), list(colors), title=key)
+        colors = palette(adata, key, values.categories)
+        return cls(values.codes.astype(np.intp), list(colors.values()), list(colors), title=key)
 
     @classmethod
-    def of_numbers(cls, values: Floats, title: str) -> Self:
-        """Colour along a scale."""
+    def of_numbers(cls, values: Floats, title: str, limits: Any = None) -> Self:
+        """Colour along a scale, which by default spans the values."""
         finite = np.isfinite(values)
-        limits = (values[finite].min(), values[finite].max()) if finite.any() else (0, 1)
-        scale = ScalarMappable(Normalize(*limits), COLORMAP)
-        codes = np.where(finite, _bin(np.where(finite, values, limits[0]), _SHADES)[0], -1)
-        shades = [to_hex(shade) for shade in scale.cmap(np.linspace(0, 1, _SHADES))]
-        return cls(codes, shades, scale=scale, title=title)
+        codes = np.full(len(values), -1)
+        codes[finite], limits = equal_bins(values[finite], _SHADES, limits)
+        return cls(codes, _SCALE, scale=ScalarMappable(Normalize(*limits), COLORMAP), title=title)
 
-    def sizes(self, cells: Mask | None = None) -> Ints:
-        """Count the cells of each colour but grey, among all cells or among `cells`."""
-        codes = self.codes if cells is None else self.codes[cells]
-        return np.bincount(codes + 1, minlength=len(self.colors) + 1)[1:]
+    @property
+    def by_name(self) -> dict[str, str]:
+        """Each label's colour."""
+        return dict(zip(self.names, self.colors, strict=False))
 
     def with_grey(self, name: str) -> Self:
         """Draw one label as the cells without any are."""
-        shades = zip(self.names, self.colors, strict=True)
-        return replace(self, colors=[UNLABELLED if own == name else color for own, color in shades])
+        return replace(
+            self, colors=[UNLABELLED if own == name else color for own, color in self.by_name.items()]
+        )
 
-    def explain(self, axes: Sequence[Axes], ax: AxesLike | None, cells: Mask | None = None) -> None:
-        """Add the colour bar, or the legend of the labels that `cells` have."""
+    def explain(self, axes: Sequence[Axes], ax: AxesLike | None) -> None:
+        """Add the colour bar, or the legend of the labels that some cell has."""
         if self.scale is not None:
             colorbar(axes, ax, self.scale, self.title)
         elif self.names:
-            entries = zip(self.names, self.colors, self.sizes(cells), strict=True)
-            legend(axes, ax, {name: color for name, color, size in entries if size}, self.title)
+            present = np.flatnonzero(np.bincount(self.codes + 1)[1:])
+            legend(axes, ax, {self.names[code]: self.colors[code] for code in present}, self.title)
 
 
-def require_one_color(key: object) -> None:
-    """Refuse a list of columns, which scanpy's plots would take."""
-    if pd.api.types.is_list_like(key):
-        raise TypeError(f"Cells are coloured by one name, not by {key!r}. Call the plot once for each.")
-
-
-def holds_labels(adata: AnnData, key: str) -> bool:
-    """Tell whether `key` is an ``obs`` column of anything but numbers, or of a few whole ones."""
-    require_one_color(key)
-    if key not in adata.obs:
-        return False
-    kind = adata.obs[key].dtype.kind
-    return kind != "f" and (kind not in "iu" or adata.obs[key].nunique() <= len(PALETTE))
+def draw_plane(panel: Axes, plane: Plane, coloring: Coloring) -> None:
+    """Draw the cells in a plane, and name its axes. An embedding's get no ticks."""
+    draw_cells(panel, plane.points[:, 0], plane.points[:, 1], coloring)
+    label(panel, x=plane.names[0], y=plane.names[1])
+    if not plane.has_units:
+        panel.set(xticks=[], yticks=[])
 
 
 def draw_cells(
@@ -153,18 +120,17 @@ def draw_cells(
             panel.scatter(x[rare], y[rare], 1.5, color=colors[code], alpha=0.75, linewidths=0)
 
 
-def _bin(values: Floats, n_bins: int) -> tuple[Ints, tuple[float, float]]:
-    low, high = float(values.min()), float(values.max())
-    if low == high:
-        low, high = low - 0.5, high + 0.5
-    return np.minimum(((values - low) * (n_bins / (high - low))).astype(np.intp), n_bins - 1), (low, high)
+def equal_bins(values: Floats, n_bins: int, limits: Any = None) -> tuple[Ints, tuple[float, float]]:
+    edges = np.histogram_bin_edges(values, 1, limits)
+    low, high = map(float, edges)
+    return ((values - low) * (n_bins / (high - low))).astype(np.intp).clip(0, n_bins - 1), (low, high)
 
 
 def _draw_bins(panel: Axes, x: Floats, y: Floats, codes: Ints, colors: Floats, blend: bool) -> None:
     """Give each bin its cells' mean shade, or the label with the greatest share of its own cells there."""
     width, height = _BINS
-    column, across = _bin(np.ascontiguousarray(x), width)
-    row, up = _bin(np.ascontiguousarray(y), height)
+    column, across = equal_bins(np.ascontiguousarray(x), width)
+    row, up = equal_bins(np.ascontiguousarray(y), height)
     pixel = row * width + column
     counts = np.bincount(pixel * len(colors) + codes, minlength=width * height * len(colors))
     counts = counts.reshape(height, width, len(colors))

@@ -1,5 +1,6 @@
-"""What cleaning removed, and why."""
+"""What cleaning removed and why, and each batch's markers before and after they were aligned."""
 
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, takewhile
 
 import numpy as np
@@ -8,21 +9,88 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, FixedLocator, PercentFormatter
 
-from timeflow.cytometry.cleaning.junk import PASS, REASONS
-from timeflow.cytometry.cleaning.step import STEP, read_counts, read_views
-from timeflow.cytometry.cleaning.views import Biplot
-from timeflow.data.provenance import steps_done
+from timeflow import get, keys
 from timeflow.get.descriptions import described
-from timeflow.pl._batches import batch_markers, draw_batches
-from timeflow.pl._colors import PALETTE
-from timeflow.pl._figure import SMALL_TEXT_SIZE, AxesLike, Drawn, finish, label, legend, literal, panels
+from timeflow.get.steps import PASS, REASONS, Biplot, batch_histograms, junk_views, was_removed
+from timeflow.pl._figure import (
+    PALETTE,
+    SMALL_TEXT_SIZE,
+    AxesLike,
+    Drawn,
+    finish,
+    label,
+    legend,
+    literal,
+    palette,
+    panels,
+)
 from timeflow.pl._scatter import Coloring, draw_cells
 
 _COLORS = dict(zip(REASONS, (PALETTE[i] for i in (4, 3, 1, 5, 2, 0)), strict=True))
 _MOST_NAMED, _LONGEST_NAME = 16, 18
-_COLUMNS = 3
+_COLUMNS, _N_MARKERS = 3, 4
 # A few wild events would leave all the others in one corner.
 _OUTSIDE = 0.001
+
+
+@described
+def batches(
+    adata: AnnData,
+    markers: str | Iterable[str] | None = None,
+    *,
+    save: bool | str | None = None,
+    ax: AxesLike | None = None,
+    show: bool | None = None,
+) -> Drawn:
+    """Plot the histograms of each batch, before :func:`~timeflow.pp.align` above and after it below.
+
+    Aligned batches have their peaks in the same places. The heights of the peaks may still differ, since
+    they follow each batch's mix of populations. Heights are on a square-root scale, so that small peaks show.
+
+    Parameters
+    ----------
+    adata
+        Cells that were aligned.
+    markers
+        The markers to show. By default the four that moved most.
+    {save}
+    ax
+        Two axes for each marker: first all those for before, then those for after.
+    {show}
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(1_000)
+    >>> adata.obs["batch"] = ["Monday", "Friday"] * 500
+    >>> adata.X[::2, 0] += 0.1
+    >>> tf.pp.align(adata, batch_key="batch")
+    >>> tf.pl.batches(adata, show=False)[0].get_title()
+    'CD34'
+    """
+    batch_key, histograms = batch_histograms(adata, markers, _N_MARKERS)
+    if not histograms:
+        raise ValueError(
+            f"There are no aligned batches to draw. Run tf.pp.align, and keep layers[{keys.UNALIGNED!r}]."
+        )
+    axes = panels(2 * len(histograms), ax, ncols=len(histograms), size=(2.2, 1.5))
+    if entries := _draw_batches(adata, batch_key, histograms, axes):
+        legend(axes, ax, entries, batch_key)
+    return finish(axes, ax, show, save, "batches")
+
+
+def _draw_batches(
+    adata: AnnData, batch_key: str, histograms: dict[str, pd.DataFrame], axes: Sequence[Axes]
+) -> dict[str, str]:
+    """Draw on two panels for each marker. Give the legend's entries, unless they are too many."""
+    for i, (marker, shares) in enumerate(histograms.items()):
+        heights, colors = np.sqrt(shares), palette(adata, batch_key, shares["before"])
+        for panel, stage in zip(axes[i :: len(histograms)], ("before", "after"), strict=True):
+            for batch, color in colors.items():
+                panel.plot(heights[stage, batch], color=color, linewidth=1)
+            panel.set(xlim=shares.index[[0, -1]], ylim=(0, 1.05 * heights.max(axis=None)), yticks=[])
+            label(panel, y=None if i else f"cells, {stage}")
+        label(axes[i], title=marker)
+    return colors if len(colors) <= len(PALETTE) else {}
 
 
 @described
@@ -60,23 +128,30 @@ def qc(
     >>> [panel.get_title() for panel in tf.pl.qc(adata, show=False)]
     ['10.0% of all events', 'Viability in adata']
     """
-    markers = batch_markers(adata)[:_COLUMNS] if batches else []
-    counts = pd.DataFrame() if markers and STEP not in steps_done(adata) else read_counts(adata)
-    if counts.empty and not markers:
+    batch_key, histograms = batch_histograms(adata, None, _COLUMNS) if batches else ("", {})
+    counts = get.cleaning(adata)
+    removed = (len(counts) or not histograms) and was_removed(adata)
+    if counts.empty and not histograms:
         raise ValueError("These data have no channel that shows junk, so there is nothing to draw.")
     file = "" if counts.empty else _chosen_file(counts, file)
-    views = read_views(adata, file)
-    cleaning, before, after = _rows([0 if counts.empty else 1 + len(views), len(markers), len(markers)], ax)
+    views = junk_views(adata, file)
+    cleaning, before, after = _rows(
+        [0 if counts.empty else 1 + len(views), len(histograms), len(histograms)], ax
+    )
     if cleaning:
         names = _short_names(list(counts.index))
         _draw_shares(cleaning[0], counts.rename(index=names))
         for panel, view in zip(cleaning[1:], views, strict=True):
             _draw_view(panel, view, names[file])
         if found := {reason: color for reason, color in _COLORS.items() if counts[reason].any()}:
-            title = "removed as" if steps_done(adata)[STEP]["remove"] else "flagged as"
             # With two legends, each stands beside its own panels.
-            legend(cleaning[:_COLUMNS], cleaning if markers else ax, found, title)
-    if markers and (entries := draw_batches(adata, markers, before + after)):
+            legend(
+                cleaning[:_COLUMNS],
+                cleaning if histograms else ax,
+                found,
+                "removed as" if removed else "flagged as",
+            )
+    if histograms and (entries := _draw_batches(adata, batch_key, histograms, before + after)):
         legend(before, before if cleaning else ax, entries, "batch")
     return finish(cleaning + before + after, ax, show, save, "qc")
 

@@ -1,15 +1,21 @@
 """Tables of a DeLorean fit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.course.convergence import GOOD_RHAT
+from timeflow.course.moments import supported
+from timeflow.course.stored import fitted_captures, read_fit
+from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.records import read_record
 from timeflow.data.slots import entry
-from timeflow.get._cells import cell_table
+from timeflow.data.values import Features, Values
+from timeflow.get.records import cell_table, doubts_along
+from timeflow.numerics.arrays import Floats, Mask
 from timeflow.panel.matching import find_markers
 
 
@@ -141,3 +147,68 @@ def conditions(adata: AnnData, *, samples: bool = False, key: str = keys.DELOREA
     if "conditions" not in record.entry:
         raise KeyError("This course was fitted without conditions. Run tf.tl.delorean with condition_key=.")
     return record["stages" if samples else "conditions"].reset_index(drop=True)
+
+
+class Course:
+    """A fit's `captures`, each cell's `labels` among them, and its `time`, wrapped into any cycle."""
+
+    good_rhat = GOOD_RHAT
+
+    def __init__(self, adata: AnnData, key: str) -> None:
+        self._adata, self._key, self._slots = adata, key, keys.DeLoreanKeys(key)
+        self._fit = read_fit(adata, key)
+        self.params, self.grid = self._fit["params"], self._fit["grid"]
+        self.captures, self.labels = fitted_captures(adata, key)
+        self.branched = self._slots.lineage_profiles in adata.varm
+        self.axis = f"pseudotime ({self.params['unit'] or self.params['capture_key']})"
+        self.time = read_numbers(adata, self._slots.pseudotime)
+        self.doubts = doubts_along(adata, self._slots.pseudotime, self._masks)
+        if period := self.params.get("period"):
+            self.time = self.grid[0] + (self.time - self.grid[0]) % period
+
+    def expression(self, genes: str | Iterable[str] | None, n_top: int) -> Features:
+        """Read some genes, or the `n_top` whose profiles vary most against their noise."""
+        adata, slots = self._adata, self._slots
+        if genes is None:
+            means = entry(adata.varm, slots.lineage_profiles if self.branched else slots.profile, "varm")
+            signal = means[:, supported(self.grid, self.time, self.params.get("period"))]
+            ratio = signal.reshape(adata.n_vars, -1).var(axis=1) / adata.var[slots.omega].replace(0, np.nan)
+            genes = ratio.dropna().nlargest(n_top).index
+        return Values.stored(adata, self.params.get("layer")).features(genes)
+
+    def curves(self, gene: str) -> dict[str, pd.DataFrame]:
+        """Give a gene's :func:`profiles` in each lineage, as far as that has cells."""
+        table = profiles(self._adata, gene, key=self._key)
+        if not self.branched:
+            return {"": table}
+        ends = {name: self.time[cells].max(initial=-np.inf) for name, cells in self._masks.items()}
+        return {
+            name: table[(table["lineage"] == name) & (table["pseudotime"] <= end)]
+            for name, end in ends.items()
+        }
+
+    def gains(self) -> Floats | None:
+        """Give the evidence bound after each step of a variational fit, per cell and less the first."""
+        if "chains" in self._fit:
+            return None
+        bounds = self._fit["diagnostics"]["bounds"]
+        return (bounds - bounds[0]) / self.captures["n_cells"].sum()
+
+    def diagnostics(self) -> pd.DataFrame:
+        """Give the ``rhat`` and ``ess`` of each ``parameter``: the pseudotimes, and each gene's ψ and ω."""
+        cells, genes = delorean(self._adata, key=self._key), self._fit["diagnostics"]["genes"]
+        table = {
+            name: np.r_[cells[name], genes[f"{name}_psi"], genes[f"{name}_omega"]] for name in ("rhat", "ess")
+        }
+        kinds = np.repeat([0, 1, 2], [len(cells), len(genes), len(genes)])
+        return pd.DataFrame(table).assign(parameter=kinds)
+
+    def traces(self) -> tuple[Floats, str, Floats]:
+        """Give the log posterior as chains × draws, and the name and draws of the cell of largest R-hat."""
+        worst = read_numbers(self._adata, self._slots.rhat).argmax()
+        log_posterior, draws = self._fit["chains"]["log_posterior"], self._adata.obsm[self._slots.draws]
+        return log_posterior, self._adata.obs_names[worst], draws[worst].reshape(log_posterior.shape)
+
+    @property
+    def _masks(self) -> Mapping[str, Mask]:
+        return self._adata.obsm.get(keys.Keys(self._key).branch_masks, {})
