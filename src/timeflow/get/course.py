@@ -14,11 +14,13 @@ from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.records import read_record
 from timeflow.data.slots import entry
 from timeflow.data.values import Features, Values
+from timeflow.get.descriptions import described
 from timeflow.get.records import cell_table, doubts_along
 from timeflow.numerics.arrays import Floats, Mask
 from timeflow.panel.matching import find_markers
 
 
+@described
 def delorean(adata: AnnData, *, key: str = keys.DELOREAN) -> pd.DataFrame:
     """Get each cell's pseudotime in a time course.
 
@@ -26,8 +28,7 @@ def delorean(adata: AnnData, *, key: str = keys.DELOREAN) -> pd.DataFrame:
     ----------
     adata
         Cells on which :func:`timeflow.tl.delorean` has run, or that were projected on a time course.
-    key
-        The ``key_added`` of that tool.
+    {key}
 
     Returns
     -------
@@ -47,15 +48,14 @@ def delorean(adata: AnnData, *, key: str = keys.DELOREAN) -> pd.DataFrame:
     return cell_table(adata, record, key)
 
 
+@described
 def genes(adata: AnnData, *, key: str = keys.DELOREAN) -> pd.DataFrame:
     """Get what a time course showed of each gene.
 
     Parameters
     ----------
-    adata
-        Cells on which :func:`timeflow.tl.delorean` has run.
-    key
-        The ``key_added`` of that tool.
+    {course_input}
+    {key}
 
     Returns
     -------
@@ -76,6 +76,7 @@ def genes(adata: AnnData, *, key: str = keys.DELOREAN) -> pd.DataFrame:
     return table.iloc[order].reset_index(drop=True)
 
 
+@described
 def profiles(
     adata: AnnData, genes: str | Iterable[str] | None = None, *, key: str = keys.DELOREAN
 ) -> pd.DataFrame:
@@ -83,12 +84,10 @@ def profiles(
 
     Parameters
     ----------
-    adata
-        Cells on which :func:`timeflow.tl.delorean` has run.
+    {course_input}
     genes
         The genes, fitted or not. By default all.
-    key
-        The ``key_added`` of that tool.
+    {key}
 
     Returns
     -------
@@ -117,6 +116,7 @@ def profiles(
     return table.assign(mean=mean.ravel(), sd=sd.ravel())
 
 
+@described
 def conditions(adata: AnnData, *, samples: bool = False, key: str = keys.DELOREAN) -> pd.DataFrame:
     """Get each condition's speed and lag against the control of a time course.
 
@@ -126,8 +126,7 @@ def conditions(adata: AnnData, *, samples: bool = False, key: str = keys.DELOREA
         Cells on which :func:`timeflow.tl.delorean` has run with `condition_key`.
     samples
         Give instead the ``stage`` of each sample: the time at which the control looks like it.
-    key
-        The ``key_added`` of that tool.
+    {key}
 
     Returns
     -------
@@ -186,6 +185,19 @@ class Course:
             name: table[(table["lineage"] == name) & (table["pseudotime"] <= end)]
             for name, end in ends.items()
         }
+
+    def ranked(self, most: int) -> pd.DataFrame:
+        """Take up to `most` evenly spaced cells, with the row of their ``capture`` and their ``rank``."""
+        cells = delorean(self._adata, key=self._key).reset_index().assign(capture=self.labels.codes)
+        parts = []
+        for _, own in cells.sort_values("pseudotime").groupby("capture"):
+            n = min(len(own), most // len(self.captures))
+            parts.append(
+                own.iloc[np.linspace(0, len(own) - 1, n).round().astype(int)].assign(
+                    rank=(np.arange(n) + 0.5) / n
+                )
+            )
+        return pd.concat(parts)
 
     def gains(self) -> Floats | None:
         """Give the evidence bound after each step of a variational fit, per cell and less the first."""

@@ -17,6 +17,9 @@ adata
     "lineages_input": """\
 adata
     Cells with lineages, from :func:`timeflow.tl.lineages` or a projection.""",
+    "course_input": """\
+adata
+    Cells on which :func:`timeflow.tl.delorean` has run.""",
     "curves_input": """\
 adata
     Cells with a pseudotime.

@@ -16,6 +16,7 @@ from timeflow.data.signals import read_signals
 from timeflow.data.slots import column_names
 from timeflow.get.columns import require_one_color
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.groups import cross_counts
 from timeflow.panel.matching import suggest
 from timeflow.stats.scores import cell_accuracy, histogram, stage_composition, stage_cutoffs
 from timeflow.trajectory.lineages import Lineage, LineageChoice, read_lineages
@@ -131,8 +132,8 @@ def count_in_bins(
     n_rows, codes = (
         (1, 0) if labels is None else (len(labels.categories) + 1, labels.codes[known].astype(np.intp))
     )
-    cell = codes % n_rows * n_bins + np.searchsorted(edges[1:-1], values[known], side="right")
-    return np.bincount(cell, minlength=n_rows * n_bins).reshape(-1, n_bins), edges
+    bins = np.searchsorted(edges[1:-1], values[known], side="right")
+    return cross_counts(np.asarray(codes % n_rows), bins, (n_rows, n_bins)), edges
 
 
 def pseudotimes(adata: AnnData, names: str | Sequence[str] | None) -> pd.DataFrame:

@@ -10,8 +10,10 @@ from scipy.ndimage import gaussian_filter1d
 from timeflow.batches.step import before_and_after, read_alignment
 from timeflow.cytometry.cleaning.junk import PASS, REASONS
 from timeflow.cytometry.cleaning.step import read_views
-from timeflow.cytometry.cleaning.views import Biplot
+from timeflow.cytometry.units import Readings
 from timeflow.data.provenance import steps_done
+from timeflow.get.columns import without_strays
+from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel.matching import find_markers
 
 _BINS, _SMOOTHING = 120, 2.0
@@ -107,6 +109,23 @@ def batch_histograms(
     return aligned.batch_key, tables
 
 
-def junk_views(adata: AnnData, file: str) -> list[Biplot]:
-    """Give some of a file's events in each pair of channels that a check read."""
-    return read_views(adata, file)
+def junk_views(adata: AnnData, file: str) -> dict[str, tuple[Readings, Readings, Ints]]:
+    """Give some of a file's events in the two channels of each check, and their reasons' codes, or −1."""
+    return {
+        view.title: (
+            _viewed(view.x, view.points[:, 0], view.x_cofactor),
+            _viewed(view.y, view.points[:, 1], view.y_cofactor),
+            view.codes.astype(int) - 1,
+        )
+        for view in read_views(adata, file)
+    }
+
+
+def _viewed(name: str, values: Floats, cofactor: float) -> Readings:
+    def arcsinh(values: Floats) -> Floats:
+        return np.arcsinh(values / cofactor)
+
+    channel = (
+        Readings(name, arcsinh(values), (arcsinh,), is_intensity=True) if cofactor else Readings(name, values)
+    )
+    return without_strays(channel) if np.isfinite(values).any() else channel

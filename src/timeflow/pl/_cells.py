@@ -5,14 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from anndata import AnnData
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.collections import LineCollection
 from matplotlib.patheffects import withStroke
-from matplotlib.ticker import EngFormatter, MaxNLocator
 from scipy.ndimage import gaussian_filter, gaussian_filter1d
 
 from timeflow import get, keys
-from timeflow.get.columns import Channels, Plane, Readings, decades, holds_labels, read_column
+from timeflow.get.columns import Channels, Plane, Readings, holds_labels, read_column
 from timeflow.get.descriptions import described
 from timeflow.get.ordering import Cells, fate_columns, landmarks, routes
 from timeflow.get.records import doubts_along
@@ -24,19 +22,17 @@ from timeflow.pl._figure import (
     SMALL_TEXT_SIZE,
     AxesLike,
     Drawn,
-    caption_doubts,
     finish,
     label,
     literal,
     panels,
 )
-from timeflow.pl._scatter import Coloring, draw_plane, equal_bins
+from timeflow.pl._scatter import Coloring, draw_plane, equal_bins, graduate
 
 MAX_PATHS = 500
 _DENSITY_BINS = 100
 _MOST_STARS = 10
 _NAME_SIZE = (0.4, 0.045)  # as shares of the panel
-_SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 @described
@@ -107,11 +103,11 @@ def cells(
         _mark(panel, stars if len(roots) <= _MOST_STARS else np.nanmedian(stars, axis=0), 130, "*")
     _name_ends(panel, {name: plane.points[cell] for name, cell in terminals.items()})
     for axis, channel in zip((panel.xaxis, panel.yaxis), shown, strict=False):
-        _graduate(axis, channel)
+        graduate(axis, channel)
     if color is not None:
         coloring.explain(axes, ax)
     if coloring.scale and coloring.scale.colorbar:
-        _graduate(coloring.scale.colorbar.ax.yaxis, shading)
+        graduate(coloring.scale.colorbar.ax.yaxis, shading)
     return finish(axes, ax, show, save, "cells")
 
 
@@ -156,25 +152,6 @@ def _name_ends(panel: Axes, ends: dict[str, Floats]) -> None:
             path_effects=[withStroke(linewidth=2, foreground="white")],
             zorder=6,
         )
-
-
-def _graduate(axis: Axis, channel: Readings) -> None:
-    """Label an axis as a cytometer would: in decades for intensities, and in thousands for scatter."""
-    low, high = axis.get_view_interval()
-    if channel.is_intensity:
-        labelled, marked = decades(channel, low, high)
-        axis.set_ticks(labelled, map(_power_of_ten, labelled.index))
-        axis.set_ticks(marked, minor=True)
-        axis.set_tick_params(which="minor", color=INK, length=1.5, width=0.4)
-    elif high >= 10_000:
-        axis.set(major_locator=MaxNLocator(5), major_formatter=EngFormatter(sep=""))
-
-
-def _power_of_ten(number: float) -> str:
-    size = f"{abs(number):.0f}"
-    return "−" * bool(number < 0) + (
-        size if len(size) < 3 else "10" + str(len(size) - 1).translate(_SUPERSCRIPTS)
-    )
 
 
 @described
@@ -304,8 +281,7 @@ def fates(
         draw_plane(panel, plane, coloring)
         label(panel, title=title)
     coloring.explain(axes, ax)
-    caption_doubts(axes, doubts_along(adata, keys.Keys(key).pseudotime, table))
-    return finish(axes, ax, show, save, "fates")
+    return finish(axes, ax, show, save, "fates", doubts_along(adata, keys.Keys(key).pseudotime, table))
 
 
 @described

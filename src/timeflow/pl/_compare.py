@@ -22,7 +22,6 @@ from timeflow.pl._figure import (
     SMALL_TEXT_SIZE,
     AxesLike,
     Drawn,
-    caption_doubts,
     colorbar,
     draw_curve,
     draw_matrix,
@@ -108,8 +107,7 @@ def compare(
                 (name, own[i]) if i < len(own) else None for name, own in rows.items() for i in range(width)
             ]
             axes = view.draw_curves(cells, width if len(rows) > 1 < width else 4, kind == "effects", ax)
-    caption_doubts(axes, view.doubts[view.doubts["lineage"].isin(view.drawn)])
-    return finish(axes, ax, show, save, "compare")
+    return finish(axes, ax, show, save, "compare", view.doubts[view.doubts["lineage"].isin(view.drawn)])
 
 
 class _View(Contrast):

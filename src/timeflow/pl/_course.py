@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 from matplotlib.colors import to_rgba_array
 from matplotlib.patheffects import withStroke
@@ -20,7 +19,6 @@ from timeflow.pl._figure import (
     UNLABELLED,
     AxesLike,
     Drawn,
-    caption_doubts,
     distinct_colors,
     draw_curve,
     finish,
@@ -60,8 +58,7 @@ def profiles(
 
     Parameters
     ----------
-    adata
-        Cells on which :func:`timeflow.tl.delorean` has run.
+    {course_input}
     genes
         The genes, fitted or not. By default, the eight whose profiles vary most against their noise,
         the few cells at each end of the axis aside.
@@ -108,8 +105,7 @@ def profiles(
     for panel in axes[::ncols]:
         label(panel, y="expression")
     coloring.explain(axes, ax)
-    caption_doubts(axes, course.doubts)
-    return finish(axes, ax, show, save, "profiles")
+    return finish(axes, ax, show, save, "profiles", course.doubts)
 
 
 def _by_capture(adata: AnnData, course: Course) -> Coloring:
@@ -136,8 +132,7 @@ def capture_times(
 
     Parameters
     ----------
-    adata
-        Cells on which :func:`timeflow.tl.delorean` has run.
+    {course_input}
     color
         An ``obs`` column or a gene that colours the cells. By default, the capture time.
     {key}
@@ -151,29 +146,22 @@ def capture_times(
     'pseudotime (hour)'
     """
     course = Course(adata, key)
-    table, codes = course.captures, course.labels.codes
-    time, lower, upper = (
-        get.delorean(adata, key=key)[["pseudotime", "pseudotime_lower", "pseudotime_upper"]].to_numpy().T
-    )
+    table, cells = course.captures, course.ranked(_MOST_CELLS)
     coloring = (
         _by_capture(adata, course) if color is None else Coloring.of(adata, color, read_column(adata, color))
     )
-    drawn, heights = [], []
-    for row, cells in pd.Series(codes).groupby(codes).indices.items():
-        n_drawn = min(len(cells), _MOST_CELLS // len(table))
-        ranks = np.linspace(0, len(cells) - 1, n_drawn).round().astype(int)
-        drawn.append(cells[np.argsort(time[cells])[ranks]])
-        heights.append(row + _ROW_HEIGHT * ((np.arange(n_drawn) + 0.5) / n_drawn - 0.5))
-    cells, height = np.concatenate(drawn), np.concatenate(heights)
-    colors = to_rgba_array([*coloring.colors, UNLABELLED])[coloring.codes[cells]]
+    height = cells["capture"] + _ROW_HEIGHT * (cells["rank"] - 0.5)
+    colors = to_rgba_array([*coloring.colors, UNLABELLED])[coloring.codes[cells.index]]
 
     axes = panels(1, ax, size=(4.6, 3.2))
     panel, rows, sigma = axes[0], np.arange(len(table)), table["sigma_tau"]
     panel.barh(rows, 2 * sigma, _ROW_HEIGHT, table["time"] - sigma, color=INK, alpha=0.07, linewidth=0)
     panel.vlines(table["time"], rows - _ROW_HEIGHT / 2, rows + _ROW_HEIGHT / 2, INK, "dashed", linewidth=0.6)
     size = float(np.clip(40 / np.sqrt(len(cells)), 1, 4))
-    panel.hlines(height, lower[cells], upper[cells], colors, alpha=0.4, linewidth=size / 3)
-    panel.scatter(time[cells], height, size**2, colors, linewidths=0, zorder=3)
+    panel.hlines(
+        height, cells["pseudotime_lower"], cells["pseudotime_upper"], colors, alpha=0.4, linewidth=size / 3
+    )
+    panel.scatter(cells["pseudotime"], height, size**2, colors, linewidths=0, zorder=3)
     ticks = rows[:: 1 + len(rows) // _MOST_TICKS]
     panel.set_yticks(ticks, [literal(name) for name in table.index[ticks]])
     panel.use_sticky_edges = False
@@ -181,8 +169,7 @@ def capture_times(
     if color is not None:
         coloring.explain(axes, ax)
     mark_doubts(panel, course.doubts)
-    caption_doubts(axes, course.doubts)
-    return finish(axes, ax, show, save, "capture_times")
+    return finish(axes, ax, show, save, "capture_times", course.doubts)
 
 
 @described
@@ -225,8 +212,7 @@ def conditions(
         panel.scatter(own["capture"], own["stage"], 16, [color], linewidths=0, zorder=3)
     label(panel, x="capture time", y=f"mean {course.axis}")
     legend(axes, ax, colors, course.params["condition_key"])
-    caption_doubts(axes, course.doubts)
-    return finish(axes, ax, show, save, "conditions")
+    return finish(axes, ax, show, save, "conditions", course.doubts)
 
 
 @described
@@ -247,8 +233,7 @@ def convergence(
 
     Parameters
     ----------
-    adata
-        Cells on which :func:`timeflow.tl.delorean` has run.
+    {course_input}
     {key}
     {output}
 
@@ -280,8 +265,7 @@ def convergence(
             axes[2], x="effective sample size", y="R-hat", title=f"largest R-hat: {table['rhat'].max():.3f}"
         )
         coloring.explain(axes, ax)
-    caption_doubts(axes, course.doubts)
-    return finish(axes, ax, show, save, "convergence")
+    return finish(axes, ax, show, save, "convergence", course.doubts)
 
 
 @described
@@ -303,13 +287,7 @@ def roughness(
         The result of :func:`timeflow.metrics.roughness`, or cells to run it on.
     pseudotime_key, capture_key, genes
         Passed to that function, if `data` holds cells.
-    save
-        Write the figure to ``sc.settings.figdir``, as scanpy does: ``True``, or a text such as
-        ``"_day2.png"`` that follows ``roughness`` in the file's name.
-    ax
-        The axes to draw on.
-    show
-        Whether to show the figure, or else return the axes.
+    {output}
 
     Examples
     --------

@@ -21,7 +21,6 @@ from timeflow.pl._figure import (
     MAX_PANELS,
     AxesLike,
     Drawn,
-    caption_doubts,
     colorbar,
     draw_curve,
     draw_matrix,
@@ -173,8 +172,7 @@ def trends(
         legend(axes, ax, _lines(colors), settings.groupby or "lineage")
     elif coloring:
         coloring.explain(axes, ax)
-    caption_doubts(axes, doubts)
-    return finish(axes, ax, show, save, "trends")
+    return finish(axes, ax, show, save, "trends", doubts)
 
 
 def _limit_to_values(axes: list[Axes], values: Floats) -> None:
@@ -291,8 +289,7 @@ def heatmap(
     colorbar(axes, ax, image, "scaled expression")
     if coloring:
         coloring.explain(axes, ax)
-    caption_doubts(axes, fitted.doubts)
-    return finish(axes, ax, show, save, "heatmap")
+    return finish(axes, ax, show, save, "heatmap", fitted.doubts)
 
 
 def _mark_times(panel: Axes, table: pd.DataFrame, places: Floats) -> None:
@@ -356,5 +353,6 @@ def modules(
     same_limits(axes)
     if len(colors) > 1:
         legend(axes, ax, _lines(colors))
-    caption_doubts(axes, doubts_along(adata, pseudotime_key, curves["lineage"].unique()))
-    return finish(axes, ax, show, save, "modules")
+    return finish(
+        axes, ax, show, save, "modules", doubts_along(adata, pseudotime_key, curves["lineage"].unique())
+    )

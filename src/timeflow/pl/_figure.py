@@ -43,7 +43,8 @@ COLORMAP = "viridis"
 
 _DPI = 150
 _LEGEND_LINE = 0.17  # inches
-_DOUBT_HEIGHT = 0.02  # of the panel
+_DOUBT_HEIGHT = 0.05  # of the panel, for all lineages
+_CAPTION_WIDTH = 42  # letters
 
 
 def panels(
@@ -79,10 +80,13 @@ def finish(
     axes: Sequence[Axes],
     ax: AxesLike | None,
     show: bool | None,
-    save: bool | str | None = None,
-    name: str = "",
+    save: bool | str | None,
+    name: str,
+    doubts: pd.DataFrame | None = None,
 ) -> Drawn:
     """Show the figure, or return its axes. By default, it is shown unless the user passed `ax`."""
+    if doubts is not None and len(doubts):
+        _caption(next(panel for panel in reversed(axes) if panel.axison), doubts)
     if save:
         _save(axes[0].figure.figure, name + ("" if save is True else save))
     if ax is None if show is None else show:
@@ -229,27 +233,27 @@ def mark_doubts(
 ) -> None:
     """Underline the doubted stretches of the x axis: those of all cells, and those of some `lineages`."""
     stretches = doubts[doubts["lineage"].isin(["", *lineages])].dropna(subset="start")
-    for lane, (lineage, own) in enumerate(stretches.groupby("lineage")):
-        for start, end in zip(own["start"], own["end"], strict=True):
-            bar = Rectangle(
-                (start, lane * _DOUBT_HEIGHT), end - start, _DOUBT_HEIGHT, linewidth=0, gid="doubt"
-            )
-            bar.set(transform=panel.get_xaxis_transform(), color=(colors or {}).get(lineage, GUIDE), zorder=5)
-            panel.add_artist(bar)  # The limits stay as they are.
+    lanes, names = pd.factorize(stretches["lineage"])
+    height = _DOUBT_HEIGHT / max(len(names), 3)
+    for lane, row in zip(lanes, stretches.itertuples(), strict=True):
+        bar = Rectangle((row.start, lane * height), row.end - row.start, height, linewidth=0, gid="doubt")
+        bar.set(transform=panel.get_xaxis_transform(), color=(colors or {}).get(row.lineage, GUIDE), zorder=5)
+        panel.add_artist(bar)  # The limits stay as they are.
 
 
-def caption_doubts(axes: Sequence[Axes], doubts: pd.DataFrame) -> None:
-    """Name the kinds of doubt under the last panel."""
-    if len(doubts):
-        panel = next(panel for panel in reversed(axes) if panel.axison)
-        words = fill(
-            f"In doubt: {', '.join(doubts['kind'].unique())}. See tf.get.doubts.",
-            20 * int(panel.bbox.width / panel.figure.dpi + 0.5) or 20,
-        )
-        text = TextArea(literal(words), textprops={"fontsize": SMALL_TEXT_SIZE - 1, "color": "dimgrey"})
-        under: Any = ("axes fraction", panel.xaxis.label)
-        panel.add_artist(
-            AnnotationBbox(
-                text, (0, 0), xycoords=under, box_alignment=(0, 1.3), frameon=False, annotation_clip=False
-            )
-        )
+def _caption(panel: Axes, doubts: pd.DataFrame) -> None:
+    """Name the kinds of doubt under a panel's x axis."""
+    words = fill(f"In doubt: {', '.join(doubts['kind'].unique())}. See tf.get.doubts.", _CAPTION_WIDTH)
+    text = TextArea(literal(words), textprops={"fontsize": SMALL_TEXT_SIZE - 1, "color": "dimgrey"})
+    under: Any = ("axes fraction", panel.xaxis.label)
+    box = AnnotationBbox(
+        text,
+        (0, 0),
+        (0, -3),
+        under,
+        "offset points",
+        box_alignment=(0, 1),
+        frameon=False,
+        annotation_clip=False,
+    )
+    panel.add_artist(box)

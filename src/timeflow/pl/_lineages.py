@@ -22,7 +22,6 @@ from timeflow.pl._figure import (
     UNLABELLED,
     AxesLike,
     Drawn,
-    caption_doubts,
     colorbar,
     draw_matrix,
     finish,
@@ -59,7 +58,8 @@ def lineages(
     A branch's width grows with the square root of its number of cells, so that rare stages stay
     visible. Weakly attached populations are drawn apart, with no line to the root. Each lineage is labelled
     with its support, and a branch with less than 0.8 is pale. A dot marks a resolved joint, and a ring with
-    a question mark one at which the data do not settle the order of the branches.
+    a question mark one at which the data do not settle the order of the branches. Bars above the axis mark
+    the stretches of :func:`timeflow.get.doubts`.
 
     Parameters
     ----------
@@ -126,8 +126,7 @@ def lineages(
     if color is not None:
         coloring.explain(axes, ax)
     mark_doubts(panel, tree.doubts, tree.terminals.index, {} if color else coloring.by_name)
-    caption_doubts(axes, tree.doubts)
-    return finish(axes, ax, show, save, "lineages")
+    return finish(axes, ax, show, save, "lineages", tree.doubts)
 
 
 def _stack_labels(

@@ -9,18 +9,21 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_hex, to_rgba_array
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from timeflow.get.columns import MAX_LABELS, Plane
+from timeflow.get.columns import MAX_LABELS, Plane, Readings, decades
 from timeflow.numerics.arrays import Floats, Ints
-from timeflow.pl._figure import COLORMAP, UNLABELLED, AxesLike, colorbar, label, legend, palette
+from timeflow.pl._figure import COLORMAP, INK, UNLABELLED, AxesLike, colorbar, label, legend, palette
 
 MAX_DOTS = 20_000
 _BINS = (180, 130)
 _RARE_DOTS = 1_500
 _SHADES = 64
 _OPACITIES = 12
+_SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 _SCALE = [to_hex(shade) for shade in colormaps[COLORMAP](np.linspace(0, 1, _SHADES))]
 
 
@@ -81,6 +84,25 @@ def draw_plane(panel: Axes, plane: Plane, coloring: Coloring) -> None:
     label(panel, x=plane.names[0], y=plane.names[1])
     if not plane.has_units:
         panel.set(xticks=[], yticks=[])
+
+
+def graduate(axis: Axis, channel: Readings) -> None:
+    """Label an axis as a cytometer would: in decades for intensities, and in thousands for scatter."""
+    low, high = axis.get_view_interval()
+    if channel.is_intensity:
+        labelled, marked = decades(channel, low, high)
+        axis.set_ticks(labelled, map(_power_of_ten, labelled.index))
+        axis.set_ticks(marked, minor=True)
+        axis.set_tick_params(which="minor", color=INK, length=1.5, width=0.4)
+    elif high >= 10_000:
+        axis.set(major_locator=MaxNLocator(5), major_formatter=EngFormatter(sep=""))
+
+
+def _power_of_ten(number: float) -> str:
+    size = f"{abs(number):.0f}"
+    return "−" * bool(number < 0) + (
+        size if len(size) < 3 else "10" + str(len(size) - 1).translate(_SUPERSCRIPTS)
+    )
 
 
 def draw_cells(

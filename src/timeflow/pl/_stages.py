@@ -33,7 +33,6 @@ from timeflow.pl._figure import (
     UNLABELLED,
     AxesLike,
     Drawn,
-    caption_doubts,
     draw_matrix,
     finish,
     label,
@@ -171,8 +170,7 @@ def distribution(
         coloring.explain(axes, ax)
     doubts = doubts_along(adata, pseudotime_key, ())
     mark_doubts(panel, doubts)
-    caption_doubts(axes, doubts)
-    return finish(axes, ax, show, save, "distribution")
+    return finish(axes, ax, show, save, "distribution", doubts)
 
 
 def _draw_histogram(

@@ -1,17 +1,20 @@
 """What cleaning removed and why, and each batch's markers before and after they were aligned."""
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate
+from os.path import commonprefix
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter, FixedLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
 from timeflow import get, keys
+from timeflow.get.columns import Readings
 from timeflow.get.descriptions import described
-from timeflow.get.steps import PASS, REASONS, Biplot, batch_histograms, junk_views, was_removed
+from timeflow.get.steps import PASS, REASONS, batch_histograms, junk_views, was_removed
+from timeflow.numerics.arrays import Ints
 from timeflow.pl._figure import (
     PALETTE,
     SMALL_TEXT_SIZE,
@@ -24,13 +27,12 @@ from timeflow.pl._figure import (
     palette,
     panels,
 )
-from timeflow.pl._scatter import Coloring, draw_cells
+from timeflow.pl._scatter import Coloring, draw_cells, graduate
 
 _COLORS = dict(zip(REASONS, (PALETTE[i] for i in (4, 3, 1, 5, 2, 0)), strict=True))
 _MOST_NAMED, _LONGEST_NAME = 16, 18
 _COLUMNS, _N_MARKERS = 3, 4
-# A few wild events would leave all the others in one corner.
-_OUTSIDE = 0.001
+_LEAST_RANGE = np.arcsinh(10)
 
 
 @described
@@ -141,8 +143,8 @@ def qc(
     if cleaning:
         names = _short_names(list(counts.index))
         _draw_shares(cleaning[0], counts.rename(index=names))
-        for panel, view in zip(cleaning[1:], views, strict=True):
-            _draw_view(panel, view, names[file])
+        for panel, (check, view) in zip(cleaning[1:], views.items(), strict=True):
+            _draw_view(panel, f"{check} in {names[file]}", *view)
         if found := {reason: color for reason, color in _COLORS.items() if counts[reason].any()}:
             # With two legends, each stands beside its own panels.
             legend(
@@ -180,8 +182,7 @@ def _chosen_file(counts: pd.DataFrame, file: str | None) -> str:
 def _short_names(files: list[str]) -> dict[str, str]:
     """Shorten long names: first by the start that they all share, then in the middle."""
     long = len(files) > 1 and max(map(len, files)) > _LONGEST_NAME
-    letters = map(set, zip(*(file[:-1] for file in files), strict=False))
-    shared = len(list(takewhile(lambda found: len(found) == 1, letters))) if long else 0
+    shared = len(commonprefix([file[:-1] for file in files])) if long else 0  # noqa: RUF071
     half = _LONGEST_NAME // 2
     names = {file: "…" * bool(shared) + file[shared:] for file in files}
     return {
@@ -206,25 +207,11 @@ def _draw_shares(panel: Axes, counts: pd.DataFrame) -> None:
     label(panel, x="junk", y=None if named else "files", title=f"{total:.1%} of all events")
 
 
-def _draw_view(panel: Axes, view: Biplot, file: str) -> None:
-    x, y = view.points.T
-    draw_cells(panel, x, y, Coloring(view.codes.astype(int) - 1, list(_COLORS.values()), list(_COLORS)))
-    for name, values, cofactor in (("x", x, view.x_cofactor), ("y", y, view.y_cofactor)):
-        axis = getattr(panel, f"{name}axis")
-        if cofactor:
-            getattr(panel, f"set_{name}scale")("asinh", linear_width=cofactor, subs=())
-            decades = 10 ** np.arange(np.ceil(np.log10(cofactor / 2)), 10)
-            axis.set_major_locator(FixedLocator([*-decades[::-1], 0, *decades]))
-        axis.set_major_formatter(EngFormatter(sep=""))
-        panel.set(**{f"{name}lim": _limits(values, cofactor)})
-    label(panel, x=view.x, y=view.y, title=f"{view.title} in {file}")
-
-
-def _limits(values: np.ndarray, cofactor: float) -> tuple[float, float]:
-    finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
-    shown = np.arcsinh(finite / cofactor) if cofactor else finite.clip(0)
-    low, high = np.quantile(shown, [_OUTSIDE, 1 - _OUTSIDE])
+def _draw_view(panel: Axes, title: str, x: Readings, y: Readings, codes: Ints) -> None:
+    draw_cells(panel, x.values, y.values, Coloring(codes, list(_COLORS.values()), list(_COLORS)))
     # A channel without a signal should look empty.
-    high = max(high, np.arcsinh(10)) if cofactor else high
-    ends = np.array([low, high]) + np.array([-0.04, 0.04]) * (high - low or 1)
-    return tuple(cofactor * np.sinh(ends) if cofactor else ends)
+    panel.update_datalim([(_LEAST_RANGE, _LEAST_RANGE)], x.is_intensity, y.is_intensity)
+    panel.autoscale_view()
+    graduate(panel.xaxis, x)
+    graduate(panel.yaxis, y)
+    label(panel, x=x.name, y=y.name, title=title)
