@@ -61,6 +61,7 @@ def thymus() -> None:
     """Draw mouse thymocytes, from the right root and from a wrong one."""
     cells = tf.datasets.thymus()
     tf.pp.scale(cells)
+    tf.tl.density(cells)
     tf.tl.pseudotime(cells, root="CD117 high, CD4 low, CD8 low")
     tf.tl.lineages(cells)
     name_lineages(cells, {"CD4 T": "CD4", "CD8 T": "CD8"})

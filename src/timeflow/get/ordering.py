@@ -1,6 +1,7 @@
 """Tables of densities, orderings and lineages."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -290,7 +291,7 @@ class Branches:
                 self.leads_to[index][likeliest] & ((time >= segment.start) | (segment.parent < 0))
             ] = index
 
-    def counts(self, codes: Ints, weights: Floats | None = None) -> Floats:
+    def counts(self, codes: Ints, weights: Any = None) -> Floats:
         """Count cells by segment, bin and label, those without one first, smoothed along time."""
         shape = len(self.segments), _BINS, codes.max() + 2
         flat = np.ravel_multi_index((self._segments, self._bins, codes[self._placed] + 1), shape)
@@ -299,9 +300,11 @@ class Branches:
 
     def means(self, values: Floats) -> tuple[Floats, Floats]:
         """Average by segment and bin, and give the range of the means that holds 99% of the cells."""
-        known = np.isfinite(values) - 1
-        sizes = self.counts(known)[..., -1]
-        means = self.counts(known, np.nan_to_num(values))[..., -1] / np.where(sizes, sizes, np.nan)
+        known, unlabelled = np.isfinite(values), np.full(len(values), -1)
+        sizes, sums = (self.counts(unlabelled, own)[..., 0] for own in (known, np.where(known, values, 0)))
+        if not sizes.any():
+            raise ValueError("No cell of the tree has a finite value of color=. Name another column.")
+        means = sums / np.where(sizes, sizes, np.nan)
         return means, np.quantile(
             means[sizes > 0], [0.005, 0.995], weights=sizes[sizes > 0], method="inverted_cdf"
         )

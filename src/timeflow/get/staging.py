@@ -60,7 +60,9 @@ class Staging:
             self.lineages = read_lineages(adata, pseudotime_key, lineages, fate_key)
             self.orders = {lineage.name: self._stages_on(lineage) for lineage in self.lineages}
         else:
-            paths = _named_paths(adata, stages, pseudotime_key, lineages or False, fate_key)
+            paths = _named_paths(
+                adata, stages, pseudotime_key, False if lineages is None else lineages, fate_key
+            )
             self.orders = {lineage.name: pd.Index(map(str, path)).unique() for lineage, path in paths}
             self.labels = read_labels(adata, key, list(dict.fromkeys(chain(*self.orders.values()))))
             self.lineages = [
@@ -107,7 +109,7 @@ def _named_paths(
 ) -> list[tuple[Lineage, Sequence[str]]]:
     if not isinstance(stages, Mapping):
         return [(branch, stages) for branch in read_lineages(adata, pseudotime_key, lineages, fate_key)]
-    names = np.atleast_1d(lineages).tolist() if lineages else stages
+    names = stages if lineages is False else np.atleast_1d(lineages).tolist()
     for name in set(names) - set(stages):
         raise KeyError(f"stages= has no lineage {name!r}. {suggest(name, stages)}")
     (everyone,) = read_lineages(adata, pseudotime_key, False)

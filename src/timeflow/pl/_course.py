@@ -99,7 +99,7 @@ def profiles(
                 path_effects=_OUTLINE * course.branched,
             )
         label(panel, x=course.axis, title=gene)
-        mark_doubts(panel, course.doubts, own, shades)
+        mark_doubts(panel, course.doubts, own)
         if course.params.get("period"):
             panel.set_xlim(course.grid[[0, -1]])
     for panel in axes[::ncols]:

@@ -162,7 +162,7 @@ def trends(
                 shade_stages(panel, stretches[title], coloring)
             for trend in row:
                 _draw_trend(panel, trend, position, colors.get(trend.group or trend.lineage, INK))
-            mark_doubts(panel, doubts, [trend.lineage for trend in row], colors)
+            mark_doubts(panel, doubts, [trend.lineage for trend in row])
             label(panel, y=name, title=title)
         same_limits(own)
         _limit_to_values(own, values)

@@ -43,7 +43,7 @@ COLORMAP = "viridis"
 
 _DPI = 150
 _LEGEND_LINE = 0.17  # inches
-_DOUBT_HEIGHT = 0.05  # of the panel, for all lineages
+_DOUBT_HEIGHT = 0.018  # of the panel
 _CAPTION_WIDTH = 42  # letters
 
 
@@ -86,7 +86,7 @@ def finish(
 ) -> Drawn:
     """Show the figure, or return its axes. By default, it is shown unless the user passed `ax`."""
     if doubts is not None and len(doubts):
-        _caption(next(panel for panel in reversed(axes) if panel.axison), doubts)
+        _caption(next(panel for panel in reversed(axes) if panel.axison), ax, doubts)
     if save:
         _save(axes[0].figure.figure, name + ("" if save is True else save))
     if ax is None if show is None else show:
@@ -228,21 +228,20 @@ def draw_matrix(
     return image
 
 
-def mark_doubts(
-    panel: Axes, doubts: pd.DataFrame, lineages: Iterable[str] = (), colors: Mapping[str, str] | None = None
-) -> None:
+def mark_doubts(panel: Axes, doubts: pd.DataFrame, lineages: Iterable[str] = ()) -> None:
     """Underline the doubted stretches of the x axis: those of all cells, and those of some `lineages`."""
-    stretches = doubts[doubts["lineage"].isin(["", *lineages])].dropna(subset="start")
-    lanes, names = pd.factorize(stretches["lineage"])
-    height = _DOUBT_HEIGHT / max(len(names), 3)
-    for lane, row in zip(lanes, stretches.itertuples(), strict=True):
-        bar = Rectangle((row.start, lane * height), row.end - row.start, height, linewidth=0, gid="doubt")
-        bar.set(transform=panel.get_xaxis_transform(), color=(colors or {}).get(row.lineage, GUIDE), zorder=5)
+    for start, end in (
+        doubts.loc[doubts["lineage"].isin(["", *lineages]), ["start", "end"]].dropna().to_numpy()
+    ):
+        bar = Rectangle(
+            (start, 0), end - start, _DOUBT_HEIGHT, color=GUIDE, linewidth=0, zorder=5, gid="doubt"
+        )
+        bar.set_transform(panel.get_xaxis_transform())
         panel.add_artist(bar)  # The limits stay as they are.
 
 
-def _caption(panel: Axes, doubts: pd.DataFrame) -> None:
-    """Name the kinds of doubt under a panel's x axis."""
+def _caption(panel: Axes, ax: AxesLike | None, doubts: pd.DataFrame) -> None:
+    """Name the kinds of doubt under a panel's x axis. A figure of our own grows to make room."""
     words = fill(f"In doubt: {', '.join(doubts['kind'].unique())}. See tf.get.doubts.", _CAPTION_WIDTH)
     text = TextArea(literal(words), textprops={"fontsize": SMALL_TEXT_SIZE - 1, "color": "dimgrey"})
     under: Any = ("axes fraction", panel.xaxis.label)
@@ -257,3 +256,6 @@ def _caption(panel: Axes, doubts: pd.DataFrame) -> None:
         annotation_clip=False,
     )
     panel.add_artist(box)
+    if ax is None:
+        figure = panel.figure.figure
+        figure.set_figheight(figure.get_figheight() + _LEGEND_LINE * len(words.splitlines()))

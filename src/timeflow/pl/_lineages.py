@@ -58,7 +58,7 @@ def lineages(
     A branch's width grows with the square root of its number of cells, so that rare stages stay
     visible. Weakly attached populations are drawn apart, with no line to the root. Each lineage is labelled
     with its support, and a branch with less than 0.8 is pale. A dot marks a resolved joint, and a ring with
-    a question mark one at which the data do not settle the order of the branches. Bars above the axis mark
+    a question mark one at which the data do not settle the order of the branches. Bars on the axis mark
     the stretches of :func:`timeflow.get.doubts`.
 
     Parameters
@@ -125,7 +125,7 @@ def lineages(
     label(panel, x=time_label(slots.pseudotime))
     if color is not None:
         coloring.explain(axes, ax)
-    mark_doubts(panel, tree.doubts, tree.terminals.index, {} if color else coloring.by_name)
+    mark_doubts(panel, tree.doubts, tree.terminals.index)
     return finish(axes, ax, show, save, "lineages", tree.doubts)
 
 

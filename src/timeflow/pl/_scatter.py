@@ -24,7 +24,8 @@ _RARE_DOTS = 1_500
 _SHADES = 64
 _OPACITIES = 12
 _SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
-_SCALE = [to_hex(shade) for shade in colormaps[COLORMAP](np.linspace(0, 1, _SHADES))]
+_COLORMAP = colormaps[COLORMAP].with_extremes(bad=UNLABELLED)
+_SCALE = [to_hex(shade) for shade in _COLORMAP(np.linspace(0, 1, _SHADES))]
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Coloring:
         finite = np.isfinite(values)
         codes = np.full(len(values), -1)
         codes[finite], limits = equal_bins(values[finite], _SHADES, limits)
-        return cls(codes, _SCALE, scale=ScalarMappable(Normalize(*limits), COLORMAP), title=title)
+        return cls(codes, _SCALE, scale=ScalarMappable(Normalize(*limits), _COLORMAP), title=title)
 
     @property
     def by_name(self) -> dict[str, str]:
@@ -95,7 +96,7 @@ def graduate(axis: Axis, channel: Readings) -> None:
         axis.set_ticks(marked, minor=True)
         axis.set_tick_params(which="minor", color=INK, length=1.5, width=0.4)
     elif high >= 10_000:
-        axis.set(major_locator=MaxNLocator(5), major_formatter=EngFormatter(sep=""))
+        axis.set(major_locator=MaxNLocator(6, steps=[1, 2, 5, 10]), major_formatter=EngFormatter(sep=""))
 
 
 def _power_of_ten(number: float) -> str:
@@ -143,8 +144,12 @@ def draw_cells(
 
 
 def equal_bins(values: Floats, n_bins: int, limits: Any = None) -> tuple[Ints, tuple[float, float]]:
-    edges = np.histogram_bin_edges(values, 1, limits)
-    low, high = map(float, edges)
+    """Give each value's bin, and the range of the bins, which by default is that of the values."""
+    if limits is None:
+        limits = (values.min(), values.max()) if len(values) else (0, 1)
+    low, high = map(float, limits)
+    if low == high:
+        low, high = low - 0.5, high + 0.5
     return ((values - low) * (n_bins / (high - low))).astype(np.intp).clip(0, n_bins - 1), (low, high)
 
 
