@@ -109,11 +109,12 @@ def _named_paths(
 ) -> list[tuple[Lineage, Sequence[str]]]:
     if not isinstance(stages, Mapping):
         return [(branch, stages) for branch in read_lineages(adata, pseudotime_key, lineages, fate_key)]
-    names = stages if lineages is False else np.atleast_1d(lineages).tolist()
+    stages = {str(name): path for name, path in stages.items()}
+    names = stages if lineages is False else column_names(lineages)
     for name in set(names) - set(stages):
         raise KeyError(f"stages= has no lineage {name!r}. {suggest(name, stages)}")
     (everyone,) = read_lineages(adata, pseudotime_key, False)
-    return [(replace(everyone, name=str(name)), stages[name]) for name in names]
+    return [(replace(everyone, name=name), stages[name]) for name in names]
 
 
 def labels_in_time_order(adata: AnnData, key: str, pseudotime_key: str) -> pd.Categorical:

@@ -216,8 +216,8 @@ def draw_matrix(
 ) -> AxesImage:
     """Draw a table as a heat map with named rows. Its columns are named too, or else cover a `span` of x."""
     extent = None if span is None else (span[0], span[1], len(table) - 0.5, -0.5)
-    style = {"cmap": COLORMAP, "vmin": 0, "vmax": 1} | style
-    image = panel.imshow(table, extent=extent, aspect="auto", interpolation="none", **style)
+    usual: dict[str, Any] = {"cmap": COLORMAP, "vmin": 0, "vmax": 1}
+    image = panel.imshow(table, extent=extent, aspect="auto", interpolation="none", **usual | style)
     rows = table.index if named else []
     panel.set_yticks(range(len(rows)), map(literal, rows))
     if span is None:

@@ -143,7 +143,7 @@ def _shade(panel: Axes, grid: Floats, low: Floats, width: Floats, shades: Floats
     lower, upper = np.c_[grid, low], np.c_[grid, low + width]
     slices = np.stack([lower[:-1], lower[1:], upper[1:], upper[:-1]], axis=1)
     filled = np.flatnonzero(width[:-1] * width[1:])
-    panel.add_collection(PolyCollection(slices[filled], color=shades[filled], linewidths=0.3, **style))
+    panel.add_collection(PolyCollection(list(slices[filled]), color=shades[filled], linewidths=0.3, **style))
 
 
 def _mark_joint(panel: Axes, time: float, height: float, resolved: bool) -> None:

@@ -75,7 +75,7 @@ class Coloring:
         if self.scale is not None:
             colorbar(axes, ax, self.scale, self.title)
         elif self.names:
-            present = np.flatnonzero(np.bincount(self.codes + 1)[1:])
+            present = np.flatnonzero(np.bincount(self.codes + 1)[1:]).tolist()
             legend(axes, ax, {self.names[code]: self.colors[code] for code in present}, self.title)
 
 
