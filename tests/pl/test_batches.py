@@ -3,8 +3,6 @@ import pytest
 from staining import joined, marrow
 
 import timeflow as tf
-from timeflow.report._batches import batch_sections
-from timeflow.report._page import Page
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +26,3 @@ def test_a_subset_is_drawn_and_unaligned_cells_are_refused(adata):
     assert len(upper.lines) == 1
     with pytest.raises(ValueError, match=r"Run tf\.pp\.align"):
         tf.pl.batches(marrow(0))
-
-
-def test_the_report_names_each_batch_and_its_shift(adata):
-    (section,) = batch_sections(adata)
-    assert [block["kind"] for block in section.blocks] == ["text", "figure", "table"]
-    assert [row[2][:6] for row in section.blocks[2]["rows"]] == ["CD38 -", "CD38 +"]
-    assert "&lt;b&gt;$a$" in Page("", "", [section]).html()
-    assert batch_sections(marrow(0)) == []

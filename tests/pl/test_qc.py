@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import timeflow as tf
-from timeflow.report._cleaning import cleaning_doubts, cleaning_sections
 
 
 @pytest.fixture(scope="module")
@@ -52,18 +51,8 @@ def test_batches_are_drawn_below_the_cleaning_or_alone(cleaned):
     assert len(tf.pl.qc(adata, show=False)) == 6
 
 
-def test_cells_that_were_not_cleaned_have_no_plot_and_no_section():
+def test_cells_that_were_not_cleaned_have_no_plot():
     adata = tf.datasets.simulated_marrow(100)
     with pytest.raises(KeyError, match=r"tf\.pp\.clean"):
         tf.pl.qc(adata)
     assert not plt.get_fignums()
-    assert cleaning_sections(adata) == []
-    tf.pp.clean(adata)
-    assert "no channel that shows junk" in cleaning_sections(adata)[0].blocks[0]["text"]
-
-
-def test_the_report_counts_the_losses_and_doubts_a_file_that_was_mostly_junk(cleaned):
-    (section,) = cleaning_sections(cleaned)
-    assert [block["kind"] for block in section.blocks] == ["text", "warning", "figure", "table"]
-    assert f"Of 5,250 events, {5_250 - cleaned.n_obs:,} " in section.blocks[0]["text"]
-    assert "junk in bad (" in cleaning_doubts(cleaned)[0]

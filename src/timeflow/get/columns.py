@@ -93,8 +93,8 @@ class Plane:
             values = dense(Values.stored(adata, layer).logs())
             sample = values[inspected_rows(adata.n_obs)]
             sample = sample[np.isfinite(sample).all(axis=1)]
-            points: Floats = values @ principal_axes(sample - sample.mean(axis=0), 2)
-            return cls(points[:, np.argsort(-np.nanvar(points, axis=0))], ["PC 1", "PC 2"])
+            axes = principal_axes(sample - sample.mean(axis=0), 2)
+            return cls(values @ axes[:, np.argsort(-(sample @ axes).var(axis=0))], ["PC 1", "PC 2"])
         points = dense(entry(adata.obsm, f"X_{basis}" if f"X_{basis}" in adata.obsm else basis, "obsm"))
         if points.ndim != 2 or points.shape[1] < 2:
             raise ValueError(f"The embedding {basis!r} has fewer than two columns. Name another with basis=.")
