@@ -139,6 +139,15 @@ def test_trends_of_groups_show_what_compare_finds():
     assert gap_of_trends(adata, "CD34") == pytest.approx(0.2, abs=0.02)
 
 
+@pytest.mark.parametrize("steps", [(tf.pp.align, tf.pp.align_genes), (tf.pp.align_genes, tf.pp.align)])
+def test_cells_are_aligned_in_one_way_only(steps):
+    adata = tf.datasets.simulated_marrow(600, 6)
+    with_samples(adata, 2)
+    steps[0](adata, "sample")
+    with pytest.raises(ValueError, match="aligned already"):
+        steps[1](adata, "sample")
+
+
 def test_aligned_batches_are_a_covariate_by_themselves():
     adata = logged(tf.datasets.simulated_counts(900, 300, n_batches=3))
     tf.pp.align_genes(adata, "batch")

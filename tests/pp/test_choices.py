@@ -168,3 +168,22 @@ def test_cleaning_doubts_heavy_loss_and_a_check_that_one_file_missed(tmp_path):
     tf.pp.clean(adata)
     (message,) = tf.get.doubts(adata)["message"]
     assert "junk in bad (" in message
+
+
+def test_files_get_the_references_gate_unless_they_are_given_one(files, tmp_path, caplog):
+    source, _, _, true = files
+    tf.pp.compensate(source)
+    tf.pp.gate(source, keep="CD3 > 1000")
+    path = reference_of(source, tmp_path)
+    for out, keep, chosen in (("as is", None, true[:, 2] > 1_000), ("own", "CD3 < 1000", true[:, 2] < 1_000)):
+        table = tf.tl.project_files(tmp_path / "b.fcs", path, tmp_path / out, keep=keep)
+        assert table["cells"].tolist() == [chosen.sum()]
+    assert "junk" not in caplog.text
+
+
+def test_samples_that_were_gated_apart_make_one_reference():
+    parts = [tf.datasets.simulated_marrow(600, rng=seed) for seed in range(2)]
+    tf.pp.gate(parts[0], keep="CD71 < 0.9")
+    for part in parts:
+        tf.tl.pseudotime(part, root={"stage": "HSC"})
+    assert tf.Reference.from_adata(parts).n_cells == sum(part.n_obs for part in parts)

@@ -181,6 +181,14 @@ def step_doubts(adata: AnnData) -> list[tuple[str, Doubt]]:
     return [(name, doubt) for name, own in noted for doubt in map(Doubt, own["kind"], own["message"])]
 
 
+def require_one_alignment(adata: AnnData, other: str) -> None:
+    """Refuse a second kind of alignment: tests must be able to undo what was done."""
+    if other in steps_done(adata):
+        raise ValueError(
+            f"The cells are aligned already, by tf.pp.{other}. Read them again to align them otherwise."
+        )
+
+
 def skip(adata: AnnData, reason: str, copy: bool) -> AnnData | None:
     """End a step that has nothing to do."""
     logger.warning("%s Nothing was changed.", reason)

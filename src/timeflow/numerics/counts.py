@@ -6,7 +6,6 @@ import numpy as np
 from scipy import sparse
 
 from timeflow.numerics.arrays import Floats
-from timeflow.numerics.threads import in_threads
 
 _CHUNK_VALUES = 500_000  # Stays in the processor's cache.
 ROUNDING = 1e-4  # What single precision leaves of a zero that was scaled.
@@ -53,6 +52,8 @@ def renormalised(log_values: Any, sizes: Floats, base: float) -> sparse.csr_matr
 
 def unscaled(z_scores: Any, mean: Floats, std: Floats) -> sparse.csr_matrix:
     """Undo a standardisation of sparse values."""
+    from timeflow.numerics.threads import in_threads  # This waits for numba, which reading a file must not.
+
     z_scores = z_scores.tocsr() if sparse.issparse(z_scores) else z_scores
     (n_cells, n_genes), step = z_scores.shape, max(1, _CHUNK_VALUES // max(1, z_scores.shape[1]))
 

@@ -8,7 +8,7 @@ from timeflow import keys
 from timeflow.batches.step import Align, read_alignment
 from timeflow.data.design import Design
 from timeflow.data.slots import column_names
-from timeflow.data.steps import Draft, skip
+from timeflow.data.steps import Draft, require_one_alignment, skip
 from timeflow.data.values import Source, read_features
 from timeflow.progress import logged
 from timeflow.selection.cells import Cells
@@ -67,6 +67,7 @@ def align(
     goal = "" if target is None else str(target)
     features = read_features(adata, Source.of(None, None, markers))
     batches = Design(adata).batches(batch_key)
+    require_one_alignment(adata, "align_genes")
     if (done := read_alignment(adata)) is not None:
         same_markers = markers is None or set(features.names) == set(done.markers)
         settings = (done.batch_key, done.anchored, done.protected, done.goal)

@@ -8,7 +8,7 @@ from timeflow import keys
 from timeflow.batches.genes import AlignGenes
 from timeflow.data.design import Design
 from timeflow.data.slots import stored_matrix
-from timeflow.data.steps import Draft, skip
+from timeflow.data.steps import Draft, require_one_alignment, skip
 from timeflow.numerics.arrays import Seed
 from timeflow.progress import logged
 
@@ -49,6 +49,7 @@ def align_genes(
     True
     """
     draft, batches = Draft(adata), Design(adata).batches(batch_key)
+    require_one_alignment(adata, "align")
     done = draft.steps.pop(AlignGenes.name, None)
     # Aligned values are dense. Sparse ones were put back since, as from raw or from the counts.
     if done is not None and not sparse.issparse(stored_matrix(adata)):

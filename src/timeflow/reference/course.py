@@ -131,7 +131,7 @@ def place_on_course(
     obs = dict(zip(keys.DeLoreanKeys(prefix).summary, summary.T, strict=True))
     obs |= {slots.novelty: novelty, slots.novel: novelty > max_novelty}
     params = {"capture_key": capture_key or None, "max_novelty": float(max_novelty)}
-    results = [Result("project", slots.projection, inputs, {"obs": obs}, {}, params)]
+    results = [Result("project", slots.projection, inputs, {"obs": obs}, {}, params, query.doubts)]
     if tree := reference.tree:
         masks, weak = branch_masks(fates, course.shares) & query.kept[:, None], np.zeros(adata.n_obs, bool)
         by_cell = lineage_slots(

@@ -10,7 +10,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.batches.step import AlignedBatches
 from timeflow.data.checksums import Inputs
-from timeflow.data.doubts import Doubt, log_doubts
+from timeflow.data.doubts import Doubt
 from timeflow.data.provenance import kind_of, steps_done, steps_to_uns, value_steps
 from timeflow.data.records import Record
 from timeflow.data.slots import dense, stored_matrix
@@ -127,7 +127,6 @@ class Panel:
             if "transform" not in draft.steps or layer is not None:
                 require_transformed(adata, np.nan_to_num(values[inspected_rows(len(values))]), layer)
             require_one_scale(adata, values)
-        log_doubts(doubt for doubt in draft.doubts if doubt.kind != "heavy loss")
         # The cells get no gates, since gating them later would outdate their projection.
         draft.obs.pop(keys.GATE, None)
         n_features, inputs = len(set(names) & set(self.features)), source.inputs(features)

@@ -3,14 +3,11 @@
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
 from timeflow.batches.step import as_measured
-from timeflow.cytometry.cleaning.step import HEAVY_LOSS
 from timeflow.data.design import Design
-from timeflow.data.doubts import Doubt
 from timeflow.data.provenance import forget_folders
 from timeflow.data.records import Result, ordering_column, store
 from timeflow.data.slots import require_cells
@@ -77,7 +74,7 @@ def project(
 
     ``obs["timeflow_pseudotime"]``, and the other ``obs`` columns of :func:`pseudotime`
         On the reference's scale. The numbers are NaN for foreign cells, and for events that the
-        reference's cleaning would remove.
+        reference's cleaning or gates would remove.
     ``obs["timeflow_lineage"]``, ``obsm["timeflow_fate_probabilities"]``, ``obsm["timeflow_branch_masks"]``
         If the reference has lineages. Their tree is in ``uns["timeflow_lineages"]``.
     ``obs["timeflow_novelty"]``, ``obs["timeflow_novel"]``
@@ -134,13 +131,15 @@ def place(
     require_cells(adata)
     align = reference.panel.is_stained if align is None else bool(align)
     measured = adata if layer or use_rep else as_measured(adata)
-    query = reference.panel.as_measured(clean=clean).prepare(measured, layer, use_rep, partial=True)
+    # Cells that the caller has chosen do not get the reference's gates too.
+    panel = reference.panel.as_measured(clean=clean, keep=chosen is True)
+    query = panel.prepare(measured, layer, use_rep, partial=True)
     features = query.names[: query.n_features]
     reference.placer.require_enough(features, "The new cells lack")
     if (left_out := ~(query.kept & chosen)).all():
         raise ValueError("Cleaning and gating leave none of these cells. Check the files and the gates.")
     samples = Design(adata).samples(sample_key).copy()
-    doubts = _junk_doubts(samples, query.kept)
+    doubts = list(query.doubts)
     samples[left_out] = np.nan
     found = reference.placer.place(query.coordinates, features, samples, align, max_novelty)
 
@@ -167,15 +166,6 @@ def place(
     content |= {"layer": layer} if layer else {}
     doubts += projection_caveats(found.samples, align)
     return [Result("project", slots.projection, query.inputs, placed, content, params, doubts), *lineages]
-
-
-def _junk_doubts(samples: pd.Categorical, kept: Mask) -> list[Doubt]:
-    lost = 1 - np.bincount(samples.codes, kept) / np.bincount(samples.codes)
-    return [
-        Doubt("heavy loss", f"{share:.0%} of the events of {name} were junk. The rest may not be typical.")
-        for name, share in zip(samples.categories, lost, strict=True)
-        if share > HEAVY_LOSS
-    ]
 
 
 def check_max_novelty(max_novelty: float) -> None:

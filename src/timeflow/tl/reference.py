@@ -16,7 +16,7 @@ from timeflow import keys, tl
 from timeflow.data.design import Design
 from timeflow.data.formats.archive import read_archive, write_archive
 from timeflow.data.formats.schemas import COURSE_REFERENCE, REFERENCE
-from timeflow.data.provenance import same_record
+from timeflow.data.provenance import joint_steps, steps_to_uns
 from timeflow.data.records import find_record, read_record
 from timeflow.reference.course import CourseReference
 from timeflow.reference.landmarks import Landmarks, Placer
@@ -172,15 +172,15 @@ def ordered_together(parts: Sequence[AnnData], sample_key: str | None, slots: ke
     for part, record in zip(parts, records, strict=True):
         if set(record["features"]) != set(first["features"]) or source.use_rep is not None:
             raise ValueError("The samples were not ordered by the same markers. Order them in one AnnData.")
-        if not same_record(*(a.uns.get(keys.PREPROCESSING) for a in (parts[0], part))):
+        if joint_steps([parts[0], part]) is None:
             raise ValueError(
                 "The samples were preprocessed apart, so their values cannot be compared. "
                 "Read their files together, or use tf.pp.replay."
             )
     bare = [AnnData(part.layers[source.layer] if source.layer else part.X, var=part.var) for part in parts]
     joint = anndata.concat(bare, merge="same", index_unique=":")
-    if keys.PREPROCESSING in parts[0].uns and source.layer is None:
-        joint.uns[keys.PREPROCESSING] = parts[0].uns[keys.PREPROCESSING]
+    if (steps := joint_steps(parts)) and source.layer is None:
+        joint.uns[keys.PREPROCESSING] = steps_to_uns(steps)
     names = [Design(part).samples(sample_key, f"sample {i + 1}") for i, part in enumerate(parts)]
     joint.obs[sample_key or keys.SAMPLE] = pd.api.types.union_categoricals(names)
     roots = np.concatenate([p.obs_names.isin(r["roots"]) for p, r in zip(parts, records, strict=True)])
