@@ -140,7 +140,6 @@ def order(adata: AnnData, options: Namespace, journal: Journal) -> None:
     }
     _check_stages(adata, options)
     tf.get.names(adata, [name for name in options.plot_markers or [] if name not in adata.obs])
-    _root_markers(adata, options)
     with journal.step("Ordering the cells"):
         markers = options.markers and tf.get.names(adata, options.markers)
         shared = {"markers": markers, "use_rep": options.use_rep, "rng": options.seed}
@@ -167,12 +166,6 @@ def order(adata: AnnData, options: Namespace, journal: Journal) -> None:
                     journal.warn(str(error))
 
 
-def _root_markers(adata: AnnData, options: Namespace) -> list[str]:
-    """Find the markers that the root is to be high or low in. Set-aside channels are not among them."""
-    named = _in_root(options, "level", adata) if options.root not in adata.obs_names else []
-    return tf.get.names(adata, [name for name in named if name not in adata.obs])
-
-
 def _check_stages(adata: AnnData, options: Namespace) -> None:
     key, stages = options.stage_key, options.stages or []
     if key is None:
@@ -195,7 +188,7 @@ def _draw(adata: AnnData, options: Namespace, journal: Journal) -> list[report.S
             options.stage_key,
             options.stages,
             markers=options.plot_markers,
-            root_markers=_root_markers(adata, options),
+            root_markers=_in_root(options, "level", adata),
         )
 
 

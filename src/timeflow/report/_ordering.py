@@ -1,6 +1,7 @@
 """Show an ordering: of a snapshot by TimeFlow, or of a time course by DeLorean."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import pandas as pd
 from anndata import AnnData
@@ -98,7 +99,10 @@ def _root(adata: AnnData, markers: Sequence[str]) -> Section:
 
 def _root_markers(adata: AnnData, named: Sequence[str]) -> list[str]:
     """Fill up the `named` markers with those in which the root stands out most."""
-    stored, own = adata.uns[keys.TIMEFLOW], tf.get.names(adata, named)
+    stored, own = adata.uns[keys.TIMEFLOW], []
+    for marker in named:
+        with suppress(KeyError, ValueError):  # A root may also name what is not in X.
+            own += tf.get.names(adata, [marker])
     used, roots = adata.var_names.isin(stored["features"]), adata.obs_names.isin(stored["roots"])
     if len(own) < 2 and used.any() and roots.any():
         usual = adata[:: 1 + adata.n_obs // _CELLS_GLANCED_AT, used].to_df()
