@@ -24,6 +24,10 @@ def rename_one(ordered):
     tf.tl.rename_lineages(ordered, {ordered.obsm["timeflow_fate_probabilities"].columns[0]: "First"})
 
 
+def write_fcs(fcs, projected, out):
+    tf.io.write_fcs(tf.read(projected / "cells" / "P0.h5ad"), fcs / "P0.fcs", out)
+
+
 CASES = {
     "datasets.simulated_marrow": lambda shape: tf.datasets.simulated_marrow(shape.n_cells, shape.n_features),
     "datasets.simulated_time_course": lambda shape: tf.datasets.simulated_time_course(
@@ -40,6 +44,11 @@ CASES = {
     "io.read": lambda fcs: tf.read(fcs),
     "io.list_files": lambda fcs: tf.io.list_files(fcs),
     "io.panel_table": lambda raw: tf.io.panel_table(raw),
+    "io.is_fcs": lambda fcs: tf.io.is_fcs(fcs / "P0.fcs"),
+    "io.add_sample_sheet": lambda raw: tf.io.add_sample_sheet(raw, tf.get.files(raw)[["file"]].assign(day=1)),
+    "io.read_conditions": lambda raw: tf.io.read_conditions(FCS_ROOT, raw),
+    "io.write_fcs": write_fcs,
+    "io.write_h5ad": lambda ordered, out: tf.io.write_h5ad(ordered, out / "cells.h5ad"),
     "io.read_spillover": lambda spillover: tf.io.read_spillover(spillover),
     "io.read_summaries": lambda projected: tf.io.read_summaries(projected),
     "io.extend_fcs": lambda fcs, raw, out: tf.io.extend_fcs(
@@ -71,6 +80,11 @@ CASES = {
     "tl.compare": lambda ordered: tf.tl.compare(ordered, "sample", "condition"),
     "Reference.from_adata": lambda ordered: tf.Reference.from_adata(ordered),
     "Reference.load, save": lambda reference, out: tf.Reference.load(reference).save(out / "copy.tfref"),
+    "get.files": lambda raw: tf.get.files(raw),
+    "get.channels": lambda raw: tf.get.channels(raw),
+    "get.form": lambda cells: tf.get.form(cells),
+    "get.names": lambda cells: tf.get.names(cells, cells.var_names[:2]),
+    "get.short_names": lambda raw: tf.get.short_names(raw.var_names),
     "get.doubts": lambda ordered: tf.get.doubts(ordered),
     "get.cleaning": lambda raw: tf.get.cleaning(tf.pp.clean(raw, copy=True)),
     "get.batches": lambda aligned: tf.get.batches(aligned),
