@@ -69,7 +69,9 @@ class Study:
             given = anndata.read_h5ad(path, backed="r+")
         before = state(parent)
         try:
-            if kind == "file" and tool.__module__.startswith("timeflow.pp"):
+            if tool is tf.pp.replay:
+                self.adata = tool(given, *arguments)
+            elif kind == "file" and tool.__module__.startswith("timeflow.pp"):
                 self.adata = tool(given, *arguments, **options, copy=True)
             else:
                 tool(given, *arguments, **options)

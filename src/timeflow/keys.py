@@ -37,6 +37,7 @@ SUMMARY = "timeflow_summary"  # obsm and uns, where each row stands for a sample
 
 REFERENCE = "reference"  # The name of a reference's samples as the controls of a comparison.
 REFERENCE_FILE = "reference.tfref"  # In a folder of results.
+ALL_CELLS, UNPLACED = "all cells", "no pseudotime"  # Among the lineages of a comparison.
 SHARED = "shared"  # The lineage label of cells before their last branch point.
 
 

@@ -159,6 +159,25 @@ def test_stored_modules_go_with_their_trends():
     assert "timeflow_modules" not in genes.uns
 
 
+def test_curves_that_were_stored_under_a_backslash_are_found():
+    ordered = stored(SECOND, "ordered")
+    record, before = ordered.uns["grouped_trends"], tf.get.trends(ordered, key="grouped")
+
+    def renamed(names):
+        return [name.replace("well", "a\\b") for name in names]
+
+    for old, new in zip(keys := list(record["outputs"]["varm"]), renamed(keys), strict=True):
+        ordered.varm[new] = ordered.varm.pop(old)
+    record["outputs"]["varm"], record["groups"], record["fingerprint"] = (
+        renamed(keys),
+        renamed(record["groups"]),
+        "",
+    )
+    record["ranking"]["group"] = renamed(record["ranking"]["group"])
+    ordered.obs["group"] = renamed(ordered.obs["group"])
+    np.testing.assert_array_equal(tf.get.trends(ordered, key="grouped")["mean"], before["mean"])
+
+
 def test_gates_and_steps_stay_readable():
     ordered = stored(SECOND, "ordered")
     large = tf.pp.gate(ordered, keep="Large", copy=True)

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import timeflow as tf
-from timeflow.cytometry.cleaning.step import read_counts
 
 QC = "timeflow_qc"
 CELLS, STAGES, DETECTORS = junk.simulated_cells(4_000)
@@ -69,7 +68,7 @@ def test_removal_is_counted_for_each_file_and_survives_h5ad(tmp_path):
     assert list(adata.obs_names) == list(passed.obs_names)
     np.testing.assert_array_equal(adata.X, passed.X)
     adata.write_h5ad(tmp_path / "cleaned.h5ad")
-    counts = read_counts(anndata.read_h5ad(tmp_path / "cleaned.h5ad"))
+    counts = tf.get.cleaning(anndata.read_h5ad(tmp_path / "cleaned.h5ad"))
     expected = pd.crosstab(flagged.obs["sample"], flagged.obs[QC])
     np.testing.assert_array_equal(counts.loc[expected.index, expected.columns], expected)
 
@@ -124,7 +123,7 @@ def test_an_unusable_matrix_stops_only_the_search_for_dead_cells(read, caplog):
     with caplog.at_level(logging.WARNING, "timeflow"):
         cleaned = tf.pp.clean(adata, copy=True)
     assert "tf.pp.compensate with a matrix=" in caplog.text
-    assert read_counts(cleaned)["unchecked"].item() == "dead"
+    assert tf.get.cleaning(cleaned)["unchecked"].item() == "dead"
     tf.pp.compensate(adata, pd.DataFrame(matrix, columns=names))
     assert np.mean(reasons(adata)[simulated.kind == "dead"] == "dead") > 0.9
 
@@ -213,7 +212,7 @@ def test_data_that_no_cytometer_made_stay_whole():
     tf.pp.scale(adata)
     tf.pp.clean(adata)
     assert adata.n_obs == 2_000
-    assert read_counts(adata).empty
+    assert tf.get.cleaning(adata).empty
 
 
 def test_sorted_rows_with_a_made_up_clock_stay(tmp_path):
@@ -257,7 +256,7 @@ def test_no_values_break_it(panel, tmp_path_factory, data):
     values = np.where(replaced, data.draw(arrays(float, len(panel), elements=odd, fill=st.nothing())), values)
     adata = tf.read(write_fcs(tmp_path_factory.mktemp("odd") / "odd.fcs", values, panel), scale="linear")
     tf.pp.clean(adata, remove=False)
-    assert read_counts(adata)["pass"].item() == np.sum(adata.obs[QC] == "pass")
+    assert tf.get.cleaning(adata)["pass"].item() == np.sum(adata.obs[QC] == "pass")
 
 
 @each_instrument

@@ -57,7 +57,7 @@ class Partition:
         low, high = np.quantile(cells, [0.001, 0.999], axis=0).astype(np.float32)
         span = np.where(high > low, high - low, np.float32(1))
         points = ((cells[:_KMEANS_CELLS] - low) / span).clip(0, 1)
-        return cls(low, span, kmeans(points, max(n_centres, 1), np.random.default_rng(0)))
+        return cls(low, span, kmeans(points, max(n_centres, 1), np.random.default_rng(0), shuffled=True))
 
     @property
     def knots(self) -> Floats:

@@ -46,6 +46,11 @@ class Record:
             raise stale(self)
         return self.entry[name]
 
+    def spelling(self, key: str) -> str:
+        """Give a key as this result stored it. Earlier releases left the backslashes of users' names in."""
+        stored = [*(own for _, own in self.outputs), *self.entry.get("obs", {})]
+        return next((own for own in stored if keys.storable(own) == key), key)
+
     @property
     def prefix(self) -> str:
         """The ``key_added`` that it was given."""

@@ -13,10 +13,10 @@ from timeflow.data.records import Record, read_current, read_record, stale
 from timeflow.data.slots import column_names
 from timeflow.get.descriptions import described
 from timeflow.get.records import doubts_along
+from timeflow.keys import ALL_CELLS
 from timeflow.numerics.arrays import Floats
 from timeflow.panel.matching import find_markers, suggest
 from timeflow.stats.cohorts.profiles import GRID
-from timeflow.trajectory.summary import ALL_CELLS
 
 _MOST_LINEAGES = 12
 

@@ -143,7 +143,7 @@ class Fitted:
         for lineage, group, supported in zip(
             record["lineages"], record["groups"], record["supported"], strict=True
         ):
-            slot, parts = slots.curves(lineage, group), []
+            slot, parts = record.spelling(slots.curves(lineage, group)), []
             if len(signals.columns):
                 parts.append((adata.varm, signals.columns))
             if scores:

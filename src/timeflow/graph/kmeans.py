@@ -13,9 +13,10 @@ from timeflow.numerics.groups import renumbered
 from timeflow.numerics.threads import kernel
 
 
-def kmeans(points: Floats, n_clusters: int, rng: np.random.Generator) -> Floats:
-    """Find the centres of up to `n_clusters` clusters."""
-    return lloyd(points, kmeans_seeds(points, n_clusters, rng))
+def kmeans(points: Floats, n_clusters: int, rng: np.random.Generator, *, shuffled: bool = False) -> Floats:
+    """Find the centres of up to `n_clusters` clusters. Of `shuffled` points, the first is the first seed."""
+    draws = np.r_[0, rng.random(n_clusters - 1)] if shuffled else rng.random(n_clusters)
+    return lloyd(points, kmeans_seeds(points, draws))
 
 
 def cluster_labels(centres: Floats, points: Floats) -> Ints:
@@ -23,14 +24,12 @@ def cluster_labels(centres: Floats, points: Floats) -> Ints:
     return renumbered(nearest_centre(centres, points))
 
 
-def kmeans_seeds(
-    points: Floats, n_seeds: int, rng: np.random.Generator, weights: Floats | None = None
-) -> Floats:
-    """Draw up to `n_seeds` distinct points."""
+def kmeans_seeds(points: Floats, draws: Floats, weights: Floats | None = None) -> Floats:
+    """Choose a distinct point for each of the uniform `draws`, while there are any."""
     weights = np.ones(len(points)) if weights is None else weights.astype(float)
-    seeds, squared = np.empty(n_seeds, np.intp), np.full(len(points), np.inf)
+    seeds, squared = np.empty(len(draws), np.intp), np.full(len(points), np.inf)
     by_feature = np.array(points.T, float, order="C")
-    n_drawn = _draw(by_feature, weights, rng.random(n_seeds), squared, np.cumsum(weights), seeds)
+    n_drawn = _draw(by_feature, weights, draws, squared, np.cumsum(weights), seeds)
     return points[seeds[:n_drawn]]
 
 

@@ -14,6 +14,7 @@ from timeflow.data.formats.schemas import FLOW, conformed
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.records import find_record, follows, read_record, require_fresh, stale
 from timeflow.data.values import Features, Source, read_cells
+from timeflow.keys import ALL_CELLS
 from timeflow.numerics.arrays import Floats
 from timeflow.numerics.rows import fingerprint
 from timeflow.ordering.density.estimate import fit_density
@@ -24,7 +25,7 @@ from timeflow.trajectory.curves import GRID_POINTS, fit_curves, stray_cells
 from timeflow.trajectory.lineages import projected_weights
 from timeflow.trajectory.placement import Atlas, choose_points
 from timeflow.trajectory.splines import bin_cells
-from timeflow.trajectory.summary import ALL_CELLS, summarise
+from timeflow.trajectory.summary import summarise
 
 MOST_SAMPLES = 200
 _TIME_STRATA = 20

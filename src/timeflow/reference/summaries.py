@@ -23,10 +23,11 @@ from timeflow.data.signals import read_projection
 from timeflow.data.slots import column_names, dense
 from timeflow.data.value_scale import require_one_scale
 from timeflow.data.values import MAX_FEATURES, Values, aligned_batches, finite
+from timeflow.keys import ALL_CELLS
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel.matching import find_markers, suggest
 from timeflow.trajectory.lineages import LineageChoice, lineage_tables, projected_weights, read_lineages
-from timeflow.trajectory.summary import ALL_CELLS, N_BINS, SUMS, Summary, summarise
+from timeflow.trajectory.summary import N_BINS, SUMS, Summary, summarise
 
 _MOST_SUMS = 100_000_000
 _SHARES = ["novel_share", "foreign_share"]

@@ -12,7 +12,6 @@ from timeflow import keys
 from timeflow.report._page import Section, doubt_section, listed
 
 _MOST_DRAWN, _MOST_IN_FULL, _MOST_TOLD, _MOST_NAMED = 12, 2, 3, 3
-_ALL_CELLS, _UNPLACED = "all cells", "no pseudotime"  # As the tables name them among the lineages.
 # For effects that are up, and down.
 _SENTENCES = {
     "marker": ("Expression is higher for {}.", "Expression is lower for {}."),
@@ -36,8 +35,6 @@ def comparison_sections(adata: AnnData) -> list[Section]:
         if row.effects or len(contrasts) <= _MOST_TOLD:
             for paragraph in _paragraphs(row, of[row.contrast], params["control"]):
                 opening.text(paragraph)
-    if effects["staining"].any():
-        opening.warning(_staining(effects[effects["staining"]], params))
     details = [
         _contrast(adata, row, of[row.contrast], len(contrasts) > _MOST_IN_FULL) for row in drawn.itertuples()
     ]
@@ -75,11 +72,13 @@ def _paragraphs(contrast: Any, effects: pd.DataFrame, control: str) -> list[str]
 def _item(effect: Any) -> str:
     if effect.measure == "marker":
         return tf.get.short_names([effect.marker])[0] + (
-            "" if effect.lineage == _ALL_CELLS else f" (in {effect.lineage})"
+            "" if effect.lineage == keys.ALL_CELLS else f" (in {effect.lineage})"
         )
     fold = f"{2**effect.effect:.2g}-fold"
     if effect.measure == "share":
-        return f"{'cells without a pseudotime' if effect.lineage == _UNPLACED else effect.lineage} ({fold})"
+        return (
+            f"{'cells without a pseudotime' if effect.lineage == keys.UNPLACED else effect.lineage} ({fold})"
+        )
     return f"in {effect.lineage} at pseudotime {_stretch(effect)} ({fold})"
 
 
@@ -97,26 +96,6 @@ def _first(items: list[str], most: int) -> str:
     if len(items) > most + 1:
         return f"{', '.join(items[:most])}, and {len(items) - most} more"
     return listed(items)
-
-
-def _staining(marked: pd.DataFrame, params: Mapping[str, Any]) -> str:
-    markers = tf.get.short_names(marked.query("measure == 'marker'")["marker"].unique())
-    named = _first(markers or ["some markers"], 3 * _MOST_NAMED)
-    text = (
-        f"Another gain and offset in staining would explain the change in {named} as well. "
-        "From these values alone, a shift and biology cannot be told apart. "
-    )
-    if not params.get("aligned"):
-        text += "Such a shift also moves cells along pseudotime, and may have caused the other findings. "
-    if len(covariates := list(params.get("covariates", []))):
-        return text + (
-            f"If the runs of staining are among the covariates ({', '.join(covariates)}), and the "
-            "instrument's settings were the same for all files of a run, it is biology."
-        )
-    return text + (
-        "If the groups were stained and measured alike, it is biology. If not, give the batch as a "
-        "covariate, or align the batches with anchor samples."
-    )
 
 
 def _contrast(adata: AnnData, contrast: Any, effects: pd.DataFrame, brief: bool) -> Section:

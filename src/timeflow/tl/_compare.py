@@ -16,6 +16,8 @@ from timeflow.data.pseudotimes import own_pseudotime
 from timeflow.data.records import Result, store
 from timeflow.data.slots import require_cells
 from timeflow.numerics.arrays import Seed
+from timeflow.panel.markers import short_names
+from timeflow.panel.matching import listed
 from timeflow.progress import logged
 from timeflow.reference.caveats import file_caveats, projection_caveats
 from timeflow.reference.summaries import Samples, stored_summaries, summarise_cells
@@ -172,6 +174,7 @@ def compare(
         plan = Plan(contrasts, designs, n_joint, alpha, read.may_be_staining, read.aligned)
         content, of_tests = compare_summaries(summary, plan, np.random.default_rng(rng))
         content["samples"] = table
+        doubts += _staining(content["effects"], allowed, read.aligned)
 
         params = {"sample_key": sample_key, "condition_key": condition_key, "pair_key": pair_key}
         inputs = replace(read.inputs, obs=[*read.inputs.obs, *filter(None, params.values()), *allowed])
@@ -211,6 +214,28 @@ def _overlap(
             f"The covariates {covariates} explain {1 - design.tolerance:.0%} of which samples are "
             f"{contrast.name!r}, so true differences can go unfound.",
         )
+
+
+def _staining(effects: pd.DataFrame, covariates: list[str], aligned: bool) -> Iterator[Doubt]:
+    """Tell which effects brighter or dimmer staining would explain."""
+    if (marked := effects[effects["staining"]]).empty:
+        return
+    named = (
+        listed(short_names(list(marked.query("measure == 'marker'")["marker"].unique()))) or "some markers"
+    )
+    moved = "Such a shift also moves cells along pseudotime, and may have caused the other findings. "
+    verdict = (
+        f"If the runs of staining are among the covariates ({', '.join(covariates)}), and the instrument's "
+        "settings were the same for all files of a run, it is biology."
+        if covariates
+        else "If the groups were stained and measured alike, it is biology. If not, give the batch as a "
+        "covariate, or align the batches with anchor samples."
+    )
+    yield Doubt(
+        "staining",
+        f"Another gain and offset in staining would explain the change in {named} as well. From these "
+        f"values alone, a shift and biology cannot be told apart. {moved * (not aligned)}{verdict}",
+    )
 
 
 def _own_samples(samples: list[str], summary: Summary, reference: Reference) -> Iterator[Doubt]:

@@ -108,7 +108,7 @@ def _curves(adata: AnnData, record: Record, slots: keys.Keys, names: pd.Index) -
     for lineage, group, supported in zip(
         record["lineages"], record["groups"], record["supported"], strict=True
     ):
-        slot = slots.curves(lineage, group)
+        slot = record.spelling(slots.curves(lineage, group))
         table = pd.concat([tables[slot] for tables in (adata.varm, record["obs"]) if slot in tables])
         table = table.loc[names.intersection(table.index, sort=False), supported].iloc[:, ::_EVERY]
         parts[lineage, group] = table.set_axis(table.columns.astype(float), axis=1)

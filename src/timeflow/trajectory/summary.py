@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
+from timeflow.keys import ALL_CELLS
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.numerics.groups import group_sums
 
 N_BINS = 100
-ALL_CELLS, UNPLACED = "all cells", "no pseudotime"
 SUMS = ("cells", "counts", "squared_weights", "totals", "scatter")
 _CHUNK_VALUES = 2_000_000
 

@@ -30,13 +30,6 @@ _FEWEST_UNMISTAKABLE = 10
 _MOST_SHOWN, _FEWEST_SHOWN, _SHOWN_IN_ALL = 5_000, 500, 50_000
 
 
-def read_counts(adata: AnnData) -> pd.DataFrame:
-    """Read how many events of each file passed, and how many failed for each reason."""
-    if (step := steps_done(adata).get(STEP)) is None or "files" not in step:
-        raise KeyError("These cells have no record of cleaning. Run tf.pp.clean first.")
-    return pd.DataFrame(step["files"], columns=["file", *_NUMBERS, "unchecked"]).set_index("file")
-
-
 def views_to_uns(views: list[tuple[str, Biplot]]) -> dict[str, Any]:
     """Build ``uns["timeflow_qc"]`` from each file's views: a table of them, and their points end to end."""
     if not views:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from timeflow.atomic import replacing
+from timeflow.atomic import MANIFEST, replacing
 from timeflow.data.formats.migrations import upgraded
 from timeflow.data.formats.schemas import Format, conformed
 
-MANIFEST, _ARRAY = "manifest.json", "$array"
+_ARRAY = "$array"
 _MOST_BYTES = 4 * 2**30
 # We write no compression. Zipping again shrinks measurements a few times, and only small tables further.
 _MOST_COMPRESSION, _SMALL_BYTES = 4, 16 * 2**20

@@ -148,9 +148,7 @@ def _terminals(forest: Forest, guides: Sequence[Guide]) -> list[Guide]:
         terminals.append(Guide(end[forest.time[end] >= np.median(forest.time[end])], via, avoid))
     ends = np.concatenate([terminal.end for terminal in terminals])
     if len(np.unique(ends)) < len(ends):
-        raise ValueError(
-            "Two of the terminal states are too alike to tell separation. Name only one of them."
-        )
+        raise ValueError("Two of the terminal states are too alike to tell apart. Name only one of them.")
     return terminals
 
 

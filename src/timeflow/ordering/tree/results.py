@@ -134,7 +134,9 @@ def _tree_doubts(fates: Fates, terminals: pd.DataFrame, segments: pd.DataFrame) 
     for segment, is_resolved in zip(fates.segments, segments["resolved"], strict=True):
         names, stretch = [terminals.index[i] for i in segment.lineages], (segment.start, segment.end)
         if not is_resolved:
-            message = f"The data do not settle in which order the lineages {names} part."
+            message = (
+                f"The data do not settle in which order these lineages part: {', '.join(map(repr, names))}."
+            )
             yield from (Doubt("unresolved", message, name, *stretch) for name in names)
         if len(names) > 1:
             continue

@@ -94,7 +94,7 @@ def find_states(
     n_states = min(_MAX_STATES, max(2, len(sample) // cells_per_state))
     # Seeding reads its cells once for each seed, so with many features it takes few enough for the cache.
     seeding = sample[: np.clip(_SEED_VALUES // sample.shape[1], 4 * n_states, _SEED_SAMPLE)]
-    centres = lloyd(sample, kmeans_seeds(seeding, n_states, np.random.default_rng(0)))
+    centres = lloyd(sample, kmeans_seeds(seeding, np.random.default_rng(0).random(n_states)))
     sizes = np.bincount(nearest_centre(centres, sample), minlength=len(centres))
     centres = centres[sizes >= min(max(2, _SMALLEST * cells_per_state), sizes.max())]
     state = nearest_centre(centres, denoised)
@@ -208,7 +208,7 @@ class StateSums(NamedTuple):
         usual = min(_POPULATIONS, self.size.sum() ** 0.5)
         n_clusters = int(max(at_least, usual * _VARIED_BY ** rng.uniform(-1, 1)))
         points = self.sums / self.size[:, None]
-        seeds = kmeans_seeds(points, n_clusters, rng, self.size)
+        seeds = kmeans_seeds(points, rng.random(n_clusters), self.size)
         labels = cluster_labels(lloyd(points, seeds, self.size, _LLOYD_ROUNDS), points)
         _, size, centres, variance = self._moments(labels)
         limit = (_ISLAND_RESOLUTION if islands else _RESOLUTION) ** 2 * float(

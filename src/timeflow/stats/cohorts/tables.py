@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from timeflow.data.doubts import Doubt
+from timeflow.keys import ALL_CELLS, UNPLACED
 from timeflow.numerics.threads import in_threads, one_blas_thread
 from timeflow.stats.cohorts.contrasts import Contrast
 from timeflow.stats.cohorts.inference import Measured, compare_measures, like_staining
 from timeflow.stats.cohorts.least_squares import MIN_SAMPLES, DesignMatrix
 from timeflow.stats.cohorts.profiles import GRID, undecided
-from timeflow.trajectory.summary import ALL_CELLS, UNPLACED, Summary
+from timeflow.trajectory.summary import Summary
 
 CURVE = ["contrast", "lineage", "measure", "marker"]
 _AT_PEAK = ["time", "effect", "lower", "upper", "statistic"]
