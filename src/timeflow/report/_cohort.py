@@ -35,10 +35,14 @@ def comparison_sections(adata: AnnData) -> list[Section]:
         if row.effects or len(contrasts) <= _MOST_TOLD:
             for paragraph in _paragraphs(row, of[row.contrast], params["control"]):
                 opening.text(paragraph)
+    rows = tf.get.doubts(adata, key=keys.TIMEFLOW)
+    qualifies_effects = (rows["tool"] == "compare") & (rows["kind"] == "staining")
+    for message in rows["message"][qualifies_effects]:
+        opening.warning(message)
     details = [
         _contrast(adata, row, of[row.contrast], len(contrasts) > _MOST_IN_FULL) for row in drawn.itertuples()
     ]
-    doubts = doubt_section(tf.get.doubts(adata, key=keys.TIMEFLOW)["message"])
+    doubts = doubt_section(rows["message"][~qualifies_effects])
     return [opening, doubts, *details, _design(adata, contrasts, params)]
 
 
