@@ -118,6 +118,7 @@ def test_the_page_opens_with_a_summary_and_repeats_every_warning(study, tmp_path
     assert opening.startswith("What differs")
     assert "Expression is higher for CD13" in opening
     assert "a shift and biology cannot be told apart" in opening
+    assert page.count("a shift and biology cannot be told apart") == 1
     for caveat in ("P7 (100 cells", "P1 (CD45)", "P2: Taking 'PE-CD33'", "Likewise in 7 samples", "(CD13)"):
         assert caveat in warnings
     assert "batch (labels)" in page

@@ -91,7 +91,8 @@ class Page:
                 shown[len(shown)] = section
                 continue
             blocks = shown.setdefault(_DOUBTS, Section(_DOUBTS)).blocks
-            blocks += [block for block in section.blocks if block not in blocks]
+            said = [block for earlier in shown.values() for block in earlier.blocks]
+            blocks += [block for block in section.blocks if block not in said]
         self.sections = [section for section in shown.values() if section.blocks]
 
     def html(self) -> str:
