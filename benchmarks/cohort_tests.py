@@ -16,7 +16,7 @@ import pandas as pd
 from tasks import data_folder, ordering_tasks
 
 import timeflow as tf
-from timeflow.data.design import read_samples
+from timeflow.data.design import Design
 from timeflow.reference.summaries import summaries_to_adata, summarise_cells
 from timeflow.stats.cohorts.inference import compare_measures
 from timeflow.stats.cohorts.least_squares import DesignMatrix
@@ -47,7 +47,7 @@ def kept(compute):
 
 def summary_of(cells, reference):
     tf.tl.project(cells, reference)
-    return summarise_cells(cells, read_samples(cells, None), TIME).summary
+    return summarise_cells(cells, Design(cells).samples(None), TIME).summary
 
 
 @kept

@@ -17,8 +17,8 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import RidgeCV
 
 import timeflow as tf
-from timeflow.course.genes import log_expression
 from timeflow.data.slots import dense
+from timeflow.data.values import Values
 from timeflow.stats.scores import auc
 
 SEEDS = range(3)
@@ -79,7 +79,7 @@ def covered(obs):
 
 
 def ridge(course, captures):
-    values = dense(log_expression(course, None))
+    values = dense(Values.stored(course).logs())
     components = PCA(min(20, values.shape[1]), random_state=0).fit_transform(values)
     return RidgeCV().fit(components, captures).predict(components)
 
