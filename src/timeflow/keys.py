@@ -66,6 +66,8 @@ class Keys:
     ordering = _Slot()  # obs: which ordering or reference a cell's time is from
     bridged = _Slot()  # obs
     origin = _Slot()  # obs
+    milestones = _Slot()  # obsm
+    unguided = _Slot()  # obsm: the times before any guides
     distances = _Slot()  # obsp
     connectivities = _Slot()  # obsp
     weights = _Slot()  # obsp
@@ -76,6 +78,7 @@ class Keys:
     fate_entropy = _Slot()  # obs
     fate_probabilities = _Slot()  # obsm
     branch_masks = _Slot()  # obsm
+    guides = _Slot()  # obsm
     lineages = _Slot()  # uns
 
     map = _Slot()  # obsm and uns

@@ -176,3 +176,11 @@ def test_results_are_written_in_python_as_the_command_writes_them(results, tubes
     assert again.uns["timeflow_files"]["files"]["path"].tolist() == [file.name for file in files]
     tf.io.add_sample_sheet(again, tubes / "sheet.csv")
     assert set(again.obs.query("sample == 'a'")["hour"]) == {24}
+
+
+def test_milestones_name_a_lineage(tubes, tmp_path, timeflow):
+    options = ["--root", "CD34 high, CD38 low", "--milestones", "Neutrophil: CD15 high, CD16 low > CD16 high"]
+    assert timeflow("run", tubes, *options, "--out", tmp_path / "out")[0] == 0
+    result = tf.read(tmp_path / "out" / "result.h5ad")
+    assert list(tf.get.lineages(result)["lineage"]) == ["Neutrophil"]
+    assert result.obsm["timeflow_milestones"].shape[1] == 2

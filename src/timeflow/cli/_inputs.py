@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import timeflow as tf
 from timeflow import keys
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 READING = ("panel", "scale", "decimal", "data_set")
 _PAST_COMPENSATION = {"compensate", "transform", "scale", "align", "align_genes", "cell_sizes"}
 _FEWEST_CELLS, _VARIABLE_GENES, _Z_LIMIT = 3, 2_000, 10
+
+_NEXT_STAGE = re.compile(r">(?!=|\s*[-+]?[\d.^]+(?:[eE][-+]?\d+|[kKM])?\s*(?:[,>]|$))")
 
 
 def input_files(options: Namespace) -> dict[str, Path]:
@@ -82,13 +85,22 @@ def named_cells(adata: AnnData, text: str, what: str = "--root") -> str | list[s
     return text
 
 
-def lineage_cells(adata: AnnData, pairs: list[tuple[str, str]] | None) -> dict[str, str | list[str]] | None:
+def named_stages(adata: AnnData, text: str, what: str) -> list[str | list[str]]:
+    """Read a sequence such as ``CD10 > 500 > CD20 high``. A ``>`` before a bare number is a threshold."""
+    return [named_cells(adata, stage, what) for stage in _NEXT_STAGE.split(text)]
+
+
+def lineage_cells(
+    adata: AnnData,
+    pairs: list[tuple[str, str]] | None,
+    read: Callable[[AnnData, str, str], Any] = named_cells,
+) -> dict[str, Any] | None:
     """Find the cells that an option names for each lineage."""
     if not pairs:
         return None
     if len(dict(pairs)) < len(pairs):
         raise ValueError(f"A name occurs twice in {[name for name, _ in pairs]}. Give each lineage its own.")
-    return {name: named_cells(adata, text, f"The lineage {name!r}:") for name, text in pairs}
+    return {name: read(adata, text, f"The lineage {name!r}:") for name, text in pairs}
 
 
 def asks_for_preprocessing(options: Namespace) -> bool:

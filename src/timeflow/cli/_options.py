@@ -86,6 +86,8 @@ OPTIONS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
     },
     "ordering": {
         "--root": ({}, f"the earliest cells: {ROOT_FORMS}"),
+        "--milestones": (_PAIRS, 'stages that a lineage passes in order, as in "B: CD10 high > CD20 high"'),
+        "--loop": (_FLAG, "go once round a cycle"),
         "--markers": (_NAMES, "the channels to order the cells by (default: the markers of cell type)"),
         "--use-rep": (_KEY, "an obsm entry of an h5ad file to use, such as X_pca"),
         "--method": ({"choices": ["consensus", "paper"], "default": "consensus"}, "default: %(default)s"),

@@ -51,7 +51,9 @@ def reference(options: Namespace, journal: Journal) -> None:
     """
     files = _inputs.input_files(options)
     folder = OutputFolder(options, [keys.REFERENCE_FILE, REPORT], files.values())
-    anew = given(options, "markers", "use_rep", "gates", "keep", "batch_key", "terminals", "layer")
+    anew = given(
+        options, "markers", "use_rep", "gates", "keep", "batch_key", "terminals", "milestones", "layer"
+    )
     if options.root is not None:
         adata = _prepare(files, options, journal)
         order(adata, options, journal)
@@ -138,13 +140,23 @@ def order(adata: AnnData, options: Namespace, journal: Journal) -> None:
     guides: dict[str, Any] = {
         name: _inputs.lineage_cells(adata, vars(options)[name]) for name in ("terminals", "via", "avoid")
     }
+    sequences = [(name * (name != text), text) for name, text in options.milestones or []]  # Or by markers.
+    milestones = _inputs.lineage_cells(adata, sequences, _inputs.named_stages)
     _check_stages(adata, options)
     tf.get.names(adata, [name for name in options.plot_markers or [] if name not in adata.obs])
     with journal.step("Ordering the cells"):
         markers = options.markers and tf.get.names(adata, options.markers)
         shared = {"markers": markers, "use_rep": options.use_rep, "rng": options.seed}
         tf.tl.density(adata, **shared)
-        tf.tl.pseudotime(adata, root, method=options.method, check_input=not options.no_checks, **shared)
+        tf.tl.pseudotime(
+            adata,
+            root,
+            milestones=milestones,
+            loop=bool(options.loop),
+            method=options.method,
+            check_input=not options.no_checks,
+            **shared,
+        )
     with journal.step("Finding lineages"):
         tf.tl.lineages(adata, **given(options, "n_lineages", "groups") | guides)
         if options.rename:

@@ -51,7 +51,7 @@ def find_branches(
     point_of, first, span = cells.distinct.points, float(times.min()), float(np.ptp(times))
     scaled = (times[cells.distinct.cells] - first) / span
     forest = Forest(Graph.undirected(cells.distances), cells.points, scaled, np.array([scaled.argmin()]))
-    guides = [Guide(*(np.unique(point_of[rows]) for rows in guide)) for guide in guides]
+    guides = [guide.mapped(lambda rows: np.unique(point_of[rows])) for guide in guides]
     fates = find_fates(forest, n_lineages=n_lineages, guides=guides)
     # Sparse captures are separate clusters too, and time already says how those follow each other.
     if not (guides or n_lineages) and (len(fates.support) == 1 or fates.doubt):

@@ -151,7 +151,7 @@ def _branches(
     means = (moments.means - moments.mean) @ components
     _, shifts = line_up(means, clock.read(groups.captures), groups.conditions)
     values = sample @ components - shifts[groups.conditions[groups.of_cell[rows]]]
-    guides = [Guide(*(np.flatnonzero(np.isin(rows, cells)) for cells in guide)) for guide in settings.guides]
+    guides = [guide.mapped(lambda cells: np.flatnonzero(np.isin(rows, cells))) for guide in settings.guides]
     return find_branches(values, times, settings.n_lineages, guides)
 
 

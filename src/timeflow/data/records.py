@@ -258,6 +258,12 @@ def writable(adata: AnnData, copy: bool) -> AnnData:
     return adata
 
 
+def merged(*parts: Slots) -> Slots:
+    """Join slots. Of two values for one, the later counts."""
+    places = dict.fromkeys(place for part in parts for place in part)
+    return {place: {key: v for part in parts for key, v in part.get(place, {}).items()} for place in places}
+
+
 def write(adata: AnnData, slots: Slots) -> None:
     """Put values in their places."""
     for place, values in slots.items():

@@ -1,6 +1,7 @@
 """Split an ordering into lineages."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from anndata import AnnData
@@ -10,14 +11,23 @@ from timeflow import keys
 from timeflow.data.design import read_labels
 from timeflow.data.doubts import doubt_table
 from timeflow.data.pseudotimes import read_pseudotime
-from timeflow.data.records import Result, read_current, read_record, store
+from timeflow.data.records import Result, merged, read_current, read_record, store
 from timeflow.data.slots import entry
 from timeflow.data.values import Features, Source, Values, read_features
 from timeflow.graph.graph import Graph
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.outliers import clip_outliers
+from timeflow.ordering.guides import (
+    guide_slots,
+    guided_times,
+    renewed_ordering,
+    stored_guides,
+    stored_roots,
+    unguided_times,
+    with_terminals,
+)
 from timeflow.ordering.roots import without_strays
-from timeflow.ordering.tree.fates import find_fates
+from timeflow.ordering.tree.fates import find_fates, of_loop
 from timeflow.ordering.tree.forest import Forest
 from timeflow.ordering.tree.results import (
     check_count,
@@ -54,10 +64,14 @@ def lineages(
     Trees are grown on 30 resamples of the cells, and the result is what most of them agree on. The share
     that has a branch is its support. The same call always gives the same result.
 
+    With `terminals`, `via` or `avoid`, the times follow these too, unless they are of ``method="paper"``.
+    Each call replaces the guides of the last one, and the milestones stay.
+
     Parameters
     ----------
     adata
-        Cells that :func:`pseudotime` has ordered.
+        Cells that :func:`pseudotime` has ordered. The lineages of its ``milestones=`` keep their names, and
+        other branches are still found.
     terminals
         The terminal states, if you know them, each in any form that ``root=`` takes: a list of them, or a
         mapping from their names, such as ``{"B": {"CD20": "high"}, "Mono": "cell_9"}``.
@@ -68,7 +82,7 @@ def lineages(
     groups
         An ``obs`` column of clusters, such as ``"leiden"``, which the tree then joins.
     via, avoid
-        Cells that a lineage must pass, or must not pass, by its name in `terminals`:
+        Cells that a lineage must pass, or must not pass, by its name in `terminals` or the milestones:
         ``via={"B": {"stage": "Pre-B"}}``.
     use_raw
         Name the lineages after the genes in ``raw``. As in scanpy, that is the default if there is one.
@@ -113,25 +127,64 @@ def lineages(
         ordering = read_current(adata, slots.prefix, "pseudotime")
         features = read_features(adata, ordering.source)
         time = read_pseudotime(adata, slots.pseudotime)
-        names, guides = read_guides(
-            adata, terminals, via, avoid, features.values, ordering.source.layer, gene_symbols
-        )
         graph, values = _stored_graph(adata, slots), clip_outliers(features.values)
+        milestones = [own.trimmed(values) for own in stored_guides(adata, ordering, slots.milestones)]
+        if is_loop := bool(ordering.entry.get("loop")):
+            _require_unguided_loop(terminals, via, avoid, n_lineages)
+        if milestones and n_lineages:
+            raise ValueError(
+                "The milestones set the lineages. Leave out n_lineages=, or name the ends with terminals=."
+            )
+        ends = terminals
+        if terminals is None and milestones and (via or avoid):
+            ends = {own.name: own.stages[-1] for own in milestones}
+        given, guides = read_guides(
+            adata, ends, via, avoid, features.values, ordering.source.layer, gene_symbols
+        )
+        known = with_terminals(milestones, given, guides, time)
+
+        unguided, roots = unguided_times(adata.obs, adata.obsm, slots), stored_roots(adata, ordering)
+        renewed, lines, stored_time = [], None, adata.obs[slots.pseudotime].to_numpy()
+        is_outdated = bool(guides or ordering.entry.get("renewed"))
+        if ordering["method"] != "paper" and not is_loop and (known or is_outdated):
+            links = sparse.csr_matrix(adata.obsp[slots.weights])
+            guided = guided_times(unguided, links, values, roots, known, False, slots)
+            time = stored_time = guided.slots["obs"][slots.pseudotime]
+            renewed = [renewed_ordering(adata, ordering, guided, bool(guides))] * is_outdated
+            lines = guided.lines if milestones else None
         clusters = None if groups is None else _read_groups(adata, groups, graph)
         forest = Forest(
-            graph, values, time, without_strays(np.flatnonzero(time == 0), graph, values), clusters
+            graph,
+            values,
+            unguided[slots.pseudotime].to_numpy(),
+            without_strays(roots, graph, values),
+            clusters,
         )
         is_noise = not ordering.entry.get("has_trajectory", True)
-        fates = find_fates(forest, n_lineages=n_lineages, guides=guides, is_noise=is_noise)
+        if is_loop:
+            fates = of_loop(forest, time)
+        else:
+            fates = find_fates(
+                forest,
+                n_lineages=n_lineages,
+                guides=[own.guide for own in known],
+                guided_time=time,
+                lines=lines,
+                others=terminals is None,
+                is_noise=is_noise,
+            )
         require_count(n_lineages, len(fates.support))
-        if not names:
+        names = [own.name for own in known] + [""] * (len(fates.support) - len(known))
+        if not all(names):
             levels, markers = _levels(adata, ordering.source, features, forest.states, use_raw, gene_symbols)
-            names = marker_names(fates.ends.T @ levels, levels[forest.states.of_cell[time.argmin()]], markers)
+            found = marker_names(fates.ends.T @ levels, levels[forest.states.of_cell[time.argmin()]], markers)
+            names = [name or by_markers for name, by_markers in zip(names, found, strict=True)]
         tips = [np.flatnonzero(forest.states.of_cell == tip) for tip in fates.ends.argmax(axis=0)]
         params = {"n_lineages": n_lineages, "groups": groups}
-        stored_time = adata.obs[slots.pseudotime].to_numpy()
         result = lineage_result(adata, stored_time, slots, fates, tips, names, params)
-        adata = store(adata, result, copy=copy)
+        flags, described = guide_slots(with_terminals([], given, guides, time), adata.obs_names, slots.guides)
+        result = replace(result, slots=merged(result.slots, flags), content={**result.content, **described})
+        adata = store(adata, *renewed, result, copy=copy)
     return adata if copy else None
 
 
@@ -167,9 +220,8 @@ def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys
     renamed = {
         "obs": {key: adata.obs[key] for place, key in record.outputs if place == "obs"}
         | {slots.lineage: adata.obs[slots.lineage].cat.rename_categories(new)},
-        "obsm": {
-            k: adata.obsm[k].rename(columns=new) for k in (slots.fate_probabilities, slots.branch_masks)
-        },
+        "obsm": {k: adata.obsm[k].rename(columns=new) for k in (slots.fate_probabilities, slots.branch_masks)}
+        | {k: adata.obsm[k] for k in [slots.guides] if ("obsm", k) in record.outputs},
         "uns": {k: adata.uns[k] for k in [keys.colors(slots.lineage)] if k in adata.uns},
     }
     content = {**record.entry, "terminals": record["terminals"].rename(index=new)}
@@ -178,6 +230,13 @@ def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys
     store(
         adata, Result("lineages", slots.lineages, record.inputs, renamed, content, record.params), copy=False
     )
+
+
+def _require_unguided_loop(*guides: object) -> None:
+    if any(guide is not None for guide in guides):
+        raise ValueError(
+            "A loop is one lineage. Leave out the guides, or order the cells again without loop=."
+        )
 
 
 def _read_groups(adata: AnnData, key: str, graph: Graph) -> Ints:

@@ -8,16 +8,27 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.batches.comparable import require_comparable
 from timeflow.cytometry.cleaning.step import require_clean
-from timeflow.data.records import Result
+from timeflow.data.records import Result, merged
 from timeflow.data.slots import require_cells
 from timeflow.data.space import graph_entry, named_source, read_space, stored_graph
 from timeflow.data.values import Features, Source
 from timeflow.graph.structure import has_structure
 from timeflow.numerics.arrays import Ints, Seed
+from timeflow.numerics.outliers import clip_outliers
 from timeflow.numerics.threads import one_blas_thread
 from timeflow.ordering.auto_root import automatic_root
+from timeflow.ordering.guides import (
+    KnownLineage,
+    Milestones,
+    guide_slots,
+    guided_times,
+    read_milestones,
+    unguided_times,
+)
+from timeflow.ordering.milestones import without_outliers
 from timeflow.ordering.paths.methods import METHODS
 from timeflow.ordering.paths.results import cell_graph, order_cells, ordering_doubts
+from timeflow.ordering.tree.results import checked_names
 from timeflow.progress import logged
 from timeflow.selection.cells import FORMS, Cells, by_names, select_cells
 from timeflow.tl._density import automatic_density, chosen_density, given_density, stored_density
@@ -32,6 +43,8 @@ def pseudotime(
     adata: AnnData,
     root: Cells | None = None,
     *,
+    milestones: Milestones | None = None,
+    loop: bool = False,
     method: Literal["consensus", "paper"] = "consensus",
     weights: Literal["density", "euclidean"] = "density",
     n_neighbors: int | None = None,
@@ -59,6 +72,13 @@ def pseudotime(
         ``obs`` such as ``{"stage": "HSC"}``, or a signature such as ``{"CD34": "high", "CD38": "low"}``.
         ``"auto"`` looks for capture times, stem markers or transcriptional diversity, and raises an
         error that lists candidates if the evidence is weak. By default ``uns["iroot"]``.
+    milestones
+        Stages that you know a lineage to pass after the root, from early to late, each in any form that
+        `root` takes. The last is its end. Give a list, or one for each lineage by name, as in
+        ``{"B": ["CD10 high", "CD20 high"]}``. The times and :func:`lineages` follow them. A few of their
+        cells may be wrong, and a milestone that the values contradict is doubted.
+    loop
+        Go once round a cycle that starts at the root. `milestones` then only set the direction.
     method
         ``"consensus"`` averages many path trees through denoised cells, and refines the times on a
         smooth curve for each lineage. ``"paper"`` is the single tree of Liarou et al. (2025). Without
@@ -111,6 +131,8 @@ def pseudotime(
         The neighbour graph, for scanpy's ``neighbors_key="timeflow"``.
     ``obsp["timeflow_tree"]``, ``obsp["timeflow_weights"]``
         A shortest-path tree, with each step's length at [parent, child], and the edge costs behind it.
+    ``obsm["timeflow_milestones"]``, ``obsm["timeflow_unguided"]``
+        The cells of each milestone, which ``uns["timeflow"]["guides"]`` describes, and the unguided times.
     ``obs["timeflow_log_density"]``, ``uns["timeflow_density"]``
         The density, if the ordering had to estimate one. A later ordering estimates its own.
     ``uns["timeflow"]``
@@ -127,6 +149,8 @@ def pseudotime(
     """
     require_cells(adata)
     _check_settings(method, weights, n_neighbors, neighbors_key, density_key)
+    if method == "paper" and (milestones is not None or loop):
+        raise ValueError('method="paper" takes no guides. Leave it out, or milestones= and loop=.')
     slots = keys.Keys(key_added)
     with logged("pseudotime"):
         if check_input:
@@ -141,6 +165,10 @@ def pseudotime(
         root = by_names(adata, root, gene_symbols) if isinstance(root, Mapping) else root
         doubts = require_comparable(adata, features) if check_input and source.use_rep is None else []
         roots = _roots(adata, root, features, source)
+        known = read_milestones(adata, milestones, features.values, source.layer, gene_symbols)
+        _check_milestones(known, roots, loop)
+        if known and roots is not None:
+            roots = without_outliers(roots, features.values)
 
         content: dict[str, Any] = {"method": method, "weights": weights, "features": features.names}
         log_density, estimated = None, []
@@ -159,6 +187,16 @@ def pseudotime(
                 estimated.append(automatic_density(model, cells, source, features, slots, rng, device))
                 log_density = estimated[0].slots["obs"][slots.log_density]
             ordered = order_cells(cells, log_density, roots, METHODS[method], adata.obs_names, slots)
+
+        if known or loop:
+            flags, described = guide_slots(known, adata.obs_names, slots.milestones)
+            unguided, points = unguided_times(ordered["obs"], {}, slots), clip_outliers(features.values)
+            trimmed = [lineage.trimmed(points) for lineage in known]
+            guided = guided_times(
+                unguided, ordered["obsp"][slots.weights], points, roots, trimmed, loop, slots
+            )
+            ordered, doubts = merged(ordered, guided.slots, flags), doubts + guided.doubts
+            content |= described | {"loop": loop}
 
         graph, params = graph_entry(slots, round(cells.distances.nnz / len(cells.points)), source)
         content |= graph | {
@@ -193,6 +231,19 @@ def _check_settings(
         raise ValueError(
             f"n_neighbors must be a whole number from 1 to {MAX_NEIGHBORS}, not {n_neighbors!r}."
         )
+
+
+def _check_milestones(known: list[KnownLineage], roots: Ints | None, loop: bool) -> None:
+    if loop and len(known) > 1:
+        raise ValueError("A loop is one lineage. Give one list of milestones, or leave out loop=.")
+    checked_names([lineage.name for lineage in known if lineage.name or len(known) > 1])
+    for lineage in known:
+        stages = [*([] if roots is None else [roots]), *lineage.stages]
+        if len({cells.tobytes() for cells in stages}) < len(stages):
+            raise ValueError(
+                f"The milestones {f'of {lineage.name!r} ' * bool(lineage.name)}name the same cells twice, or "
+                "the root. List each stage after the root once."
+            )
 
 
 def _roots(adata: AnnData, root: Cells | None, features: Features, source: Source) -> Ints | None:

@@ -164,7 +164,9 @@ def as_reference(reference: AnyReference) -> Reference:
 
 
 def ordered_together(parts: Sequence[AnnData], sample_key: str | None, slots: keys.Keys) -> AnnData:
-    """Order samples that were fitted apart again, from all their roots, since each had a scale of its own."""
+    """Order samples that were fitted apart again, from all their roots and guides, to give them one scale."""
+    from timeflow.ordering.guides import pooled_guides  # A projection needs none of the ordering.
+
     if not parts:
         raise ValueError("There are no samples to make a reference of. Give at least one.")
     records = [read_record(part, slots.prefix, "pseudotime") for part in parts]
@@ -185,7 +187,25 @@ def ordered_together(parts: Sequence[AnnData], sample_key: str | None, slots: ke
     joint.obs[sample_key or keys.SAMPLE] = pd.api.types.union_categoricals(names)
     roots = np.concatenate([p.obs_names.isin(r["roots"]) for p, r in zip(parts, records, strict=True)])
     settings = {"method": first["method"], "weights": first["weights"], "markers": list(first["features"])}
+    milestones = {own.name: own.stages for own in pooled_guides(parts, slots.prefix, slots.milestones)}
+    settings |= {"milestones": milestones or None, "loop": bool(first.entry.get("loop"))}
     tl.pseudotime(joint, roots, key_added=slots.prefix, **settings)
-    if any(slots.fate_probabilities in part.obsm for part in parts):
-        tl.lineages(joint, key_added=slots.prefix)
+    if split := [part for part in parts if slots.fate_probabilities in part.obsm]:
+        known = pooled_guides(parts, slots.lineages, slots.guides)
+        names = [own.name or f"Lineage {number}" for number, own in enumerate(known, 1)]
+        guides: dict[str, Any] = {
+            option: {
+                name: cells for name, own in zip(names, known, strict=True) if len(cells := own.guide[i])
+            }
+            or None
+            for i, option in enumerate(["terminals", "via", "avoid"])
+        }
+        tl.lineages(joint, key_added=slots.prefix, **guides)
+        # Guided lineages come first, and keep the names that they were given since.
+        found, given = (cells.obsm[slots.fate_probabilities].columns for cells in (joint, split[0]))
+        n_guided = len({*milestones, *names})
+        if renamed := {
+            old: new for old, new in zip(found[:n_guided], given, strict=False) if new not in found
+        }:
+            tl.rename_lineages(joint, renamed, key=slots.prefix)
     return joint

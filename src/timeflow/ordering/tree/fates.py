@@ -16,6 +16,7 @@ from scipy.spatial.distance import cdist
 from timeflow.graph.structure import has_structure
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.numerics.groups import group_means
+from timeflow.ordering.milestones import Lines
 from timeflow.ordering.tree.consensus import (
     MAJORITY,
     ON_ROUTE,
@@ -58,19 +59,59 @@ class Fates:
 
 
 def find_fates(
-    forest: Forest, *, n_lineages: int | None = None, guides: Sequence[Guide] = (), is_noise: bool = False
+    forest: Forest,
+    *,
+    n_lineages: int | None = None,
+    guides: Sequence[Guide] = (),
+    guided_time: Floats | None = None,
+    lines: Lines | None = None,
+    others: bool = False,
+    is_noise: bool = False,
 ) -> Fates:
-    """Find the lineages that the `guides` describe, or else those that the resampled trees agree on."""
+    """Find the lineages that the `guides` describe, and without guides or with `others`, those of most trees.
+
+    Support comes from the forest's own times, before the `guided_time` takes their place. The `lines`
+    through the user's milestones overrule the trees' votes.
+    """
     forest.discount_doublets()
     unguided = _grow(forest, n_tips=1 if is_noise else None)
     clusters = _separate_clusters(unguided[0].skeleton, forest.states, forest.values)
+    if guided_time is not None:
+        forest.time = forest.states.means(guided_time)
+    if lines and others:
+        guides = [*guides, *_other_lineages(forest, unguided, guides, lines)]
     if clusters is None or n_lineages or guides or forest.groups is not None:
-        fates = _fates(forest, *_consensus(forest, unguided, n_lineages, guides), guides)
+        fates = _fates(forest, *_consensus(forest, unguided, n_lineages, guides), guides, lines)
     else:
         fates = _of_clusters(forest, clusters)
     if clusters is not None:
         return fates.unsupported(f"form {clusters.max() + 1} separate clusters, with no path through them")
     return fates.unsupported("show no trajectory") if is_noise else fates
+
+
+def of_loop(forest: Forest, time: Floats) -> Fates:
+    """Put all cells on the one lineage of a cycle, which ends in the latest state."""
+    everyone, times = np.ones((len(time), 1), bool), forest.states.means(time)
+    end = (times == times.max())[:, None].astype(float)
+    return Fates(
+        everyone.astype(float), everyone, ~everyone[:, 0], end, np.ones(1), [Segment((0,), 0, 1, 1, None)]
+    )
+
+
+def _other_lineages(
+    forest: Forest, unguided: list[PrunedTree], guides: Sequence[Guide], lines: Lines
+) -> list[Guide]:
+    """Find the unguided lineages that end on the way to none of the guides' ends."""
+    named, none = _consensus(forest, unguided, None, guides)[1], np.zeros(0, np.intp)
+    ends = recurring_lineages(unguided, forest.states.size).ends
+    apart = (named.votes.max(axis=1) < ON_ROUTE) & (
+        forest.states.means(lines.is_far.astype(float)) > MAJORITY
+    )
+    tips = ends.argmax(axis=0)[apart @ ends > MAJORITY]
+    taken = np.concatenate([np.r_[guide.end, guide.via] for guide in _terminals(forest, guides)])
+    return [
+        Guide(np.flatnonzero(forest.states.of_cell == tip), none, none) for tip in np.setdiff1d(tips, taken)
+    ]
 
 
 def _grow(forest: Forest, *, n_tips: int | None = None, groups: Ints | None = None) -> list[PrunedTree]:
@@ -111,7 +152,13 @@ def _of_clusters(forest: Forest, clusters: Ints) -> Fates:
     )
 
 
-def _fates(forest: Forest, trees: list[PrunedTree], consensus: Consensus, guides: Sequence[Guide]) -> Fates:
+def _fates(
+    forest: Forest,
+    trees: list[PrunedTree],
+    consensus: Consensus,
+    guides: Sequence[Guide],
+    lines: Lines | None,
+) -> Fates:
     weak, weak_lineages = _weakly_attached(forest, trees, consensus)
     # A weakly attached lineage shares no cells with the root's descendants.
     votes = consensus.votes * np.where(weak[:, None] == weak_lineages, 1, 1e-3) + 1e-9
@@ -122,6 +169,8 @@ def _fates(forest: Forest, trees: list[PrunedTree], consensus: Consensus, guides
     # Averaging over neighbours puts the borders between cells, not between states.
     by_state = np.column_stack([votes, weak]).astype(np.float32)
     by_cell = forest.walk.smooth(by_state[forest.states.of_cell], _SMOOTHING)
+    if lines:
+        _follow_lines(by_cell[:, :-1], lines)
     votes = by_cell[:, :-2]
     masks = votes >= ON_ROUTE * by_cell[:, :-1].max(axis=1, keepdims=True)
     for lineage, guide in enumerate(guides):
@@ -129,6 +178,18 @@ def _fates(forest: Forest, trees: list[PrunedTree], consensus: Consensus, guides
         masks[guide.avoid, lineage], votes[guide.avoid, lineage] = False, 1e-20
     probabilities = votes / votes.sum(axis=1, keepdims=True, dtype=np.float64)
     return Fates(probabilities, masks, by_cell[:, -1] > MAJORITY, consensus.ends, consensus.support, segments)
+
+
+def _follow_lines(votes: Floats, lines: Lines) -> None:
+    """Give the first lineages the cells near their lines, but for those on the others. The last is none."""
+    n_known = lines.votes.shape[1]
+    votes /= votes.max(axis=1, keepdims=True)
+    on_other = votes[:, n_known:-1].max(axis=1, initial=0) * ON_ROUTE > votes[:, :n_known].max(axis=1)
+    share = lines.trusted * ~on_other[:, None]
+    votes[:, :n_known] += share * (
+        lines.votes * np.where(lines.is_off, 1e-3, 1)[:, None] - votes[:, :n_known]
+    )
+    votes[:, -1:] += share * (lines.is_off[:, None] - votes[:, -1:])
 
 
 def _weakly_attached(forest: Forest, trees: Sequence[PrunedTree], consensus: Consensus) -> tuple[Mask, Mask]:
@@ -144,8 +205,10 @@ def _terminals(forest: Forest, guides: Sequence[Guide]) -> list[Guide]:
     """Turn cells into states. A lineage ends in the later half of those that its terminal cells fill."""
     terminals = []
     for guide in guides:
-        end, via, avoid = (_held_states(forest, cells) for cells in guide)
-        terminals.append(Guide(end[forest.time[end] >= np.median(forest.time[end])], via, avoid))
+        held = guide.mapped(lambda cells: _held_states(forest, cells))
+        terminals.append(
+            held._replace(end=held.end[forest.time[held.end] >= np.median(forest.time[held.end])])
+        )
     ends = np.concatenate([terminal.end for terminal in terminals])
     if len(np.unique(ends)) < len(ends):
         raise ValueError("Two of the terminal states are too alike to tell apart. Name only one of them.")

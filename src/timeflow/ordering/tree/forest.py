@@ -1,6 +1,6 @@
 """Grow a pruned tree on each of many resamples of the cells."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -27,6 +27,14 @@ class Guide(NamedTuple):
     end: Ints
     via: Ints
     avoid: Ints
+    stages: Sequence[Ints] = ()  # the parts of `via`, if it has several
+
+    def mapped(self, convert: Callable[[Ints], Ints]) -> "Guide":
+        """Convert each set of cells. A small stage counts as much as a large one."""
+        stages = list(map(convert, self.stages))
+        return Guide(
+            convert(self.end), np.concatenate(stages or [convert(self.via)]), convert(self.avoid), stages
+        )
 
 
 @dataclass(frozen=True)
@@ -114,7 +122,9 @@ class Forest:
         if labels is None:
             at_least = _POPULATIONS_PER_LINEAGE * (n_tips or 1)
             labels = sums.clustered(rng, islands=series, at_least=at_least)
-        marked = [states for guide in terminals for states in (guide.avoid, guide.via) if len(states)]
+        marked = [
+            states for guide in terminals for states in (guide.avoid, guide.via, *guide.stages) if len(states)
+        ]
         populations = sums.gathered(labels, [*marked, *(terminal.end for terminal in terminals)])
         tree = Skeleton.spanning(populations, np.bincount(populations.of_state, self._roots), series=series)
 

@@ -1,0 +1,256 @@
+"""What the user knows of the lineages: how it is read and stored, and how it renews the times."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from timeflow import keys
+from timeflow.data.doubts import Doubt
+from timeflow.data.records import Record, Result, Slots, find_record, merged, ordering_column
+from timeflow.graph.graph import Graph
+from timeflow.graph.neighbors import bridge
+from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.rows import fingerprint
+from timeflow.ordering.milestones import Guidance, Lines, Route, contradictions, without_outliers
+from timeflow.ordering.paths.refinement import unit_scale
+from timeflow.ordering.tree.forest import Guide
+from timeflow.selection.cells import Cells, by_names, select_cells
+
+Milestones: TypeAlias = Mapping[str, Sequence[Cells]] | Sequence[Cells]
+
+MAX_MILESTONES = 100
+GUIDE_DOUBTS = ("contradicted milestone", "direction of the loop")
+_NO_CELLS = np.zeros(0, np.intp)
+
+
+@dataclass(frozen=True)
+class KnownLineage:
+    """The cells of the `stages` that a lineage passes in order, and those to `avoid`."""
+
+    name: str  # blank if it is to be named by its markers
+    stages: list[Ints]
+    avoid: Ints = field(default_factory=_NO_CELLS.copy)
+
+    @property
+    def guide(self) -> Guide:
+        """What the forest is told."""
+        return Guide(
+            self.stages[-1], np.concatenate([_NO_CELLS, *self.stages[:-1]]), self.avoid, self.stages[:-1]
+        )
+
+    def trimmed(self, points: Floats) -> Self:
+        """Leave out the cells that were named by mistake."""
+        return replace(self, stages=[without_outliers(cells, points) for cells in self.stages])
+
+
+class Guided(NamedTuple):
+    """The `slots` of an ordering that its guides change, their `doubts`, and the `lines` through them."""
+
+    slots: Slots
+    doubts: list[Doubt]
+    lines: Lines | None
+
+
+def read_milestones(
+    adata: AnnData, milestones: Milestones | None, points: Floats, layer: str | None, symbols: str | None
+) -> list[KnownLineage]:
+    """Find the cells of each lineage's milestones."""
+    if milestones is None:
+        return []
+    lineages = dict(milestones) if isinstance(milestones, Mapping) else {"": milestones}
+    if not lineages or not all(isinstance(own, list | tuple) and len(own) for own in lineages.values()):
+        raise ValueError(
+            "milestones= takes a list of stages from early to late, or such a list for each lineage, as in "
+            '{"B": ["CD10 high", "CD20 high"]}. Put a single stage in a list too.'
+        )
+    if sum(map(len, lineages.values())) > MAX_MILESTONES:
+        raise ValueError(
+            f"There are over {MAX_MILESTONES} milestones. The outer list is the sequence of stages: put the "
+            "cells of one stage in a list of their own."
+        )
+
+    def select(name: str, number: int, cells: Cells) -> Ints:
+        cells = by_names(adata, cells, symbols) if isinstance(cells, Mapping) else cells
+        return select_cells(adata, cells, points, layer, _called(name, number))
+
+    return [
+        KnownLineage(str(name), [select(str(name), i, cells) for i, cells in enumerate(own, 1)])
+        for name, own in lineages.items()
+    ]
+
+
+def with_terminals(
+    milestones: Sequence[KnownLineage], names: Sequence[str] | None, guides: Sequence[Guide], time: Floats
+) -> list[KnownLineage]:
+    """Add the lineages of ``terminals=``. One that is named as in `milestones` also passes those."""
+    known = list(milestones)
+    for name, guide in zip(names or [""] * len(guides), guides, strict=True):
+        place = next((i for i, own in enumerate(milestones) if name and own.name == name), len(known))
+        passed = [*(known[place].stages if place < len(known) else []), guide.via]
+        stages = [cells for cells in passed if len(cells) and not np.array_equal(cells, guide.end)]
+        stages.sort(key=lambda cells: np.median(time[cells]))
+        known[place : place + 1] = [KnownLineage(name, [*stages, guide.end], guide.avoid)]
+    return known
+
+
+def renewed_ordering(adata: AnnData, ordering: Record, guided: Guided, by_terminals: bool) -> Result:
+    """Give the stored ordering again, with other times."""
+    slots = keys.Keys(ordering.name)
+    kept: dict[str, dict[str, Any]] = defaultdict(dict)
+    for place, key in sorted(ordering.outputs):
+        if place != "uns" and key not in (slots.unguided, keys.checksums(ordering.name)):
+            kept[place][key] = getattr(adata, place)[key]
+    earlier = [doubt for doubt in ordering.doubts if doubt.kind not in GUIDE_DOUBTS]
+    content = {name: value for name, value in ordering.entry.items() if name != "doubts"}
+    content["renewed"], doubts = by_terminals, earlier + guided.doubts
+    return Result(
+        ordering.tool,
+        ordering.name,
+        ordering.inputs,
+        merged(kept, guided.slots),
+        content,
+        ordering.params,
+        doubts,
+    )
+
+
+def stored_roots(adata: AnnData, ordering: Record) -> Ints:
+    """Find the cells at which time starts."""
+    return np.flatnonzero(adata.obs[keys.Keys(ordering.name).pseudotime].to_numpy() == 0)
+
+
+def guide_slots(known: Sequence[KnownLineage], cells: pd.Index, key: str) -> tuple[Slots, dict[str, Any]]:
+    """Give a column of flags for each stage, which follows its cells, and a table that describes those."""
+    rows = [
+        (index, lineage.name, step, members)
+        for index, lineage in enumerate(known)
+        for step, members in enumerate([lineage.avoid, *lineage.stages])
+        if len(members)
+    ]
+    if not rows:
+        return {}, {}
+    flags = {str(i): np.isin(np.arange(len(cells)), row[-1]) for i, row in enumerate(rows)}
+    table = pd.DataFrame([row[:-1] for row in rows], list(flags), ["number", "lineage", "step"])
+    return {"obsm": {key: pd.DataFrame(flags, cells)}}, {"guides": table}
+
+
+def stored_guides(adata: AnnData, record: Record | None, key: str) -> list[KnownLineage]:
+    """Read what :func:`guide_slots` laid out."""
+    if record is None or "guides" not in record.entry:
+        return []
+    known = []
+    for _, own in record["guides"].groupby("number"):
+        cells = {step: np.flatnonzero(adata.obsm[key][column]) for column, step in own["step"].items()}
+        avoid = cells.pop(0, _NO_CELLS)
+        known.append(KnownLineage(str(own["lineage"].iloc[0]), list(cells.values()), avoid))
+    return known
+
+
+def pooled_guides(parts: Sequence[AnnData], name: str, key: str) -> list[KnownLineage]:
+    """Join the guides in ``uns[name]`` of samples that are to be concatenated, by lineage and stage."""
+    pooled: dict[str | int, KnownLineage] = {}
+    for part, first in zip(parts, np.cumsum([0, *(part.n_obs for part in parts)]), strict=False):
+        for number, own in enumerate(stored_guides(part, find_record(part, name), key)):
+            known = pooled.get(own.name or number, KnownLineage(own.name, [_NO_CELLS] * len(own.stages)))
+            if len(known.stages) != len(own.stages):
+                raise ValueError(
+                    f"The samples were given different stages for {own.name!r}. Order them in one AnnData."
+                )
+            stages = [np.r_[old, new + first] for old, new in zip(known.stages, own.stages, strict=True)]
+            pooled[own.name or number] = KnownLineage(own.name, stages, np.r_[known.avoid, own.avoid + first])
+    return list(pooled.values())
+
+
+def unguided_times(obs: Mapping[str, Any], obsm: Mapping[str, Any], slots: keys.Keys) -> pd.DataFrame:
+    """Give the time, its standard deviation and the path length, as they are without any guides."""
+    columns = [slots.pseudotime, slots.pseudotime_sd, slots.path_length]
+    stored = (
+        obsm[slots.unguided] if slots.unguided in obsm else np.column_stack([obs[key] for key in columns])
+    )
+    return pd.DataFrame(stored, columns=columns)
+
+
+def guided_times(
+    unguided: pd.DataFrame,
+    links: sparse.csr_matrix,
+    points: Floats,
+    roots: Ints,
+    known: Sequence[KnownLineage],
+    loop: bool,
+    slots: keys.Keys,
+) -> Guided:
+    """Give the slots that change if the times follow the `known` lineages, or go once round a `loop`."""
+    time, sd, length = unguided.to_numpy().T
+    doubts: list[Doubt] = []
+    obsm, lines = {}, None
+    if known or loop:
+        graph = Graph(links.indptr, links.indices)
+        guidance = Guidance(bridge(graph, points, roots[:1])[0], points)
+        routes = [Route([_start(graph, roots, own.stages[0]), *own.stages], own.avoid) for own in known]
+        if loop:
+            routes = [_round_loop(guidance, roots, length, known[0].stages if known else [])]
+        guided, lines = guidance.follow(length, routes)
+        guided -= guided.min() - 1e-6 * np.ptp(guided)
+        guided[roots] = 0
+        unit = unit_scale(length)[1]
+        (time, new_unit), length = unit_scale(guided), guided
+        sd, obsm = np.minimum(sd * unit / new_unit, 0.5), {slots.unguided: unguided.to_numpy()}
+        doubts = (
+            _loop_doubts(known) if loop else [*_contradicted(known, routes, unguided[slots.pseudotime], time)]
+        )
+    obs: dict[str, Any] = dict(zip(unguided, (time, sd, length), strict=True))
+    obs[slots.ordering] = ordering_column(fingerprint(time[:, None]), len(time))
+    return Guided({"obs": obs, "obsm": obsm}, doubts, lines)
+
+
+def _start(graph: Graph, roots: Ints, stage: Ints) -> Ints:
+    """Of separate trajectories, take the roots of the one that holds a stage, unless those are strays."""
+    parts = graph.components[roots]
+    own = roots[parts == np.bincount(graph.components[stage]).argmax()]
+    return own if 2 * len(own) * len(np.unique(parts)) >= len(roots) else roots
+
+
+def _round_loop(guidance: Guidance, roots: Ints, length: Floats, stages: list[Ints]) -> Route:
+    """Go round in the direction in which the milestones come in order, and the first one early."""
+    route = Route([roots, *guidance.round_loop(roots, length), roots], _NO_CELLS)
+    if stages:
+        time = guidance.follow(length, [route])[0]
+        places = [np.median(time[cells]) for cells in stages]
+        if places[0] > (places[-1] if len(stages) > 1 else (time.min() + time.max()) / 2):
+            route.milestones.reverse()
+    return route
+
+
+def _loop_doubts(known: Sequence[KnownLineage]) -> list[Doubt]:
+    message = (
+        "Nothing tells which way the cells go round the loop, so the times may run backwards. Name a stage "
+        "that comes soon after the root with milestones=."
+    )
+    return [] if known else [Doubt(GUIDE_DOUBTS[1], message)]
+
+
+def _contradicted(
+    known: Sequence[KnownLineage], routes: Sequence[Route], unguided: pd.Series, time: Floats
+) -> Iterator[Doubt]:
+    for lineage, route in zip(known, routes, strict=True):
+        for step in sorted({*contradictions(route, unguided.to_numpy()), *contradictions(route, time)}):
+            start, end = sorted(
+                float(np.median(time[cells])) for cells in route.milestones[step - 1 : step + 1]
+            )
+            outcome = "could not be made to" if step in contradictions(route, time) else "now"
+            message = (
+                f"By their values alone, the cells of {_called(lineage.name, step)} come before those of "
+                f"{f'milestone {step - 1}' if step > 1 else 'the root'}. The times {outcome} follow your "
+                "order. Check it, and which cells each milestone names."
+            )
+            yield Doubt(GUIDE_DOUBTS[0], message, keys.storable(lineage.name), start, end)
+
+
+def _called(name: str, number: int) -> str:
+    return f"milestone {number} of {name!r}" if name else f"milestone {number}"

@@ -1,0 +1,224 @@
+r"""Make times follow milestones: stages that the user knows a lineage to pass, in order.
+
+A lineage is a line through its milestones, and a cell's guided time is where it projects on that line. With
+the distances :math:`a` and :math:`b` to the ends of a stretch of length :math:`l`, its foot and height are
+
+.. math:: f = (a^2 - b^2 + l^2) / 2l, \qquad h^2 = a^2 - f^2.
+
+That is done twice. Distances through the graph follow every bend: they tell which cells are on the way, and
+undo a stretch that ran backwards. Mahalanobis distances, in the scatter within the milestones, then let those
+markers count that tell the milestones apart (Fisher 1936), unless a straight line misses the cells.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from timeflow.graph.graph import Graph, Walk
+from timeflow.numerics.arrays import Floats, Ints, Mask, inspected_rows
+from timeflow.numerics.groups import renumbered, within_groups
+from timeflow.numerics.threads import in_threads
+from timeflow.ordering.paths.tree import shortest_paths, step_lengths
+
+_CORE = 10  # So many cells stand for a milestone in the graph.
+_FARTHEST = 2.5  # Times the median distance from a milestone's centre. Farther cells were named by mistake.
+_SHRINKAGE = 0.4  # Of the scatter, towards a sphere: a few cells cannot tell all its axes.
+_OFF_ROUTE = 0.45, 0.8  # The heights, as shares of a route's length, between which a cell leaves it.
+_STRAIGHT = 0.5, 0.8  # How well the straight lines must explain the cells, against the graph's times.
+_TOLERANCE, _FAR = 0.75, 3  # Squared heights at which a line's vote falls by e, and is out of reach.
+_BINS, _HUBER_ROUNDS = 20, 3
+_LEAST_NOISE = 0.05  # Of a route's length.
+
+
+class Route(NamedTuple):
+    """The cells of a lineage's `milestones` in order, from the root on, and those to `avoid`."""
+
+    milestones: list[Ints]
+    avoid: Ints
+
+
+class Projection(NamedTuple):
+    """Each cell's `time` along the routes, its nearest `route`, and how far it is `on` that, from 0 to 1."""
+
+    time: Floats
+    route: Ints
+    on: Floats
+    heights: Floats  # cells × routes, squared and in units of the milestones' own
+
+
+class Lines(NamedTuple):
+    """Cells × routes `votes`, with 1 for the likeliest, and how far they are to be `trusted`, from 0 to 1."""
+
+    votes: Floats
+    trusted: float
+    is_far: Mask  # from all the straight lines
+    is_off: Mask  # all the routes through the graph
+
+
+def without_outliers(cells: Ints, points: Floats) -> Ints:
+    """Leave out the cells of a milestone that lie far from all its others."""
+    distances = _from_centre(cells, points)
+    return cells[distances <= _FARTHEST * np.median(distances)] if np.median(distances) else cells
+
+
+def contradictions(route: Route, time: Floats) -> list[int]:
+    """List the milestones that these times put before the one that they should follow."""
+    medians = [np.median(time[cells]) for cells in route.milestones]
+    return (np.flatnonzero(np.diff(medians) < 0) + 1).tolist()
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """The cells' `points`, and a connected `graph` of them."""
+
+    graph: Graph
+    points: Floats
+
+    def follow(self, length: Floats, routes: Sequence[Route]) -> tuple[Floats, Lines]:
+        """Move the cells that lie on the `routes` from their unguided path `length` to their place there."""
+        # One stretch, or single cells, tell about as much as the graph does, so the two are averaged.
+        told = [sum(1 if 2 * len(own) >= _CORE else 0.5 for own in route.milestones[1:]) for route in routes]
+        routes = [route._replace(milestones=list(map(self._filled, route.milestones))) for route in routes]
+        named = np.concatenate([cells for route in routes for cells in route.milestones])
+        along = _projected(routes, in_threads(self._through_graph, routes))
+        is_overruled = [len(route.avoid) > 0 or bool(contradictions(route, length)) for route in routes]
+        share = along.on * np.take(is_overruled, along.route)
+        length = length + share * (_in_units_of(length, along.time, named) - length)
+
+        whitened = self._whitened(routes)
+        straight = _projected(routes, [_straight(whitened, route) for route in routes])
+        rows = inspected_rows(len(length))
+        misfits = [
+            _misfit(whitened[rows], t[rows], along.route[rows], along.on[rows])
+            for t in (length, straight.time)
+        ]
+        trusted = float(np.interp(misfits[0] / misfits[1], _STRAIGHT, [0, 1]))
+        share = along.on * trusted * np.minimum(np.divide(told, 2), 1)[along.route]
+        least = straight.heights.min(axis=1, keepdims=True)
+        votes = np.exp((least - straight.heights) / _TOLERANCE)
+        lines = Lines(votes, trusted, least[:, 0] > _FAR, along.on < 0.5)
+        return length + share * (_in_units_of(length, straight.time, named) - length), lines
+
+    def round_loop(self, root: Ints, length: Floats) -> list[Ints]:
+        """Find three milestones that lead once round a cycle: half way out, opposite the root, and back."""
+        far = self._filled(np.argsort(length)[[-1 - len(length) // 100]])
+        out, back = (self._distances(cells) for cells in (self._filled(root), far))
+        midway = np.argsort(np.maximum(out, back))[: max(2, len(length) // 10)]
+        other = midway[self._distances(midway[:1])[midway].argmax()]
+        one = midway[self._distances(other[None])[midway].argmax()]
+        # Nothing tells the direction, so it is fixed by the values, and not by the order of the rows.
+        one, other = sorted((one, other), key=lambda cell: self.points[cell].tolist())
+        return [one[None], far, other[None]]
+
+    @cached_property
+    def _denoised(self) -> Floats:
+        return Walk(self.graph).average(self.points, 1)
+
+    @cached_property
+    def _edges(self) -> Floats:
+        return self.graph.lengths(self._denoised)
+
+    def _filled(self, cells: Ints) -> Ints:
+        """Add its neighbours to the one typical cell that a signature names, to show its scatter."""
+        if 2 * len(cells) >= _CORE:
+            return cells
+        near = [self.graph.targets[self.graph.starts[cell] : self.graph.starts[cell + 1]] for cell in cells]
+        return np.unique(np.concatenate([cells, *near]))
+
+    def _distances(self, cells: Ints, edges: Floats | None = None) -> Floats:
+        """Measure through the graph from the centre of some cells."""
+        core = cells[np.argsort(_from_centre(cells, self._denoised))[:_CORE]]
+        tree = shortest_paths(
+            self.graph.starts, self.graph.targets, self._edges if edges is None else edges, core
+        )
+        return tree.accumulate(step_lengths(tree, self._denoised))
+
+    def _through_graph(self, route: Route) -> tuple[Floats, Floats]:
+        """Give the distances from each cell to each milestone, and between consecutive milestones."""
+        edges = None
+        if len(route.avoid):
+            edges = self._edges + self._edges.sum() * np.isin(self.graph.targets, route.avoid).astype(
+                np.float32
+            )
+        distances = np.array([self._distances(cells, edges) for cells in route.milestones])
+        steps = np.array(
+            [np.median(d[cells]) for d, cells in zip(distances, route.milestones[1:], strict=False)]
+        )
+        distances[:, route.avoid] = np.nan
+        return distances, steps
+
+    def _whitened(self, routes: Sequence[Route]) -> Floats:
+        """Take the cells half way to their neighbours' mean, into the units of the milestones' scatter."""
+        distinct = {cells.tobytes(): cells for route in routes for cells in route.milestones}.values()
+        residuals = np.concatenate(
+            [self.points[cells] - self.points[cells].mean(axis=0) for cells in distinct]
+        )
+        weights = alike = np.concatenate([np.full(len(cells), 1 / len(cells)) for cells in distinct])
+        # Huber's weights, since a cell of another stage would widen just the axis that matters.
+        for _ in range(_HUBER_ROUNDS):
+            scatter = (residuals.T * weights) @ residuals / weights.sum()
+            sphere = max(np.trace(scatter) / len(scatter), 1e-30) * np.eye(len(scatter))
+            root = np.linalg.cholesky(np.linalg.inv((1 - _SHRINKAGE) * scatter + _SHRINKAGE * sphere))
+            squared = np.square(residuals @ root).sum(axis=1) + 1e-30
+            weights = alike * np.minimum(1, np.median(squared) / squared)
+        return (self.points + self._denoised) @ (root / 2).astype(np.float32)
+
+
+def _from_centre(cells: Ints, points: Floats) -> Floats:
+    return np.linalg.norm(points[cells] - np.median(points[cells], axis=0), axis=1)
+
+
+def _straight(points: Floats, route: Route) -> tuple[Floats, Floats]:
+    centres = np.array([np.median(points[cells], axis=0) for cells in route.milestones])
+    return cdist(centres, points), np.linalg.norm(np.diff(centres, axis=0), axis=1)
+
+
+def _projected(routes: Sequence[Route], measured: Sequence[tuple[Floats, Floats]]) -> Projection:
+    """Project the cells on each stretch, and average the places on those that are about as near."""
+    times, heights, owners = [], [], []
+    for index, (route, (distances, steps)) in enumerate(zip(routes, measured, strict=True)):
+        is_open = not np.array_equal(route.milestones[0], route.milestones[-1])
+        for step, (to_start, to_end) in enumerate(pairwise(distances)):
+            length = max(steps[step], 1e-6 * steps.sum(), 1e-30)
+            foot = (to_start**2 - to_end**2 + length**2) / (2 * length)
+            # Cells before the first milestone and after the last are still in order.
+            first, last = is_open and step == 0, is_open and step == len(steps) - 1
+            place = foot.clip(-np.inf if first else 0, np.inf if last else length)
+            heights.append(np.maximum(to_start**2 - 2 * place * foot + place**2, 0))
+            times.append(steps[:step].sum() + place)
+            owners.append(index)
+    squared = np.nan_to_num(heights, nan=1e30)
+    least, nearest, spans = (
+        squared.min(axis=0),
+        squared.argmin(axis=0),
+        np.array([s.sum() for _, s in measured]),
+    )
+    named = np.concatenate([cells for route in routes for cells in route.milestones])
+    noise = np.median(least[named]) + (_LEAST_NOISE * spans.mean()) ** 2 + 1e-30
+    time, route = np.nan_to_num(times), np.take(owners, nearest)
+    weights = np.exp(2 * (least - squared) / noise)
+    if not is_open:  # The two ends of a loop are near each other, and their times have no mean.
+        weights *= np.abs(time - time[nearest, np.arange(len(nearest))]) < spans[route] / 2
+    height = np.sqrt(np.maximum(least - noise, 0)) / np.maximum(spans[route], 1e-30)
+    by_route = np.minimum.reduceat(squared, np.searchsorted(owners, range(len(routes)))).T / noise
+    on = np.interp(height, _OFF_ROUTE, [1, 0])
+    return Projection(np.average(time, axis=0, weights=weights), route, on, by_route)
+
+
+def _in_units_of(length: Floats, time: Floats, named: Ints) -> Floats:
+    """Give guided times the mean and spread that the milestones' cells had, so that other branches fit on."""
+    scale = length[named].std() / max(time[named].std(), 1e-30)
+    return (time - time[named].mean()) * scale + length[named].mean()
+
+
+def _misfit(points: Floats, time: Floats, route: Ints, weights: Floats) -> float:
+    """Give the cells' mean squared distance from the others of their route and time."""
+    bins = renumbered(route * _BINS + time.argsort().argsort() * _BINS // len(time))
+    return (
+        float(np.average(np.square(within_groups(points, bins)).sum(axis=1), weights=weights + 1e-9)) + 1e-30
+    )
