@@ -5,11 +5,13 @@ cells each, or by half of their cells. The first is the root. The named cells ar
 """
 
 import argparse
+from itertools import combinations
 
 import anndata
 import numpy as np
 import pandas as pd
 from lineages import path_f1
+from scipy.stats import mannwhitneyu
 from tasks import data_folder
 
 import timeflow as tf
@@ -37,15 +39,23 @@ def drawn(adata, rng, wrong):
     return root, milestones, np.concatenate(list(cells.values()))
 
 
+def concordance(adata, named):
+    """Score the stages that have enough cells, on those that were not named."""
+    sizes, cells = adata.obs["stage"].value_counts(), adata.obs.drop(adata.obs_names[named])
+    times = dict(list(cells.groupby("stage", observed=True)["timeflow_pseudotime"]))
+    by_lineage = []
+    for stages in adata.uns["lineages"].values():
+        pairs = combinations([times[label] for label in stages if sizes.get(label, 0) >= NAMED], 2)
+        by_lineage.append(np.mean([mannwhitneyu(b, a).statistic / len(a) / len(b) for a, b in pairs]))
+    return np.mean(by_lineage)
+
+
 def scores(adata, seed):
     row = {}
     for kind in ("unguided", "guided", "a tenth wrong"):
         root, milestones, named = drawn(adata, np.random.default_rng(seed), kind == "a tenth wrong")
         tf.tl.pseudotime(adata, root, milestones=None if kind == "unguided" else milestones)
-        others = anndata.AnnData(obs=adata.obs[["stage", "timeflow_pseudotime"]].drop(adata.obs_names[named]))
-        row["concordance", kind] = tf.metrics.ordering(others, "stage", stages=adata.uns["lineages"])[
-            "concordance"
-        ]
+        row["concordance", kind] = concordance(adata, named)
         if len(adata.uns["lineages"]) > 1:
             tf.tl.lineages(adata)
             row["path F1", kind] = path_f1(adata, adata.obsm["timeflow_branch_masks"])

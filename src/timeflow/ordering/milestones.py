@@ -8,29 +8,34 @@ the distances :math:`a` and :math:`b` to the ends of a stretch of length :math:`
 That is done twice. Distances through the graph follow every bend: they tell which cells are on the way, and
 undo a stretch that ran backwards. Mahalanobis distances, in the scatter within the milestones, then let those
 markers count that tell the milestones apart (Fisher 1936), unless a straight line misses the cells.
+Last, a smooth correction parts the milestones that still overlap.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
+from scipy.special import expit
 
 from timeflow.graph.graph import Graph, Walk
 from timeflow.numerics.arrays import Floats, Ints, Mask, inspected_rows
 from timeflow.numerics.groups import renumbered, within_groups
+from timeflow.numerics.rows import shuffled_rows
 from timeflow.numerics.threads import in_threads
 from timeflow.ordering.paths.tree import shortest_paths, step_lengths
 
 _CORE = 10  # So many cells stand for a milestone in the graph.
 _FARTHEST = 2.5  # Times the median distance from a milestone's centre. Farther cells were named by mistake.
 _SHRINKAGE = 0.4  # Of the scatter, towards a sphere: a few cells cannot tell all its axes.
-_OFF_ROUTE = 0.45, 0.8  # The heights, as shares of a route's length, between which a cell leaves it.
-_STRAIGHT = 0.5, 0.8  # How well the straight lines must explain the cells, against the graph's times.
+_OFF_ROUTE = 0.35, 0.7  # The heights, as shares of a route's length, between which a cell leaves it.
+_STRAIGHT = 0.6, 0.8  # How well the straight lines must explain the cells, against the graph's times.
 _TOLERANCE, _FAR = 0.75, 3  # Squared heights at which a line's vote falls by e, and is out of reach.
+_RANKED, _MISNAMED = 20, 0.05  # The most cells of a milestone that are ranked, and the chance of a wrong one.
 _BINS, _HUBER_ROUNDS = 20, 3
 _LEAST_NOISE = 0.05  # Of a route's length.
 
@@ -102,7 +107,8 @@ class Guidance:
         least = straight.heights.min(axis=1, keepdims=True)
         votes = np.exp((least - straight.heights) / _TOLERANCE)
         lines = Lines(votes, trusted, least[:, 0] > _FAR, along.on < 0.5)
-        return length + share * (_in_units_of(length, straight.time, named) - length), lines
+        length = length + share * (_in_units_of(length, straight.time, named) - length)
+        return length + along.on * _ranking_correction(length, whitened, routes), lines
 
     def round_loop(self, root: Ints, length: Floats) -> list[Ints]:
         """Find three milestones that lead once round a cycle: half way out, opposite the root, and back."""
@@ -208,6 +214,48 @@ def _projected(routes: Sequence[Route], measured: Sequence[tuple[Floats, Floats]
     by_route = np.minimum.reduceat(squared, np.searchsorted(owners, range(len(routes)))).T / noise
     on = np.interp(height, _OFF_ROUTE, [1, 0])
     return Projection(np.average(time, axis=0, weights=weights), route, on, by_route)
+
+
+def _ranking_correction(time: Floats, points: Floats, routes: Sequence[Route]) -> Floats:
+    r"""Bend the times where the milestones' cells overlap, by preference learning (Chu & Ghahramani 2005).
+
+    The correction :math:`g` has a Gaussian-process prior. Each pair of an earlier and a later cell is in
+    order with the probability :math:`\epsilon + (1 - 2\epsilon)\,\mathrm{sigmoid}(\Delta (t + g) / m)`.
+    """
+    stages = [
+        [cells[shuffled_rows(points[cells])[:_RANKED]] for cells in route.milestones] for route in routes
+    ]
+    cells = np.unique(np.concatenate([own for route in stages for own in route]))
+    weights = np.zeros((len(cells), len(cells)))
+    for route in stages:
+        for earlier, later in combinations(route, 2) if route[0][0] != route[-1][0] else ():
+            weights[np.ix_(np.searchsorted(cells, earlier), np.searchsorted(cells, later))] = (
+                _CORE / len(earlier) / len(later)
+            )
+    first, second = np.nonzero(weights)
+
+    unit, width = max(time[cells].std(), 1e-30), points[cells].var(axis=0).sum() / 2 + 1e-30
+    variances, axes = np.linalg.eigh(np.exp(-cdist(points[cells], points[cells], "sqeuclidean") / width))
+    variances = variances.clip(1e-6)
+    basis, margin, start = axes * variances**0.5, 0.5, time[cells] / unit
+
+    def loss(coefficients: Floats) -> tuple[float, Floats]:
+        guided = (start + basis @ coefficients) / margin
+        ordered = expit(guided[second] - guided[first])
+        chance = _MISNAMED + (1 - 2 * _MISNAMED) * ordered
+        pull = weights[first, second] * (1 - 2 * _MISNAMED) * ordered * (1 - ordered) / chance / margin
+        by_cell = np.bincount(second, pull, len(cells)) - np.bincount(first, pull, len(cells))
+        return coefficients @ coefficients / 2 - weights[first, second] @ np.log(
+            chance
+        ), coefficients - by_cell @ basis
+
+    dual = (
+        unit * axes @ (minimize(loss, np.zeros(len(cells)), jac=True, method="L-BFGS-B").x / variances**0.5)
+    )
+    chunks = np.array_split(points, 1 + len(points) // 8_192)
+    return np.concatenate(
+        in_threads(lambda own: np.exp(-cdist(own, points[cells], "sqeuclidean") / width) @ dual, chunks)
+    )
 
 
 def _in_units_of(length: Floats, time: Floats, named: Ints) -> Floats:
