@@ -95,6 +95,19 @@ def test_the_tree_joins_the_users_clusters(adata):
     assert adata.obsm[FATES].shape[1] == 3
 
 
+def test_sister_clusters_that_are_nearer_to_each_other_than_to_their_parent_stay_ends():
+    rng = np.random.default_rng(0)
+    time, arm = np.sort(rng.random(3_000)), rng.integers(1, 4, 3_000)
+    values = rng.normal(0, 0.03, (3_000, 10))
+    values[:, 0] += 2 * np.minimum(time, 0.7)
+    values[np.arange(3_000), arm] += 2 * np.maximum(time - 0.7, 0)
+    adata = with_lineages(AnnData(values), 0)
+    adata.obs["cluster"] = np.where(time < 0.75, "trunk", arm.astype(str))
+    tf.tl.lineages(adata, groups="cluster")
+    assert sorted(adata.obs["cluster"][tf.get.lineages(adata)["cell"]]) == ["1", "2", "3"]
+    assert (adata.obs[LABEL][time < 0.6] == "shared").all()
+
+
 def test_labels_that_are_no_clusters_are_refused(adata):
     adata.obs["dealt"] = np.random.default_rng(0).choice(list("abcdef"), adata.n_obs)
     with pytest.raises(ValueError, match="no clusters"):

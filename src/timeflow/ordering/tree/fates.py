@@ -128,7 +128,7 @@ def _consensus(
         terminals = _terminals(forest, guides)
         trees = forest.grow(_TREES, terminals=terminals, groups=groups)
         return trees, named_lineages(trees, unguided, size, terminals)
-    trees = unguided if groups is None else _grow(forest, groups=groups)
+    trees = unguided if groups is None else _to_groups(forest, groups, recurring_lineages(unguided, size))
     consensus = recurring_lineages(trees, size)
     if n_lineages and n_lineages > len(consensus.support):
         trees = _grow(forest, n_tips=n_lineages, groups=groups)
@@ -139,6 +139,26 @@ def _consensus(
     if n_lineages and n_lineages < len(consensus.support):
         consensus = most_prominent(trees, consensus, n_lineages)
     return trees, consensus
+
+
+def _to_groups(forest: Forest, groups: Ints, unguided: Consensus) -> list[PrunedTree]:
+    """Grow trees that end in the user's clusters: where `unguided` lineages end, or the clusters' own tree.
+
+    That tree alone would lose fates: sister clusters are often nearer to each other than to their parent.
+    """
+    size, members = forest.states.size, groups == np.unique(groups)[:, None]
+    tips = [np.isin(t.skeleton.populations.of_state, list(t.tips)) for t in _grow(forest, groups=groups)]
+    is_end = members @ (np.mean(tips, axis=0) > MAJORITY)
+    on_route = (members * size) @ (unguided.votes >= ON_ROUTE) > MAJORITY * (members @ size)[:, None]
+    last = (members @ unguided.ends).argmax(axis=0)
+    # A cluster that lies on the way to a later end is none itself.
+    end_time = forest.time @ unguided.ends
+    for group, time in zip(last, end_time, strict=True):
+        is_end[group] |= not on_route[group, (last != group) & (end_time > time)].any()
+    none = np.zeros(0, np.intp)
+    guides = [Guide(np.flatnonzero(states[forest.states.of_cell]), none, none) for states in members[is_end]]
+    trees = forest.grow(_TREES, terminals=_terminals(forest, guides))
+    return [replace(tree, tips=dict(list(tree.tips.items())[: len(guides)])) for tree in trees]
 
 
 def _of_clusters(forest: Forest, clusters: Ints) -> Fates:
