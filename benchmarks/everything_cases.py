@@ -92,6 +92,7 @@ CASES = {
     "get.density": lambda ordered: tf.get.density(ordered),
     "get.training": lambda ordered: tf.get.training(ordered),
     "get.lineages": lambda ordered: tf.get.lineages(ordered),
+    "get.links": lambda ordered: tf.get.links(ordered),
     "get.tree": lambda ordered: tf.get.tree(ordered),
     "get.fates": lambda ordered: tf.get.fates(ordered),
     "get.populations": lambda ordered: tf.get.populations(ordered),

@@ -75,6 +75,7 @@ class Keys:
 
     lineage = _Slot()  # obs
     weakly_attached = _Slot()  # obs
+    doubted = _Slot()  # obs
     fate_entropy = _Slot()  # obs
     fate_probabilities = _Slot()  # obsm
     branch_masks = _Slot()  # obsm
@@ -104,6 +105,7 @@ class Keys:
         columns = [
             self.lineage,
             self.weakly_attached,
+            self.doubted,
             self.fate_entropy,
             self.novelty,
             self.novel,

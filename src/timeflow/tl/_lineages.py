@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from anndata import AnnData
@@ -11,13 +12,14 @@ from timeflow import keys
 from timeflow.data.design import read_labels
 from timeflow.data.doubts import doubt_table
 from timeflow.data.pseudotimes import read_pseudotime
-from timeflow.data.records import Result, merged, read_current, read_record, store
+from timeflow.data.records import Record, Result, merged, read_current, read_record, store
 from timeflow.data.slots import entry
 from timeflow.data.values import Features, Source, Values, read_features
 from timeflow.graph.graph import Graph
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.outliers import clip_outliers
 from timeflow.ordering.guides import (
+    KnownLineage,
     guide_slots,
     guided_times,
     renewed_ordering,
@@ -26,15 +28,18 @@ from timeflow.ordering.guides import (
     unguided_times,
     with_terminals,
 )
+from timeflow.ordering.milestones import Lines
 from timeflow.ordering.roots import without_strays
 from timeflow.ordering.tree.fates import find_fates, of_loop
 from timeflow.ordering.tree.forest import Forest
+from timeflow.ordering.tree.links import Markers, weigh_links
 from timeflow.ordering.tree.results import (
     check_count,
     checked_names,
     lineage_result,
     read_guides,
     require_count,
+    with_evidence,
 )
 from timeflow.ordering.tree.states import States
 from timeflow.panel.markers import marker_names
@@ -80,7 +85,7 @@ def lineages(
         Find this many lineages, the most prominent ones, instead of as many as the data support. The cells
         on a branch that is left out get no lineage.
     groups
-        An ``obs`` column of clusters, such as ``"leiden"``, which the tree then joins.
+        An ``obs`` column of clusters, such as ``"leiden"``, in which the lineages then end.
     via, avoid
         Cells that a lineage must pass, or must not pass, by its name in `terminals` or the milestones:
         ``via={"B": {"stage": "Pre-B"}}``.
@@ -103,6 +108,8 @@ def lineages(
     ``obs["timeflow_weakly_attached"]``
         Whether the cell is in a population that hardly touches the root's descendants. Such a
         population gets lineages of its own, and its pseudotime says little about its maturity.
+    ``obs["timeflow_doubted"]``
+        Whether the cell lies on a stretch that :func:`timeflow.get.doubts` lists.
     ``obs["timeflow_fate_entropy"]``
         The entropy of the cell's fates: 0 if it is committed, and log *n* if *n* are equally open.
     ``obsm["timeflow_fate_probabilities"]``
@@ -111,7 +118,8 @@ def lineages(
         Cells × lineages: whether the cell lies on the way to that terminal state.
     ``uns["timeflow_lineages"]``
         The lineages and the tree, each branch with its ``support`` from 0 to 1. Read them with
-        :func:`timeflow.get.lineages` and :func:`timeflow.get.tree`.
+        :func:`timeflow.get.lineages` and :func:`timeflow.get.tree`, and the evidence for each link with
+        :func:`timeflow.get.links`.
 
     Examples
     --------
@@ -126,66 +134,100 @@ def lineages(
     with logged("lineages"):
         ordering = read_current(adata, slots.prefix, "pseudotime")
         features = read_features(adata, ordering.source)
-        time = read_pseudotime(adata, slots.pseudotime)
         graph, values = _stored_graph(adata, slots), clip_outliers(features.values)
-        milestones = [own.trimmed(values) for own in stored_guides(adata, ordering, slots.milestones)]
-        if is_loop := bool(ordering.entry.get("loop")):
-            _require_unguided_loop(terminals, via, avoid, n_lineages)
-        if milestones and n_lineages:
-            raise ValueError(
-                "The milestones set the lineages. Leave out n_lineages=, or name the ends with terminals=."
-            )
-        ends = terminals
-        if terminals is None and milestones and (via or avoid):
-            ends = {own.name: own.stages[-1] for own in milestones}
-        given, guides = read_guides(
-            adata, ends, via, avoid, features.values, ordering.source.layer, gene_symbols
+        guides = _read_guides(
+            adata, ordering, features, values, (terminals, via, avoid), n_lineages, gene_symbols
         )
-        known = with_terminals(milestones, given, guides, time)
+        unguided, time = (
+            unguided_times(adata.obs, adata.obsm, slots)[slots.pseudotime].to_numpy(),
+            guides.time,
+        )
+        roots, is_loop = stored_roots(adata, ordering), bool(ordering.entry.get("loop"))
 
-        unguided, roots = unguided_times(adata.obs, adata.obsm, slots), stored_roots(adata, ordering)
-        renewed, lines, stored_time = [], None, adata.obs[slots.pseudotime].to_numpy()
-        is_outdated = bool(guides or ordering.entry.get("renewed"))
-        if ordering["method"] != "paper" and not is_loop and (known or is_outdated):
-            links = sparse.csr_matrix(adata.obsp[slots.weights])
-            guided = guided_times(unguided, links, values, roots, known, False, slots)
-            time = stored_time = guided.slots["obs"][slots.pseudotime]
-            renewed = [renewed_ordering(adata, ordering, guided, bool(guides))] * is_outdated
-            lines = guided.lines if milestones else None
         clusters = None if groups is None else _read_groups(adata, groups, graph)
-        forest = Forest(
-            graph,
-            values,
-            unguided[slots.pseudotime].to_numpy(),
-            without_strays(roots, graph, values),
-            clusters,
-        )
-        is_noise = not ordering.entry.get("has_trajectory", True)
+        forest = Forest(graph, values, unguided, without_strays(roots, graph, values), clusters)
         if is_loop:
             fates = of_loop(forest, time)
         else:
             fates = find_fates(
                 forest,
                 n_lineages=n_lineages,
-                guides=[own.guide for own in known],
+                guides=[own.guide for own in guides.known],
                 guided_time=time,
-                lines=lines,
+                lines=guides.lines,
                 others=terminals is None,
-                is_noise=is_noise,
+                is_noise=not ordering.entry.get("has_trajectory", True),
             )
         require_count(n_lineages, len(fates.support))
-        names = [own.name for own in known] + [""] * (len(fates.support) - len(known))
+
+        levels, markers = _levels(adata, ordering.source, features, forest.states, use_raw, gene_symbols)
+        names = [own.name for own in guides.known] + [""] * (len(fates.support) - len(guides.known))
         if not all(names):
-            levels, markers = _levels(adata, ordering.source, features, forest.states, use_raw, gene_symbols)
             found = marker_names(fates.ends.T @ levels, levels[forest.states.of_cell[time.argmin()]], markers)
             names = [name or by_markers for name, by_markers in zip(names, found, strict=True)]
         tips = [np.flatnonzero(forest.states.of_cell == tip) for tip in fates.ends.argmax(axis=0)]
-        params = {"n_lineages": n_lineages, "groups": groups}
-        result = lineage_result(adata, stored_time, slots, fates, tips, names, params)
-        flags, described = guide_slots(with_terminals([], given, guides, time), adata.obs_names, slots.guides)
+        result = lineage_result(
+            adata, time, slots, fates, tips, names, {"n_lineages": n_lineages, "groups": groups}
+        )
+        flags, described = guide_slots(guides.given, adata.obs_names, slots.guides)
         result = replace(result, slots=merged(result.slots, flags), content={**result.content, **described})
-        adata = store(adata, *renewed, result, copy=copy)
+
+        settled = [[roots, own.avoid, *own.stages] for own in guides.known]
+        evidence = weigh_links(
+            forest, fates, time, checked_names(names), Markers(levels, markers), settled, loop=is_loop
+        )
+        adata = store(adata, *guides.renewed, with_evidence(result, slots, fates, time, evidence), copy=copy)
     return adata if copy else None
+
+
+class _Guides(NamedTuple):
+    """The lineages that this call was `given`, those `known` with the milestones, and the `time` they give."""
+
+    given: list[KnownLineage]
+    known: list[KnownLineage]
+    time: Floats
+    lines: Lines | None = None
+    renewed: Sequence[Result] = ()  # the ordering, if its times change
+
+
+def _read_guides(
+    adata: AnnData,
+    ordering: Record,
+    features: Features,
+    values: Floats,
+    options: tuple[Any, Any, Any],
+    n_lineages: int | None,
+    symbols: str | None,
+) -> _Guides:
+    """Join the milestones with the `options`, which are ``terminals=``, ``via=`` and ``avoid=``."""
+    slots, (terminals, via, avoid) = keys.Keys(ordering.name), options
+    time = read_pseudotime(adata, slots.pseudotime)
+    if ordering.entry.get("loop"):
+        if n_lineages or any(option is not None for option in options):
+            raise ValueError("A loop is one lineage. Leave out the guides, or order the cells without loop=.")
+        return _Guides([], stored_guides(adata, ordering, slots.milestones), time)
+    milestones = [own.trimmed(values) for own in stored_guides(adata, ordering, slots.milestones)]
+    if milestones and n_lineages:
+        raise ValueError(
+            "The milestones set the lineages. Leave out n_lineages=, or name ends with terminals=."
+        )
+    if terminals is None and milestones and (via or avoid):
+        terminals = {own.name: own.stages[-1] for own in milestones}
+    names, guides = read_guides(adata, terminals, via, avoid, features.values, ordering.source.layer, symbols)
+    given, known = (with_terminals(earlier, names, guides, time) for earlier in ([], milestones))
+
+    is_outdated = bool(guides or ordering.entry.get("renewed"))
+    if ordering["method"] == "paper" or not (known or is_outdated):
+        return _Guides(given, known, time)
+    unguided, links = (
+        unguided_times(adata.obs, adata.obsm, slots),
+        sparse.csr_matrix(adata.obsp[slots.weights]),
+    )
+    guided = guided_times(unguided, links, values, stored_roots(adata, ordering), known, False, slots)
+    renewed = [renewed_ordering(adata, ordering, guided, bool(guides))] if is_outdated else []
+    return _Guides(
+        given, known, guided.slots["obs"][slots.pseudotime], guided.lines if milestones else None, renewed
+    )
 
 
 def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys.TIMEFLOW) -> None:
@@ -225,18 +267,13 @@ def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys
         "uns": {k: adata.uns[k] for k in [keys.colors(slots.lineage)] if k in adata.uns},
     }
     content = {**record.entry, "terminals": record["terminals"].rename(index=new)}
+    for table in {"links", "rejected_ends"} & content.keys():
+        content[table] = content[table].replace({"lineage": new})
     if record.doubts:
         content["doubts"] = doubt_table(doubt.renamed(new) for doubt in record.doubts)
     store(
         adata, Result("lineages", slots.lineages, record.inputs, renamed, content, record.params), copy=False
     )
-
-
-def _require_unguided_loop(*guides: object) -> None:
-    if any(guide is not None for guide in guides):
-        raise ValueError(
-            "A loop is one lineage. Leave out the guides, or order the cells again without loop=."
-        )
 
 
 def _read_groups(adata: AnnData, key: str, graph: Graph) -> Ints:

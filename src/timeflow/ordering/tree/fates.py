@@ -91,8 +91,8 @@ def find_fates(
 
 def of_loop(forest: Forest, time: Floats) -> Fates:
     """Put all cells on the one lineage of a cycle, which ends in the latest state."""
-    everyone, times = np.ones((len(time), 1), bool), forest.states.means(time)
-    end = (times == times.max())[:, None].astype(float)
+    everyone, forest.time = np.ones((len(time), 1), bool), forest.states.means(time)
+    end = (forest.time == forest.time.max())[:, None].astype(float)
     return Fates(
         everyone.astype(float), everyone, ~everyone[:, 0], end, np.ones(1), [Segment((0,), 0, 1, 1, None)]
     )

@@ -109,6 +109,15 @@ class Forest:
         """
         return [self._grow(draw, self.is_series, n_tips, terminals, groups) for draw in range(n_trees)]
 
+    def skeletons(self, count: int) -> list[Skeleton]:
+        """Join all the cells, and no resample of them, in each of `count` clusterings."""
+        sums = StateSums(*(part.sum(axis=0) for part in self._sums))
+        labels = (sums.clustered(np.random.default_rng(draw), islands=False) for draw in range(count))
+        return [
+            Skeleton.spanning(stages, np.bincount(stages.of_state, self._roots), series=False)
+            for stages in map(sums.gathered, labels)
+        ]
+
     def _grow(
         self,
         draw: int,

@@ -1,6 +1,7 @@
 """Read the user's guides for a tree, and lay its lineages out in the slots of an AnnData."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.ordering.tree.consensus import SUPPORTED, resolved
 from timeflow.ordering.tree.fates import Fates
 from timeflow.ordering.tree.forest import Guide
+from timeflow.ordering.tree.links import Evidence
 from timeflow.panel.matching import suggest
 from timeflow.selection.cells import Cells, by_names, select_cells, select_terminals
 
@@ -125,6 +127,18 @@ def lineage_result(
         *_sample_doubts(adata, by_cell["obs"][slots.lineage]),
     ]
     return Result("lineages", slots.lineages, Inputs(obs=[slots.pseudotime]), by_cell, content, given, doubts)
+
+
+def with_evidence(result: Result, slots: keys.Keys, fates: Fates, time: Floats, evidence: Evidence) -> Result:
+    """Add the evidence for the links, and flag the cells of each doubted stretch."""
+    doubts = [*result.doubts, *(Doubt(*fields) for fields in evidence.doubts)]
+    masks, doubted = result.slots["obsm"][slots.branch_masks], fates.weak | bool(fates.doubt)
+    for doubt in doubts:
+        # An unresolved joint leaves the order of the cells before it as it is.
+        if doubt.lineage and doubt.kind != "unresolved":
+            doubted |= masks[doubt.lineage].to_numpy() & (time >= doubt.start) & (time <= doubt.end)
+    by_cell = {**result.slots, "obs": {**result.slots["obs"], slots.doubted: doubted}}
+    return replace(result, slots=by_cell, content={**result.content, **evidence.tables}, doubts=doubts)
 
 
 def _tree_doubts(fates: Fates, terminals: pd.DataFrame, segments: pd.DataFrame) -> Iterator[Doubt]:
