@@ -159,6 +159,25 @@ def test_aligned_batches_are_a_covariate_by_themselves():
     assert (adata.var.loc[found, "kind"] == "flat").mean() < 0.15
 
 
+@pytest.mark.parametrize("tool", ["trends", "drivers"])
+@pytest.mark.parametrize("form", ["aligned", "aligned and scaled", "fractional", "fractional logs"])
+def test_discoveries_stay_true_without_a_layer_of_counts(form, tool):
+    adata = tf.datasets.simulated_counts(1_500, 400, n_batches=3 if "aligned" in form else 1)
+    adata.X = sparse.csr_matrix(adata.X, dtype=np.float32)
+    if "fractional" in form:
+        adata.X.data *= np.random.default_rng(0).uniform(0.8, 1.2, adata.X.nnz).astype(np.float32)
+    if form != "fractional":
+        del logged(adata).layers["counts"]
+    if "aligned" in form:
+        tf.pp.align_genes(adata, "batch")
+    if "scaled" in form:
+        sc.pp.scale(adata)
+    getattr(tf.tl, tool)(adata, pseudotime_key="true_time", fate_key="true_branch_masks")
+    found = adata.uns[f"timeflow_{tool}"]["ranking"].query("p_adjusted <= 0.05")["marker"]
+    assert len(found) > 50
+    assert (adata.var.loc[found, "kind"] == "flat").mean() < 0.08
+
+
 def test_compare_reads_the_genes_that_trends_reads():
     adata = logged(tf.datasets.simulated_counts(1_600, 200))
     adata.X, ill = adata.X.toarray(), with_samples(adata)

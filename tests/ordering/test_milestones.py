@@ -91,6 +91,32 @@ def test_named_lineages_keep_their_names_and_others_are_still_found(marrow):
     assert adata.obsm[MASKS][first][adata.obs["stage"] == "HSC"].mean() > 0.95
 
 
+def test_a_bent_trunk_stays_shared_and_a_signature_names_a_population():
+    adata = tf.datasets.simulated_marrow(5_000)
+    milestones = stages("Neutrophil", "Monocyte")
+    milestones["Monocyte"][1] = "CD14 high"
+    tf.tl.pseudotime(adata, "CD34 high, CD38 low", milestones=milestones)
+    tf.tl.lineages(adata)
+    masks, stage = adata.obsm[MASKS], adata.obs["stage"]
+    assert adata.obsm["timeflow_milestones"].iloc[:, -1].sum() > 100
+    assert masks.shape[1] == 4
+    assert masks[["Neutrophil", "Monocyte"]][stage.str.startswith("NeMo")].all(axis=1).mean() > 0.85
+    assert masks["Monocyte"][stage == "Monocyte mature"].mean() > 0.98
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_thin_loop_is_found_from_one_cell(seed):
+    adata = along(lambda time: [0.4 * np.cos(2 * np.pi * (time - k / 8)) for k in range(8)], seed=seed)
+    tf.tl.pseudotime(adata, near(adata, 0, 1), milestones=[near(adata, 0.2)], loop=True)
+    assert agreement(adata, adata.obs["true_time"].between(0.05, 0.95)) > 0.99
+
+
+def test_a_loop_that_is_not_there_is_doubted(marrow):
+    assert list(tf.get.doubts(tf.tl.pseudotime(marrow, {"stage": "HSC"}, loop=True, copy=True))["kind"]) == [
+        "no loop"
+    ]
+
+
 def test_the_order_of_the_rows_does_not_count(marrow, tmp_path):
     milestones = stages(*list(marrow.uns["lineages"])[:2])
     adata = tf.tl.pseudotime(marrow, {"stage": "HSC"}, milestones=milestones, copy=True)

@@ -57,7 +57,10 @@ def read_space(adata: AnnData, source: Source | None) -> Space:
     stored, source = keys.PCA in adata.obsm, source or _default_source(adata)
     if source is not None and (stored or source.use_rep != keys.PCA or not source.n_pcs):
         source = source.steering(adata)
-        logger.info("Cells are compared in %s.", source.to_uns() or "X")
+        logger.info(
+            "Cells are compared in %s.",
+            f"obsm[{source.use_rep!r}]" if source.use_rep else source.layer or "X",
+        )
         return Space(source, read_cells(adata, source))
 
     holder = adata if stored else _with_components(adata, source.n_pcs if source else None)

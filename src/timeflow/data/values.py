@@ -25,6 +25,7 @@ from timeflow.numerics.counts import (
     renormalised,
     size_factors,
     totals,
+    unlogged,
     unscaled,
 )
 from timeflow.panel.instruments import lacks_signs_of_cytometry
@@ -139,15 +140,24 @@ class Values:
             return self
         if names.isin(self.adata.var_names).all() and (found := self._counts_layer()):
             return found
-        recovered = recovered_counts(self.logs(), self._base)
-        return None if recovered is None else replace(self, matrix=recovered, form="counts")
+        measured = self
+        if self.is_aligned and aligned_batches(self.adata):
+            measured = self.read(self.adata, use_raw=self.from_raw, measured=True)
+        recovered = recovered_counts(measured.logs(), self._base)
+        return None if recovered is None else replace(measured, matrix=recovered, form="counts")
+
+    def amounts(self) -> sparse.csr_matrix | None:
+        """Undo the log of genes that have zeros and no negative values, as those from counts have."""
+        if not self.are_genes or _glance(logs := self.logs()).min() != 0:
+            return None
+        return unlogged(logs, self._base)
 
     def normalised_by(self, genes: Sequence[str]) -> Self:
         """Give each cell the same total of these genes, instead of all. A named layer of logs stays."""
         columns = np.flatnonzero(self.var.index.isin(genes))
         if not len(columns) or (self.layer and self.depths is None):
             return self
-        return replace(self, sizes=size_factors(self.logs(columns), self._base))
+        return replace(self, sizes=size_factors(unlogged(self.logs(columns), self._base)))
 
     def require_log_scale(self, columns: Ints | None = None) -> None:
         """Refuse a panel that still needs a transform."""

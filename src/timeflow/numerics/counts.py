@@ -33,11 +33,14 @@ def log_normalised(counts: Any, depth: Floats, target: float | None = None) -> s
     return values
 
 
-def size_factors(log_values: Any, base: float) -> Floats:
-    """Give each cell's total of some log-normalised genes, relative to the median."""
-    amounts = sparse.csr_matrix(log_values, dtype=np.float32) * np.float32(np.log(base))
-    sizes = totals(amounts.expm1())
-    return sizes / np.median(sizes)
+def unlogged(log_values: Any, base: float) -> sparse.csr_matrix:
+    """Undo ``log1p``."""
+    return (sparse.csr_matrix(log_values, dtype=np.float32) * np.float32(np.log(base))).expm1()
+
+
+def size_factors(amounts: Any) -> Floats:
+    """Give each cell's total, relative to the median."""
+    return (sizes := totals(amounts)) / np.median(sizes)
 
 
 def renormalised(log_values: Any, sizes: Floats, base: float) -> sparse.csr_matrix:

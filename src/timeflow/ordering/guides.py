@@ -20,12 +20,12 @@ from timeflow.numerics.rows import fingerprint
 from timeflow.ordering.milestones import Guidance, Lines, Route, contradictions, without_outliers
 from timeflow.ordering.paths.refinement import unit_scale
 from timeflow.ordering.tree.forest import Guide
-from timeflow.selection.cells import Cells, by_names, select_cells
+from timeflow.selection.cells import Cells, by_names, select_subset
 
 Milestones: TypeAlias = Mapping[str, Sequence[Cells]] | Sequence[Cells]
 
 MAX_MILESTONES = 100
-GUIDE_DOUBTS = ("contradicted milestone", "direction of the loop")
+GUIDE_DOUBTS = ("contradicted milestone", "direction of the loop", "no loop")
 _NO_CELLS = np.zeros(0, np.intp)
 
 
@@ -57,10 +57,8 @@ class Guided(NamedTuple):
     lines: Lines | None
 
 
-def read_milestones(
-    adata: AnnData, milestones: Milestones | None, points: Floats, layer: str | None, symbols: str | None
-) -> list[KnownLineage]:
-    """Find the cells of each lineage's milestones."""
+def read_milestones(adata: AnnData, milestones: Milestones | None, symbols: str | None) -> list[KnownLineage]:
+    """Find the cells of each lineage's milestones. A signature names all that match it, and not one."""
     if milestones is None:
         return []
     lineages = dict(milestones) if isinstance(milestones, Mapping) else {"": milestones}
@@ -77,7 +75,7 @@ def read_milestones(
 
     def select(name: str, number: int, cells: Cells) -> Ints:
         cells = by_names(adata, cells, symbols) if isinstance(cells, Mapping) else cells
-        return select_cells(adata, cells, points, layer, _called(name, number))
+        return np.flatnonzero(select_subset(adata, cells, _called(name, number))[0])
 
     return [
         KnownLineage(str(name), [select(str(name), i, cells) for i, cells in enumerate(own, 1)])
@@ -194,16 +192,14 @@ def guided_times(
         guidance = Guidance(bridge(graph, points, roots[:1])[0], points)
         routes = [Route([_start(graph, roots, own.stages[0]), *own.stages], own.avoid) for own in known]
         if loop:
-            routes = [_round_loop(guidance, roots, length, known[0].stages if known else [])]
+            routes, doubts = _round_loop(guidance, roots, length, known[0].stages if known else [])
         guided, lines = guidance.follow(length, routes)
         guided -= guided.min() - 1e-6 * np.ptp(guided)
         guided[roots] = 0
         unit = unit_scale(length)[1]
         (time, new_unit), length = unit_scale(guided), guided
         sd, obsm = np.minimum(sd * unit / new_unit, 0.5), {slots.unguided: unguided.to_numpy()}
-        doubts = (
-            _loop_doubts(known) if loop else [*_contradicted(known, routes, unguided[slots.pseudotime], time)]
-        )
+        doubts += [] if loop else _contradicted(known, routes, unguided[slots.pseudotime], time)
     obs: dict[str, Any] = dict(zip(unguided, (time, sd, length), strict=True))
     obs[slots.ordering] = ordering_column(fingerprint(time[:, None]), len(time))
     return Guided({"obs": obs, "obsm": obsm}, doubts, lines)
@@ -216,23 +212,28 @@ def _start(graph: Graph, roots: Ints, stage: Ints) -> Ints:
     return own if 2 * len(own) * len(np.unique(parts)) >= len(roots) else roots
 
 
-def _round_loop(guidance: Guidance, roots: Ints, length: Floats, stages: list[Ints]) -> Route:
+def _round_loop(
+    guidance: Guidance, roots: Ints, length: Floats, stages: list[Ints]
+) -> tuple[list[Route], list[Doubt]]:
     """Go round in the direction in which the milestones come in order, and the first one early."""
-    route = Route([roots, *guidance.round_loop(roots, length), roots], _NO_CELLS)
+    waypoints, is_closed = guidance.round_loop(roots)
+    route = Route([roots, *waypoints, roots], _NO_CELLS)
     if stages:
         time = guidance.follow(length, [route])[0]
         places = [np.median(time[cells]) for cells in stages]
         if places[0] > (places[-1] if len(stages) > 1 else (time.min() + time.max()) / 2):
             route.milestones.reverse()
-    return route
-
-
-def _loop_doubts(known: Sequence[KnownLineage]) -> list[Doubt]:
+    if not is_closed:
+        message = (
+            "These cells form no clear loop through the root, so the times may jump. Leave out loop=, or "
+            "choose the markers of the cycle with markers=."
+        )
+        return [route], [Doubt(GUIDE_DOUBTS[2], message)]
     message = (
         "Nothing tells which way the cells go round the loop, so the times may run backwards. Name a stage "
         "that comes soon after the root with milestones=."
     )
-    return [] if known else [Doubt(GUIDE_DOUBTS[1], message)]
+    return [route], [] if stages else [Doubt(GUIDE_DOUBTS[1], message)]
 
 
 def _contradicted(
@@ -247,7 +248,8 @@ def _contradicted(
             message = (
                 f"By their values alone, the cells of {_called(lineage.name, step)} come before those of "
                 f"{f'milestone {step - 1}' if step > 1 else 'the root'}. The times {outcome} follow your "
-                "order. Check it, and which cells each milestone names."
+                "order. Check it, and which cells each milestone names. A list of cells is one milestone "
+                "only inside the outer list, and via= and terminals= count as milestones."
             )
             yield Doubt(GUIDE_DOUBTS[0], message, keys.storable(lineage.name), start, end)
 

@@ -23,11 +23,12 @@ from scipy.spatial.distance import cdist
 from scipy.special import expit
 
 from timeflow.graph.graph import Graph, Walk
-from timeflow.numerics.arrays import Floats, Ints, Mask, inspected_rows
+from timeflow.numerics.arrays import Floats, Ints, inspected_rows
 from timeflow.numerics.groups import renumbered, within_groups
 from timeflow.numerics.rows import shuffled_rows
 from timeflow.numerics.threads import in_threads
 from timeflow.ordering.paths.tree import shortest_paths, step_lengths
+from timeflow.ordering.tree.fates import Lines
 
 _CORE = 10  # So many cells stand for a milestone in the graph.
 _FARTHEST = 2.5  # Times the median distance from a milestone's centre. Farther cells were named by mistake.
@@ -36,6 +37,7 @@ _OFF_ROUTE = 0.35, 0.7  # The heights, as shares of a route's length, between wh
 _STRAIGHT = 0.6, 0.8  # How well the straight lines must explain the cells, against the graph's times.
 _TOLERANCE, _FAR = 0.75, 3  # Squared heights at which a line's vote falls by e, and is out of reach.
 _RANKED, _MISNAMED = 20, 0.05  # The most cells of a milestone that are ranked, and the chance of a wrong one.
+_CLOSED = 0.75  # A cycle's distances are within this factor of a circle's.
 _BINS, _HUBER_ROUNDS = 20, 3
 _LEAST_NOISE = 0.05  # Of a route's length.
 
@@ -54,15 +56,6 @@ class Projection(NamedTuple):
     route: Ints
     on: Floats
     heights: Floats  # cells × routes, squared and in units of the milestones' own
-
-
-class Lines(NamedTuple):
-    """Cells × routes `votes`, with 1 for the likeliest, and how far they are to be `trusted`, from 0 to 1."""
-
-    votes: Floats
-    trusted: float
-    is_far: Mask  # from all the straight lines
-    is_off: Mask  # all the routes through the graph
 
 
 def without_outliers(cells: Ints, points: Floats) -> Ints:
@@ -108,18 +101,26 @@ class Guidance:
         votes = np.exp((least - straight.heights) / _TOLERANCE)
         lines = Lines(votes, trusted, least[:, 0] > _FAR, along.on < 0.5)
         length = length + share * (_in_units_of(length, straight.time, named) - length)
-        return length + along.on * _ranking_correction(length, whitened, routes), lines
+        ranked = [
+            [own[shuffled_rows(self.points[own], _RANKED)] for own in route.milestones] for route in routes
+        ]
+        return length + along.on * _ranking_correction(length, whitened, ranked), lines
 
-    def round_loop(self, root: Ints, length: Floats) -> list[Ints]:
-        """Find three milestones that lead once round a cycle: half way out, opposite the root, and back."""
-        far = self._filled(np.argsort(length)[[-1 - len(length) // 100]])
-        out, back = (self._distances(cells) for cells in (self._filled(root), far))
-        midway = np.argsort(np.maximum(out, back))[: max(2, len(length) // 10)]
-        other = midway[self._distances(midway[:1])[midway].argmax()]
-        one = midway[self._distances(other[None])[midway].argmax()]
+    def round_loop(self, root: Ints) -> tuple[list[Ints], bool]:
+        """Find three milestones that lead once round a cycle, and tell whether the cells do form one."""
+        out = self._distances(self._filled(root))
+        # The very farthest cells may be strays.
+        far = np.argsort(out)[[-1 - len(out) // 200]]
+        back = self._distances(self._filled(far))
+        one = np.maximum(out, back).argmin()
+        across = self._distances(self._filled(np.array([one])))
+        other = np.argsort(np.minimum(np.minimum(out, back), across))[-1 - len(out) // 200]
+        # On a circle, the fourth point is as far from the third as the second is from the root.
+        half = out[far[0]]
+        is_closed = across[other] > _CLOSED * half and _CLOSED * (out[other] + back[other]) < half
         # Nothing tells the direction, so it is fixed by the values, and not by the order of the rows.
         one, other = sorted((one, other), key=lambda cell: self.points[cell].tolist())
-        return [one[None], far, other[None]]
+        return [np.array([one]), far, np.array([other])], bool(is_closed)
 
     @cached_property
     def _denoised(self) -> Floats:
@@ -130,7 +131,7 @@ class Guidance:
         return self.graph.lengths(self._denoised)
 
     def _filled(self, cells: Ints) -> Ints:
-        """Add its neighbours to the one typical cell that a signature names, to show its scatter."""
+        """Add their neighbours to cells that are too few to show their stage's scatter."""
         if 2 * len(cells) >= _CORE:
             return cells
         near = [self.graph.targets[self.graph.starts[cell] : self.graph.starts[cell + 1]] for cell in cells]
@@ -216,15 +217,12 @@ def _projected(routes: Sequence[Route], measured: Sequence[tuple[Floats, Floats]
     return Projection(np.average(time, axis=0, weights=weights), route, on, by_route)
 
 
-def _ranking_correction(time: Floats, points: Floats, routes: Sequence[Route]) -> Floats:
+def _ranking_correction(time: Floats, points: Floats, stages: list[list[Ints]]) -> Floats:
     r"""Bend the times where the milestones' cells overlap, by preference learning (Chu & Ghahramani 2005).
 
     The correction :math:`g` has a Gaussian-process prior. Each pair of an earlier and a later cell is in
     order with the probability :math:`\epsilon + (1 - 2\epsilon)\,\mathrm{sigmoid}(\Delta (t + g) / m)`.
     """
-    stages = [
-        [cells[shuffled_rows(points[cells])[:_RANKED]] for cells in route.milestones] for route in routes
-    ]
     cells = np.unique(np.concatenate([own for route in stages for own in route]))
     weights = np.zeros((len(cells), len(cells)))
     for route in stages:

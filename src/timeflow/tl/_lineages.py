@@ -181,7 +181,7 @@ def lineages(
 
 
 class _Guides(NamedTuple):
-    """The lineages that this call was `given`, those `known` with the milestones, and the `time` they give."""
+    """The lineages that this call was `given`, all that are `known`, and the `time` that they give."""
 
     given: list[KnownLineage]
     known: list[KnownLineage]

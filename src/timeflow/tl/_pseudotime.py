@@ -74,7 +74,8 @@ def pseudotime(
         error that lists candidates if the evidence is weak. By default ``uns["iroot"]``.
     milestones
         Stages that you know a lineage to pass after the root, from early to late, each in any form that
-        `root` takes. The last is its end. Give a list, or one for each lineage by name, as in
+        `root` takes. A signature names all the cells that match it. The last stage is the lineage's end.
+        Give a list, or one for each lineage by name, as in
         ``{"B": ["CD10 high", "CD20 high"]}``. The times and :func:`lineages` follow them. A few of their
         cells may be wrong, and a milestone that the values contradict is doubted.
     loop
@@ -165,7 +166,7 @@ def pseudotime(
         root = by_names(adata, root, gene_symbols) if isinstance(root, Mapping) else root
         doubts = require_comparable(adata, features) if check_input and source.use_rep is None else []
         roots = _roots(adata, root, features, source)
-        known = read_milestones(adata, milestones, features.values, source.layer, gene_symbols)
+        known = read_milestones(adata, milestones, gene_symbols)
         _check_milestones(known, roots, loop)
         if known and roots is not None:
             roots = without_outliers(roots, features.values)

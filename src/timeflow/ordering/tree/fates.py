@@ -7,7 +7,7 @@ direction, and they are no later than the ribbon's middle.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -16,7 +16,6 @@ from scipy.spatial.distance import cdist
 from timeflow.graph.structure import has_structure
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.numerics.groups import group_means
-from timeflow.ordering.milestones import Lines
 from timeflow.ordering.tree.consensus import (
     MAJORITY,
     ON_ROUTE,
@@ -36,7 +35,19 @@ from timeflow.ordering.tree.states import States
 _LEAST_SEPARATION = 4.5
 _LEAD = 0.1  # To end this much later counts as one more.
 _TREES = 30
+_SHARED = (
+    0.9  # With this share of the trees' votes for its likeliest, a cell is surely on another lineage too.
+)
 _SMOOTHING = 2
+
+
+class Lines(NamedTuple):
+    """Cells × routes `votes`, with 1 for the likeliest, and how far they are to be `trusted`, from 0 to 1."""
+
+    votes: Floats
+    trusted: float
+    is_far: Mask  # from all the straight lines
+    is_off: Mask  # all the routes through the graph
 
 
 @dataclass(frozen=True)
@@ -103,7 +114,9 @@ def _other_lineages(
 ) -> list[Guide]:
     """Find the unguided lineages that end on the way to none of the guides' ends."""
     named, none = _consensus(forest, unguided, None, guides)[1], np.zeros(0, np.intp)
-    ends = recurring_lineages(unguided, forest.states.size).ends
+    found = recurring_lineages(unguided, forest.states.size)
+    # The lineage that passes a named end is that one, however far it goes on.
+    ends = np.delete(found.ends, (named.ends.T @ found.votes).argmax(axis=1), axis=1)
     apart = (named.votes.max(axis=1) < ON_ROUTE) & (
         forest.states.means(lines.is_far.astype(float)) > MAJORITY
     )
@@ -204,11 +217,13 @@ def _follow_lines(votes: Floats, lines: Lines) -> None:
     """Give the first lineages the cells near their lines, but for those on the others. The last is none."""
     n_known = lines.votes.shape[1]
     votes /= votes.max(axis=1, keepdims=True)
-    on_other = votes[:, n_known:-1].max(axis=1, initial=0) * ON_ROUTE > votes[:, :n_known].max(axis=1)
+    of_trees = votes[:, :n_known]
+    on_other = votes[:, n_known:-1].max(axis=1, initial=0) * ON_ROUTE > of_trees.max(axis=1)
+    # Straight lines cut across a bent trunk. Where the trees agree with them, they tell who else shares it.
+    agreed = (of_trees * lines.votes).max(axis=1, keepdims=True) > ON_ROUTE
+    of_lines = np.maximum(lines.votes, of_trees * (agreed & (of_trees > _SHARED)))
     share = lines.trusted * ~on_other[:, None]
-    votes[:, :n_known] += share * (
-        lines.votes * np.where(lines.is_off, 1e-3, 1)[:, None] - votes[:, :n_known]
-    )
+    of_trees += share * (of_lines * np.where(lines.is_off, 1e-3, 1)[:, None] - of_trees)
     votes[:, -1:] += share * (lines.is_off[:, None] - votes[:, -1:])
 
 

@@ -318,7 +318,7 @@ def weigh_links(
         doubts += _brightness(forest.time, states.size * share[:, lineage], name, span, markers)
 
     ends = list(_rejected_ends(forest, fates, clusterings, share, names, markers))
-    doubts += list(_end_doubts(ends, doubts, named))
+    doubts += [] if loop else list(_end_doubts(ends, doubts, named))
     tables = {
         "links": clusterings[0].table(names, markers),
         "rejected_ends": pd.DataFrame(ends, columns=_End._fields).drop(columns="size").rename(index=str),

@@ -158,7 +158,7 @@ def _tree_doubts(fates: Fates, terminals: pd.DataFrame, segments: pd.DataFrame) 
         if lineage["support"] < SUPPORTED:
             message = (
                 f"The lineage {name!r} has a support of only {lineage['support']:.2f}, so another sample may "
-                "not show it. If you know the ends, name them with terminals=."
+                "not show it. Naming it with terminals= keeps it, but adds no support."
             )
             yield Doubt("low support", message, name, *stretch)
         if lineage["weakly_attached"]:

@@ -13,7 +13,7 @@ from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.signals import Signals
 from timeflow.data.slots import column_names
 from timeflow.data.values import CountsChoice, Values, aligned_batches
-from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.numerics.counts import totals
 from timeflow.stats.genes.score_tests import Measurements, false_discovery_rates
 from timeflow.stats.genes.trends import stable_genes, trend_test
@@ -29,7 +29,7 @@ class Tested:
 
     data: Measurements
     wanted: Ints
-    stable: list[str]  # the genes that gave the size factors of counts
+    stable: list[str]  # the genes that gave the size factors
 
 
 def read_measurements(
@@ -44,17 +44,21 @@ def read_measurements(
 ) -> Tested:
     """Read the counts behind the values if there are any, and else the values."""
     source.require_log_scale(wanted)
-    counted = source.counts(counts, names := source.var.index[wanted])
+    counted = source.counts(counts, source.var.index[wanted])
     design = _covariate_columns(counted or source, column_names(covariates))
     if counted:
         if not counted.var.index.equals(source.var.index):
-            wanted = counted.find(names)
+            wanted = counted.find(source.var.index[wanted])
         matrix = counted.matrix.tocsr() if sparse.issparse(counted.matrix) else counted.matrix
         data = Measurements(matrix, design, totals(matrix), cross_fit)
-        rows = [np.flatnonzero(lineage.cells) for lineage in lineages if has_curve(time[lineage.cells])]
-        stable = stable_genes(data, rows, time) if rows else np.ones(matrix.shape[1], bool)
+        stable = _stable(data, lineages, time)
         sizes = np.maximum(matrix @ stable.astype(np.float32), 1).astype(np.float64)
         return Tested(replace(data, sizes=sizes), wanted, list(map(str, counted.var.index[stable])))
+    names: list[str] = []
+    if counts is None and (amounts := source.amounts()) is not None:
+        # The values are tested, but a few strong genes must not set their size factors either.
+        stable = _stable(Measurements(amounts, design, totals(amounts), cross_fit), lineages, time)
+        source = source.normalised_by(names := list(map(str, source.var.index[stable])))
     values = source.logs()
     if source.are_genes:
         # On a log scale, a gene's mean depends on how many genes the cell shows (Finak et al. 2015).
@@ -67,7 +71,12 @@ def read_measurements(
         )
     if len(known) < values.shape[1]:
         values, wanted = values[:, known], np.searchsorted(known, wanted)
-    return Tested(Measurements(values, design, None, cross_fit), wanted, [])
+    return Tested(Measurements(values, design, None, cross_fit), wanted, names)
+
+
+def _stable(data: Measurements, lineages: list[Lineage], time: Floats) -> Mask:
+    rows = [np.flatnonzero(lineage.cells) for lineage in lineages if has_curve(time[lineage.cells])]
+    return stable_genes(data, rows, time) if rows else np.ones(data.values.shape[1], bool)
 
 
 def _covariate_columns(values: Values, names: list[str]) -> Floats:
