@@ -121,14 +121,15 @@ def test_a_full_disk_gives_one_message(tmp_path):
     pytest.importorskip("resource")
     program = """if True:
         import resource, sys
-        import anndata, numpy
+        import anndata, numpy, timeflow.io
         from timeflow.cli._main import COMMANDS, main
         from timeflow.cli._output import OutputFolder
 
         def execute(options, journal):
             with OutputFolder(options, ["result.h5ad"]).draft() as draft:
+                write = timeflow.io.write_h5ad
                 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-                anndata.AnnData(numpy.ones((3_000, 20))).write_h5ad(draft / "result.h5ad")
+                write(anndata.AnnData(numpy.ones((3_000, 20))), draft / "result.h5ad")
 
         COMMANDS["demo"].execute = execute
         sys.exit(main(["demo", "--out", "results"]))

@@ -224,7 +224,11 @@ def test_genes_that_a_knockout_lacks_at_all_times_are_no_lag():
 def test_myoblasts_mature_within_each_capture(data_dir):
     course = tf.tl.delorean(anndata.read_h5ad(data_dir / "timecourse/myoblast.h5ad"), "time", copy=True)
     values = course.to_df()[["MYOG", "MEF2C", "CDK1"]]
-    within = values.groupby(course.obs["time"]).corrwith(course.obs[TIME], method="spearman").drop(0)
+    within = (
+        values.groupby(course.obs["time"])
+        .apply(lambda own: own.corrwith(course.obs[TIME], method="spearman"))
+        .drop(0)
+    )
     assert (within[["MYOG", "MEF2C"]] > 0.1).all(axis=None)
     # Few cells have any CDK1 before 72 h.
     assert within["CDK1"].max() < 0.1

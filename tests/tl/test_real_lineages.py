@@ -2,7 +2,6 @@
 
 import anndata
 import numpy as np
-import pandas as pd
 import pytest
 import scanpy as sc
 from scipy.sparse.csgraph import dijkstra
@@ -106,7 +105,7 @@ def test_fates_stay_apart_with_15_and_with_50_components(data_dir, name, fates):
         assert_apart(share, fates)
         for lineage in share:
             gene = lineage.split()[0].removesuffix("+")
-            detected = pd.Series(adata.obs_vector(gene) > 0, adata.obs_names)
+            detected = adata[:, gene].to_df()[gene] > 0
             assert detected[adata.obs["timeflow_lineage"] == lineage].mean() > detected.mean()
 
 

@@ -160,7 +160,7 @@ def _sample(
 ) -> tuple[Ints, Floats]:
     """Choose the rows, and sort them by group and then by value, so that their order does not matter."""
     order = np.argsort(groups.of_cell, kind="stable")
-    guiding = [rng.permutation(cells)[:_GUIDING_CELLS] for guide in guides for cells in guide]
+    guiding = [rng.permutation(cells)[:_GUIDING_CELLS] for g in guides for cells in (g.end, g.via, g.avoid)]
     rows = np.unique(np.concatenate([order[sample_rows(groups.of_cell[order], _CELLS, rng)], *guiding]))
     sample = genes.centred(rows)
     order = np.lexsort([np.linalg.norm(sample, axis=1), groups.of_cell[rows]])

@@ -30,12 +30,12 @@ def read_labels(adata: AnnData, key: str, order: Sequence[str] | None = None) ->
     codes = np.append(codes, -1).astype(column.codes.dtype)[column.codes]
     labels = pd.Categorical.from_codes(codes, list(names), column.ordered)
     if order is None:
-        return labels.remove_unused_categories()
+        return labels.remove_unused_categories().copy()  # pandas 3 would share them, read-only.
     wanted = [str(stage) for stage in order]
     for stage in wanted:
         if stage not in labels.categories:
             raise KeyError(f"obs[{key!r}] has no stage {stage!r}. {suggest(stage, labels.categories)}")
-    return labels.set_categories(wanted, ordered=True)
+    return labels.set_categories(wanted, ordered=True).copy()
 
 
 @dataclass(frozen=True)

@@ -238,15 +238,17 @@ def _weakly_attached(forest: Forest, trees: Sequence[PrunedTree], consensus: Con
 
 def _terminals(forest: Forest, guides: Sequence[Guide]) -> list[Guide]:
     """Turn cells into states. A lineage ends in the later half of those that its terminal cells fill."""
+    of_cell, n_states = forest.states.of_cell, len(forest.time)
+    # Where ends overlap, a state goes to the one that has more of its cells there.
+    owner = np.argmax([np.bincount(of_cell[g.end], minlength=n_states) / len(g.end) for g in guides], axis=0)
     terminals = []
-    for guide in guides:
-        held = guide.mapped(lambda cells: _held_states(forest, cells))
+    for lineage, guide in enumerate(guides):
+        if not len(end := guide.end[owner[of_cell[guide.end]] == lineage]):
+            raise ValueError("Two of the terminal states are too alike to tell apart. Name only one of them.")
+        held = guide._replace(end=end).mapped(lambda cells: _held_states(forest, cells))
         terminals.append(
             held._replace(end=held.end[forest.time[held.end] >= np.median(forest.time[held.end])])
         )
-    ends = np.concatenate([terminal.end for terminal in terminals])
-    if len(np.unique(ends)) < len(ends):
-        raise ValueError("Two of the terminal states are too alike to tell apart. Name only one of them.")
     return terminals
 
 
