@@ -10,6 +10,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.data.slots import entry
+from timeflow.numerics.arrays import Mask
 from timeflow.panel.matching import listed, suggest
 from timeflow.progress import logger
 
@@ -30,12 +31,17 @@ def read_labels(adata: AnnData, key: str, order: Sequence[str] | None = None) ->
     codes = np.append(codes, -1).astype(column.codes.dtype)[column.codes]
     labels = pd.Categorical.from_codes(codes, list(names), column.ordered)
     if order is None:
-        return labels.remove_unused_categories().copy()  # pandas 3 would share them, read-only.
+        return labels.remove_unused_categories()
     wanted = [str(stage) for stage in order]
     for stage in wanted:
         if stage not in labels.categories:
             raise KeyError(f"obs[{key!r}] has no stage {stage!r}. {suggest(stage, labels.categories)}")
-    return labels.set_categories(wanted, ordered=True).copy()
+    return labels.set_categories(wanted, ordered=True)
+
+
+def only(labels: pd.Categorical, cells: Mask | np.bool_) -> pd.Categorical:
+    """Take their labels from all other cells. pandas 3 shares codes read-only, so these are new ones."""
+    return pd.Categorical.from_codes(np.where(cells, labels.codes, -1), dtype=labels.dtype)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import metrics
-from timeflow.data.design import read_labels
+from timeflow.data.design import only, read_labels
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.signals import read_signals
 from timeflow.data.slots import column_names
@@ -74,7 +74,7 @@ class Staging:
                 raise ValueError(
                     f"No cell of {lineage.name or 'adata'} has a pseudotime and one of the stages."
                 )
-        self.labels[~np.any([lineage.cells for lineage in self.lineages], axis=0)] = np.nan
+        self.labels = only(self.labels, np.any([lineage.cells for lineage in self.lineages], axis=0))
 
     def cutoffs(self, lineage: str, rows: Ints | Mask) -> pd.DataFrame:
         """Give each stage's ``start`` and ``end`` among `rows`, had they a perfect order as in the paper."""

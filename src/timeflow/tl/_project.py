@@ -2,12 +2,11 @@
 
 from typing import Literal
 
-import numpy as np
 from anndata import AnnData
 
 from timeflow import keys
 from timeflow.batches.step import as_measured
-from timeflow.data.design import Design
+from timeflow.data.design import Design, only
 from timeflow.data.provenance import forget_folders
 from timeflow.data.records import Result, ordering_column, store
 from timeflow.data.slots import require_cells
@@ -138,9 +137,8 @@ def place(
     reference.placer.require_enough(features, "The new cells lack")
     if (left_out := ~(query.kept & chosen)).all():
         raise ValueError("Cleaning and gating leave none of these cells. Check the files and the gates.")
-    samples = Design(adata).samples(sample_key).copy()
+    samples = only(Design(adata).samples(sample_key), ~left_out)
     doubts = list(query.doubts)
-    samples[left_out] = np.nan
     found = reference.placer.place(query.coordinates, features, samples, align, max_novelty)
 
     obs, lineages = reference.landmarks.inherit(
