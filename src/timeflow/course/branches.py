@@ -1,7 +1,7 @@
 """Find the lineages of a time course, with the trees that split a snapshot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from timeflow.graph.graph import Graph
 from timeflow.graph.neighbors import nearest_neighbors
 from timeflow.numerics.arrays import Floats, Mask
 from timeflow.numerics.rows import distinct_rows
-from timeflow.ordering.tree.consensus import MAJORITY, ON_ROUTE, Segment
+from timeflow.ordering.tree.consensus import MAJORITY, ON_ROUTE
 from timeflow.ordering.tree.fates import find_fates
 from timeflow.ordering.tree.forest import Forest, Guide
+from timeflow.trajectory.topology import Segment, Topology
 
 _NEIGHBORS, _CELLS_PER_NEIGHBOR = 15, 5
 _FIRST_SHARE = 0.02
@@ -20,22 +21,17 @@ _FIRST_SHARE = 0.02
 
 @dataclass(frozen=True)
 class Branches:
-    """The cells' `fates`, the `support` of each lineage, and the `segments` of their tree, in time."""
+    """The cells' `fates`, and the `topology` of their lineages, in time."""
 
     fates: Floats
-    support: Floats
-    segments: list[Segment]
+    topology: Topology
 
     @property
     def tree(self) -> BranchingAxis:
         """Keep what the kernel needs."""
-        n_lineages = len(self.support)
-        branches = [segment for segment in self.segments if len(segment.lineages) < n_lineages]
-        leads_to = np.array([np.isin(np.arange(n_lineages), branch.lineages) for branch in branches])
-        leads_to = leads_to.reshape(-1, n_lineages).astype(bool)
-        return BranchingAxis(
-            np.array([branch.start for branch in branches]), leads_to, self.fates.mean(axis=0)
-        )
+        is_branch = ~self.topology.leads_to.all(axis=1)
+        starts = np.array([segment.start for segment in self.topology])
+        return BranchingAxis(starts[is_branch], self.topology.leads_to[is_branch], self.fates.mean(axis=0))
 
 
 def find_branches(
@@ -54,30 +50,28 @@ def find_branches(
     guides = [guide.mapped(lambda rows: np.unique(point_of[rows])) for guide in guides]
     fates = find_fates(forest, n_lineages=n_lineages, guides=guides)
     # Sparse captures are separate clusters too, and time already says how those follow each other.
-    if not (guides or n_lineages) and (len(fates.support) == 1 or fates.doubt):
+    if not (guides or n_lineages) and (fates.topology.n_lineages == 1 or fates.doubt):
         return None
-    segments = _in_time(fates.segments, fates.masks, scaled, first, span)
-    return Branches(fates.probabilities[point_of], fates.support, segments)
+    topology = _in_time(fates.topology, fates.masks, scaled, first, span)
+    return Branches(fates.probabilities[point_of], topology)
 
 
-def _in_time(
-    segments: list[Segment], masks: Mask, scaled: Floats, first: float, span: float
-) -> list[Segment]:
+def _in_time(topology: Topology, masks: Mask, scaled: Floats, first: float, span: float) -> Topology:
     """Let branches part no later than their own cells appear.
 
     Lineages that were apart at the first capture still join in the tree, by way of cells of any age.
     """
-    ends = [segment.end for segment in segments]
-    for segment in reversed(segments):
+    ends = [segment.end for segment in topology]
+    for segment in reversed(topology.segments):
         inside = np.isin(np.arange(masks.shape[1]), segment.lineages)
         own = masks[:, inside].any(axis=1) & ~masks[:, ~inside].any(axis=1)
-        if segment.parent is not None and own.any():
+        if segment.parent >= 0 and own.any():
             ends[segment.parent] = min(ends[segment.parent], float(np.quantile(scaled[own], _FIRST_SHARE)))
     timed: list[Segment] = []
-    for segment, end in zip(segments, ends, strict=True):
-        start = first if segment.parent is None else timed[segment.parent].end
-        timed.append(replace(segment, start=start, end=max(start, first + span * end)))
-    return timed
+    for segment, end in zip(topology, ends, strict=True):
+        start = first if segment.parent < 0 else timed[segment.parent].end
+        timed.append(segment._replace(start=start, end=max(start, first + span * end)))
+    return Topology(tuple(timed))
 
 
 def branch_masks(fates: Floats, shares: Floats) -> Mask:

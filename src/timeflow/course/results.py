@@ -1,7 +1,6 @@
 """Lay a DeLorean fit out in the slots of an AnnData, with its conditions and lineages."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,7 @@ from timeflow.ordering.tree.fates import Fates
 from timeflow.ordering.tree.forest import Guide
 from timeflow.ordering.tree.results import check_count, lineage_result, read_guides, require_count
 from timeflow.panel.markers import marker_names
+from timeflow.trajectory.topology import Topology
 
 _LEVEL = 0.95
 _CHANCE = 1e-6  # Genes are neither normal nor independent, so chance reaches far into the tail.
@@ -253,7 +253,9 @@ def course_lineages(
 ) -> list[Result]:
     """Give the result of :func:`lineages`, if the course has any."""
     branches, clock, time = fit.pilot.branches, fit.pilot.clock, fit.pseudotimes.summary[:, 0]
-    require_count(settings.n_lineages or len(settings.guides), len(branches.support) if branches else 1)
+    require_count(
+        settings.n_lineages or len(settings.guides), branches.topology.n_lineages if branches else 1
+    )
     if branches is None:
         return []
     probabilities = fit.pseudotimes.fates.astype(np.float64)
@@ -275,22 +277,16 @@ def course_lineages(
         )
     # The trees saw rough times, so their outer ends are moved to those of the fit.
     segments = [
-        replace(
-            segment,
-            start=time.min() if segment.parent is None else float(clock.time(np.array(segment.start))),
+        segment._replace(
+            start=time.min() if segment.parent < 0 else float(clock.time(np.array(segment.start))),
             end=time[tips[segment.lineages[0]]].max()
             if len(segment.lineages) == 1
             else float(clock.time(np.array(segment.end))),
         )
-        for segment in branches.segments
+        for segment in branches.topology
     ]
     fates = Fates(
-        probabilities,
-        masks,
-        np.zeros(adata.n_obs, bool),
-        np.zeros((0, len(tips))),
-        branches.support,
-        segments,
+        probabilities, masks, np.zeros(adata.n_obs, bool), np.zeros((0, len(tips))), Topology(tuple(segments))
     )
     params = {"n_lineages": settings.n_lineages}
     return [lineage_result(adata, time, keys.Keys(prefix), fates, tips, names, params)]

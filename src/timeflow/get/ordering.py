@@ -18,9 +18,9 @@ from timeflow.data.values import read_features
 from timeflow.get.descriptions import described
 from timeflow.get.records import cell_table, doubts_along
 from timeflow.numerics.arrays import Floats, Ints
-from timeflow.ordering.tree.consensus import SUPPORTED
 from timeflow.panel.matching import suggest
 from timeflow.selection.cells import Cells, select_cells
+from timeflow.trajectory.topology import SUPPORTED
 
 _CANDIDATES = 5_000
 _BINS, _SMOOTHING = 200, 2.0

@@ -158,10 +158,10 @@ def lineages(
                 others=terminals is None,
                 is_noise=not ordering.entry.get("has_trajectory", True),
             )
-        require_count(n_lineages, len(fates.support))
+        require_count(n_lineages, fates.topology.n_lineages)
 
         levels, markers = _levels(adata, ordering.source, features, forest.states, use_raw, gene_symbols)
-        names = [own.name for own in guides.known] + [""] * (len(fates.support) - len(guides.known))
+        names = [own.name for own in guides.known] + [""] * (fates.topology.n_lineages - len(guides.known))
         if not all(names):
             found = marker_names(fates.ends.T @ levels, levels[forest.states.of_cell[time.argmin()]], markers)
             names = [name or by_markers for name, by_markers in zip(names, found, strict=True)]

@@ -14,12 +14,11 @@ import numpy as np
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.ordering.tree.forest import Guide, PrunedTree
 from timeflow.ordering.tree.skeleton import PROMINENT
+from timeflow.trajectory.topology import Clade, Segment, Topology
 
 MAJORITY = 0.5
 _MOSTLY = 0.75
 ON_ROUTE = 0.45  # A cell is on each lineage that has this share of the votes for its likeliest.
-SUPPORTED = 0.8
-Clade = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -143,21 +142,10 @@ def _votes(trees: Sequence[PrunedTree], tips: Ints, *, named: bool) -> tuple[Flo
     return votes[:, :-1], votes[:, -1]
 
 
-@dataclass(frozen=True)
-class Segment:
-    """A stretch of the tree from `start` to `end`, after segment `parent` and on the way to `lineages`."""
-
-    lineages: Clade
-    start: float
-    end: float
-    support: float
-    parent: int | None
-
-
-def find_segments(
+def majority_tree(
     trees: Sequence[PrunedTree], consensus: Consensus, weak: Mask, time: Floats, masks: Mask
-) -> list[Segment]:
-    """List the segments, parents first. `weak` flags lineages; `time` and `masks` are the states'."""
+) -> Topology:
+    """Join the lineages. `weak` flags lineages; `time` and `masks` are the states'."""
     partings: dict[Clade, list[float]] = defaultdict(list)
     for tree, tips in zip(trees, consensus.tips, strict=True):
         for clade, parting in _clades(tree, list(tips), weak, time).items():
@@ -173,17 +161,17 @@ def find_segments(
 
     segments: list[Segment] = []
 
-    def add_children(clade: Clade, parent: int | None) -> None:
+    def add_children(clade: Clade, parent: int) -> None:
         inner = [other for other in kept if set(other) < set(clade)]
         for child in sorted(c for c in inner if not any(set(c) < set(other) for other in inner)):
             first = time[masks[:, child].any(axis=1)].min(initial=1)
-            start = first if parent is None else segments[parent].end
+            start = first if parent < 0 else segments[parent].end
             end, support = kept[child]
             segments.append(Segment(child, start, max(start, end), support, parent))
             add_children(child, len(segments) - 1)
 
-    add_children(tuple(range(-1, len(weak))), None)
-    return segments
+    add_children(tuple(range(-1, len(weak))), -1)
+    return Topology(tuple(segments))
 
 
 def _clades(tree: PrunedTree, tips: list[int], weak: Mask, time: Floats) -> dict[Clade, float]:
@@ -194,12 +182,3 @@ def _clades(tree: PrunedTree, tips: list[int], weak: Mask, time: Floats) -> dict
     # Of the populations that just the same lineages pass, the last one counts.
     shared = [p for p in np.argsort(skeleton.routes.sum(axis=1)) if routes[:, p].sum() > 1]
     return {tuple(np.flatnonzero(routes[:, p]).tolist()): times[p] for p in shared}
-
-
-def resolved(segments: Sequence[Segment]) -> list[bool]:
-    """Tell for each segment whether it ends in a tip, or in a supported fork of two branches."""
-    children = [[child for child in segments if child.parent == index] for index in range(len(segments))]
-    return [
-        len(branches) <= 2 and all(len(b.lineages) == 1 or b.support >= SUPPORTED for b in branches)
-        for branches in children
-    ]

@@ -20,8 +20,7 @@ from timeflow.ordering.tree.consensus import (
     MAJORITY,
     ON_ROUTE,
     Consensus,
-    Segment,
-    find_segments,
+    majority_tree,
     most_prominent,
     named_lineages,
     recurring_lineages,
@@ -30,6 +29,7 @@ from timeflow.ordering.tree.consensus import (
 from timeflow.ordering.tree.forest import Forest, Guide, PrunedTree
 from timeflow.ordering.tree.skeleton import CLEAR, PROMINENT, VOID, Skeleton
 from timeflow.ordering.tree.states import States
+from timeflow.trajectory.topology import Segment, Topology
 
 # In standard deviations. A spur reaches about 3, and seems farther since the tree meanders.
 _LEAST_SEPARATION = 4.5
@@ -59,14 +59,13 @@ class Fates:
     weak: Mask
     ends: Floats
     """States × lineages: where each ends."""
-    support: Floats
-    segments: list[Segment]
+    topology: Topology
     doubt: str | None = None
 
     def unsupported(self, doubt: str) -> Self:
         """Withdraw all support: resamples of noise agree too, since they share its cells."""
-        segments = [replace(segment, support=0.0) for segment in self.segments]
-        return replace(self, support=np.zeros(len(self.support)), segments=segments, doubt=doubt)
+        topology = Topology(tuple(segment._replace(support=0.0) for segment in self.topology))
+        return replace(self, topology=topology, doubt=doubt)
 
 
 def find_fates(
@@ -104,9 +103,7 @@ def of_loop(forest: Forest, time: Floats) -> Fates:
     """Put all cells on the one lineage of a cycle, which ends in the latest state."""
     everyone, forest.time = np.ones((len(time), 1), bool), forest.states.means(time)
     end = (forest.time == forest.time.max())[:, None].astype(float)
-    return Fates(
-        everyone.astype(float), everyone, ~everyone[:, 0], end, np.ones(1), [Segment((0,), 0, 1, 1, None)]
-    )
+    return Fates(everyone.astype(float), everyone, ~everyone[:, 0], end, Topology())
 
 
 def _other_lineages(
@@ -179,10 +176,8 @@ def _of_clusters(forest: Forest, clusters: Ints) -> Fates:
     members = clusters[:, None] == np.arange(clusters.max() + 1)
     masks, sizes = members[forest.states.of_cell], members * forest.states.size[:, None]
     times = [forest.time[states] for states in members.T]
-    segments = [Segment((index,), time.min(), time.max(), 0, None) for index, time in enumerate(times)]
-    return Fates(
-        masks.astype(float), masks, ~masks[:, 0], sizes / sizes.sum(0), np.zeros(len(times)), segments
-    )
+    segments = tuple(Segment((index,), time.min(), time.max()) for index, time in enumerate(times))
+    return Fates(masks.astype(float), masks, ~masks[:, 0], sizes / sizes.sum(0), Topology(segments))
 
 
 def _fates(
@@ -197,7 +192,7 @@ def _fates(
     votes = consensus.votes * np.where(weak[:, None] == weak_lineages, 1, 1e-3) + 1e-9
     votes = np.column_stack([votes, consensus.unnamed])
     votes /= votes.max(axis=1, keepdims=True)
-    segments = find_segments(trees, consensus, weak_lineages, forest.time, votes[:, :-1] >= ON_ROUTE)
+    topology = majority_tree(trees, consensus, weak_lineages, forest.time, votes[:, :-1] >= ON_ROUTE)
 
     # Averaging over neighbours puts the borders between cells, not between states.
     by_state = np.column_stack([votes, weak]).astype(np.float32)
@@ -210,7 +205,7 @@ def _fates(
         masks[guide.end, lineage] = masks[guide.via, lineage] = True
         masks[guide.avoid, lineage], votes[guide.avoid, lineage] = False, 1e-20
     probabilities = votes / votes.sum(axis=1, keepdims=True, dtype=np.float64)
-    return Fates(probabilities, masks, by_cell[:, -1] > MAJORITY, consensus.ends, consensus.support, segments)
+    return Fates(probabilities, masks, by_cell[:, -1] > MAJORITY, consensus.ends, topology)
 
 
 def _follow_lines(votes: Floats, lines: Lines) -> None:

@@ -15,12 +15,12 @@ from timeflow.data.design import read_labels
 from timeflow.data.doubts import Doubt
 from timeflow.data.records import Result, Slots
 from timeflow.numerics.arrays import Floats, Ints, Mask
-from timeflow.ordering.tree.consensus import SUPPORTED, resolved
 from timeflow.ordering.tree.fates import Fates
 from timeflow.ordering.tree.forest import Guide
 from timeflow.ordering.tree.links import Evidence
 from timeflow.panel.matching import suggest
 from timeflow.selection.cells import Cells, by_names, select_cells, select_terminals
+from timeflow.trajectory.topology import SUPPORTED
 
 MAX_LINEAGES = 50
 _ONE_SOURCE, _MOST_OF_A_SOURCE = 0.9, 2 / 3  # Of a lineage's cells, and of all cells.
@@ -111,19 +111,14 @@ def lineage_result(
             "pseudotime": time[last],
             "n_cells": by_cell["obs"][slots.lineage].value_counts()[names].to_numpy(),
             "weakly_attached": [fates.weak[own].mean() > 0.5 for own in tips],
-            "support": fates.support,
+            "support": fates.topology.support,
         },
         index=names,
     )
-    segments = pd.DataFrame(
-        [(-1 if s.parent is None else s.parent, s.start, s.end, s.support) for s in fates.segments],
-        columns=["parent", "start", "end", "support"],
-    ).assign(resolved=resolved(fates.segments))
-    leads_to = np.array([np.isin(np.arange(len(names)), s.lineages) for s in fates.segments])
-    content = {"terminals": terminals, "segments": segments, "leads_to": leads_to}
+    content = {"terminals": terminals, **fates.topology.record()}
     given = {name: value for name, value in params.items() if value}
     doubts = [
-        *_tree_doubts(fates, terminals, segments),
+        *_tree_doubts(fates, terminals),
         *_sample_doubts(adata, by_cell["obs"][slots.lineage]),
     ]
     return Result("lineages", slots.lineages, Inputs(obs=[slots.pseudotime]), by_cell, content, given, doubts)
@@ -141,11 +136,11 @@ def with_evidence(result: Result, slots: keys.Keys, fates: Fates, time: Floats, 
     return replace(result, slots=by_cell, content={**result.content, **evidence.tables}, doubts=doubts)
 
 
-def _tree_doubts(fates: Fates, terminals: pd.DataFrame, segments: pd.DataFrame) -> Iterator[Doubt]:
+def _tree_doubts(fates: Fates, terminals: pd.DataFrame) -> Iterator[Doubt]:
     if fates.doubt:
         yield Doubt("no trajectory", f"These cells {fates.doubt}, so no lineage has any support.")
         return
-    for segment, is_resolved in zip(fates.segments, segments["resolved"], strict=True):
+    for segment, is_resolved in zip(fates.topology, fates.topology.resolved, strict=True):
         names, stretch = [terminals.index[i] for i in segment.lineages], (segment.start, segment.end)
         if not is_resolved:
             message = (
