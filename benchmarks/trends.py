@@ -1,5 +1,6 @@
-"""Measure tf.tl.trends: python benchmarks/trends.py [accuracy] [coverage] [cytometry] [genes]."""
+"""Measure tf.tl.trends: python benchmarks/trends.py [accuracy] [coverage] [tree] [cytometry] [genes]."""
 
+import itertools
 import os
 import sys
 import time
@@ -13,7 +14,8 @@ from pygam import LinearGAM, s
 from scipy import sparse
 
 import timeflow as tf
-from timeflow.trajectory.curves import stray_cells
+from timeflow.trajectory.curves import stray_cells, tree_curves, without_strays
+from timeflow.trajectory.topology import Segment, Topology
 
 TRUTHS = {
     "line": lambda t: t,
@@ -75,6 +77,37 @@ def coverage():
     print(f"coverage of the 95% band, by number of cells:\n{table.round(3)}")
 
 
+def tree():
+    """Simulate a fork at 0.3, with 90% of the cells on one branch. Each truth is on one branch only."""
+    rng, table = np.random.default_rng(0), {}
+    fork = Topology((Segment((0, 1), 0, 0.3), *(Segment((own,), 0.3, 1, parent=0) for own in (0, 1))))
+    for n_cells, (name, truth) in itertools.product((500, 5_000, 20_000), TRUTHS.items()):
+        times, branch = rng.beta(1.3, 0.8, n_cells), (rng.random(n_cells) < 0.1).astype(int)
+        changes_on = np.arange(200) % 2
+
+        def mean(times, branch, truth=truth, changes_on=changes_on):
+            return truth(np.where(branch == changes_on, times[:, None].clip(0.3), 0.3))
+
+        values = (
+            mean(times, branch[:, None]) + rng.normal(size=(n_cells, 200)) * (0.05 + 0.3 * times)[:, None]
+        )
+        weights, grids = without_strays(times, [np.where(times < 0.3, 0.5, branch == own) for own in (0, 1)])
+        for way, topology in {"together": fork, "apart": Topology.apart(2)}.items():
+            curves = tree_curves(times, values, weights, np.arange(n_cells), topology, grids)
+            errors = np.array([curves[own].mean - mean(grids[own], own).T for own in (0, 1)])
+            bands = 1.96 * np.array([curves[own].error for own in (0, 1)])
+            table.setdefault((n_cells, name), {}).update(
+                {
+                    ("coverage", way): np.mean((np.abs(errors) < bands)[np.isfinite(bands)]),
+                    ("error", way): np.sqrt(np.mean(errors**2)),
+                    ("false change", way): np.mean(
+                        [curves[own].change[changes_on != own] > 0 for own in (0, 1)]
+                    ),
+                }
+            )
+    print(f"a fork's curves:\n{pd.DataFrame(table).T.sort_index(axis=1).round(3).to_string()}")
+
+
 def cytometry():
     """Time 20 markers. pyGAM fits one at a time, so its time for two is multiplied by ten."""
     for n_cells in (10_000, 1_000_000):
@@ -128,6 +161,6 @@ def genes():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (accuracy, coverage, cytometry, genes)}
+    parts = {part.__name__: part for part in (accuracy, coverage, tree, cytometry, genes)}
     for name in sys.argv[1:] or parts:
         parts[name]()

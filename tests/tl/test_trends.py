@@ -43,6 +43,26 @@ def test_lineages_are_the_default_and_equal_weighted_pygam():
     assert change["Mono"] > 1.3 > 0.05 > change["Ery"]
 
 
+def test_a_shared_trunk_has_one_curve_whichever_lineages_are_chosen():
+    adata = tf.datasets.simulated_marrow(1_500, n_lineages=2)
+    tf.tl.pseudotime(adata, adata.uns["root"])
+    tf.tl.lineages(adata)
+    parting, names = tf.get.tree(adata)["end"].iloc[0], list(adata.obsm["timeflow_fate_probabilities"])
+    curves = tf.get.trends(adata)
+    trunk = np.linspace(0.02, parting - 0.02)
+    for _, marker in curves.groupby("marker", observed=True):
+        for column in ("mean", "se"):
+            one, other = (
+                np.interp(trunk, c["pseudotime"], c[column])
+                for _, c in marker.groupby("lineage", observed=True)
+            )
+            np.testing.assert_allclose(one, other, atol=1e-3)
+    alone = tf.get.trends(adata, lineages=names[1])
+    np.testing.assert_allclose(
+        alone[["mean", "se"]], curves.loc[curves["lineage"] == names[1], ["mean", "se"]]
+    )
+
+
 def test_a_second_call_replaces_its_own_slots_only():
     adata = fork()
     adata.varm["gene_trends_Mono"] = np.zeros((4, 3))

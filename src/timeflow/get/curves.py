@@ -22,12 +22,11 @@ from timeflow.numerics.arrays import Floats
 from timeflow.panel.markers import COPY
 from timeflow.panel.matching import suggest
 from timeflow.stats.genes.measurements import tested_trends
-from timeflow.trajectory.curves import Curves
+from timeflow.trajectory.curves import MIN_CELLS, Curves
 from timeflow.trajectory.lineages import LineageChoice, read_lineages
 from timeflow.trajectory.splines import BAND_Z
 from timeflow.trajectory.trends import (
     DIRECTIONS,
-    MIN_CELLS,
     TEST_COLUMNS,
     Trend,
     TrendSettings,

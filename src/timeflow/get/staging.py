@@ -66,7 +66,7 @@ class Staging:
             self.orders = {lineage.name: pd.Index(map(str, path)).unique() for lineage, path in paths}
             self.labels = read_labels(adata, key, list(dict.fromkeys(chain(*self.orders.values()))))
             self.lineages = [
-                replace(lineage, cells=lineage.cells & self.labels.isin(self.orders[lineage.name]))
+                replace(lineage, cells=lineage.cells & self.labels.isin(self.orders[lineage.name]), tree=None)
                 for lineage, _ in paths
             ]
         for lineage in self.lineages:

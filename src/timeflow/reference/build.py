@@ -21,15 +21,13 @@ from timeflow.ordering.density.estimate import fit_density
 from timeflow.progress import logger
 from timeflow.reference.landmarks import Landmarks, Placer
 from timeflow.reference.panel import Panel
-from timeflow.trajectory.curves import GRID_POINTS, fit_curves, stray_cells
-from timeflow.trajectory.lineages import projected_weights
+from timeflow.trajectory.curves import tree_curves, without_strays
+from timeflow.trajectory.lineages import Tree, projected_weights, read_lineages
 from timeflow.trajectory.placement import Atlas, choose_points
-from timeflow.trajectory.splines import bin_cells
 from timeflow.trajectory.summary import summarise
 
 MOST_SAMPLES = 200
 _TIME_STRATA = 20
-_FEWEST_FOR_A_CURVE = 10
 
 
 def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: int) -> dict[str, Any]:
@@ -74,7 +72,9 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
         "atlas": atlas,
         "landmarks": landmarks,
         "healthy": healthy,
-        "curves": _curves(time, values, projected_weights(adata.obsm, slots)),
+        "curves": _curves(
+            time, values, Tree.of(read_lineages(adata, slots.pseudotime, None if lineages else False))
+        ),
         "flow": _flow(adata, slots, features),
     }
 
@@ -89,13 +89,16 @@ def _flow(adata: AnnData, slots: keys.Keys, features: Features) -> dict[str, Any
     return conformed(fit_density(features.values)[0], FLOW, "flow")
 
 
-def _curves(time: Floats, values: Floats, weights: dict[str, Floats]) -> list[dict[str, Any]]:
-    curves = []
-    for name, weight in (weights or {ALL_CELLS: np.ones(len(time))}).items():
-        rows = np.flatnonzero(weight > 0)
-        if values.shape[1] and len(rows) >= _FEWEST_FOR_A_CURVE and np.ptp(time[rows]):
-            rows = rows[~stray_cells(time[rows])]
-            grid = np.linspace(time[rows].min(), time[rows].max(), GRID_POINTS)
-            mean = fit_curves(bin_cells(time[rows], values, weight[rows], rows), grid).mean
-            curves.append({"lineage": name, "time": grid, "mean": mean.astype(np.float32)})
-    return curves
+def _curves(time: Floats, values: Floats, tree: Tree) -> list[dict[str, Any]]:
+    weights, grids = without_strays(time, [own.probability * own.cells for own in tree.lineages])
+    fitted = (
+        tree_curves(time, values, weights, np.arange(len(time)), tree.topology, grids) if values.size else {}
+    )
+    return [
+        {
+            "lineage": tree.lineages[place].name or ALL_CELLS,
+            "time": grids[place],
+            "mean": own.mean.astype(np.float32),
+        }
+        for place, own in sorted(fitted.items())
+    ]

@@ -45,9 +45,9 @@ def trends(
 ) -> AnnData | None:
     """Fit a smooth curve to each marker along pseudotime, test whether it changes, and rank the markers.
 
-    Each curve is pyGAM's cubic-spline GAM. If `adata` has lineages, each gets its own curves, from
-    the cells on its branch weighted by their fate probabilities. Cells without a finite pseudotime
-    are left out.
+    Each curve is pyGAM's cubic-spline GAM. If `adata` has lineages, each gets curves from the cells on
+    its branch, weighted by their fate probabilities. The lineages of a tree share one curve until they part.
+    Cells without a finite pseudotime are left out.
 
     Parameters
     ----------

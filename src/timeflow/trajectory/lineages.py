@@ -1,7 +1,8 @@
 """Read lineages from ``obsm``, be they TimeFlow's, Palantir's or CellRank's."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -10,14 +11,16 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.data.pseudotimes import read_pseudotime
-from timeflow.data.records import require_fresh
+from timeflow.data.records import find_record, require_fresh
 from timeflow.data.slots import entry
 from timeflow.numerics.arrays import Floats, Mask
 from timeflow.panel.matching import suggest
+from timeflow.trajectory.topology import Topology
 
 _MAX_STEPS, _CELLS_PER_STEP = 50, 20
 _FEWEST_CELLS = 5
 _SHARE_OF_USUAL = 0.8
+_TREE = {"terminals", "segments", "leads_to"}
 LineageChoice: TypeAlias = str | Sequence[str] | Literal[False] | None
 
 
@@ -46,6 +49,24 @@ class Lineage:
     name: str
     cells: Mask
     probability: Floats
+    tree: "Tree | None" = None
+
+
+@dataclass(frozen=True)
+class Tree:
+    """All the `lineages` of a `topology`, chosen or not, in its order."""
+
+    topology: Topology
+    lineages: list[Lineage]
+
+    @classmethod
+    def of(cls, lineages: list[Lineage]) -> "Tree":
+        """Give the tree that some lineages are on. Without one, they share nothing."""
+        return lineages[0].tree or cls(Topology.apart(len(lineages)), lineages)
+
+    def place_of(self, lineage: Lineage) -> int:
+        """Find a lineage's number, however its name was spelled."""
+        return next(i for i, own in enumerate(self.lineages) if own.cells is lineage.cells)
 
 
 def read_lineages(
@@ -67,20 +88,26 @@ def read_lineages(
     require_fresh(adata, ("obsm", fate_key))
     fates, masks, *_ = *(_read_table(adata, key) for key in tables), pd.DataFrame()
     names = fates.columns if chosen is None else np.atleast_1d(chosen)
-    lineages = []
-    for name in dict.fromkeys(map(str, names)):
-        column = name if name in fates else keys.storable(name)
-        if column not in fates:
-            raise KeyError(f"obsm[{fate_key!r}] has no lineage {name!r}. {suggest(name, fates.columns)}")
+    topology, columns = read_topology(adata, pseudotime_key, fate_key)
+
+    @cache
+    def read(column: str) -> Lineage:
         probability = fates[column].to_numpy(dtype=np.float64, na_value=0)
         if probability.min() < -1e-6 or probability.max() > 1 + 1e-3:
             raise ValueError(
                 f"obsm[{fate_key!r}] has values outside [0, 1]. Name fate probabilities or masks."
             )
         on_branch = masks[column].to_numpy(dtype=bool) if column in masks else branch_cells(time, probability)
-        cells = on_branch & timed & (probability > 0)
-        if cells.any():
-            lineages.append(Lineage(name, cells, probability))
+        return Lineage(column, on_branch & timed & (probability > 0), probability)
+
+    tree = Tree(topology, list(map(read, columns))) if topology and set(columns) == set(fates) else None
+    lineages = []
+    for name in dict.fromkeys(map(str, names)):
+        column = name if name in fates else keys.storable(name)
+        if column not in fates:
+            raise KeyError(f"obsm[{fate_key!r}] has no lineage {name!r}. {suggest(name, fates.columns)}")
+        if read(column).cells.any():
+            lineages.append(replace(read(column), name=name, tree=tree))
         elif chosen is not None:
             raise ValueError(f"The lineage {name!r} has no cells. Choose the others with lineages=.")
     if not lineages:
@@ -88,6 +115,16 @@ def read_lineages(
             "There are no lineages with cells to use. Name at least one, or pass lineages=False."
         )
     return lineages
+
+
+def read_topology(adata: AnnData, pseudotime_key: str, fate_key: str) -> tuple[Topology | None, list[str]]:
+    """Read the tree of some fates and its lineages' names, if they have one in this pseudotime."""
+    record = find_record(adata, keys.Keys(fate_key.removesuffix("_fate_probabilities")).lineages)
+    if not record or not record.entry.keys() >= _TREE:
+        return None, []
+    if ("obsm", fate_key) not in record.outputs or pseudotime_key not in record.inputs.obs:
+        return None, []
+    return Topology.of_record(record.entry), list(map(str, record["terminals"].index))
 
 
 def lineage_tables(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from timeflow.numerics.arrays import Floats, Mask
+from timeflow.numerics.arrays import Floats, Ints, Mask
 
 SUPPORTED = 0.8
 Clade = tuple[int, ...]
@@ -37,6 +37,11 @@ class Topology:
         clades = [tuple(np.flatnonzero(row).tolist()) for row in entry["leads_to"]]
         rows = zip(clades, table.itertuples(index=False), strict=True)
         return cls(tuple(Segment(clade, *row) for clade, row in rows))
+
+    @classmethod
+    def apart(cls, n_lineages: int) -> Self:
+        """Give lineages that share nothing."""
+        return cls(tuple(Segment((lineage,), 0.0, 1.0) for lineage in range(n_lineages)))
 
     def record(self) -> dict[str, Any]:
         """Lay the tree out for ``uns``."""
@@ -70,3 +75,52 @@ class Topology:
             len(branches) <= 2 and all(len(b.lineages) == 1 or b.support >= SUPPORTED for b in branches)
             for branches in children
         ]
+
+    @property
+    def lineages(self) -> list[int]:
+        """List the lineages that have segments, which after :meth:`spanning` need not be all."""
+        return sorted({lineage for segment in self for lineage in segment.lineages})
+
+    def span(self, lineage: int | None = None) -> tuple[float, float]:
+        """Give the first and the last time of a lineage, or of all."""
+        own = [segment for segment in self if lineage is None or lineage in segment.lineages]
+        return min(segment.start for segment in own), max(segment.end for segment in own)
+
+    def segments_at(self, lineage: int, time: Floats) -> Ints:
+        """Find the segment that a lineage is on at each time. Its first and last go on for ever."""
+        route = np.flatnonzero(self.leads_to[:, lineage])
+        return route[np.searchsorted([self.segments[index].end for index in route[:-1]], time)]
+
+    def spanning(self, time: Floats, weights: Floats) -> Self:
+        """Cut or stretch the tree to the cells that have `weights`, cells × lineages.
+
+        Lineages without cells go, with the forks that they made. So does a shared stretch of no length.
+        """
+        times = {lineage: time[own > 0] for lineage, own in enumerate(weights.T) if own.any()}
+        spans = {lineage: (float(own.min()), float(own.max())) for lineage, own in times.items()}
+        clades = [tuple(lineage for lineage in segment.lineages if lineage in spans) for segment in self]
+        kept: list[Segment] = []
+        last_kept = {-1: -1}
+        for index, (segment, clade) in enumerate(zip(self, clades, strict=True)):
+            parent = last_kept[index] = last_kept[segment.parent]
+            if not clade or clade in clades[index + 1 :]:
+                continue
+            start = min(spans[lineage][0] for lineage in clade) if parent < 0 else kept[parent].end
+            last = max(spans[lineage][1] for lineage in clade)
+            end = min(segment.end, last) if len(clade) > 1 else max(start, last)
+            if end > start or len(clade) == 1:
+                last_kept[index] = len(kept)
+                kept.append(Segment(clade, start, end, segment.support, parent))
+        return type(self)(tuple(kept))
+
+    def share_out(self, time: Floats, weights: Floats) -> tuple[Ints, Ints, Floats]:
+        """List each cell once for each segment that it is on: its row, the segment, and its weight there."""
+        parts = []
+        for index, segment in enumerate(self):
+            weight = weights @ np.isin(np.arange(weights.shape[1]), segment.lineages).astype(weights.dtype)
+            inside = (time > segment.start) | (segment.parent < 0)
+            inside &= (time <= segment.end) | (len(segment.lineages) == 1)
+            rows = np.flatnonzero(inside & (weight > 0))
+            parts.append((rows, np.full(len(rows), index), weight[rows]))
+        rows, segments, shares = map(np.concatenate, zip(*parts, strict=True))
+        return rows, segments, shares

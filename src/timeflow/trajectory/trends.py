@@ -15,11 +15,11 @@ from timeflow.data.signals import Signals, read_signals
 from timeflow.data.slots import column_names
 from timeflow.data.values import CountsChoice
 from timeflow.numerics.arrays import Floats, Ints, Mask
-from timeflow.trajectory.curves import GRID_POINTS, Curves, fit_curves, stray_cells
-from timeflow.trajectory.lineages import Lineage, LineageChoice
-from timeflow.trajectory.splines import N_SPLINES, bin_cells
+from timeflow.trajectory.curves import MIN_CELLS, Curves, has_curve, tree_curves, without_strays
+from timeflow.trajectory.lineages import Lineage, LineageChoice, Tree
+from timeflow.trajectory.splines import N_SPLINES
+from timeflow.trajectory.topology import Topology
 
-MIN_CELLS = 10
 FALSE_DISCOVERY_RATE = 0.05
 MAX_GROUPS = 1_000
 MAX_SPLINES = 100
@@ -89,7 +89,7 @@ class Trend:
 def fit_trends(
     adata: AnnData, signals: Signals, lineages: list[Lineage], settings: TrendSettings
 ) -> list[Trend]:
-    """Fit all signals in each lineage and group. The groups of a lineage share one grid."""
+    """Fit all signals in each lineage and group. Lineages share their trunk, and groups a grid."""
     time = read_pseudotime(adata, settings.pseudotime_key)
     groups = None if settings.groupby is None else read_labels(adata, settings.groupby)
     if groups is not None and len(groups.categories) > MAX_GROUPS:
@@ -98,6 +98,13 @@ def fit_trends(
             f"{MAX_GROUPS:,}. Name a column of samples or conditions."
         )
     require_room(len(signals.names), len(lineages) * (1 if groups is None else len(groups.categories)))
+    tree = Tree.of(lineages)
+    weights, grids = without_strays(time, [own.probability * own.cells for own in tree.lineages])
+    grids = {place: grids[place] for place in map(tree.place_of, lineages) if place in grids}
+    fitted = {
+        group: _fit(signals, time, weights, rows, tree.topology, grids, settings)
+        for group, rows in _split(weights.max(axis=1) > 0, groups)
+    }
     trends, skipped = [], []
     may_skip = settings.lineages is None and any(has_curve(time[lineage.cells]) for lineage in lineages)
     for lineage in lineages:
@@ -111,13 +118,10 @@ def fit_trends(
                 f"A curve needs {MIN_CELLS} cells whose pseudotimes differ, but {lineage.name or 'adata'} "
                 f"has {len(times):,}, from {times.min():g} to {times.max():g}. {cure}"
             )
-        steering = lineage.cells.copy()
-        steering[lineage.cells] = ~stray_cells(times)
-        grid = np.linspace(time[steering].min(), time[steering].max(), GRID_POINTS)
+        place = tree.place_of(lineage)
         for group, rows in _split(lineage.cells, groups):
-            if has_curve(time[fitted := rows[steering[rows]]]):
-                curves = _fit(signals, time, lineage.probability, fitted, grid, settings)
-                trends.append(Trend(lineage.name, group, rows, grid, curves))
+            if place in fitted[group]:
+                trends.append(Trend(lineage.name, group, rows, grids[place], fitted[group][place]))
             else:
                 skipped.append(f"{lineage.name}, {group}" if lineage.name else group)
     if not trends:
@@ -171,11 +175,6 @@ def rank(signals: Signals, trends: list[Trend]) -> pd.DataFrame:
     return ranking.astype(dict.fromkeys(ranking.select_dtypes(exclude="number").columns, "category"))
 
 
-def has_curve(time: Floats) -> bool:
-    """Tell whether cells at these times are enough for a curve."""
-    return len(time) >= MIN_CELLS and time.min() < time.max()
-
-
 def _split(cells: Mask, groups: pd.Categorical | None) -> Iterator[tuple[str, Ints]]:
     if groups is None:
         yield "", np.flatnonzero(cells)
@@ -185,22 +184,31 @@ def _split(cells: Mask, groups: pd.Categorical | None) -> Iterator[tuple[str, In
 
 
 def _fit(
-    signals: Signals, time: Floats, weights: Floats, rows: Ints, grid: Floats, settings: TrendSettings
-) -> Curves:
-    binned = []
-    if len(signals.features):
-        binned.append(bin_cells(time[rows], signals.matrix, weights[rows], rows))
-        if len(bad := np.flatnonzero(~np.isfinite(binned[0].mean).all(axis=0))):
+    signals: Signals,
+    time: Floats,
+    weights: Floats,
+    rows: Ints,
+    topology: Topology,
+    grids: Mapping[int, Floats],
+    settings: TrendSettings,
+) -> dict[int, Curves]:
+    """Fit the lineages that have enough cells among `rows`."""
+    grids = {place: grid for place, grid in grids.items() if has_curve(time[rows[weights[rows, place] > 0]])}
+    shape = topology, grids, settings.n_splines, settings.smoothness
+    parts = [tree_curves(time, signals.matrix, weights, rows, *shape)] if len(signals.features) else []
+    for curves in parts[0].values() if parts else ():
+        if len(bad := np.flatnonzero(np.isnan(curves.mean).all(axis=1))):
             raise ValueError(
                 f"There are NaN or infinite values in {[signals.names[i] for i in bad[:10]]}. "
                 "Drop those cells or markers, or fill the values in."
             )
     for name, score in zip(signals.obs, signals.scores, strict=True):
         known = rows[np.isfinite(score[rows])]
-        if not has_curve(time[known]):
+        parts.append(tree_curves(time, score[:, None], weights, known, *shape))
+        for place in grids.keys() - parts[-1].keys():
             raise ValueError(
-                f"obs[{name!r}] has values for only {len(known)} of the {len(rows):,} cells of a curve. "
+                f"obs[{name!r}] has values for only {np.count_nonzero(weights[known, place])} of the "
+                f"{np.count_nonzero(weights[rows, place]):,} cells of a curve. "
                 "Leave it out, or choose lineages and groups that have it."
             )
-        binned.append(bin_cells(time[known], score[:, None], weights[known], known))
-    return Curves.stack([fit_curves(bins, grid, settings.n_splines, settings.smoothness) for bins in binned])
+    return {place: Curves.stack([part[place] for part in parts]) for place in grids}

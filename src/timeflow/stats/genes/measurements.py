@@ -17,8 +17,9 @@ from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.numerics.counts import totals
 from timeflow.stats.genes.score_tests import Measurements, false_discovery_rates
 from timeflow.stats.genes.trends import stable_genes, trend_test
-from timeflow.trajectory.lineages import Lineage
-from timeflow.trajectory.trends import TEST_COLUMNS, Trend, TrendSettings, fit_trends, has_curve
+from timeflow.trajectory.curves import has_curve
+from timeflow.trajectory.lineages import Lineage, Tree
+from timeflow.trajectory.trends import TEST_COLUMNS, Trend, TrendSettings, fit_trends
 
 MAX_COVARIATE_COLUMNS = 200
 
@@ -105,7 +106,9 @@ def tested_trends(
     time, stable = read_pseudotime(adata, settings.pseudotime_key), []
     if signals.source is not None:
         options = {name: getattr(settings, name) for name in ("counts", "covariates", "cross_fit")}
-        tested = read_measurements(signals.source, signals.features, time, lineages, **options)
+        tested = read_measurements(
+            signals.source, signals.features, time, Tree.of(lineages).lineages, **options
+        )
         signals = signals.normalised_by(stable := tested.stable)
     trends = fit_trends(adata, signals, lineages, settings)
     p, effect = np.full((2, len(trends), len(signals.names)), np.nan)  # Columns of obs are not tested.
