@@ -91,6 +91,7 @@ CASES = {
     "get.pseudotime": lambda ordered: tf.get.pseudotime(ordered),
     "get.density": lambda ordered: tf.get.density(ordered),
     "get.training": lambda ordered: tf.get.training(ordered),
+    "get.markers": lambda ordered: tf.get.markers(ordered),
     "get.lineages": lambda ordered: tf.get.lineages(ordered),
     "get.links": lambda ordered: tf.get.links(ordered),
     "get.tree": lambda ordered: tf.get.tree(ordered),

@@ -183,8 +183,10 @@ class Scale(Step):
     shared = ("clip", *per_marker)
 
     @classmethod
-    def fit(cls, draft: Draft, clip: bool) -> Self:
-        """Find the ranges."""
+    def fit(cls, draft: Draft, clip: bool, stretch_background: bool) -> Self:
+        """Find the ranges. That of a background marker is made as wide as the widest."""
+        from timeflow.cytometry.background import judge_markers  # This waits for numba.
+
         values, adata = draft.values, draft.adata
         if broken := list(adata.var_names[~np.isfinite(values).all(axis=0)]):
             raise ValueError(f"{broken[:10]} have NaN or infinite values. Drop those cells or markers.")
@@ -192,7 +194,13 @@ class Scale(Step):
         require_transformed(adata, values if signals.all() else values[:, signals], None)
         columns = map(np.ascontiguousarray, values.T)
         ends = np.array([(*robust_range(column), column.min(), column.max()) for column in columns])
-        return cls({"markers": draft.names, "clip": clip} | dict(zip(cls.per_marker, ends.T, strict=True)))
+        low, high = ends.T[:2]
+        parameters = {"markers": draft.names, "clip": clip}
+        if not stretch_background and (background := judge_markers(adata)["background"].to_numpy()).any():
+            high[background] = low[background] + (high - low)[signals].max()
+            parameters["background"] = names = list(adata.var_names[background])
+            logger.info("As background, these are not stretched: %s.", listed(names))
+        return cls(parameters | dict(zip(cls.per_marker, ends.T, strict=True)))
 
     @override
     def adapted(self, draft: Draft) -> Self:

@@ -1,9 +1,9 @@
 """Read a channel from ``X`` or ``obs``, and relate its values to the units of the instrument."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.cytometry.compensation import Compensate, own_spillover
 from timeflow.cytometry.transforms import Logicle, viewing_cofactor
-from timeflow.data.provenance import MASS, read_files, read_panel, steps_done, var_channels
+from timeflow.data.provenance import MASS, FileRecord, Steps, read_files, read_panel, steps_done, var_channels
 from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.steps import Draft
@@ -51,6 +51,8 @@ class Readings:
     is_transformed: bool = False
     extremes: tuple[float, float] = (0, 1)
     """How far the strays reached that scaling has moved to 0 and 1."""
+    cofactor: float = 0
+    """That of the arcsinh among the `maps`, if there is one."""
 
     def unclipped(self) -> Floats:
         """Give the values as they were, if each stray was as extreme as the most extreme."""
@@ -136,36 +138,53 @@ def _from_obs(adata: AnnData, name: str) -> Readings:
     signal = next((c for c in read_panel(adata) if c.name == name and c.kind in SIGNALS), None)
     if signal is None:
         return Readings(name, values)
-    is_linear = _was_linear(adata, signal)
+    is_linear = _was_linear(read_files(adata), steps_done(adata), signal)
     return Readings(name, values, is_intensity=is_linear, is_transformed=not is_linear)
 
 
 def _from_x(adata: AnnData, column: int, layer: str | None) -> Readings:
-    name, values = str(adata.var_names[column]), dense(stored_matrix(adata, layer)[:, [column]])[:, 0]
+    return read_columns(adata, dense(stored_matrix(adata, layer)[:, [column]]), [column], layer)[0]
+
+
+def read_columns(adata: AnnData, values: Floats, columns: Iterable[int], layer: str | None) -> list[Readings]:
+    """Describe `values`, which are these `columns` of ``X`` or a layer, for any of the cells."""
     if layer is not None or adata.n_vars > MAX_FEATURES:
-        return Readings(name, values)
-    steps = steps_done(adata)
-    transform, scale = steps.get("transform", {}), steps.get("scale", {})
-    channel = var_channels(adata)[column]
+        return [Readings(str(adata.var_names[c]), own) for c, own in zip(columns, values.T, strict=True)]
+    steps, channels, files = steps_done(adata), var_channels(adata), cache(partial(read_files, adata))
     # A marker may have been renamed since the steps.
-    recorded = next((c.name for c in read_panel(adata) if c.detector == channel.detector), name)
-    maps: list[Map] = []
-    if (row := _row(transform, name, recorded)) is not None:
-        if transform["method"] == "arcsinh":
-            maps.append(partial(_arcsinh, transform["cofactor"][row]))
-        else:
-            maps.append(partial(_logicle, Logicle(*(np.asarray(transform[key])[[row]] for key in "twma"))))
-    is_signal = channel.kind in SIGNALS
-    still_linear = is_signal and not transform and _was_linear(adata, channel)
-    is_intensity, is_transformed = bool(maps) or still_linear, bool(maps) or (is_signal and not still_linear)
-    readings = Readings(name, values, tuple(maps), is_intensity, is_transformed)
-    if (row := _row(scale, name, recorded)) is None:
+    recorded = {channel.detector: channel.name for channel in reversed(read_panel(adata))}
+    found = []
+    for channel, own in zip([channels[column] for column in columns], values.T, strict=True):
+        names, is_signal = (
+            (channel.name, recorded.get(channel.detector, channel.name)),
+            channel.kind in SIGNALS,
+        )
+        still_linear = is_signal and "transform" not in steps and _was_linear(files(), steps, channel)
+        readings = Readings(channel.name, own, (), still_linear, is_signal and not still_linear)
+        readings = _through_transform(readings, steps.get("transform", {}), names)
+        found.append(_through_scale(readings, steps.get("scale", {}), names))
+    return found
+
+
+def _through_transform(readings: Readings, transform: dict, names: Iterable[str]) -> Readings:
+    if (row := _row(transform, *names)) is None:
+        return readings
+    readings = replace(readings, is_intensity=True, is_transformed=True)
+    if transform["method"] == "arcsinh":
+        cofactor = transform["cofactor"][row]
+        return replace(readings, maps=(partial(_arcsinh, cofactor),), cofactor=cofactor)
+    logicle = Logicle(*(np.asarray(transform[key])[[row]] for key in "twma"))
+    return replace(readings, maps=(partial(_logicle, logicle),))
+
+
+def _through_scale(readings: Readings, scale: dict, names: Iterable[str]) -> Readings:
+    if (row := _row(scale, *names)) is None:
         return readings
     scaled = partial(_scaled, scale["low"][row], scale["high"][row])
     clipped = scale["clip"] and "high_extreme" in scale
     ends = [scale[end][row] for end in (("low_extreme", "high_extreme") if clipped else ("low", "high"))]
     least, greatest = scaled(np.array(ends, np.float32))
-    return replace(readings, maps=(*maps, scaled), extremes=(min(least, 0), max(greatest, 1)))
+    return replace(readings, maps=(*readings.maps, scaled), extremes=(min(least, 0), max(greatest, 1)))
 
 
 def _row(parameters: dict, *names: str) -> int | None:
@@ -173,11 +192,10 @@ def _row(parameters: dict, *names: str) -> int | None:
     return next((markers.index(name) for name in names if name in markers), None)
 
 
-def _was_linear(adata: AnnData, channel: Channel) -> bool:
-    files = read_files(adata)
+def _was_linear(files: list[FileRecord], steps: Steps, channel: Channel) -> bool:
     if any(file.scale == MIXED for file in files):
         return channel.scale == LINEAR
-    transform = steps_done(adata).get("transform")
+    transform = steps.get("transform")
     if transform is not None:
         return transform["method"] != "none"
     return all(file.scale == LINEAR for file in files)

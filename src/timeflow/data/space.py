@@ -9,6 +9,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from timeflow import keys
+from timeflow.data.doubts import Doubt
 from timeflow.data.records import Result, Slots, find_record, require_fresh, store, writable, write
 from timeflow.data.slots import entry, require_cells
 from timeflow.data.values import MAX_FEATURES, Features, Source, Values, finite, read_cells
@@ -27,6 +28,7 @@ class Space:
     source: Source
     features: Features
     slots: Slots = field(default_factory=dict)
+    doubts: list[Doubt] = field(default_factory=list)
 
     def store(self, adata: AnnData, *results: Result, copy: bool) -> AnnData:
         """Store results of these coordinates. New components stay, as after ``sc.pp.neighbors``."""

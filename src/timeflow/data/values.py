@@ -312,6 +312,7 @@ class Source:
     use_rep: str | None = None
     markers: tuple[str, ...] | None = None
     n_pcs: int | None = None  # the first columns of `use_rep`
+    background: tuple[str, ...] = ()  # what `markers` would include, if it held a signal
 
     @classmethod
     def of(
@@ -354,12 +355,14 @@ class Source:
         """Write the fields that are set, in types that h5ad can hold."""
         markers = None if self.markers is None else list(self.markers)
         fields = {"layer": self.layer, "use_rep": self.use_rep, "markers": markers, "n_pcs": self.n_pcs}
+        fields["background"] = list(self.background) or None
         return {name: value for name, value in fields.items() if value is not None}
 
     @classmethod
     def from_uns(cls, stored: Mapping[str, Any]) -> Self:
         """Read what :meth:`to_uns` wrote."""
-        return cls.of(stored.get("layer"), stored.get("use_rep"), stored.get("markers"), stored.get("n_pcs"))
+        named = cls.of(stored.get("layer"), stored.get("use_rep"), stored.get("markers"), stored.get("n_pcs"))
+        return replace(named, background=tuple(map(str, stored.get("background", ()))))
 
 
 def marker_roles(adata: AnnData) -> list[str]:

@@ -4,6 +4,7 @@ from ._inputs import form as form
 from ._inputs import names as names
 from ._inputs import short_names as short_names
 from ._links import links as links
+from ._markers import markers as markers
 from .cohort import compare as compare
 from .cohort import projection as projection
 from .columns import populations as populations

@@ -34,12 +34,17 @@ def lacks_unmixing(panel: Sequence[Channel]) -> bool:
     return bool(dyes.detector_arrays(channel.name for channel in panel if channel.kind == channels.MARKER))
 
 
-def lacks_signs_of_cytometry(panel: Sequence[Channel]) -> bool:
-    """Tell whether a table has many columns, of which none is scatter and few name an antigen or a dye."""
+def names_a_panel(panel: Sequence[Channel]) -> bool:
+    """Tell whether a column is scatter, or a good part of them name an antigen or a dye."""
     names = [channel.name for channel in panel[:_NAMES_INSPECTED]]
     known = sum(names_an_antigen(name) or dyes.without_dyes(name) != name for name in names)
     scatter = any(channel.kind == channels.SCATTER for channel in panel[:_NAMES_INSPECTED])
-    return len(names) >= _FEWEST_GENES and known <= _PANEL_SHARE * len(names) and not scatter
+    return known > _PANEL_SHARE * len(names) or scatter
+
+
+def lacks_signs_of_cytometry(panel: Sequence[Channel]) -> bool:
+    """Tell whether a table has many columns, whose names are not those of a panel."""
+    return len(panel) >= _FEWEST_GENES and not names_a_panel(panel)
 
 
 def has_features_in_rows(header: Sequence[str], first_column: Sequence[str]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from timeflow.numerics.arrays import Floats
+from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.panel import dyes
 from timeflow.panel.channels import spelling_key
 
@@ -42,6 +42,7 @@ _STATE_MARKER = re.compile(rf"(?<![^\W_])(?:{'|'.join(_STATE_MARKERS)})$", re.IG
 # CD3-1 and CD3-2 are one antibody on two channels, but CD45-1 and CD45-2 may be two alleles.
 _NUMBERED_COPY = re.compile(r"(CD(?!45\W|45_|90)\d+[a-z]*)[_-]\d", re.IGNORECASE)
 _SECOND_MARKER = 0.4  # A second marker is named if it stands out by this share of the first.
+_SLIGHT = 0.1  # A gain of this share of the greatest loss is none.
 _COMPONENT = re.compile(
     r"(?:PC|DC|IC|LSI|UMAP|t-?SNE|harmony|comp(?:onent)?|dim|factor)?[\s._-]?\d+", re.IGNORECASE
 )
@@ -117,27 +118,38 @@ def default_roles(names: Sequence[str], brightness: Sequence[float]) -> list[tup
     return roles
 
 
-def marker_names(levels: Floats, baseline: Floats, markers: Sequence[str]) -> list[str]:
+def marker_names(
+    levels: Floats, baseline: Floats, markers: Sequence[str], positive: Floats | float = -np.inf
+) -> list[str]:
     """Give each row of `levels` a unique name, such as "CD19+ CD20+", against the others and `baseline`.
 
-    A row with no marker to its name, as among principal components, is numbered.
+    Levels under a marker's `positive` one are all negative. A row that has gained no marker goes by those
+    that have become negative, as in "CD45RA-". One with neither, as among principal components, is numbered.
     """
     is_marker = np.array([not _COMPONENT.fullmatch(marker) for marker in markers], bool)
+    every = np.maximum(np.vstack([levels, baseline]), positive)
     names: list[str] = []
-    for row, level in enumerate(levels):
-        others = np.vstack([np.delete(levels, row, axis=0), baseline])
-        # A marker counts most if no other population has it, and somewhat if few do.
-        usual = np.median(others, axis=0)
-        contrast = 2 * level - others.max(axis=0) - usual
-        ranked = np.argsort(-contrast, kind="stable")
-        # A marker that all lack has no contrast, but no claim either.
-        present = (
-            is_marker & (level - usual >= _SECOND_MARKER * (level - usual).max(initial=0)) & (level > usual)
-        )
-        best = ranked[present[ranked]][:2]
-        if len(best) == 2 and contrast[best[1]] < _SECOND_MARKER * contrast[best[0]]:
-            best = best[:1]
-        name = " ".join(f"{short_name(markers[marker])}+" for marker in best) or f"Lineage {row + 1}"
+    for row, level in enumerate(every[:-1]):
+        others = np.delete(every, row, axis=0)
+        change = level - np.median(others, axis=0)
+        is_negative = is_marker & (level <= positive)
+        if change.max(initial=0) >= -_SLIGHT * change[is_negative].min(initial=0):
+            best, sign = _highest(level, others, is_marker), "+"
+        else:
+            best, sign = _highest(-level * is_negative, -others * is_negative, is_negative), "-"
+        name = " ".join(short_name(markers[marker]) + sign for marker in best) or f"Lineage {row + 1}"
         repeats = sum(earlier.partition(" #")[0] == name for earlier in names)
         names.append(f"{name} #{repeats + 1}" if repeats else name)
     return names
+
+
+def _highest(level: Floats, others: Floats, among: Mask) -> Ints:
+    """Find up to two markers in which a population stands out above the `others`."""
+    # A marker counts most if no other population has it, and somewhat if few do.
+    usual = np.median(others, axis=0)
+    contrast = 2 * level - others.max(axis=0) - usual
+    ranked = np.argsort(-contrast, kind="stable")
+    # A marker that all lack has no contrast, but no claim either.
+    present = among & (level - usual >= _SECOND_MARKER * (level - usual).max(initial=0)) & (level > usual)
+    best = ranked[present[ranked]][:2]
+    return best[:1] if len(best) == 2 and contrast[best[1]] < _SECOND_MARKER * contrast[best[0]] else best

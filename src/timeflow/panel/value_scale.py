@@ -19,7 +19,8 @@ LARGEST_TRANSFORMED = 40.0
 LARGEST_CHANNEL_NUMBER = 4096
 # A file that is partly transformed has a gap between these: the arcsinh of the brightest signals, and the
 # least that a raw channel reaches beside them. Raw channels that are dim fill the gap.
-_GAP = (12.0, 100.0)
+LARGEST_ARCSINH = 12.0
+_GAP = (LARGEST_ARCSINH, 100.0)
 _FEWEST_EVENTS = 100  # Fewer may all lack a marker by chance.
 
 

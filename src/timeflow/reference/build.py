@@ -42,7 +42,10 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
         raise stale(record)
     if not ((time >= 0) & (time <= 1)).all():
         raise ValueError(f"obs[{slots.pseudotime!r}] has left [0, 1]. Run tf.tl.pseudotime again.")
-    panel = Panel.of(adata, record)
+    # Background did not steer, but new cells that are positive for it are novel.
+    panel, ordered = Panel.of(adata, record, source.background), features
+    if source.background:
+        features = read_cells(adata, Source.of(source.layer, None, panel.features))
     measured = adata if source.layer or source.use_rep else as_measured(adata)
     values = panel.prepare(measured, source.layer, source.use_rep).values[:, : len(panel.markers)]
 
@@ -64,6 +67,7 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
 
     cells = fingerprint(np.column_stack([values[rows], atlas.points, landmarks.time, landmarks.fates]))
     named = [cells, panel.markers, landmarks.lineages, list(samples.categories), healthy.cells.tolist()]
+    flow = _flow(adata, slots, ordered)
     return {
         "identity": hashlib.sha256(json.dumps(named).encode()).hexdigest()[:16],
         "n_cells": adata.n_obs,
@@ -75,7 +79,7 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
         "curves": _curves(
             time, values, Tree.of(read_lineages(adata, slots.pseudotime, None if lineages else False))
         ),
-        "flow": _flow(adata, slots, features),
+        "flow": flow | {"varying": np.pad(flow["varying"], (0, len(source.background)))},
     }
 
 

@@ -65,9 +65,9 @@ class Panel:
     preprocessing: dict[str, Any] | None
 
     @classmethod
-    def of(cls, adata: AnnData, record: Record) -> Self:
-        """Describe the input of a stored density or pseudotime."""
-        source, features = record.source, list(map(str, record["features"]))
+    def of(cls, adata: AnnData, record: Record, watched: Sequence[str] = ()) -> Self:
+        """Describe the input of a stored density or pseudotime. `watched` markers count as features too."""
+        source, features = record.source, [*map(str, record["features"]), *watched]
         if source.use_rep is not None:
             return cls(features, [], source.use_rep, None)
         carried = map(str, adata.var_names) if adata.n_vars <= _MOST_CARRIED else []

@@ -34,7 +34,7 @@ def ordering_sections(
         "All else hangs on the root and on the markers. Check below that the root lies among your earliest "
         "cells, and that each lineage has the markers of one cell type.",
     )
-    sections = [_result(adata, stage_key), doubts, _root(adata, root_markers)]
+    sections = [_result(adata, stage_key), doubts, _root(adata, root_markers), _steering(adata)]
     if _SLOTS.lineages in adata.uns:
         sections.append(_lineages(adata))
     sections.append(_markers(adata, stage_key, markers))
@@ -109,6 +109,23 @@ def _root_markers(adata: AnnData, named: Sequence[str]) -> list[str]:
         scores = (adata[roots, used].to_df().mean() - usual.median()) / usual.std()
         own += list(scores.nlargest(2).index)
     return list(dict.fromkeys(own))[:2]
+
+
+def _steering(adata: AnnData) -> Section:
+    table, section = tf.get.markers(adata), Section("What steered")
+    if background := list(table.loc[table["reason"] == "background", "marker"]):
+        section.text(f"Left out as background, which is no more than the noise: {listed(background)}.")
+    section.text(
+        "A marker's weight is its share of the distances between cells, and its change is its share of what "
+        "happens along the lineages. One with weight but hardly any change only adds noise: consider "
+        "--markers. Its range and its noise are as measured."
+    )
+    steers = table.pop("steers")
+    table = table.dropna(axis=1, how="all")
+    shown = table[steers].drop(columns="reason").round({"weight": 2, "change": 2})
+    section.table(shown, "The markers that steered", folded=len(shown) > _MOST_LABELS)
+    others = table[~steers].drop(columns=["weight", "change"])
+    return section.table(others, "The others", folded=not background) if len(others) else section
 
 
 def _lineages(adata: AnnData) -> Section:

@@ -11,12 +11,13 @@ import numpy as np
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.cytometry.background import signal_space
 from timeflow.data.checksums import Inputs
 from timeflow.data.formats.archive import read_archive
 from timeflow.data.formats.schemas import CURVE, FLOW, REFERENCE, conformed
 from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.records import Record, Result, find_record, follows, is_current, require_fresh, store
-from timeflow.data.space import named_source, read_space
+from timeflow.data.space import named_source
 from timeflow.data.values import Features, Source, read_cells
 from timeflow.graph.neighbors import CellGraph
 from timeflow.numerics.arrays import Floats, Seed
@@ -133,7 +134,7 @@ def density(
     with logged("density"):
         named, slots = named_source(layer, use_rep, markers, n_pcs), keys.Keys(key_added)
         if reference is None:
-            space = read_space(adata, named)
+            space = signal_space(adata, named)
             source, features = space.source, space.features
             if density_key is None:
                 log_density, content = _fit(features, model, steps, rng, device)

@@ -9,6 +9,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from timeflow import keys
+from timeflow.cytometry.background import above_noise
 from timeflow.data.design import read_labels
 from timeflow.data.doubts import doubt_table
 from timeflow.data.pseudotimes import read_pseudotime
@@ -161,9 +162,11 @@ def lineages(
         require_count(n_lineages, fates.topology.n_lineages)
 
         levels, markers = _levels(adata, ordering.source, features, forest.states, use_raw, gene_symbols)
+        levels, positive, markers = above_noise(adata, ordering.source.layer, levels, markers)
         names = [own.name for own in guides.known] + [""] * (fates.topology.n_lineages - len(guides.known))
         if not all(names):
-            found = marker_names(fates.ends.T @ levels, levels[forest.states.of_cell[time.argmin()]], markers)
+            first = levels[forest.states.of_cell[time.argmin()]]
+            found = marker_names(fates.ends.T @ levels, first, markers, positive)
             names = [name or by_markers for name, by_markers in zip(names, found, strict=True)]
         tips = [np.flatnonzero(forest.states.of_cell == tip) for tip in fates.ends.argmax(axis=0)]
         result = lineage_result(

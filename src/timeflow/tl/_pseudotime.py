@@ -7,10 +7,11 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.batches.comparable import require_comparable
+from timeflow.cytometry.background import signal_space
 from timeflow.cytometry.cleaning.step import require_clean
 from timeflow.data.records import Result, merged
 from timeflow.data.slots import require_cells
-from timeflow.data.space import graph_entry, named_source, read_space, stored_graph
+from timeflow.data.space import graph_entry, named_source, stored_graph
 from timeflow.data.values import Features, Source
 from timeflow.graph.structure import has_structure
 from timeflow.numerics.arrays import Ints, Seed
@@ -161,7 +162,7 @@ def pseudotime(
             source = named
         elif chosen := chosen_density(adata, slots):
             source = chosen.source
-        space = read_space(adata, source)
+        space = signal_space(adata, source, as_given=not named and bool(chosen))
         source, features = space.source, space.features
         root = by_names(adata, root, gene_symbols) if isinstance(root, Mapping) else root
         doubts = require_comparable(adata, features) if check_input and source.use_rep is None else []
@@ -204,7 +205,7 @@ def pseudotime(
             "roots": adata.obs_names[roots].to_numpy(dtype=object),
             "n_bridged": int(ordered["obs"][slots.bridged].sum()),
         }
-        doubts += ordering_doubts(ordered["obs"], content["has_trajectory"], slots)
+        doubts += [*space.doubts, *ordering_doubts(ordered["obs"], content["has_trajectory"], slots)]
         inputs = source.inputs(features, [density_key])
         adata = space.store(
             adata,

@@ -171,8 +171,9 @@ def ordered_together(parts: Sequence[AnnData], sample_key: str | None, slots: ke
         raise ValueError("There are no samples to make a reference of. Give at least one.")
     records = [read_record(part, slots.prefix, "pseudotime") for part in parts]
     first, source = records[0], records[0].source
-    for part, record in zip(parts, records, strict=True):
-        if set(record["features"]) != set(first["features"]) or source.use_rep is not None:
+    offered = [{*record["features"], *record.source.background} for record in records]
+    for part, markers in zip(parts, offered, strict=True):
+        if markers != offered[0] or source.use_rep is not None:
             raise ValueError("The samples were not ordered by the same markers. Order them in one AnnData.")
         if joint_steps([parts[0], part]) is None:
             raise ValueError(
@@ -187,6 +188,8 @@ def ordered_together(parts: Sequence[AnnData], sample_key: str | None, slots: ke
     joint.obs[sample_key or keys.SAMPLE] = pd.api.types.union_categoricals(names)
     roots = np.concatenate([p.obs_names.isin(r["roots"]) for p, r in zip(parts, records, strict=True)])
     settings = {"method": first["method"], "weights": first["weights"], "markers": list(first["features"])}
+    if any(record.source.background for record in records):  # Then no markers were named.
+        del settings["markers"]
     milestones = {own.name: own.stages for own in pooled_guides(parts, slots.prefix, slots.milestones)}
     settings |= {"milestones": milestones or None, "loop": bool(first.entry.get("loop"))}
     tl.pseudotime(joint, roots, key_added=slots.prefix, **settings)
