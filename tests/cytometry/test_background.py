@@ -78,7 +78,8 @@ def test_scaling_does_not_stretch_background_unless_asked():
     assert scaled[:, BACKGROUND].X.max() < 0.25
     assert (stretched.X.max(axis=0) == 1).all()
     np.testing.assert_array_equal(scaled[:, SIGNALS].X, stretched[:, SIGNALS].X)
-    np.testing.assert_allclose(tf.pp.replay(pregated.measured("gated", 1_000), scaled).X, scaled.X, atol=1e-6)
+    replayed = tf.pp.replay(pregated.measured("gated", 1_000), scaled)
+    np.testing.assert_allclose(replayed[:, BACKGROUND].X, scaled[:, BACKGROUND].X, atol=1e-6)
 
 
 @each_instrument

@@ -40,7 +40,7 @@ def judge_markers(adata: AnnData, layer: str | None = None) -> pd.DataFrame:
     # Sorted values are taken back to the instrument's units several times faster.
     channels = read_columns(adata, np.sort(values.T.copy()).T, range(adata.n_vars), layer)
     known = np.isfinite(values).all(axis=0)
-    recorded = known & [own.is_intensity and own.is_transformed for own in channels]
+    recorded = known & np.array([own.is_intensity and own.is_transformed for own in channels])
     if not (columns := np.flatnonzero(recorded if recorded.any() else known)).size:
         return table
     channels = [channels[column] for column in columns]

@@ -72,7 +72,7 @@ def markers(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
 
 def _range(readings: Readings) -> dict[str, Any]:
     known = readings.unclipped()[np.isfinite(readings.values)]
-    ends = readings.measured(np.quantile(known, [0, 0.5, 1])) if len(known) else []
+    ends = readings.measured(np.quantile(known, [0, 0.5, 1])) if len(known) else known
     return dict(zip(("low", "median", "high"), ends, strict=False))
 
 
