@@ -214,9 +214,8 @@ def store(adata: AnnData, *results: Result, copy: bool) -> AnnData:
         write(adata, slots)
         write(adata, _record(adata, result, slots))
         log_doubts(result.doubts)
-        logger.info(
-            "%s wrote uns[%r] and %s", result.tool, result.name, {p: list(o) for p, o in slots.items()}
-        )
+        written = [f"{place}[{key!r}]" for place, own in slots.items() for key in own]
+        logger.info("%s wrote %s.", result.tool, ", ".join([f"uns[{result.name!r}]", *written]))
     return adata
 
 

@@ -86,7 +86,10 @@ def match_panel(wanted: list[str], panel: list[str], *, partial: bool = False) -
         missing += [] if found else [name]
     if missing and not partial:
         shown = missing if len(missing) <= _MOST_MISSING else listed(missing)
-        raise KeyError(f"The new cells lack the markers {shown}. {suggest(missing[0], panel)}")
+        raise KeyError(
+            f"The new cells lack the markers {shown}. If their files name them otherwise, or they were set "
+            f"aside, read the files with panel=. {suggest(missing[0], panel)}"
+        )
     return columns
 
 

@@ -1,6 +1,5 @@
 """The genes or markers that set each lineage apart."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
@@ -9,6 +8,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.data.doubts import Doubt
 from timeflow.data.pseudotimes import own_pseudotime, read_pseudotime
 from timeflow.data.records import Result, store
 from timeflow.data.signals import placed_values
@@ -102,7 +102,7 @@ def drivers(
             source, features, time, branches, counts=counts, covariates=covariates, cross_fit=cross_fit
         )
         names = source.var.index[features].astype(str)
-        ranking = _rank(tested.data, time, branches, tested.wanted, names)
+        ranking, doubts = _rank(tested.data, time, branches, tested.wanted, names)
 
         tables = lineage_tables(adata, pseudotime_key, lineages, fate_key)
         inputs = source.inputs(list(names), [pseudotime_key, *column_names(covariates)], tables)
@@ -114,22 +114,29 @@ def drivers(
             "use_raw": use_raw,
         }
         adata = store(
-            adata, Result("drivers", slots.drivers, inputs, {}, {"ranking": ranking}, params), copy=copy
+            adata,
+            Result("drivers", slots.drivers, inputs, {}, {"ranking": ranking}, params, doubts),
+            copy=copy,
         )
     return adata if copy else None
 
 
 def _rank(
     data: Measurements, time: Floats, branches: list[Lineage], wanted: Ints, names: pd.Index
-) -> pd.DataFrame:
-    """Test the `wanted` features in each lineage that has enough cells of its own."""
+) -> tuple[pd.DataFrame, list[Doubt]]:
+    """Test the `wanted` features in each lineage that has enough cells of its own, and doubt the others."""
     masks = np.column_stack([branch.cells for branch in branches])
     forks = [Fork.of(data, time, masks, index) for index in range(len(branches))]
-    if skipped := [branch.name for branch, fork in zip(branches, forks, strict=True) if fork is None]:
-        problem = f"The lineages {skipped} lack {MIN_CELLS} cells on each side of their branch point"
-        if len(skipped) == len(branches):
-            raise ValueError(f"{problem}. Check them with tf.pl.lineages.")
-        warnings.warn(f"{problem}, and have no drivers.", stacklevel=3)
+    skipped = [branch.name for branch, fork in zip(branches, forks, strict=True) if fork is None]
+    problem = f"{MIN_CELLS} cells on each side of"
+    if len(skipped) == len(branches):
+        raise ValueError(
+            f"The lineages {skipped} lack {problem} their branch point. Check them with tf.pl.lineages."
+        )
+    cure = "so it has no drivers. Check it with tf.pl.lineages."
+    doubts = [
+        Doubt("no drivers", f"{name!r} lacks {problem} its branch point, {cure}", name) for name in skipped
+    ]
     tables = []
     for index, (branch, fork) in enumerate(zip(branches, forks, strict=True)):
         if fork is not None:
@@ -142,4 +149,4 @@ def _rank(
         ranking[f"{test}_adjusted"] = false_discovery_rates(ranking[f"{test}_value"].to_numpy())
     ranking["onset"] = ranking["onset"].where(ranking["p_adjusted"] <= FALSE_DISCOVERY_RATE)
     columns = ["score", "effect", "onset", "p_value", "p_adjusted", "lean", "lean_p_value", "lean_p_adjusted"]
-    return ranking[["lineage", "marker", *columns]]
+    return ranking[["lineage", "marker", *columns]], doubts

@@ -113,7 +113,7 @@ class PanelTable(Step):
             kinds = [row(channel)[1] for channel in panel]
             draft.uns[keys.FILES] = {**stored, "channels": stored["channels"].assign(kind=kinds)}
         if aside := [c.name for c in obs_channels(adata) if c.kind != channels.MARKER == row(c)[1]]:
-            message = f"{listed(aside)} are markers in the source. Read the new files with its panel=."
+            message = f"The source's markers include {listed(aside)}. Read the new files with its panel=."
             draft.doubts.append(Doubt("not replayed", message))
 
 
