@@ -8,8 +8,10 @@ import pytest
 from pregated import BACKGROUND, ROOT
 
 import timeflow as tf
+from timeflow import report
 from timeflow.cytometry.background import judge_markers
 from timeflow.cytometry.noise import noise_floor, predicted_share
+from timeflow.report._ordering import _steering
 
 SIGNALS = ["Ly6G", "CD43", "CD11b", "Ly6C", "CD45"]
 each_instrument = pytest.mark.parametrize("kind", ["gated", "spreading"])
@@ -131,6 +133,8 @@ def test_cells_that_are_positive_for_the_references_background_are_novel(kind, t
     assert obs["timeflow_novel"][~positive].mean() < 0.05
     assert obs["timeflow_pseudotime"].corr(obs["true_time"]) > 0.88
     assert patient.uns["timeflow_projection"]["samples"]["novel_markers"].item() == "CD19 high"
+    with pytest.raises(KeyError, match="were projected"):
+        tf.get.markers(patient)
 
     again = pregated.measured(kind, 2_000)
     tf.tl.density(again, reference=path)
@@ -151,3 +155,13 @@ def test_genes_are_listed_by_their_components():
     assert sorted(table["marker"]) == ["X_pca[0]", "X_pca[1]", "X_pca[2]"]
     assert table["steers"].all()
     assert not table["background"].any()
+
+
+def test_the_report_shows_what_steered():
+    adata = ordered("gated")
+    facts = report.preprocessing_steps(adata)
+    assert facts["Scaling"] == "each marker to [0, 1], except the background: CD19, CD3 and NK1.1"
+    text, _, steering, others = _steering(adata).blocks
+    assert text["text"].endswith("CD19, CD3 and NK1.1.")
+    assert sorted(row[0] for row in steering["rows"]) == sorted(SIGNALS)
+    assert [row[:2] for row in others["rows"]] == [[name, "background"] for name in BACKGROUND]

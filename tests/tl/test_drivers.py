@@ -77,3 +77,12 @@ def test_one_lineage_or_no_cells_of_their_own_are_refused():
         tf.tl.drivers(fork(100, fates=False))
     with pytest.raises(ValueError, match="lack 10 cells"):
         tf.tl.drivers(fork(20))
+
+
+def test_a_lineage_without_cells_of_its_own_is_doubted():
+    adata = fork()
+    masks = adata.obsm["timeflow_branch_masks"]
+    adata.obsm["three"] = masks.assign(stub=masks.all(axis=1))
+    tf.tl.drivers(adata, fate_key="three", cross_fit=False)
+    assert tf.get.doubts(adata)[["kind", "lineage"]].to_numpy().tolist() == [["no drivers", "stub"]]
+    assert "stub" not in set(tf.get.drivers(adata)["lineage"])

@@ -59,6 +59,11 @@ def markers(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     >>> tf.get.markers(adata)["reason"].tolist()
     ['', '', '', 'not chosen', 'not chosen', 'not chosen']
     """
+    if key not in adata.uns and keys.Keys(key).projection in adata.uns:
+        raise KeyError(
+            "These cells were projected, so Reference.markers placed them. For what steered the reference, "
+            "pass the cells that it was made from."
+        )
     source = read_record(adata, key, "pseudotime").source
     features = read_features(adata, source)
     rows = _panel(adata, source) if is_panel(adata, source.layer) else {}

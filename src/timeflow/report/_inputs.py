@@ -8,7 +8,7 @@ from anndata import AnnData
 
 import timeflow as tf
 from timeflow import keys
-from timeflow.report._page import Section, spaced
+from timeflow.report._page import Section, listed, spaced
 
 _MOST_UNFOLDED = 12  # Files or batches.
 _MOST_CHANNELS = 100  # More are genes, and are not listed.
@@ -55,6 +55,8 @@ def preprocessing_steps(adata: AnnData) -> dict[str, str]:
     method = steps.get("transform", {}).get("method")
     words["Transform"] = "none (transformed already)" if method == "none" else method or "none"
     words["Scaling"] = "each marker to [0, 1]" if "scale" in steps else "none"
+    if background := list(steps.get("scale", {}).get("background", [])):
+        words["Scaling"] += f", except the background: {listed(background)}"
     if steps.get("cell_sizes", {}).get("adjust"):
         words["Cell sizes"] = "adjusted for"
     return words

@@ -114,11 +114,11 @@ def _root_markers(adata: AnnData, named: Sequence[str]) -> list[str]:
 def _steering(adata: AnnData) -> Section:
     table, section = tf.get.markers(adata), Section("What steered")
     if background := list(table.loc[table["reason"] == "background", "marker"]):
-        section.text(f"Left out as background, which is no more than the noise: {listed(background)}.")
+        section.text(f"These hold only background, and did not steer: {listed(background)}.")
     section.text(
         "A marker's weight is its share of the distances between cells, and its change is its share of what "
-        "happens along the lineages. One with weight but hardly any change only adds noise: consider "
-        "--markers. Its range and its noise are as measured."
+        "happens along the lineages. One with weight but hardly any change only adds noise. "
+        "The ranges and the noise are as measured."
     )
     steers = table.pop("steers")
     table = table.dropna(axis=1, how="all")

@@ -99,7 +99,7 @@ def pseudotime(
         spacing of each cell's neighbours, and trains nothing.
     layer, use_rep, n_pcs, markers
         The input, as in :func:`density`. By default that of a density which you fitted, or of the graph in
-        `neighbors_key`.
+        `neighbors_key`. :func:`timeflow.get.markers` shows what steered, and what was background.
     gene_symbols
         The ``var`` column in which to look up the genes of `markers` and of a signature.
     check_input
