@@ -2,10 +2,10 @@
 
 import itertools
 
+import numpy as np
 import pandas as pd
 import peers
 import tasks  # noqa: F401  (quiets the log)
-from scipy.interpolate import make_interp_spline
 from trajectories import NOISE_LEVELS, SHAPES, simulate
 
 import timeflow as tf
@@ -15,14 +15,14 @@ TIME = "timeflow_pseudotime"
 
 
 def coverage(adata):
-    """Give the share of cells within 1.645 sd of their true time, mapped to our scale along each lineage."""
+    """Give the share of cells within 1.645 sd of their true time.
+
+    Pseudotime has a scale of its own, so the k-th cell of a lineage truly belongs at its k-th pseudotime.
+    """
     obs, expected = adata.obs, []
     for stages in adata.uns.get("lineages", {"all": None}).values():
         cells = obs if stages is None else obs[obs["stage"].isin(stages)]
-        means = cells.groupby(pd.qcut(cells["true_time"], 40, labels=False))[["true_time", TIME]].mean()
-        expected.append(
-            pd.Series(make_interp_spline(*means.to_numpy().T, k=1)(cells["true_time"]), cells.index)
-        )
+        expected.append(pd.Series(np.sort(cells[TIME]), cells["true_time"].sort_values().index))
     error = obs[TIME] - pd.concat(expected, axis=1).mean(axis=1)
     return error.abs().le(1.645 * obs[f"{TIME}_sd"]).mean()
 

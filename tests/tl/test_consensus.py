@@ -41,13 +41,14 @@ def test_two_seeds_agree(marrow, obs):
     assert obs[TIME].corr(ordered(marrow, rng=1)[TIME], method="spearman") > 0.99
 
 
-def test_the_interval_covers_the_true_time_of_nine_cells_in_ten(marrow, obs):
-    covered = []
-    for stages in marrow.uns["lineages"].values():
-        cells = obs[obs["stage"].isin(stages)]
-        expected = np.polynomial.Polynomial.fit(cells["true_time"], cells[TIME], 8)(cells["true_time"])
-        covered += list(np.abs(cells[TIME] - expected) <= 1.645 * cells["timeflow_pseudotime_sd"])
-    assert 0.85 < np.mean(covered) < 0.95
+def test_the_interval_covers_the_true_time_of_nine_cells_in_ten():
+    rng = np.random.default_rng(0)
+    time = rng.random(2_000)
+    # Waves out of phase move at one speed, so true time is pseudotime but for its origin and unit.
+    values = np.cos(np.pi * (time[:, None] + np.arange(12) / 6)) + rng.normal(0, 0.25, (2_000, 12))
+    obs = ordered(AnnData(values), int(time.argmin()))
+    true_time = obs[TIME].mean() + obs[TIME].std() * stats.zscore(time)
+    assert 0.85 < np.mean(np.abs(obs[TIME] - true_time) <= 1.645 * obs["timeflow_pseudotime_sd"]) < 0.95
 
 
 def test_doublets_and_debris_do_not_short_circuit_lineages(obs):

@@ -6,19 +6,15 @@ import numpy as np
 
 from timeflow.graph.graph import Graph
 from timeflow.numerics.arrays import Floats, Ints
-from timeflow.numerics.threads import in_threads
-from timeflow.ordering.tree.consensus import recurring_lineages
+from timeflow.ordering.paths.placement import place_on_curves
+from timeflow.ordering.tree.consensus import ON_ROUTE, majority_tree, recurring_lineages
 from timeflow.ordering.tree.forest import Forest, PrunedTree
-from timeflow.trajectory.principal_curve import PrincipalCurve
 
 _BULK = 0.95  # This share of the cells is never squeezed.
 _GAP = 0.2  # A jump of this share of the length so far parts a far group from the rest.
 _HEADROOM = 0.05  # What the far cells get, relative to the rest.
 _TREES = 24
 _SMOOTHING = 4
-_FEWEST_VOTES = 0.2  # A lineage with less of the votes for a cell's likeliest does not place it.
-_PRIOR_SD = 0.06  # How far the paths may be off, as a share of a lineage's span.
-_REUSE = 1.4  # The prior comes from the cell's own markers too, which makes the posterior too narrow.
 _SURE = 0.1, 0.7  # The trees' verdicts on a gap are taken as certain outside this range.
 _DETOUR = 1.25  # The unseen path across a gap is longer than the straight line.
 
@@ -44,21 +40,10 @@ def times_on_curves(graph: Graph, points: Floats, length: Floats, roots: Ints) -
     length = _across_gaps(forest, trees, length)
     prior, unit = unit_scale(length)
 
-    votes = recurring_lineages(trees, forest.states.size).votes
-
-    def place(lineage: Floats) -> tuple[Ints, Floats, Floats, Floats]:
-        cells = np.flatnonzero((lineage >= _FEWEST_VOTES)[forest.states.of_cell])
-        values, weights = points.take(cells, 0), lineage[forest.states.of_cell[cells]]
-        curve = PrincipalCurve.fit(values, prior[cells], weights)
-        return cells, weights, *curve.place(values, prior[cells], _PRIOR_SD * curve.span)
-
-    total, first, second = np.zeros((3, len(points)))
-    for cells, weights, time, variance in in_threads(place, votes.T[votes.max(axis=0) >= _FEWEST_VOTES]):
-        total[cells] += weights
-        first[cells] += weights * time
-        second[cells] += weights * (variance + time**2)
-    time = first / total
-    sd = _REUSE * np.sqrt(np.maximum(second / total - time**2, 0))
+    found = recurring_lineages(trees, forest.states.size)
+    none = np.zeros(len(found.support), bool)
+    topology = majority_tree(trees, found, none, forest.states.means(prior), found.votes >= ON_ROUTE)
+    time, sd, _ = place_on_curves(points, prior, found.votes[forest.states.of_cell], topology)
     # Far cells, which the unit scale squeezed, get their distance back.
     length = length + (time - prior) * unit
     return length - length.min() + 1e-6 * unit, sd * unit
