@@ -5,24 +5,29 @@ from scipy import sparse, stats
 
 import timeflow as tf
 from timeflow.course import variational
-from timeflow.course.axis import BranchingAxis, Kernel
+from timeflow.course.axis import Kernel
 from timeflow.course.conditions import interval_and_p, pace
 from timeflow.course.directions import either_way, likelier_start
 from timeflow.course.model import Model, NodeSums, design_of
 from timeflow.course.moments import CaptureMoments, GroupedGenes
+from timeflow.course.placement import Course
 from timeflow.course.priors import Priors, TimePrior
+from timeflow.trajectory.topology import Segment, Topology
 
-FORK = BranchingAxis(np.array([20.0, 20.0]), np.eye(2, dtype=bool), np.array([0.3, 0.7]))
+FORK = Topology((Segment((0, 1), 0, 20), Segment((0,), 20, 48, parent=0), Segment((1,), 20, 48, parent=0)))
 
 
 def model_of(course, tree=None, sigma=6.0):
     captures, codes = np.unique(course.obs["hour"], return_inverse=True)
     kernel, prior = (
-        Kernel(12.0, tree=tree or BranchingAxis()),
+        Kernel(12.0, tree=tree or Topology()),
         TimePrior(captures, np.full(len(captures), sigma), 3),
     )
     values = course.X - course.X.mean(axis=0)
-    return Model.of(design_of(values, "cpu"), codes, Priors.of(values, codes, kernel, prior, None, 0.0))
+    shares = np.array([0.3, 0.7] if tree == FORK else [1.0])
+    return Model.of(
+        design_of(values, "cpu"), codes, Priors.of(values, codes, kernel, prior, None, 0.0, shares)
+    )
 
 
 def test_the_posterior_matches_an_independent_sampler_of_the_dense_model():
@@ -43,7 +48,25 @@ def test_the_posterior_matches_an_independent_sampler_of_the_dense_model():
     np.testing.assert_allclose(our_logs.mean(axis=1), logs.mean(axis=0), atol=0.1)
 
 
-@pytest.mark.parametrize("tree", [BranchingAxis(), FORK], ids=["line", "fork"])
+@pytest.mark.parametrize("tree", [Topology(), FORK], ids=["line", "fork"])
+def test_the_solver_places_cells_as_the_trajectory_does(tree):
+    cells = tf.datasets.simulated_time_course(200, 5)
+    cells = cells[np.argsort(cells.obs["hour"].to_numpy(), kind="stable")]
+    model = model_of(cells, tree)
+    state, prior = variational.anneal(model).take([0, 0]), model.priors.times
+    state.profiles[1] *= 0.8  # a rival fit
+    fitted = {name: part.float().numpy() for name, part in state._asdict().items()}
+    none, shares = np.zeros(0), model.priors.shares
+    course = Course(none, none, prior.centres, prior.sigma, 3, model.edges, shares, **fitted, usual_misfit=1)
+    summary, fates, novelty = course.place(cells.X - cells.X.mean(axis=0), cells.obs["hour"].to_numpy(), tree)
+
+    np.testing.assert_allclose(novelty**2, model.cells.reweigh(state), rtol=0.01)
+    solved = variational.places(model.cells, state)
+    np.testing.assert_allclose(summary, solved.summary, atol=0.01 * prior.sigma[0])
+    np.testing.assert_allclose(fates, solved.fates, atol=0.005)
+
+
+@pytest.mark.parametrize("tree", [Topology(), FORK], ids=["line", "fork"])
 def test_expected_counts_match_a_table_of_normal_densities(tree):
     model = model_of(tf.datasets.simulated_time_course(200, 5), tree)
     state = variational.anneal(model)
@@ -52,13 +75,13 @@ def test_expected_counts_match_a_table_of_normal_densities(tree):
     table = stats.norm.pdf(design[:, None, :-1], profiles, state.log_variances[0, 1].exp().sqrt()).prod(
         axis=2
     )
-    prior = np.kron(model.priors.times.masses(model.edges), tree.shares)[model.cells.groups]
+    prior = np.kron(model.priors.times.masses(model.edges), model.priors.shares)[model.cells.groups]
     posterior = table * prior / (table * prior).sum(axis=1, keepdims=True)
     for blocks in (model.cells.blocks(1), model.cells.blocks(10_000)):
         totals, divergence = model.cells.expect(state, blocks)
         np.testing.assert_allclose(totals[0], posterior.T @ design, atol=1e-3)
         assert float(divergence) == pytest.approx(stats.entropy(posterior, prior, axis=1).sum(), abs=0.01)
-    placed, by_node = variational.places(model.cells, state), posterior.reshape(200, -1, len(tree))
+    placed, by_node = variational.places(model.cells, state), posterior.reshape(200, -1, tree.n_lineages)
     np.testing.assert_allclose(placed.summary[:, 0], by_node.sum(axis=2) @ model.times, atol=1e-3)
     np.testing.assert_allclose(placed.fates, by_node.sum(axis=1), atol=1e-4)
 

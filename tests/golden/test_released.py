@@ -1,6 +1,8 @@
 """What each release stored opens whole, and projects and plots as it did."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import anndata
@@ -104,6 +106,14 @@ def test_the_course_places_cells_as_it_did(source, tmp_path):
     assert (
         now.obs["delorean_lineage"].astype(str) == before.obs["delorean_lineage"].astype(str)
     ).mean() > 0.9
+
+
+def test_placing_cells_on_a_course_does_not_wait_for_torch():
+    script = "import sys, anndata, timeflow as tf; cells = anndata.read_h5ad(sys.argv[1]); "
+    script += "tf.tl.project(cells, sys.argv[2]); assert 'torch' not in sys.modules"
+    subprocess.run(
+        [sys.executable, "-c", script, SECOND / "placed.h5ad", SECOND / "course.tfref"], check=True
+    )
 
 
 def test_the_summaries_hold_what_they_did_and_compare(files):

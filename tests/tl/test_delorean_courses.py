@@ -144,6 +144,21 @@ def test_branches_are_found_with_their_fates_and_profiles(branched):
     assert apart.iloc[0] < 0.01 < 0.3 < apart.iloc[-1]
 
 
+def test_open_fates_have_equal_shares_however_rare_a_lineage_is():
+    cells = counts(1_800, 1_500, depth=8_000, n_lineages=2)
+    course = cells[(cells.obs["fate"] != "fate_2") | (np.arange(1_800) % 9 == 0)].copy()
+    course.obs["type"] = course.obs["fate"].where(course.obs["hour"] == 48)
+    course = fitted(course, terminals={"type": ["fate_1", "fate_2"]})
+    assert course.uns["delorean"]["course"]["shares"].min() < 0.2
+    placed = tf.tl.project(
+        course, tf.Reference.from_adata(course, key="delorean"), key_added="new", copy=True
+    )
+    for key in ("delorean", "new"):
+        fates = placed.obsm[f"{key}_fate_probabilities"]
+        np.testing.assert_allclose(fates[course.obs["hour"] == 0].median(), 0.5, atol=0.01)
+        assert fates.loc[course.obs["type"] == "fate_2", "fate_2"].median() > 0.95
+
+
 def test_terminals_name_the_lineages_and_one_lineage_removes_them(branched):
     course = branched.copy()
     course.obs["type"] = course.obs["fate"].where(course.obs["hour"] == 48)

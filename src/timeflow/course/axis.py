@@ -1,4 +1,4 @@
-"""The axis of the model: its clock, its branches, and the correlation of a profile between two places."""
+"""The axis of the model: its clock, and the correlation of a profile between two places."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -7,7 +7,8 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 from scipy.spatial.distance import cdist
 
-from timeflow.numerics.arrays import Floats, Mask
+from timeflow.numerics.arrays import Floats
+from timeflow.trajectory.topology import Topology
 
 _POINTS_PER_GAP = 64
 _FAR = 1e4  # In gaps. No prior reaches this far.
@@ -78,30 +79,6 @@ def _extended(values: Floats, knots: Floats) -> Floats:
 
 
 @dataclass(frozen=True)
-class BranchingAxis:
-    """The time at which each branch `starts`, the lineages that it `leads_to`, and their `shares` of cells.
-
-    The trunk is no branch, so by default this is a single lineage.
-    """
-
-    starts: Floats = field(default_factory=lambda: np.zeros(0))
-    leads_to: Mask = field(default_factory=lambda: np.zeros((0, 1), bool))
-    shares: Floats = field(default_factory=lambda: np.ones(1))
-
-    def __len__(self) -> int:
-        return len(self.shares)
-
-    def points(self, times: Floats) -> Floats:
-        """Place the nodes, each time's lineages side by side, in a space with an axis for each branch.
-
-        Lineages coincide until they part, and then drift apart. A kernel of this distance is a valid one,
-        which that of the distance along the tree need not be.
-        """
-        since = np.maximum(times[:, None, None] - self.starts, 0) * self.leads_to.T
-        return np.column_stack([np.repeat(times, len(self)), since.reshape(len(times) * len(self), -1)])
-
-
-@dataclass(frozen=True)
 class Kernel:
     """Matérn-3/2: ``(1 + √3 r) exp(−√3 r)``, with ``r`` the distance on a `tree` over the `length_scale`.
 
@@ -110,7 +87,7 @@ class Kernel:
 
     length_scale: float
     period: float | None = None
-    tree: BranchingAxis = field(default_factory=BranchingAxis)
+    tree: Topology = field(default_factory=Topology)
 
     def __call__(self, left: Floats, right: Floats) -> Floats:
         """Correlate each node at the times `left` (rows) with each at the times `right` (columns)."""
@@ -126,18 +103,26 @@ class Kernel:
         """
         span = self.period or times[-1] - times[0]
         wanted = max(_ANCHORS_PER_LENGTH_SCALE * span / self.length_scale, 2 * (rank or 0), _FEWEST_ANCHORS)
-        n_anchors = int(min(wanted, max(_MOST_ANCHORS // len(self.tree), _FEWEST_ANCHORS // 2)))
+        n_anchors = int(min(wanted, max(_MOST_ANCHORS // self.tree.n_lineages, _FEWEST_ANCHORS // 2)))
         start = 0 if self.period else times[0]
         anchors = np.linspace(start, start + span, n_anchors, endpoint=not self.period)
         values, vectors = np.linalg.eigh(self(anchors, anchors))
         shares = values / len(values)
-        rank = rank or max(np.sum(shares > weakest), _MIN_RANK * len(self.tree))
+        rank = rank or max(np.sum(shares > weakest), _MIN_RANK * self.tree.n_lineages)
         # Ties are kept together: on a circle, each sine needs its cosine.
         kept = shares > max(shares[-min(rank, MAX_RANK, len(shares))] * (1 - 1e-6), _ROUNDING)
         return self(times, anchors) @ (vectors[:, kept] / np.sqrt(values[kept]))
 
     def _points(self, times: Floats) -> Floats:
-        if self.period is None:
-            return self.tree.points(times)
-        angle = 2 * np.pi * times / self.period
-        return self.period / 4 * np.column_stack([np.cos(angle), np.sin(angle)])
+        """Place the nodes, each time's lineages side by side, in a space with an axis for each branch.
+
+        Lineages coincide until they part, and then drift apart. A kernel of this distance is a valid one,
+        which that of the distance along the tree need not be.
+        """
+        if self.period is not None:
+            angle = 2 * np.pi * times / self.period
+            return self.period / 4 * np.column_stack([np.cos(angle), np.sin(angle)])
+        leads_to, starts = self.tree.leads_to, np.array([segment.start for segment in self.tree])
+        is_branch, n_lineages = ~leads_to.all(axis=1), self.tree.n_lineages
+        since = np.maximum(times[:, None, None] - starts[is_branch], 0) * leads_to[is_branch].T
+        return np.column_stack([np.repeat(times, n_lineages), since.reshape(len(times) * n_lineages, -1)])

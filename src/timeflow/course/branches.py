@@ -1,11 +1,9 @@
 """Find the lineages of a time course, with the trees that split a snapshot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from timeflow.course.axis import BranchingAxis
 from timeflow.graph.graph import Graph
 from timeflow.graph.neighbors import nearest_neighbors
 from timeflow.numerics.arrays import Floats, Mask
@@ -19,25 +17,10 @@ _NEIGHBORS, _CELLS_PER_NEIGHBOR = 15, 5
 _FIRST_SHARE = 0.02
 
 
-@dataclass(frozen=True)
-class Branches:
-    """The cells' `fates`, and the `topology` of their lineages, in time."""
-
-    fates: Floats
-    topology: Topology
-
-    @property
-    def tree(self) -> BranchingAxis:
-        """Keep what the kernel needs."""
-        is_branch = ~self.topology.leads_to.all(axis=1)
-        starts = np.array([segment.start for segment in self.topology])
-        return BranchingAxis(starts[is_branch], self.topology.leads_to[is_branch], self.fates.mean(axis=0))
-
-
 def find_branches(
     values: Floats, times: Floats, n_lineages: int | None, guides: Sequence[Guide]
-) -> Branches | None:
-    """Take cells with rough `times`. Give None if they are found to form one lineage."""
+) -> tuple[Floats, Topology] | None:
+    """Give the fates and the tree of cells with rough `times`, or None if they form one lineage."""
     values = np.ascontiguousarray(values, np.float32)
     distinct = distinct_rows(values)
     n_neighbors = min(_NEIGHBORS, len(distinct.cells) // _CELLS_PER_NEIGHBOR)
@@ -53,7 +36,7 @@ def find_branches(
     if not (guides or n_lineages) and (fates.topology.n_lineages == 1 or fates.doubt):
         return None
     topology = _in_time(fates.topology, fates.masks, scaled, first, span)
-    return Branches(fates.probabilities[point_of], topology)
+    return fates.probabilities[point_of], topology
 
 
 def _in_time(topology: Topology, masks: Mask, scaled: Floats, first: float, span: float) -> Topology:
@@ -74,7 +57,11 @@ def _in_time(topology: Topology, masks: Mask, scaled: Floats, first: float, span
     return Topology(tuple(timed))
 
 
-def branch_masks(fates: Floats, shares: Floats) -> Mask:
-    """Put each cell on its likeliest lineage, and on those that explain it nearly as well, however rare."""
-    evidence = fates / shares
-    return (evidence >= ON_ROUTE * evidence.max(axis=1, keepdims=True)) | (fates > MAJORITY)
+def open_fates(posterior: Floats, shares: Floats) -> tuple[Floats, Mask]:
+    """Give the fates without the lineages' `shares` of the cells, so that they are equal while they are open.
+
+    Also put each cell on its likeliest lineage, and on those that explain it nearly as well, however rare.
+    """
+    evidence = posterior.astype(np.float64) / shares
+    masks = (evidence >= ON_ROUTE * evidence.max(axis=1, keepdims=True)) | (posterior > MAJORITY)
+    return evidence / evidence.sum(axis=1, keepdims=True), masks

@@ -111,7 +111,7 @@ def fit(
         sigma=prior.sigma[is_control],
         truncate=prior.truncate,
         edges=model.edges,
-        shares=model.priors.kernel.tree.shares,
+        shares=model.priors.shares,
         usual_misfit=cells.usual_misfit,
         **{name: part.float().cpu().numpy() for name, part in state._asdict().items()},
     )
@@ -171,7 +171,7 @@ def _average_profiles(
     device: str | torch.device,
 ) -> GeneProfiles:
     """Average the chosen genes' profiles over :func:`_drawn_nodes`, each with its likeliest ψ and ω."""
-    moments, genes, n_lineages = expression.moments, expression.chosen, len(priors.kernel.tree)
+    moments, genes, n_lineages = expression.moments, expression.chosen, len(priors.shares)
     (n_cells, n_draws), n_nodes = nodes.shape, (len(edges) - 1) * n_lineages
     # Each draw has nodes of its own, so that one pass over the cells sums them for all draws.
     nodes, n_all = nodes + n_nodes * np.arange(n_draws), n_draws * n_nodes

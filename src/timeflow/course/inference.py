@@ -90,9 +90,7 @@ def infer(
     state, bounds = improve(model, state, max_steps, _TOLERANCE, tick)
 
     prior = model.priors.times
-    cells = GroupedCells.of(
-        design, groups, model.edges, prior.masses(model.edges), model.priors.kernel.tree.shares
-    )
+    cells = GroupedCells.of(design, groups, model.edges, prior.masses(model.edges), model.priors.shares)
     misfits = cells.reweigh(state) if robust else model.cells.misfits(state)
     n_draws = int(np.clip(_STORED_VALUES // len(groups), _FEWEST_DRAWS, _MOST_DRAWS))
     summary, fates, draws = places(cells, state, n_draws, generator)

@@ -7,6 +7,10 @@ A gene's centred values are ``y = Φ w + noise``, with weights ``w ~ N(0, ψ I)`
 In the eigenvectors of ``ΦᵀΦ`` the weights are independent for any ψ and ω, so one small
 eigendecomposition serves every gene. The first axis of each tensor is a batch of chains, starts or
 draws. `log_variances` is batch × 2 × genes: log ψ, then log ω.
+
+`GroupedCells` solves what :meth:`timeflow.trajectory.model.Trajectory.place` does. It stands apart because a
+fit places the same cells hundreds of times, for a batch of starts or chains and on any device, and needs
+their sums at each node.
 """
 
 import math
@@ -18,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from timeflow.course.placement import INTERVAL, robust_precision
 from timeflow.course.priors import Priors, VariancePrior, centres, finer_edges, first_edges
 from timeflow.numerics.arrays import Floats, Ints
 
@@ -26,8 +31,6 @@ _FEWEST_ROWS = 64
 _BITS = 1 / np.log(2)  # Tables are in bits, because exp2 is several times faster than exp.
 _NEGLIGIBLE = -60.0  # Smaller log weights would turn into subnormal numbers, which are slow.
 
-_DEGREES_OF_FREEDOM = 8
-_INTERVAL = (0.05, 0.95)
 _LONGEST_STEP, _SETTLED, _MOST_STEPS = 1.5, 0.01, 40
 _LEAST_NOISE = 1e-5  # As a share of a gene's variance. Below it, single precision cannot place cells.
 
@@ -128,7 +131,7 @@ class GroupedCells:
             [torch.ones_like(middles), middles, middles.square() + widths.square() / 12], dim=1
         )
         total, first, second = (weights.double() @ powers).split(1, dim=1)
-        mean, levels = first / total, cdf.new_tensor(_INTERVAL).repeat(len(cdf), 1)
+        mean, levels = first / total, cdf.new_tensor(INTERVAL).repeat(len(cdf), 1)
         interval = times_at(self.edges[block.bins.start :], *quantiles(cdf, levels))
         summary = torch.cat([mean, (second / total - mean.square()).clamp(min=0).sqrt(), interval], dim=1)
         return summary, fates, cdf
@@ -155,13 +158,9 @@ class GroupedCells:
         return misfits.clamp(min=0)
 
     def reweigh(self, state: State) -> Tensor:
-        """Give each cell the precision ``(ν + p) / (ν + misfit)``, and return the :meth:`misfits`.
-
-        That is its expectation under Student's t noise in p features (Lange et al. 1989). Shallow and damaged
-        cells are noisier than others, and would else bend the profiles towards them.
-        """
-        misfits, n_features = self.misfits(state), self.design.shape[1] - 1
-        precision = (_DEGREES_OF_FREEDOM + n_features) / (_DEGREES_OF_FREEDOM + misfits[:, None])
+        """Give each cell its :func:`robust_precision`, and return the :meth:`misfits`."""
+        misfits = self.misfits(state)
+        precision = robust_precision(misfits[:, None], self.design.shape[1] - 1)
         self.design.mul_(precision / self.design[:, -1:])
         return misfits
 
@@ -320,7 +319,7 @@ class Model:
         return cls(
             priors,
             edges,
-            GroupedCells.of(design, groups, edges, priors.times.masses(edges), priors.kernel.tree.shares),
+            GroupedCells.of(design, groups, edges, priors.times.masses(edges), priors.shares),
             Genes.of(len(design), squares + hidden, priors.variances),
             squares.new_tensor(priors.basis(centres(edges), len(design))),
         )
@@ -334,7 +333,7 @@ class Model:
         """Give a grid for other `priors`, fine enough for the posteriors under these profiles."""
         omega = state.log_variances[0, 1].exp().cpu().numpy()
         profiles = state.profiles[0].unflatten(0, (len(self.times), -1)).cpu().numpy()
-        information = np.gradient(profiles, self.times, axis=0) ** 2 @ (1 / omega) @ priors.kernel.tree.shares
+        information = np.gradient(profiles, self.times, axis=0) ** 2 @ (1 / omega) @ priors.shares
         edges = first_edges(priors.times, priors.kernel)
         return finer_edges(edges, np.interp(centres(edges), self.times, information), priors.times)
 

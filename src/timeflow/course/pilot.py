@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from timeflow.course.axis import BranchingAxis, Clock, Kernel
-from timeflow.course.branches import Branches, find_branches
+from timeflow.course.axis import Clock, Kernel
+from timeflow.course.branches import find_branches
 from timeflow.course.conditions import line_up
 from timeflow.course.directions import Directions, either_way, likelier_start
 from timeflow.course.inference import sample_rows
@@ -18,6 +18,7 @@ from timeflow.course.variational import FIRST_SIGMA, Tick, Unknowns, learn, mean
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.pca import principal_axes
 from timeflow.ordering.tree.forest import Guide
+from timeflow.trajectory.topology import Topology
 
 _MOST_COMPONENTS = 20
 _CELLS_PER_COMPONENT = 3
@@ -63,7 +64,7 @@ class Pilot:
     loadings: Floats
     shifts: Floats
     clock: Clock
-    branches: Branches | None
+    tree: Topology | None
     doubts: Floats
     model: Model
     state: State
@@ -97,21 +98,20 @@ def fit_pilot(
         spread = directions.spreads(own).clip(FIRST_SIGMA, 1) * gaps
     start = centres[own] + np.fmin(settings.sigma, spread)[own] * directions.scores(own)
     branches = _branches(sample, rows, start, moments, groups, clock, settings)
-    fates = branches.fates if branches else np.ones((len(rows), 1))
+    fates, tree = branches or (np.ones((len(rows), 1)), None)
 
     loadings = components if settings.shared_noise else np.eye(len(components))
     shifts = shifts @ np.linalg.pinv(components) @ loadings
     features = sample @ loadings - shifts[groups.conditions[own]]
     usual = settings.period / 2 if settings.period else float(max(gaps.mean(), np.ptp(known) / 4))
-    kernel = Kernel(
-        settings.length_scale or usual, settings.period, branches.tree if branches else BranchingAxis()
-    )
+    kernel = Kernel(settings.length_scale or usual, settings.period, tree or Topology())
     learned = np.isnan(settings.sigma)
     narrow, wide = (
         TimePrior(centres, np.where(learned, sigma, settings.sigma), settings.truncate)
         for sigma in (spread, gaps / 2)
     )
-    priors = Priors.of(features, own, kernel, narrow, settings.rank, rounding_noise(sample) @ loadings**2)
+    rounding = rounding_noise(sample) @ loadings**2
+    priors = Priors.of(features, own, kernel, narrow, settings.rank, rounding, fates.mean(axis=0))
     plain = Model.of(design_of(features, device), own, replace(priors, times=wide))
     if (rival := likelier_start(plain, start, fates, trusted=not settings.shared_noise)) is not None:
         start, priors = rival, plain.priors
@@ -119,7 +119,7 @@ def fit_pilot(
     unknowns = Unknowns(learned, ~is_control, not settings.length_scale, settings.shared_noise, gaps)
     model, state, rotation = learn(plain.cells.design, own, priors, unknowns, start, fates, tick)
     state, doubts = either_way(model, state, directions.doubts(mean_times(model, state), own))
-    return Pilot(rows, loadings @ rotation, shifts @ rotation, clock, branches, doubts, model, state)
+    return Pilot(rows, loadings @ rotation, shifts @ rotation, clock, tree, doubts, model, state)
 
 
 def temporal_components(sample: Floats, moments: CaptureMoments, power: float = 0.5) -> Floats:
@@ -144,7 +144,7 @@ def _branches(
     groups: Groups,
     clock: Clock,
     settings: ModelSettings,
-) -> Branches | None:
+) -> tuple[Floats, Topology] | None:
     if settings.period is not None or settings.n_lineages == 1:
         return None
     components = temporal_components(sample, moments, _BRANCH_POWER)

@@ -1,15 +1,26 @@
 """A fitted course, on which new cells can be placed."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import torch
 
 from timeflow.course.axis import Clock
-from timeflow.course.model import GroupedCells, State, design_of
-from timeflow.course.priors import TimePrior
-from timeflow.course.variational import places
 from timeflow.numerics.arrays import Floats
+from timeflow.trajectory.model import Prior, Trajectory
+from timeflow.trajectory.topology import Topology
+
+INTERVAL = (0.05, 0.95)
+_DEGREES_OF_FREEDOM = 8
+
+
+def robust_precision(misfit: Any, n_features: int) -> Any:
+    """Give each cell the precision ``(ν + p) / (ν + misfit)``.
+
+    That is its expectation under Student's t noise in p features (Lange et al. 1989). Shallow and damaged
+    cells are noisier than others, and would else bend the profiles towards them.
+    """
+    return (_DEGREES_OF_FREEDOM + n_features) / (_DEGREES_OF_FREEDOM + misfit)
 
 
 @dataclass(frozen=True)
@@ -31,25 +42,37 @@ class Course:
     log_variances: Floats
     usual_misfit: float
 
-    def place(self, features: Floats, captures: Floats) -> tuple[Floats, Floats, Floats]:
+    @property
+    def clock(self) -> Clock:
+        """What turns times into the readings that the grid is in."""
+        return Clock(self.clock_times, self.clock_readings)
+
+    def trajectory(self, tree: Topology) -> Trajectory:
+        """Give the model, in the clock's readings, whose curves are the profiles on a `tree` in time."""
+        ends = self.clock.read(np.array([(segment.start, segment.end) for segment in tree]))
+        tree = Topology(tuple(own._replace(start=a, end=b) for own, (a, b) in zip(tree, ends, strict=True)))
+        noise = np.exp(self.log_variances[:, 1:].astype(float))
+        mean = self.profiles.reshape(len(noise), len(self.edges) - 1, len(self.shares), -1)
+        uncertainty = (self.uncertainty / noise).sum(axis=2).reshape(mean.shape[:-1])
+        return Trajectory(tree, self.edges, mean, noise * np.eye(noise.shape[2]), uncertainty)
+
+    def place(self, features: Floats, captures: Floats, tree: Topology) -> tuple[Floats, Floats, Floats]:
         """Give each cell's summary in time, its fates and its novelty. A capture time may be NaN."""
-        clock = Clock(self.clock_times, self.clock_readings)
-        times, groups = np.unique(captures, return_inverse=True)
-        centres = clock.read(times[~np.isnan(times)])
+        clock = self.clock
+        centres = clock.read(captures)
         if len(outside := clock.time(centres[(centres < self.edges[0]) | (centres > self.edges[-1])])):
             first, last = clock.time(self.edges[[0, -1]])
             raise ValueError(
-                f"The capture time {outside[0]:g} is outside the course, which runs from {first:.3g} to "
+                f"The capture time {outside.min():g} is outside the course, which runs from {first:.3g} to "
                 f"{last:.3g}. Check the units, or pass capture_key=False."
             )
-        prior = TimePrior(centres, np.interp(centres, self.centres, self.sigma), self.truncate)
         # Without a capture time, a cell is as likely to be anywhere.
-        masses = np.vstack([prior.masses(self.edges), np.diff(self.edges) / np.ptp(self.edges)])
-        order = np.argsort(groups, kind="stable")
-        cells = GroupedCells.of(
-            design_of(features[order], "cpu"), groups[order], self.edges, masses, self.shares
-        )
-        state = State(*map(torch.as_tensor, (self.profiles, self.uncertainty, self.log_variances)))
-        novelty = np.sqrt(cells.reweigh(state).numpy() / self.usual_misfit)
-        placed, back = places(cells, state), np.argsort(order)
-        return clock.summary(placed.summary[back]), placed.fates[back], novelty[back]
+        is_open = np.isnan(centres)
+        sigma = np.where(is_open, np.inf, np.interp(centres, self.centres, self.sigma))
+        fates = np.broadcast_to(self.shares, (len(features), len(self.shares)))
+        prior = Prior(np.where(is_open, self.edges[0], centres), sigma, fates, self.truncate)
+        trajectory = self.trajectory(tree)
+        misfit = trajectory.place(features, prior).misfit
+        placed = trajectory.place(features, prior, robust_precision(misfit, features.shape[1]), INTERVAL)
+        summary = np.column_stack([placed.time, placed.sd, placed.quantiles])
+        return clock.summary(summary), placed.fates, np.sqrt(misfit / self.usual_misfit)

@@ -1,6 +1,6 @@
 """The priors of the pseudotimes and of each gene's two variances, and the grid of bins that they call for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
 import numpy as np
@@ -71,7 +71,8 @@ class VariancePrior:
 class Priors:
     """All that is assumed before the pseudotimes are inferred.
 
-    `rank` fixes the size of the basis, and `rounding` is each gene's :func:`rounding_noise`.
+    `rank` fixes the size of the basis, and `rounding` is each gene's :func:`rounding_noise`. The lineages
+    have these `shares` of the cells.
     """
 
     kernel: Kernel
@@ -79,6 +80,7 @@ class Priors:
     variances: VariancePrior
     rank: int | None = None
     rounding: Floats | float = 0.0
+    shares: Floats = field(default_factory=lambda: np.ones(1))
     of_components: bool = False
 
     @classmethod
@@ -90,10 +92,11 @@ class Priors:
         times: TimePrior,
         rank: int | None,
         rounding: Floats,
+        shares: Floats,
     ) -> Self:
         """Set the priors of ψ and ω from the variance between and within the groups."""
         rough = rough_log_variances(CaptureMoments.of(values, groups), times.centres, kernel)
-        return cls(kernel, times, VariancePrior.of(rough), rank, rounding)
+        return cls(kernel, times, VariancePrior.of(rough), rank, rounding, shares)
 
     def basis(self, times: Floats, n_cells: int) -> Floats:
         """Give the eigenfunctions whose signal in `n_cells` is over a tenth of a typical gene's noise."""

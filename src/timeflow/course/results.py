@@ -9,7 +9,7 @@ from anndata import AnnData
 from scipy.stats import chi2
 
 from timeflow import keys
-from timeflow.course.branches import branch_masks
+from timeflow.course.branches import open_fates
 from timeflow.course.conditions import interval_and_p, pace
 from timeflow.course.convergence import GOOD_RHAT
 from timeflow.course.fit import CourseFit
@@ -131,7 +131,7 @@ def course_result(
         uns["chains"] = {"psi": psi, "omega": omega, "log_posterior": chains.log_posterior}
     profiles, shares = fit.profiles, fit.course.shares.astype(np.float32)
     varm: dict[str, Floats] = {slots.profile: profiles.mean @ shares, slots.profile_sd: profiles.sd @ shares}
-    if fit.pilot.branches:
+    if fit.pilot.tree:
         varm |= {slots.lineage_profiles: profiles.mean, slots.lineage_profiles_sd: profiles.sd}
     var = {
         slots.fitted: np.isin(np.arange(len(fit.peaks)), profiled.chosen),
@@ -252,16 +252,13 @@ def course_lineages(
     adata: AnnData, fit: CourseFit, settings: ModelSettings, names: list[str] | None, prefix: str
 ) -> list[Result]:
     """Give the result of :func:`lineages`, if the course has any."""
-    branches, clock, time = fit.pilot.branches, fit.pilot.clock, fit.pseudotimes.summary[:, 0]
-    require_count(
-        settings.n_lineages or len(settings.guides), branches.topology.n_lineages if branches else 1
-    )
-    if branches is None:
+    tree, clock, time = fit.pilot.tree, fit.pilot.clock, fit.pseudotimes.summary[:, 0]
+    require_count(settings.n_lineages or len(settings.guides), tree.n_lineages if tree else 1)
+    if tree is None:
         return []
-    probabilities = fit.pseudotimes.fates.astype(np.float64)
-    masks = branch_masks(probabilities, fit.course.shares)
+    probabilities, masks = open_fates(fit.pseudotimes.fates, fit.course.shares)
     tips = []
-    for lineage, probability in enumerate(probabilities.T):
+    for lineage, probability in enumerate(fit.pseudotimes.fates.T):
         own = np.flatnonzero(probability >= probability.max() / 2)
         tips.append(own[time[own] >= np.quantile(time[own], 1 - _LAST_SHARE)])
         if settings.guides:
@@ -283,7 +280,7 @@ def course_lineages(
             if len(segment.lineages) == 1
             else float(clock.time(np.array(segment.end))),
         )
-        for segment in branches.topology
+        for segment in tree
     ]
     fates = Fates(
         probabilities, masks, np.zeros(adata.n_obs, bool), np.zeros((0, len(tips))), Topology(tuple(segments))

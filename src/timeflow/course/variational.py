@@ -157,7 +157,13 @@ def learn(
             design, node_sums = design @ padded.float(), node_sums._replace(totals=node_sums.totals @ padded)
             values = (design[:, :-1] / design[:, -1:]).cpu().numpy()
             priors = Priors.of(
-                values, groups, priors.kernel, priors.times, priors.rank, rounding @ rotation**2
+                values,
+                groups,
+                priors.kernel,
+                priors.times,
+                priors.rank,
+                rounding @ rotation**2,
+                priors.shares,
             )
             priors = replace(priors, of_components=True)
         model, state = _best_length_scale(design, groups, priors, edges, node_sums, unknowns, round_)
@@ -168,11 +174,9 @@ def learn(
         node_sums, placed = model.node_sums(state), places(model.cells, state)
         if unknowns.noise:
             signal, noise = _scatters(design, node_sums, state)
-        tree = replace(
-            priors.kernel.tree, shares=(placed.fates.sum(axis=0) + 1.0) / (len(design) + fates.shape[1])
-        )
+        shares = (placed.fates.sum(axis=0) + 1.0) / (len(design) + fates.shape[1])
         times = _time_prior(priors.times, placed.summary, groups, unknowns) if round_ else priors.times
-        priors = replace(priors, times=times, kernel=replace(model.priors.kernel, tree=tree))
+        priors = replace(priors, times=times, kernel=model.priors.kernel, shares=shares)
         edges = model.edges_for(state, priors)
         tick()
     if unknowns.noise:

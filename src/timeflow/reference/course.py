@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.course.branches import open_fates
+from timeflow.course.placement import Course
 from timeflow.data.captures import times_on_course
 from timeflow.data.checksums import Inputs
 from timeflow.data.design import read_labels
@@ -21,6 +22,8 @@ from timeflow.data.values import Values
 from timeflow.numerics.counts import log_normalised, totals
 from timeflow.ordering.tree.results import lineage_slots
 from timeflow.reference.panel import Panel, Query
+from timeflow.reference.tree import KeptTree
+from timeflow.trajectory.topology import Topology
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -38,7 +41,7 @@ class CourseReference:
     projection: dict[str, Any]
     course: dict[str, Any]
     lineages: list[str]
-    tree: dict[str, Any] | None
+    tree: KeptTree | None
     flow = None  # A course has no density to pass on.
 
     @classmethod
@@ -63,17 +66,13 @@ class CourseReference:
             "lineages": [],
         }
         if found := find_record(adata, keys.Keys(key).lineages):
-            tree = {name: found[name].to_dict("list") for name in ("terminals", "segments")}
-            content |= {
-                "lineages": list(found["terminals"].index),
-                "tree": tree | {"leads_to": found["leads_to"]},
-            }
+            content |= {"lineages": list(found["terminals"].index), "tree": KeptTree.of(found.entry)}
         return cls.of_content(conformed(content, COURSE_REFERENCE.schema, f"uns[{key!r}]"))
 
     @classmethod
     def of_content(cls, content: dict[str, Any]) -> Self:
         """Take what conforms to the stored format."""
-        return cls(panel=Panel(**content.pop("panel")), **content)
+        return cls(panel=Panel(**content.pop("panel")), tree=KeptTree.of(content.pop("tree")), **content)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write one file, by custom named ``*.tfref``. It appears whole or not at all."""
@@ -101,10 +100,6 @@ def place_on_course(
     use_rep: str | None,
 ) -> list[Result]:
     """Give the projection, and any lineages."""
-    # Imported here, so that a snapshot's projection does not wait for torch.
-    from timeflow.course.branches import branch_masks
-    from timeflow.course.placement import Course
-
     require_cells(adata)
     query, inputs = _query(adata, reference, layer, use_rep)
     features = query.coordinates @ reference.projection["loadings"] - reference.projection["origin"]
@@ -126,20 +121,19 @@ def place_on_course(
     times[codes.get("condition", np.zeros(adata.n_obs)) != 0] = np.nan
 
     course, slots = Course(**reference.course), keys.Keys(prefix)
-    summary, fates, novelty = course.place(features, times)
+    summary, fates, novelty = course.place(
+        features, times, reference.tree.topology if reference.tree else Topology()
+    )
     summary[~query.kept] = np.nan
     obs = dict(zip(keys.DeLoreanKeys(prefix).summary, summary.T, strict=True))
     obs |= {slots.novelty: novelty, slots.novel: novelty > max_novelty}
     params = {"capture_key": capture_key or None, "max_novelty": float(max_novelty)}
     results = [Result("project", slots.projection, inputs, {"obs": obs}, {}, params, query.doubts)]
     if tree := reference.tree:
-        masks, weak = branch_masks(fates, course.shares) & query.kept[:, None], np.zeros(adata.n_obs, bool)
-        by_cell = lineage_slots(
-            adata.obs_names, slots, fates.astype(np.float64), masks, weak, reference.lineages
-        )
-        terminals = pd.DataFrame(tree["terminals"], index=reference.lineages)
-        terminals["n_cells"] = by_cell["obs"][slots.lineage].value_counts()
-        content = tree | {"terminals": terminals, "segments": pd.DataFrame(tree["segments"])}
+        fates, masks = open_fates(fates, course.shares)
+        masks, weak = masks & query.kept[:, None], np.zeros(adata.n_obs, bool)
+        by_cell = lineage_slots(adata.obs_names, slots, fates, masks, weak, reference.lineages)
+        content = tree.record(reference.lineages, by_cell["obs"][slots.lineage])
         results.append(Result("lineages", slots.lineages, Inputs(obs=[slots.pseudotime]), by_cell, content))
     return results
 

@@ -1,7 +1,6 @@
 """What a reference knows about its cells, and how new samples are placed among them."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -18,10 +17,10 @@ from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.records import Result, find_record
 from timeflow.data.values import finite
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.reference.tree import KeptTree
 from timeflow.trajectory.placement import N_NEIGHBORS, Atlas, Placement, average, place
 
 _FLAGS, _LABELS = ("bridged", "weakly_attached"), ("origin", "lineage")
-_TREE_TABLES = ("terminals", "segments")
 MOST_LACKING = 1 / 3
 """The share of the reference's markers that a sample may lack."""
 _FEWEST_DESCRIBED, _MOST_NAMED = 10, 5
@@ -40,7 +39,7 @@ class Landmarks:
     lineages: list[str]
     fates: Floats  # cells × lineages
     masks: Mask
-    tree: dict[str, Any] | None  # as in the lineages' `uns`, with its tables as columns
+    tree: KeptTree | None
 
     @classmethod
     def of(cls, adata: AnnData, slots: keys.Keys, rows: Ints) -> Self:
@@ -60,9 +59,7 @@ class Landmarks:
             lineages=list(map(str, fates.columns)),
             fates=fates.to_numpy(np.float32)[rows],
             masks=masks[fates.columns].to_numpy(bool)[rows],
-            tree={"leads_to": tree["leads_to"]} | {name: tree[name].to_dict("list") for name in _TREE_TABLES}
-            if tree
-            else None,
+            tree=KeptTree.of(tree.entry if tree else None),
         )
 
     def inherit(
@@ -95,16 +92,9 @@ class Landmarks:
         obsm = {key: pd.DataFrame(table, names, self.lineages) for key, table in tables.items()}
         own = {key: obs.pop(key) for key in (slots.lineage, slots.weakly_attached) if key in obs}
         own[slots.fate_entropy] = entr(fates).sum(axis=1)
-        tree = self._tree_record(own[slots.lineage]) if self.tree else {}
+        tree = self.tree.record(self.lineages, own[slots.lineage]) if self.tree else {}
         inputs = Inputs(obs=[slots.pseudotime])
         return obs, [Result("lineages", slots.lineages, inputs, {"obs": own, "obsm": obsm}, tree)]
-
-    def _tree_record(self, lineage: pd.Categorical) -> dict[str, Any]:
-        """Give the reference's tree, with the new cells' numbers."""
-        assert self.tree is not None
-        record = deepcopy(self.tree) | {name: pd.DataFrame(self.tree[name]) for name in _TREE_TABLES}
-        sizes = lineage.value_counts().reindex(self.lineages, fill_value=0).to_numpy()
-        return record | {"terminals": record["terminals"].set_axis(self.lineages).assign(n_cells=sizes)}
 
 
 def _commonest(codes: Ints) -> Ints:

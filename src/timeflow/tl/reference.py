@@ -21,6 +21,7 @@ from timeflow.data.records import find_record, read_record
 from timeflow.reference.course import CourseReference
 from timeflow.reference.landmarks import Landmarks, Placer
 from timeflow.reference.panel import Panel
+from timeflow.reference.tree import KeptTree
 from timeflow.stats.cohorts.least_squares import MIN_SAMPLES
 from timeflow.trajectory.placement import Atlas
 from timeflow.trajectory.summary import Summary
@@ -104,6 +105,7 @@ class Reference:
         content = read_archive(Path(path).expanduser(), REFERENCE, COURSE_REFERENCE)
         if "course" in content:
             return CourseReference.of_content(content)
+        content["landmarks"]["tree"] = KeptTree.of(content["landmarks"]["tree"])
         return cls(**content | {name: part(**content[name]) for name, part in parts.items()})
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:

@@ -162,7 +162,8 @@ class _Nodes:
         self.bins, lineages = np.nonzero(same.argmax(axis=2) == np.arange(mean.shape[2]))
         clades, self.clade = np.unique(same[self.bins, lineages], axis=0, return_inverse=True)
         self.clades, self.widths = clades.astype(np.float32), np.diff(self.edges)[self.bins]
-        self.times, self.centre = self.edges[self.bins] + self.widths / 2, mean.mean(axis=(0, 1, 2))
+        self.middles, self.centre = (self.edges[:-1] + self.edges[1:]) / 2, mean.mean(axis=(0, 1, 2))
+        self.times = self.middles[self.bins]
         whitening = np.linalg.inv(np.linalg.cholesky(trajectory.noise)).swapaxes(1, 2)
         self.whitening = whitening.astype(np.float32)
         white = (mean[:, self.bins, lineages] - self.centre) @ whitening
@@ -173,9 +174,11 @@ class _Nodes:
     def place(self, values: Floats, prior: Prior, precision: Floats, levels: Sequence[float]) -> Places:
         """Place one block of cells."""
         shares, reach = prior.fates.astype(np.float32) @ self.clades.T, prior.truncate * prior.sd
-        near = (self.edges[self.bins + 1] >= (prior.time - reach).min()) & (
-            self.edges[self.bins] <= (prior.time + reach).max()
-        )
+        # However narrow a prior is, it allows the bin that it lies in.
+        own = np.searchsorted(self.edges[1:-1], prior.time)
+        low = np.minimum(np.searchsorted(self.middles, prior.time - reach), own).astype(np.int16)
+        high = np.maximum(np.searchsorted(self.middles, prior.time + reach), own + 1).astype(np.int16)
+        near = (self.bins >= low.min()) & (self.bins < high.max())
         nodes = np.flatnonzero(near & (shares.max(axis=0)[self.clade] > 0))
         origin, coefficients = self.times[nodes].mean(), self.coefficients[:, nodes]
         times, widths = self.times[nodes] - origin, self.widths[nodes]
@@ -185,22 +188,24 @@ class _Nodes:
         with np.errstate(divide="ignore"):
             terms = [(prior.time - origin) / prior.sd**2, prior.sd**-2.0, np.ones(len(values))]
             of_cells = np.vstack([*terms, np.nan_to_num(np.log(shares.T))], dtype=np.float32)
-        low, high = ((prior.time + side * reach - origin).astype(np.float32) for side in (-1, 1))
-        ruled_out = (of_nodes[:, :1] < low) | (of_nodes[:, :1] > high)
+        bins = self.bins[nodes, None].astype(np.int16)
+        ruled_out = (bins < low) | (bins >= high)
         # Bins are uniform inside.
         powers = np.vstack([np.ones_like(times), times, times**2 + widths**2 / 12])
 
         moments = by_clade = misfit = weights = np.zeros(1)
-        for whitening, own in zip(self.whitening, coefficients, strict=True):
+        for whitening, of_fit in zip(self.whitening, coefficients, strict=True):
             white = whitening.T @ (values - self.centre).astype(np.float32, copy=False).T
             design = np.vstack([white, np.ones_like(white[0])])
-            table = np.hstack([own, of_nodes]) @ np.vstack([design * precision, of_cells], dtype=np.float32)
+            table = np.hstack([of_fit, of_nodes]) @ np.vstack(
+                [design * precision, of_cells], dtype=np.float32
+            )
             np.copyto(table, -np.inf, where=ruled_out)
             table -= table.max(axis=0)
             np.exp(np.maximum(table, _NEGLIGIBLE, out=table), out=table)
             sums = powers @ table
             moments, by_clade = moments + sums / sums[0], by_clade + in_clade.T @ table / sums[0]
-            fit = np.einsum("ij,ij->j", own.T @ table, design) / sums[0]
+            fit = np.einsum("ij,ij->j", of_fit.T @ table, design) / sums[0]
             misfit = misfit + np.einsum("ij,ij->j", white, white) - 2 * fit
             weights = weights + table / sums[0] if levels else table
 

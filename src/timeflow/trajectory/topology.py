@@ -32,8 +32,8 @@ class Topology:
 
     @classmethod
     def of_record(cls, entry: Mapping[str, Any]) -> Self:
-        """Read what :meth:`record` gave."""
-        table = pd.DataFrame(entry["segments"]).reindex(columns=Segment._fields[1:], fill_value=1.0)
+        """Read what :meth:`record` gave. The first release measured no support, which is then NaN."""
+        table = pd.DataFrame(entry["segments"]).reindex(columns=Segment._fields[1:])
         clades = [tuple(np.flatnonzero(row).tolist()) for row in entry["leads_to"]]
         rows = zip(clades, table.itertuples(index=False), strict=True)
         return cls(tuple(Segment(clade, *row) for clade, row in rows))
@@ -46,7 +46,12 @@ class Topology:
     def record(self) -> dict[str, Any]:
         """Lay the tree out for ``uns``."""
         table = pd.DataFrame(list(self), columns=Segment._fields)[["parent", "start", "end", "support"]]
-        return {"segments": table.assign(resolved=self.resolved), "leads_to": self.leads_to}
+        table = (
+            table.drop(columns="support")
+            if table["support"].isna().all()
+            else table.assign(resolved=self.resolved)
+        )
+        return {"segments": table, "leads_to": self.leads_to.copy()}
 
     def __iter__(self) -> Iterator[Segment]:
         return iter(self.segments)
