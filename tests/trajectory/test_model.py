@@ -86,3 +86,15 @@ def test_cells_too_few_for_a_curve_keep_their_prior_times():
     trajectory = Trajectory.fit(time[:, None] ** 2, time, everyone, Topology())
     placed = trajectory.place(time[:, None] ** 2, Prior(time, np.full(6, 0.06), everyone, 3))
     np.testing.assert_allclose(placed.time, time, atol=1e-3)
+
+
+def test_an_island_at_nearly_one_time_does_not_blur_the_other_cells():
+    rng = np.random.default_rng(0)
+    time = np.r_[rng.random(1_000), rng.normal(1, 1e-6, 30)]
+    values = np.c_[time, np.zeros((1_030, 2))] + rng.normal(0, 0.02, (1_030, 3))
+    weights = np.eye(2)[np.r_[[0] * 1_000, [1] * 30]]
+    values[1_000:, 1] += 3
+    trajectory = Trajectory.fit(values, time, weights, Topology.apart(2))
+    placed = trajectory.place(values, Prior(time, np.full(1_030, 0.06), weights, 3))
+    assert np.median(placed.sd[:1_000]) < 0.03
+    np.testing.assert_allclose(placed.time[1_000:], 1, atol=0.05)

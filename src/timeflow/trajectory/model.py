@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.arrays import Floats, Ints, inspected_rows
 from timeflow.numerics.threads import in_threads, one_blas_thread
 from timeflow.trajectory.bins import ROUNDING
 from timeflow.trajectory.curves import GRID_POINTS, tree_curves, without_strays
@@ -70,16 +70,16 @@ class Trajectory:
             some = np.argsort(time)[:: -(-len(time) // _FITTED_CELLS)]
             values, time, weights = values[some], time[some], weights[some]
         steering, grids = without_strays(time, list(weights.T))
+        wanted = {own: middles for own, grid in grids.items() if np.ptp(grid) > edges[1] - edges[0]}
         with one_blas_thread():
-            curves = tree_curves(
-                time, values, steering, np.arange(len(time)), topology, dict.fromkeys(grids, middles)
-            )
-        # With too few cells for a curve, a lineage is level, so its cells keep their prior times.
+            curves = tree_curves(time, values, steering, np.arange(len(time)), topology, wanted)
+        # With too few cells for a curve, or all in one bin, a lineage is level and leaves them to the prior.
         levels = weights.T @ values / np.maximum(weights.sum(axis=0), ROUNDING)[:, None]
         mean = np.tile(levels, (GRID_POINTS, 1, 1))
         for lineage, own in curves.items():
             mean[:, lineage] = _continued(own.mean.T)
-        noise = _noise(values, np.searchsorted(edges, time) - 1, weights, mean)
+        some = np.argsort(time)[inspected_rows(len(time))]
+        noise = _noise(values[some], np.searchsorted(edges, time[some]) - 1, weights[some], mean)
         return cls(
             topology, edges, mean[None].astype(np.float32), noise[None], np.zeros((1, *mean.shape[:2]))
         )
@@ -129,15 +129,15 @@ def _noise(values: Floats, bins: Ints, weights: Floats, mean: Floats) -> Floats:
     to be as great as the noise in an average direction across it.
     """
     rows, lineages = np.nonzero(weights)
-    shares, steps = weights[rows, lineages] / weights.sum(), np.gradient(mean, axis=0)
+    shares, steps = weights[rows, lineages] / weights.sum(), np.gradient(mean, axis=0)[bins[rows], lineages]
     residuals = values[rows] - mean[bins[rows], lineages]
     across, n_features = (residuals.T * shares) @ residuals, values.shape[1]
     usual = np.trace(across) / max(n_features - 1, 1)
-    lengths = np.linalg.norm(steps, axis=2, keepdims=True)
-    tangents = np.divide(steps, lengths, out=np.zeros_like(steps), where=lengths > 0)[bins[rows], lineages]
+    lengths = np.linalg.norm(steps, axis=1, keepdims=True)
+    tangents = np.divide(steps, lengths, out=np.zeros_like(steps), where=lengths > 0)
     # Each feature adds one cell's worth of a sphere, so that few cells do for many features. With less
     # noise than the step from one bin to the next, cells would gather at the bins' middles.
-    sphere = max(np.trace(across) / len(values), np.mean(lengths**2) / 2) or 1
+    sphere = max(np.trace(across) / len(values), float(np.median(lengths)) ** 2 / 2) or 1
     return across + usual * (tangents.T * shares) @ tangents + sphere * np.eye(n_features)
 
 
@@ -162,7 +162,7 @@ class _Nodes:
         self.bins, lineages = np.nonzero(same.argmax(axis=2) == np.arange(mean.shape[2]))
         clades, self.clade = np.unique(same[self.bins, lineages], axis=0, return_inverse=True)
         self.clades, self.widths = clades.astype(np.float32), np.diff(self.edges)[self.bins]
-        self.middles, self.centre = (self.edges[:-1] + self.edges[1:]) / 2, mean.mean(axis=(0, 1, 2))
+        self.middles, self.centre = (self.edges[:-1] + self.edges[1:]) / 2, np.median(mean, axis=(0, 1, 2))
         self.times = self.middles[self.bins]
         whitening = np.linalg.inv(np.linalg.cholesky(trajectory.noise)).swapaxes(1, 2)
         self.whitening = whitening.astype(np.float32)
@@ -227,7 +227,6 @@ class _Nodes:
         masses = np.add.reduceat(weights, firsts) / weights.sum(axis=0)
         below = masses.cumsum(axis=0) - masses
         found = np.array([(below < level).sum(axis=0) - 1 for level in levels])
-        share = (np.array(levels)[:, None] - np.take_along_axis(below, found, 0)) / np.take_along_axis(
-            masses, found, 0
-        )
+        start, mass = (np.take_along_axis(table, found, 0) for table in (below, masses))
+        share = (np.array(levels)[:, None] - start) / mass
         return (self.edges[bins[found]] + share.clip(0, 1) * np.diff(self.edges)[bins[found]]).T
