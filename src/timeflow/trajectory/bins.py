@@ -72,7 +72,8 @@ def bin_cells(
     topology = (topology or Topology()).spanning(time, weights)
     cells, segment, weights = topology.share_out(time, weights)
     time, rows, (first, last) = time[cells], cells if rows is None else rows[cells], topology.span()
-    position = _bin_of((time - first) / (last - first), segment)
+    # A tree gets wider bins, since each of its branches has its own.
+    position = _bin_of((time - first) / (last - first), segment, int(_BINS / np.sqrt(len(topology.lineages))))
     weight, squared_weight = (np.bincount(position, terms).astype(float) for terms in (weights, weights**2))
     shares = weights / weight[position]
     centre = np.bincount(position, shares * time)
@@ -90,7 +91,9 @@ def bin_cells(
     source, side = np.nonzero(portions)
     node, portion = (nodes * wide[:, None])[source, side], portions[source, side]
     with np.errstate(invalid="ignore"):
-        mean = mean[source] + node[:, None] * slope[source]
+        mean, slope = mean[source], slope[source]
+        mean += np.multiply(slope, node[:, None], out=slope)
+    mean[np.isinf(mean)] = np.nan
     segment_of_bin = np.empty(len(weight), np.intp)
     segment_of_bin[position] = segment
     return Bins(
@@ -99,7 +102,7 @@ def bin_cells(
         time=np.clip(centre[source] + node * spread[source], first, last),
         weight=weight[source] * portion,
         squared_weight=squared_weight[source] * portion,
-        mean=np.where(np.isfinite(mean), mean, np.nan),
+        mean=mean,
         variance=variance[source],
     )
 
@@ -124,9 +127,9 @@ def _moments(
         return mean, slope, np.maximum(mean_square - mean**2 - slope**2, 0)
 
 
-def _bin_of(progress: Floats, segment: Ints) -> Ints:
+def _bin_of(progress: Floats, segment: Ints, n_bins: int) -> Ints:
     """Cut [0, 1] both into equal widths and into equal numbers of cells, and number the bins in use."""
-    thin = np.minimum((progress * _BINS**2).astype(np.intp), _BINS**2 - 1)
+    thin = np.minimum((progress * n_bins**2).astype(np.intp), n_bins**2 - 1)
     counts = np.bincount(thin)
-    by_number = (np.cumsum(counts) - counts) * _BINS // len(progress)
-    return renumbered((np.arange(len(counts)) // _BINS + by_number)[thin] + 2 * _BINS * segment)
+    by_number = (np.cumsum(counts) - counts) * n_bins // len(progress)
+    return renumbered((np.arange(len(counts)) // n_bins + by_number)[thin] + 2 * n_bins * segment)
