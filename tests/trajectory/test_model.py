@@ -37,6 +37,20 @@ def test_the_curves_are_the_true_ones_and_survive_a_record(cells):
     np.testing.assert_array_equal(*trajectory.mean[0, times < 0.4].swapaxes(0, 1))
 
 
+def test_another_scale_of_time_moves_the_places_alike(cells):
+    values, time, trajectory = cells
+    hours, sd, fates = (
+        trajectory.retimed(lambda t: 48 * t - 5),
+        np.full(len(time), 0.05),
+        np.ones((len(time), 2)),
+    )
+    expected = 48 * trajectory.place(values, Prior(time, sd, fates, 5)).time - 5
+    np.testing.assert_allclose(
+        hours.place(values, Prior(48 * time - 5, 48 * sd, fates, 5)).time, expected, atol=0.01
+    )
+    assert hours.topology.span() == (-5, 43)
+
+
 def test_places_equal_the_posterior_of_one_cell_at_a_time(cells):
     values, time, trajectory = cells
     rng, times = np.random.default_rng(1), middles(trajectory)

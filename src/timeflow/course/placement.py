@@ -49,12 +49,12 @@ class Course:
 
     def trajectory(self, tree: Topology) -> Trajectory:
         """Give the model, in the clock's readings, whose curves are the profiles on a `tree` in time."""
-        ends = self.clock.read(np.array([(segment.start, segment.end) for segment in tree]))
-        tree = Topology(tuple(own._replace(start=a, end=b) for own, (a, b) in zip(tree, ends, strict=True)))
         noise = np.exp(self.log_variances[:, 1:].astype(float))
         mean = self.profiles.reshape(len(noise), len(self.edges) - 1, len(self.shares), -1)
         uncertainty = (self.uncertainty / noise).sum(axis=2).reshape(mean.shape[:-1])
-        return Trajectory(tree, self.edges, mean, noise * np.eye(noise.shape[2]), uncertainty)
+        return Trajectory(
+            tree.retimed(self.clock.read), self.edges, mean, noise * np.eye(noise.shape[2]), uncertainty
+        )
 
     def place(self, features: Floats, captures: Floats, tree: Topology) -> tuple[Floats, Floats, Floats]:
         """Give each cell's summary in time, its fates and its novelty. A capture time may be NaN."""

@@ -5,8 +5,8 @@ counts noise in any direction as time. A place on a curve counts only the part t
 and Stuetzle 1989).
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -95,6 +95,10 @@ class Trajectory:
         """Lay the model out for ``uns``."""
         arrays = {name: value for name, value in vars(self).items() if name != "topology"}
         return self.topology.record() | arrays
+
+    def retimed(self, clock: Callable[[Floats], Floats]) -> Self:
+        """Bring the times onto another scale, by a rising function."""
+        return replace(self, topology=self.topology.retimed(clock), edges=clock(self.edges))
 
     def place(
         self, values: Floats, prior: Prior, precision: Floats | None = None, levels: Sequence[float] = ()

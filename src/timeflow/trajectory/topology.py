@@ -1,6 +1,6 @@
 """The tree of the lineages, in the one form that every tool reads and writes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -95,6 +95,11 @@ class Topology:
         """Find the segment that a lineage is on at each time. Its first and last go on for ever."""
         route = np.flatnonzero(self.leads_to[:, lineage])
         return route[np.searchsorted([self.segments[index].end for index in route[:-1]], time)]
+
+    def retimed(self, clock: Callable[[Floats], Floats]) -> Self:
+        """Bring the times onto another scale, by a rising function."""
+        ends = clock(np.array([(segment.start, segment.end) for segment in self])).tolist()
+        return type(self)(tuple(own._replace(start=a, end=b) for own, (a, b) in zip(self, ends, strict=True)))
 
     def spanning(self, time: Floats, weights: Floats) -> Self:
         """Cut or stretch the tree to the cells that have `weights`, cells × lineages.
