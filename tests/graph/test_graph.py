@@ -5,6 +5,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
 from timeflow.graph.graph import Graph, Walk
+from timeflow.graph.hitting import Network
 from timeflow.graph.neighbors import bridge, links_between, nearest_neighbors
 from timeflow.numerics.rows import distinct_rows
 
@@ -18,10 +19,22 @@ def graph_of(values, k):
 def test_a_walk_is_a_power_of_the_dense_transition_matrix():
     rng = np.random.default_rng(0)
     graph, points = graph_of(rng.random((200, 3)), 4)
-    weights = rng.uniform(0.1, 1, 200)
-    chances = graph.matrix().toarray() * weights
+    chances = graph.matrix().toarray()
     expected = np.linalg.matrix_power(chances / chances.sum(axis=1, keepdims=True), 5) @ points
-    np.testing.assert_allclose(Walk(graph, weights).average(points, 5), expected, rtol=1e-5)
+    np.testing.assert_allclose(Walk(graph).average(points, 5), expected, rtol=1e-5)
+
+
+def test_hitting_times_solve_the_dense_equations():
+    rng = np.random.default_rng(0)
+    graph, points = graph_of(np.vstack([rng.random((600, 2)), 5 + rng.random((50, 2))]), 8)
+    conductances = np.exp(-10 * graph.lengths(points))
+    reached, target = points[:, 0] < 2, points.sum(axis=1).argmin()
+    free = reached & (np.arange(650) != target)
+    links = graph.matrix(conductances).toarray().astype(float)
+    laplacian = (np.diag(links.sum(axis=1)) - links)[np.ix_(free, free)]
+    found = Network(graph, conductances, (4 * (points[:, 0] % 1)).astype(np.int32)).hitting_time([target])
+    np.testing.assert_allclose(found[free], np.linalg.solve(laplacian, graph.degrees[free]), rtol=1e-3)
+    assert not found[~free].any()
 
 
 def test_a_walk_split_into_blocks_equals_one_product():

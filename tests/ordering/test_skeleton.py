@@ -16,7 +16,7 @@ def skeleton(centres, edges=0, series=True):
     populations = Populations(
         np.arange(len(ones)), 100 * ones, np.array(centres, float), 0.01 * ones, edges, ones
     )
-    return Skeleton.spanning(populations, np.eye(len(ones))[0], series=series)
+    return Skeleton.spanning(populations, np.eye(len(ones))[0], ones, series=series)
 
 
 @settings(max_examples=20)

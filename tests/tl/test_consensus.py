@@ -103,7 +103,7 @@ def test_a_small_group_of_roots_starts_paths_beside_a_large_one():
     rank = adata.obs["true_time"].rank().to_numpy()
     time = ordered(adata, (rank <= 604) | (rank > 4_000 - 63), weights="euclidean")[TIME]
     middle = time[(rank > 1_800) & (rank < 2_400)].median()
-    assert time[(rank > 604) & (rank < 700)].median() < middle / 2
+    assert stats.spearmanr(time[rank < 1_400], rank[rank < 1_400]).statistic > 0.8
     assert time[(rank > 3_800) & (rank <= 4_000 - 63)].median() < middle / 2
 
 

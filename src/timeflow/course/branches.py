@@ -9,8 +9,9 @@ from timeflow.graph.neighbors import nearest_neighbors
 from timeflow.numerics.arrays import Floats, Mask
 from timeflow.numerics.rows import distinct_rows
 from timeflow.ordering.tree.consensus import MAJORITY, ON_ROUTE
-from timeflow.ordering.tree.fates import find_fates
+from timeflow.ordering.tree.fates import Fates, find_lineages
 from timeflow.ordering.tree.forest import Forest, Guide
+from timeflow.ordering.tree.states import StateGraph
 from timeflow.trajectory.topology import Segment, Topology
 
 _NEIGHBORS, _CELLS_PER_NEIGHBOR = 15, 5
@@ -29,9 +30,13 @@ def find_branches(
     cells = nearest_neighbors(values, distinct, n_neighbors)
     point_of, first, span = cells.distinct.points, float(times.min()), float(np.ptp(times))
     scaled = (times[cells.distinct.cells] - first) / span
-    forest = Forest(Graph.undirected(cells.distances), cells.points, scaled, np.array([scaled.argmin()]))
+    states, root = (
+        StateGraph.of(Graph.undirected(cells.distances), cells.points),
+        np.array([scaled.argmin()]),
+    )
+    forest = Forest.of(states, scaled, root, root)
     guides = [guide.mapped(lambda rows: np.unique(point_of[rows])) for guide in guides]
-    fates = find_fates(forest, n_lineages=n_lineages, guides=guides)
+    fates = Fates.of(states, find_lineages(forest, n_lineages=n_lineages, guides=guides), guides)
     # Sparse captures are separate clusters too, and time already says how those follow each other.
     if not (guides or n_lineages) and (fates.topology.n_lineages == 1 or fates.doubt):
         return None

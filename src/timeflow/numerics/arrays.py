@@ -10,6 +10,7 @@ Ints: TypeAlias = NDArray[np.integer[Any]]
 Mask: TypeAlias = NDArray[np.bool_]
 Seed: TypeAlias = int | np.random.Generator
 
+TINY = 1e-30  # Keeps a divisor from being 0, in single precision too.
 _CELLS_INSPECTED = 5_000  # Enough for a 99.9% quantile.
 
 

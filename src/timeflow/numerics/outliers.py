@@ -47,3 +47,11 @@ def robust_range(values: Floats) -> tuple[float, float]:
         high = last[last - first < _POPULATION_WIDTH * width].max(initial=high)
         values = values[(values >= low - FENCE * width) & (values <= high + FENCE * width)]
     return float(values.min()), float(values.max())
+
+
+def z_scores(values: Floats) -> Floats:
+    """Give z-scores within ±3, which a few wild values do not move."""
+    clipped = values.clip(*np.quantile(values, [0.002, 0.998]))
+    if clipped.std() <= 1e-6 * np.abs(clipped).max():
+        return np.zeros(len(values), np.float32)
+    return ((values - clipped.mean()) / clipped.std()).clip(-3, 3).astype(np.float32)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from operator import call
 from threading import Lock
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numba
 from threadpoolctl import ThreadpoolController
@@ -44,6 +45,12 @@ def in_threads(work: Callable[[Job], Result], jobs: Iterable[Job], task: str | N
         return _gathered(map(work, jobs), task, len(jobs))
     with ThreadPoolExecutor(n_threads, initializer=inherit) as pool:
         return _gathered(pool.map(work, jobs), task, len(jobs))
+
+
+def side_by_side(one: Callable[[], Job], other: Callable[[], Result]) -> tuple[Job, Result]:
+    """Do two unlike things at once."""
+    first, second = in_threads(call, (one, other))
+    return cast(Job, first), cast(Result, second)
 
 
 def over_rows(

@@ -18,7 +18,7 @@ from timeflow.graph.neighbors import bridge
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.rows import fingerprint
 from timeflow.ordering.milestones import Guidance, Lines, Route, contradictions, without_outliers
-from timeflow.ordering.paths.refinement import unit_scale
+from timeflow.ordering.paths.refinement import from_zero, unit_scale
 from timeflow.ordering.tree.forest import Guide
 from timeflow.selection.cells import Cells, by_names, select_subset
 
@@ -118,11 +118,6 @@ def renewed_ordering(adata: AnnData, ordering: Record, guided: Guided, by_termin
     )
 
 
-def stored_roots(adata: AnnData, ordering: Record) -> Ints:
-    """Find the cells at which time starts."""
-    return np.flatnonzero(adata.obs[keys.Keys(ordering.name).pseudotime].to_numpy() == 0)
-
-
 def guide_slots(known: Sequence[KnownLineage], cells: pd.Index, key: str) -> tuple[Slots, dict[str, Any]]:
     """Give a column of flags for each stage, which follows its cells, and a table that describes those."""
     rows = [
@@ -178,28 +173,32 @@ def guided_times(
     unguided: pd.DataFrame,
     links: sparse.csr_matrix,
     points: Floats,
-    roots: Ints,
     known: Sequence[KnownLineage],
-    loop: bool,
+    loop: Ints | None,
     slots: keys.Keys,
 ) -> Guided:
-    """Give the slots that change if the times follow the `known` lineages, or go once round a `loop`."""
+    """Give the slots that change if the times follow the `known` lineages, or go once round a cycle.
+
+    For a cycle, `loop` holds all the cells of the root.
+    """
     time, sd, length = unguided.to_numpy().T
+    roots = np.flatnonzero(time == 0)
     doubts: list[Doubt] = []
     obsm, lines = {}, None
-    if known or loop:
+    if known or loop is not None:
         graph = Graph(links.indptr, links.indices)
         guidance = Guidance(bridge(graph, points, roots[:1])[0], points)
         routes = [Route([_start(graph, roots, own.stages[0]), *own.stages], own.avoid) for own in known]
-        if loop:
+        if loop is not None:
             routes, doubts = _round_loop(guidance, roots, length, known[0].stages if known else [])
         guided, lines = guidance.follow(length, routes)
-        guided -= guided.min() - 1e-6 * np.ptp(guided)
-        guided[roots] = 0
-        unit = unit_scale(length)[1]
-        (time, new_unit), length = unit_scale(guided), guided
-        sd, obsm = np.minimum(sd * unit / new_unit, 0.5), {slots.unguided: unguided.to_numpy()}
-        doubts += [] if loop else _contradicted(known, routes, unguided[slots.pseudotime], time)
+        if loop is not None and len(roots) < len(loop):
+            # A large root lies on both sides of where the paths start, and all of it comes first.
+            guided[loop] -= np.ptp(guided) * (guided[loop] > (guided.min() + guided.max()) / 2)
+            roots = np.array([guided.argmin()])
+        length, time, sd = from_zero(guided, sd * unit_scale(length)[1], roots)
+        obsm = {slots.unguided: unguided.to_numpy()}
+        doubts += _contradicted(known, routes, unguided[slots.pseudotime], time) if loop is None else []
     obs: dict[str, Any] = dict(zip(unguided, (time, sd, length), strict=True))
     obs[slots.ordering] = ordering_column(fingerprint(time[:, None]), len(time))
     return Guided({"obs": obs, "obsm": obsm}, doubts, lines)

@@ -23,7 +23,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import expit
 
 from timeflow.graph.graph import Graph, Walk
-from timeflow.numerics.arrays import Floats, Ints, inspected_rows
+from timeflow.numerics.arrays import TINY, Floats, Ints, inspected_rows
 from timeflow.numerics.groups import renumbered, within_groups
 from timeflow.numerics.rows import shuffled_rows
 from timeflow.numerics.threads import in_threads
@@ -169,9 +169,9 @@ class Guidance:
         # Huber's weights, since a cell of another stage would widen just the axis that matters.
         for _ in range(_HUBER_ROUNDS):
             scatter = (residuals.T * weights) @ residuals / weights.sum()
-            sphere = max(np.trace(scatter) / len(scatter), 1e-30) * np.eye(len(scatter))
+            sphere = max(np.trace(scatter) / len(scatter), TINY) * np.eye(len(scatter))
             root = np.linalg.cholesky(np.linalg.inv((1 - _SHRINKAGE) * scatter + _SHRINKAGE * sphere))
-            squared = np.square(residuals @ root).sum(axis=1) + 1e-30
+            squared = np.square(residuals @ root).sum(axis=1) + TINY
             weights = alike * np.minimum(1, np.median(squared) / squared)
         return (self.points + self._denoised) @ (root / 2).astype(np.float32)
 
@@ -191,7 +191,7 @@ def _projected(routes: Sequence[Route], measured: Sequence[tuple[Floats, Floats]
     for index, (route, (distances, steps)) in enumerate(zip(routes, measured, strict=True)):
         is_open = not np.array_equal(route.milestones[0], route.milestones[-1])
         for step, (to_start, to_end) in enumerate(pairwise(distances)):
-            length = max(steps[step], 1e-6 * steps.sum(), 1e-30)
+            length = max(steps[step], 1e-6 * steps.sum(), TINY)
             foot = (to_start**2 - to_end**2 + length**2) / (2 * length)
             # Cells before the first milestone and after the last are still in order.
             first, last = is_open and step == 0, is_open and step == len(steps) - 1
@@ -199,19 +199,19 @@ def _projected(routes: Sequence[Route], measured: Sequence[tuple[Floats, Floats]
             heights.append(np.maximum(to_start**2 - 2 * place * foot + place**2, 0))
             times.append(steps[:step].sum() + place)
             owners.append(index)
-    squared = np.nan_to_num(heights, nan=1e30)
+    squared = np.nan_to_num(heights, nan=1 / TINY)
     least, nearest, spans = (
         squared.min(axis=0),
         squared.argmin(axis=0),
         np.array([s.sum() for _, s in measured]),
     )
     named = np.concatenate([cells for route in routes for cells in route.milestones])
-    noise = np.median(least[named]) + (_LEAST_NOISE * spans.mean()) ** 2 + 1e-30
+    noise = np.median(least[named]) + (_LEAST_NOISE * spans.mean()) ** 2 + TINY
     time, route = np.nan_to_num(times), np.take(owners, nearest)
     weights = np.exp(2 * (least - squared) / noise)
     if not is_open:  # The two ends of a loop are near each other, and their times have no mean.
         weights *= np.abs(time - time[nearest, np.arange(len(nearest))]) < spans[route] / 2
-    height = np.sqrt(np.maximum(least - noise, 0)) / np.maximum(spans[route], 1e-30)
+    height = np.sqrt(np.maximum(least - noise, 0)) / np.maximum(spans[route], TINY)
     by_route = np.minimum.reduceat(squared, np.searchsorted(owners, range(len(routes)))).T / noise
     on = np.interp(height, _OFF_ROUTE, [1, 0])
     return Projection(np.average(time, axis=0, weights=weights), route, on, by_route)
@@ -232,7 +232,7 @@ def _ranking_correction(time: Floats, points: Floats, stages: list[list[Ints]]) 
             )
     first, second = np.nonzero(weights)
 
-    unit, width = max(time[cells].std(), 1e-30), points[cells].var(axis=0).sum() / 2 + 1e-30
+    unit, width = max(time[cells].std(), TINY), points[cells].var(axis=0).sum() / 2 + TINY
     variances, axes = np.linalg.eigh(np.exp(-cdist(points[cells], points[cells], "sqeuclidean") / width))
     variances = variances.clip(1e-6)
     basis, margin, start = axes * variances**0.5, 0.5, time[cells] / unit
@@ -258,7 +258,7 @@ def _ranking_correction(time: Floats, points: Floats, stages: list[list[Ints]]) 
 
 def _in_units_of(length: Floats, time: Floats, named: Ints) -> Floats:
     """Give guided times the mean and spread that the milestones' cells had, so that other branches fit on."""
-    scale = length[named].std() / max(time[named].std(), 1e-30)
+    scale = length[named].std() / max(time[named].std(), TINY)
     return (time - time[named].mean()) * scale + length[named].mean()
 
 
@@ -266,5 +266,5 @@ def _misfit(points: Floats, time: Floats, route: Ints, weights: Floats) -> float
     """Give the cells' mean squared distance from the others of their route and time."""
     bins = renumbered(route * _BINS + time.argsort().argsort() * _BINS // len(time))
     return (
-        float(np.average(np.square(within_groups(points, bins)).sum(axis=1), weights=weights + 1e-9)) + 1e-30
+        float(np.average(np.square(within_groups(points, bins)).sum(axis=1), weights=weights + TINY)) + TINY
     )

@@ -1,18 +1,21 @@
 """What marks the start of a trajectory: stem markers, scores of stemness, and strays among the roots."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from timeflow.graph.graph import Graph, Walk
+from timeflow.graph.hitting import Network
 from timeflow.graph.index import Index
 from timeflow.graph.neighbors import links_between
-from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.arrays import TINY, Floats, Ints, Mask
 from timeflow.numerics.groups import group_means, renumbered
-from timeflow.ordering.tree.states import States
+from timeflow.ordering.tree.states import StateGraph, States
 from timeflow.selection.levels import POSITIVE
 
+BULK = 0.95  # Of the cells. A root that is more than the rest is large.
 _MIN_POPULATION = 10  # Fewer roots were picked one by one.
 _NEARLY_ALL = 0.9
 _NEIGHBORS, _REACH = 5, 2.0  # Roots are of one group within this many times their usual spacing.
@@ -47,6 +50,35 @@ COMMITTED = {
     "CD235a": ("GYPA", "Ter-119"),
 }
 ENDOTHELIAL = {"CD73": ("NT5E",), "CD144": ("CDH5", "VE-cadherin"), "CD309": ("FLK1", "KDR", "VEGFR2")}
+
+
+class Roots(NamedTuple):
+    """The cells that were `given`, the groups of `origins` at which paths start, and those `at_zero` time."""
+
+    given: Ints
+    origins: list[Ints]
+    at_zero: Ints
+
+
+def find_origins(roots: Ints, network: Network, cells: StateGraph) -> Roots:
+    """Part the roots into groups that lie apart.
+
+    A large root is ordered within itself, from the state that a random walk takes longest to leave it from.
+    """
+    graph, states = network.graph, cells.states
+    cores = without_strays(roots, graph, cells.values)
+    held, state = np.unique(states.of_cell[cores], return_inverse=True)
+    linked = (cells.edges > 0) | (states.separation < 2)
+    group = (
+        connected_components(linked[np.ix_(held, held)])[1][state] * graph.n_points + graph.components[cores]
+    )
+    groups = [cores[group == label] for label in np.unique(group)]
+    if len(roots) < max((1 - BULK) * graph.n_points, _MIN_POPULATION):
+        return Roots(roots, groups, roots)
+    outside = np.flatnonzero((cells.count(roots) < states.size / 2)[states.of_cell])
+    stay = states.means(network.hitting_time(outside))[states.of_cell]
+    groups = [own[stay[own] == stay[own].max()] for own in groups]
+    return Roots(roots, groups, np.concatenate(groups))
 
 
 def without_strays(roots: Ints, graph: Graph, points: Floats) -> Ints:
@@ -100,9 +132,9 @@ def from_captures(states: States, capture: Ints, key: str) -> Evidence:
     """Score the states by how early their cells were captured."""
     first = states.means(capture == 0)
     # Among the purest states, the start is the one least like the later cells.
-    later = np.average(states.centre, axis=0, weights=states.size * (1 - first) + 1e-9)
+    later = np.average(states.centre, axis=0, weights=states.size * (1 - first) + TINY)
     remoteness = np.linalg.norm(states.centre - later, axis=1)
-    score = first + 0.05 * remoteness / max(remoteness.max(), 1e-30)
+    score = first + 0.05 * remoteness / max(remoteness.max(), TINY)
     # The share of the variance that the states explain, less what as many random groups would.
     share, spare = np.mean(capture == 0), max(len(capture) - len(first), 1)
     mixed = 1 - (states.size @ (first * (1 - first))) / (share * (1 - share) * spare) < _EXPLAINED
@@ -187,4 +219,4 @@ def from_markers(states: States, markers: dict[str, Floats]) -> Evidence | None:
 def _level(states: States, values: Floats) -> Floats:
     """Give each state's mean above the usual level, in standard deviations within states."""
     means = states.means(values)
-    return (means - np.quantile(means, 0.25)) / max((values - means[states.of_cell]).std(), 1e-30)
+    return (means - np.quantile(means, 0.25)) / max((values - means[states.of_cell]).std(), TINY)

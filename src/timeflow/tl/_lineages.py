@@ -25,13 +25,12 @@ from timeflow.ordering.guides import (
     guided_times,
     renewed_ordering,
     stored_guides,
-    stored_roots,
     unguided_times,
     with_terminals,
 )
 from timeflow.ordering.milestones import Lines
 from timeflow.ordering.roots import without_strays
-from timeflow.ordering.tree.fates import find_fates, of_loop
+from timeflow.ordering.tree.fates import Fates, Verdict, find_lineages, of_loop
 from timeflow.ordering.tree.forest import Forest
 from timeflow.ordering.tree.links import Markers, weigh_links
 from timeflow.ordering.tree.results import (
@@ -42,7 +41,7 @@ from timeflow.ordering.tree.results import (
     require_count,
     with_evidence,
 )
-from timeflow.ordering.tree.states import States
+from timeflow.ordering.tree.states import StateGraph, States
 from timeflow.panel.markers import marker_names
 from timeflow.panel.matching import suggest
 from timeflow.progress import logged
@@ -139,26 +138,27 @@ def lineages(
         guides = _read_guides(
             adata, ordering, features, values, (terminals, via, avoid), n_lineages, gene_symbols
         )
-        unguided, time = (
-            unguided_times(adata.obs, adata.obsm, slots)[slots.pseudotime].to_numpy(),
-            guides.time,
-        )
-        roots, is_loop = stored_roots(adata, ordering), bool(ordering.entry.get("loop"))
-
+        time, is_loop = guides.time, bool(ordering.entry.get("loop"))
         clusters = None if groups is None else _read_groups(adata, groups, graph)
-        forest = Forest(graph, values, unguided, without_strays(roots, graph, values), clusters)
-        if is_loop:
-            fates = of_loop(forest, time)
+        forest, verdict = _forest(adata, ordering, graph, values, clusters)
+        known, grown_on = [own.guide for own in guides.known], forest.time
+        if verdict and not (is_loop or known or n_lineages):
+            forest.time = forest.states.means(time)
+            verdict = verdict.retimed(grown_on, forest.time)
+        elif is_loop:
+            forest.time = forest.states.means(time)
+            verdict, known = of_loop(forest.time), []
         else:
-            fates = find_fates(
+            verdict = find_lineages(
                 forest,
                 n_lineages=n_lineages,
-                guides=[own.guide for own in guides.known],
+                groups=clusters,
+                guides=known,
                 guided_time=time,
-                lines=guides.lines,
-                others=terminals is None,
+                lines=guides.lines if terminals is None else None,
                 is_noise=not ordering.entry.get("has_trajectory", True),
             )
+        fates = Fates.of(forest.cells, verdict, known, guides.lines)
         require_count(n_lineages, fates.topology.n_lineages)
 
         levels, markers = _levels(adata, ordering.source, features, forest.states, use_raw, gene_symbols)
@@ -175,7 +175,7 @@ def lineages(
         flags, described = guide_slots(guides.given, adata.obs_names, slots.guides)
         result = replace(result, slots=merged(result.slots, flags), content={**result.content, **described})
 
-        settled = [[roots, own.avoid, *own.stages] for own in guides.known]
+        settled = [[np.flatnonzero(time == 0), own.avoid, *own.stages] for own in guides.known]
         evidence = weigh_links(
             forest, fates, time, checked_names(names), Markers(levels, markers), settled, loop=is_loop
         )
@@ -226,7 +226,7 @@ def _read_guides(
         unguided_times(adata.obs, adata.obsm, slots),
         sparse.csr_matrix(adata.obsp[slots.weights]),
     )
-    guided = guided_times(unguided, links, values, stored_roots(adata, ordering), known, False, slots)
+    guided = guided_times(unguided, links, values, known, None, slots)
     renewed = [renewed_ordering(adata, ordering, guided, bool(guides))] if is_outdated else []
     return _Guides(
         given, known, guided.slots["obs"][slots.pseudotime], guided.lines if milestones else None, renewed
@@ -298,11 +298,22 @@ def _read_groups(adata: AnnData, key: str, graph: Graph) -> Ints:
     return codes
 
 
+def _forest(
+    adata: AnnData, ordering: Record, graph: Graph, values: Floats, clusters: Ints | None
+) -> tuple[Forest, Verdict | None]:
+    """Give the ordering's own forest and its verdict. The paper's has none, and clusters need their own."""
+    slots = keys.Keys(ordering.name)
+    if clusters is None and (stored := ordering.entry.get("forest")) and slots.states in adata.obsm:
+        cells = StateGraph.of(graph, values, adata.obsm[slots.states][:, 0])
+        return Forest(cells, stored["time"], stored["roots"], stored["barred"]), Verdict.of_record(stored)
+    time = unguided_times(adata.obs, adata.obsm, slots)[slots.pseudotime].to_numpy()
+    origins = without_strays(np.flatnonzero(time == 0), graph, values)
+    roots = np.flatnonzero(adata.obs_names.isin(ordering["roots"]))
+    return Forest.of(StateGraph.of(graph, values, groups=clusters), time, origins, roots), None
+
+
 def _stored_graph(adata: AnnData, slots: keys.Keys) -> Graph:
     links = sparse.csr_array(entry(adata.obsp, slots.connectivities, "obsp"))
-    # A cell with no neighbour at all is linked to itself, so that a walk can stay there.
-    if (alone := np.diff(links.indptr) == 0).any():
-        links = links + sparse.diags_array(alone.astype(np.float32))
     return Graph(links.indptr, links.indices)
 
 

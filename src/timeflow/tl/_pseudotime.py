@@ -185,17 +185,19 @@ def pseudotime(
             if roots is None:
                 roots, content["auto_root"] = automatic_root(adata, cells, source.layer)
             if weights == "density" and log_density is None:
-                content["density"] = model = METHODS[method].density
-                estimated.append(automatic_density(model, cells, source, features, slots, rng, device))
+                content["density"] = kind = METHODS[method].density
+                estimated.append(automatic_density(kind, cells, source, features, slots, rng, device))
                 log_density = estimated[0].slots["obs"][slots.log_density]
-            ordered = order_cells(cells, log_density, roots, METHODS[method], adata.obs_names, slots)
+            is_noise = not content["has_trajectory"]
+            ordered, model = order_cells(cells, log_density, roots, method, is_noise, adata.obs_names, slots)
+            content |= model
 
         if known or loop:
             flags, described = guide_slots(known, adata.obs_names, slots.milestones)
             unguided, points = unguided_times(ordered["obs"], {}, slots), clip_outliers(features.values)
             trimmed = [lineage.trimmed(points) for lineage in known]
             guided = guided_times(
-                unguided, ordered["obsp"][slots.weights], points, roots, trimmed, loop, slots
+                unguided, ordered["obsp"][slots.weights], points, trimmed, roots if loop else None, slots
             )
             ordered, doubts = merged(ordered, guided.slots, flags), doubts + guided.doubts
             content |= described | {"loop": loop}

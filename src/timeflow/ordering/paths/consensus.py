@@ -1,139 +1,109 @@
-"""The consensus of many path trees, through cells that are denoised to several degrees.
+r"""The default ordering: the consensus of two measures of how far each cell is from the root.
 
-Two estimates of log density take part. The choice between two routes is a jump, and a jump that hangs on
-the training seed would change the result from run to run. So routes mostly follow `knn_density`, which
-comes from the spacing of the neighbours, and `density` sets the pace along them. That is a flow's if the user
-fitted one, and otherwise the neighbours' again. benchmarks/ablation.py shows what each part adds.
+One is the length of its density-driven shortest path through denoised cells (Liarou et al. 2025). An edge of
+length :math:`l` costs
+
+.. math:: \big((l + |\Delta \log p|) / \sqrt{q\,q'}\big)^2,
+
+so paths go in small steps, along contours of the density :math:`p`, and through crowded places. Lengths and
+changes count relative to their means. The crowding :math:`q` at both ends is the exponential of the z-score
+of the neighbours' log density. It is never a flow's, so that no training seed decides where a gap is crossed.
+
+The other is the hitting time of a random walk. It counts every route by the cells that it holds, so one stray
+edge cannot mislead it. But it jumps at bottlenecks, so it gives only its ranks, and takes the paths' scale.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Literal
+from typing import Self
 
 import numpy as np
 
 from timeflow.graph.graph import EdgeCost, Graph, Walk, edge_lengths
-from timeflow.numerics.arrays import Floats, Ints
-from timeflow.numerics.threads import in_threads
-from timeflow.ordering.paths.refinement import times_on_curves, unit_scale
+from timeflow.graph.hitting import Network
+from timeflow.numerics.arrays import TINY, Floats, Ints
+from timeflow.numerics.outliers import z_scores
+from timeflow.numerics.threads import in_threads, side_by_side
+from timeflow.ordering.paths.refinement import on_curves
 from timeflow.ordering.paths.tree import Ordering, PathTree, shortest_paths, step_lengths
-from timeflow.ordering.roots import without_strays
-from timeflow.progress import progress_bar
+from timeflow.ordering.roots import BULK, find_origins
+from timeflow.ordering.tree.states import StateGraph
 
-_FLOW_IN_LEVEL = 0.25  # Against 1 for knn_density. With more, the seed can decide where a gap is crossed.
-_OUTLIER_SPACING = 4  # Times the spacing that 95% of cells stay within.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Route:
-    """What an edge costs in one tree, and how long it takes to cross.
-
-    The cost is ((length + contour·|Δ density|) · exp(−ridge·knn_density)) ** power. The time is
-    length · exp(slowdown·density): cells pile up where they change slowly.
-    """
-
-    power: Literal[1, 2]
-    ridge: float
-    contour: float
-    slowdown: float
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """The method's settings. There is one set for all data; benchmarks vary them to see what each adds."""
-
-    scales: tuple[int, ...] = (2, 6, 12)
-    """After how many steps of denoising trees are grown."""
-    routes: tuple[Route, ...] = (
-        # With much less ridge against its contour, paths go round a dense stage and not through it.
-        Route(power=2, ridge=0.5, contour=0.8, slowdown=0.35),
-        Route(power=2, ridge=0, contour=0, slowdown=0.1),
-    )
-    """The trees at each scale: one density-driven and one nearly geometric, since neither suits all data.
-
-    The first at the last scale is the one that is stored.
-    """
-    spread: float = 1.0
-    """How much denoising favours sparse neighbours, which keeps rare states from sinking into dense ones."""
-    curves: bool = True
-    """Whether the times are then refined on a curve for each lineage."""
-
-
-RECIPE = Recipe()
+_DENOISING = 3  # Steps of a random walk.
+_LONG = 4  # Times the mean length. A longer edge is a stray's, and hardly conducts.
 
 
 def consensus_ordering(
-    graph: Graph,
-    points: Floats,
-    spacing: Floats,
-    log_density: Floats | None,
-    roots: Ints,
-    recipe: Recipe = RECIPE,
+    graph: Graph, cells: StateGraph, spacing: Floats, log_density: Floats | None, roots: Ints, is_noise: bool
 ) -> Ordering:
-    """Average the path lengths of the trees. Then place the cells on their lineages' curves."""
-    density = knn_density = np.zeros(len(points), np.float32)
-    if log_density is not None:
-        density, knn_density = _standardised(log_density), _standardised(-np.log(spacing))
-    sources = without_strays(roots, graph, points)
-    # A cell far from all others must not drag its neighbours along.
-    weights = np.clip(_OUTLIER_SPACING * np.quantile(spacing, 0.95) / spacing.astype(float), 1e-3, 1) ** 2
-    walk = Walk(graph, weights * np.exp(-recipe.spread * Walk(graph).average(knn_density, 2)) / graph.degrees)
-
-    lengths: list[Floats] = []
-    state, done = np.column_stack([points, density, knn_density]), 0
-    edges = np.empty(len(graph.targets), np.float32)
-    with progress_bar("Growing path trees", len(recipe.scales)) as bar:
-        for scale in recipe.scales:
-            state, done = walk.smooth(state, scale - done), scale
-            denoised = _Denoised(graph, state, edges)
-            grown = in_threads(partial(denoised.grow, sources), recipe.routes)
-            lengths += [length for _, length in grown]
-            bar.update()
-    costs = denoised.edge_cost(recipe.routes[0]).costs(graph.starts, graph.targets, edges)
-    del state, denoised
-
-    # Denoising shortens paths, so the trees are brought to one scale before they vote.
-    sizes = np.array([max(length.mean(), 1e-30) for length in lengths])
-    length: Floats = np.zeros(len(points))
-    for size, own in zip(sizes, lengths, strict=True):
-        length += own * (sizes.mean() / size / len(sizes))
-    del lengths
-    sd: Floats = np.full(len(length), np.nan)
-    if recipe.curves:
-        length, sd = times_on_curves(graph, points, length, sources)
-    length[roots] = sd[roots] = 0
-    time, unit = unit_scale(length)
-    return Ordering(length, time, np.minimum(sd / unit, 0.5), grown[0][0], costs)
+    """Measure from the roots through a connected `graph`. Then place the cells on their lineages' curves."""
+    paths = _Paths.of(graph, cells, spacing, log_density)
+    found, arms = find_origins(roots, paths.network, cells), np.zeros(graph.n_points, np.int32)
+    tree, lengths = paths.measure(np.concatenate(found.origins))
+    parts = graph.components[[group[0] for group in found.origins]]
+    for part in np.flatnonzero(np.bincount(parts) > 1):
+        groups, inside = [found.origins[i] for i in np.flatnonzero(parts == part)], graph.components == part
+        joined, arm = _converging(np.array([paths.measure(group)[1][0] * inside for group in groups]), groups)
+        lengths[:, inside], arms[arm > 0] = joined[inside], arms.max() + arm[arm > 0]
+    costs = paths.cost.costs(graph.starts, graph.targets, paths.edges)
+    del paths
+    return Ordering(tree, costs, *on_curves(cells, lengths, arms, found, is_noise))
 
 
-def _standardised(values: Floats) -> Floats:
-    """Give z-scores within ±3, which a few wild values do not move."""
-    clipped = values.clip(*np.quantile(values, [0.002, 0.998]))
-    if clipped.std() <= 1e-6 * np.abs(clipped).max():
-        return np.zeros(len(values), np.float32)
-    return ((values - clipped.mean()) / clipped.std()).clip(-3, 3).astype(np.float32)
+@dataclass(frozen=True)
+class _Paths:
+    """The `denoised` cells, with their densities in the last two columns, and the lengths of the `edges`."""
+
+    network: Network
+    denoised: Floats
+    edges: Floats
+    cost: EdgeCost
+
+    @classmethod
+    def of(cls, graph: Graph, cells: StateGraph, spacing: Floats, log_density: Floats | None) -> Self:
+        densities = np.zeros((2, len(spacing)), np.float32)
+        if log_density is not None:
+            densities[:] = z_scores(log_density), z_scores(-np.log(spacing))
+        values = np.column_stack([cells.values, *densities])
+        # A cell far from all others must neither drag its neighbours along, nor link them.
+        is_alone = spacing > _LONG * np.quantile(spacing, BULK)
+        values[is_alone] = values[graph.targets[graph.starts[:-1][is_alone]]]
+        denoised = Walk(graph).smooth(values, _DENOISING)
+        level, crowding = denoised[:, -2:].T.copy()
+        edges = graph.lengths(level)
+        level /= edges.mean() + TINY
+        edge_lengths(graph.starts, graph.targets, denoised, cells.values.shape[1], out=edges)
+        edges /= edges.mean() + TINY
+        if is_alone.any():
+            edges[graph.at_sources(is_alone) | is_alone[graph.targets]] += _LONG**2
+        network = Network(graph, np.square(np.square(_LONG / np.maximum(edges, _LONG))), cells.states.of_cell)
+        return cls(network, denoised, edges, EdgeCost(level, np.exp(-z_scores(crowding) / 2), power=2))
+
+    def measure(self, sources: Ints) -> tuple[PathTree, Floats]:
+        """Give the tree of shortest paths, and in two rows the mean of the measures and the paths' own."""
+        graph = self.network.graph
+        tree, steps = side_by_side(
+            lambda: shortest_paths(graph.starts, graph.targets, self.edges, sources, self.cost),
+            lambda: self.network.hitting_time(sources),
+        )
+        length = tree.accumulate(step_lengths(tree, self.denoised, self.denoised.shape[1] - 2))
+        # Each separate trajectory is ranked by itself.
+        by_steps, by_length = in_threads(
+            lambda x: np.argsort(x + 2 * x.max() * graph.components), (steps, length)
+        )
+        lengths = np.array([length, length])
+        lengths[0, by_steps] = (length[by_steps] + length[by_length]) / 2
+        return tree, lengths
 
 
-class _Denoised:
-    """The cells at one scale. `state` has their markers, and in its last two columns density and knn_density.
+def _converging(lengths: Floats, groups: Sequence[Ints]) -> tuple[Floats, Ints]:
+    """Delay the nearer of several origins, so that time rises along each arm up to where they join.
 
-    The edges' lengths are written to `lengths`, which all scales share since it is so large.
+    `lengths` are from each group to every cell. The cell with the greatest product of them lies past the
+    joint. Twice an arm is the way to that cell and to the farthest origin, less the way between those two
+    (the Gromov product). Also number the cells of each arm but the longest.
     """
-
-    def __init__(self, graph: Graph, state: Floats, lengths: Floats) -> None:
-        self.edges, self.state, self.n_markers = (graph.starts, graph.targets), state, state.shape[1] - 2
-        self.density, self.knn_density = state[:, -2].copy(), _standardised(state[:, -1].copy())
-        # Edges' lengths and changes in density count relative to their means.
-        self.level = _FLOW_IN_LEVEL * state[:, -2] + state[:, -1]
-        self.level /= max(edge_lengths(*self.edges, self.level, out=lengths).mean(), 1e-30)
-        self.lengths = edge_lengths(*self.edges, state, self.n_markers, out=lengths)
-        self.lengths /= max(self.lengths.mean(), 1e-30)
-
-    def edge_cost(self, route: Route) -> EdgeCost:
-        return EdgeCost(route.contour * self.level, np.exp(-route.ridge / 2 * self.knn_density), route.power)
-
-    def grow(self, sources: Ints, route: Route) -> tuple[PathTree, Floats]:
-        tree = shortest_paths(*self.edges, self.lengths, sources, self.edge_cost(route))
-        slowness = np.exp(route.slowdown / 2 * (self.density + self.density[tree.parents]))
-        steps = step_lengths(tree, self.state, self.n_markers) * slowness
-        return tree, tree.accumulate(steps).astype(np.float32)
+    onward = lengths[:, [np.prod(lengths, axis=0).argmax()]]
+    lacking, apart = onward.max() - onward, lengths[:, groups[onward.argmax()]].mean(axis=1, keepdims=True)
+    on_arm = (2 * lengths < apart - lacking) & (lacking > 0) & (lengths > 0)
+    return (lengths + lacking).min(axis=0), on_arm.any(axis=0) * (1 + on_arm.argmax(axis=0))

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from timeflow.graph.graph import Graph
-from timeflow.graph.neighbors import CellGraph
 from timeflow.numerics.arrays import Floats, Ints
-from timeflow.ordering.paths.consensus import consensus_ordering
 from timeflow.ordering.paths.tree import Ordering, shortest_paths, step_lengths
 from timeflow.ordering.roots import without_strays
 
@@ -21,18 +19,17 @@ def paper_ordering(graph: Graph, points: Floats, log_density: Floats | None, roo
         costs = np.abs(graph.at_sources(log_density) - log_density[graph.targets])
     tree = shortest_paths(graph.starts, graph.targets, costs, roots)
     length = tree.accumulate(step_lengths(tree, points))
-    return Ordering(length, length / length.max(), np.full(len(length), np.nan), tree, costs)
+    return Ordering(tree, costs, length, length / length.max(), np.full(len(length), np.nan))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    """How to link so many points, which roots start paths, and how to order the connected graph."""
+    """How to link so many points, and which roots start paths."""
 
     density: str
     """The model that estimates the density, if the user has fitted none."""
     n_neighbors: Callable[[int], int]
     sources: Callable[[Ints, Graph, Floats], Ints]
-    order: Callable[[Graph, CellGraph, Floats | None, Ints], Ordering]
 
 
 METHODS = {
@@ -41,12 +38,10 @@ METHODS = {
         # scanpy's 15, but no more than 5% of the points, so that a small branch keeps its own links.
         n_neighbors=lambda n_points: min(max(n_points // 20, 4), 15),
         sources=without_strays,
-        order=lambda graph, cells, *rest: consensus_ordering(graph, cells.points, cells.spacing(), *rest),
     ),
     "paper": Method(
         density="realnvp",
         n_neighbors=lambda _: 5,
         sources=lambda roots, *_: roots,
-        order=lambda graph, cells, *rest: paper_ordering(graph, cells.points, *rest),
     ),
 }

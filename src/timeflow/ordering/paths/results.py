@@ -15,8 +15,10 @@ from timeflow.graph.neighbors import CellGraph, bridge, given_neighbors, nearest
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.outliers import clip_outliers
 from timeflow.numerics.rows import distinct_rows, fingerprint
-from timeflow.ordering.paths.methods import Method
+from timeflow.ordering.paths.consensus import consensus_ordering
+from timeflow.ordering.paths.methods import METHODS, Method, paper_ordering
 from timeflow.ordering.paths.tree import PathTree, step_lengths
+from timeflow.ordering.tree.states import StateGraph
 
 MAX_LINKS = 1_000_000_000  # Listed from both ends, they must fit 32-bit indices.
 
@@ -42,11 +44,12 @@ def order_cells(
     cells: CellGraph,
     log_density: Floats | None,
     roots: Ints,
-    method: Method,
+    method: str,
+    is_noise: bool,
     names: pd.Index,
     slots: keys.Keys,
-) -> Slots:
-    """Grow the paths from the roots, and give the slots of the ordering."""
+) -> tuple[Slots, Mapping[str, Any]]:
+    """Grow the paths from the roots, and give the slots of the ordering and its part of the record."""
     point_of = cells.distinct.points
     root_points = np.unique(point_of[roots])
     if len(root_points) == len(cells.points):
@@ -54,8 +57,14 @@ def order_cells(
     if log_density is not None:
         log_density = np.bincount(point_of, log_density) / np.bincount(point_of)
     neighbors = Graph.undirected(cells.distances)
-    graph, bridged = bridge(neighbors, cells.points, method.sources(root_points, neighbors, cells.points))
-    ordering = method.order(graph, cells, log_density, root_points)
+    sources = METHODS[method].sources(root_points, neighbors, cells.points)
+    graph, bridged = bridge(neighbors, cells.points, sources)
+    if method == "paper":
+        ordering = paper_ordering(graph, cells.points, log_density, root_points)
+    else:
+        states = StateGraph.of(neighbors, cells.points)
+        ordering = consensus_ordering(graph, states, cells.spacing(), log_density, root_points, is_noise)
+        del states
 
     component = graph.components[point_of]
     first_roots = roots[np.unique(component[roots], return_index=True)[1]]
@@ -67,6 +76,8 @@ def order_cells(
         slots.bridged: bridged[point_of],
         slots.origin: pd.Categorical(names[first_roots])[component],
     }
+    obsm = {} if ordering.states is None else {slots.states: ordering.states[point_of, None]}
+    content = ordering.content
     # Memory peaks here, so each array goes as soon as its matrix is made.
     obsp = {
         slots.tree: _tree_matrix(cells, ordering.tree),
@@ -76,7 +87,7 @@ def order_cells(
     obsp[slots.connectivities] = cells.connectivities(neighbors)
     del neighbors
     obsp[slots.distances] = cells.between_cells(cells.distances)
-    return {"obs": obs, "obsp": obsp}
+    return {"obs": obs, "obsm": obsm, "obsp": obsp}, content
 
 
 def ordering_doubts(obs: Mapping[str, Any], has_trajectory: bool, slots: keys.Keys) -> Iterator[Doubt]:

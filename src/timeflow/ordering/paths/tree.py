@@ -1,6 +1,7 @@
 """Shortest-path trees, sums along them, and the ordering that they give."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -121,13 +122,16 @@ def _sink(keys: Floats, queued: Ints, place: Ints, size: int) -> None:
 
 @dataclass(frozen=True)
 class Ordering:
-    """Each point's path `length`, its `time` and `sd` on [0, 1], and one `tree` with its edge `costs`."""
+    """A `tree` with its edge `costs`, and each point's path `length`, and its `time` and `sd` on [0, 1]."""
 
+    tree: PathTree
+    costs: Floats
     length: Floats
     time: Floats
     sd: Floats
-    tree: PathTree
-    costs: Floats
+    states: Ints | None = None
+    content: Mapping[str, Any] = field(default_factory=dict)
+    """What else is to be stored, of the `states` that each point is in."""
 
 
 def step_lengths(tree: PathTree, points: Floats, n_columns: int | None = None) -> Floats:

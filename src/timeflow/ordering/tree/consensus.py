@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.arrays import TINY, Floats, Ints, Mask
 from timeflow.ordering.tree.forest import Guide, PrunedTree
 from timeflow.ordering.tree.skeleton import PROMINENT
 from timeflow.trajectory.topology import Clade, Segment, Topology
@@ -126,7 +126,7 @@ def _alike(overlap: Floats, tree_of: Ints, n_lineages: int | None) -> list[Ints]
 def _ends(tree: PrunedTree, tips: list[int], size: Ints) -> Floats:
     """Spread each tip over the states of its route that lie within the noise of it."""
     squared = tree.squared[:, tips] / tree.skeleton.populations.noise**2
-    weights = np.sqrt(size)[:, None] * np.exp(squared.min(axis=0) - squared) * (tree.membership(tips) + 1e-9)
+    weights = np.sqrt(size)[:, None] * np.exp(squared.min(axis=0) - squared) * (tree.membership(tips) + TINY)
     return weights / weights.sum(axis=0)
 
 

@@ -5,16 +5,16 @@ branches. They lie beyond the average noise, but not beyond the scatter that all
 direction, and they are no later than the ribbon's middle.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
 from timeflow.graph.structure import has_structure
-from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.arrays import TINY, Floats, Ints, Mask
 from timeflow.numerics.groups import group_means
 from timeflow.ordering.tree.consensus import (
     MAJORITY,
@@ -28,17 +28,17 @@ from timeflow.ordering.tree.consensus import (
 )
 from timeflow.ordering.tree.forest import Forest, Guide, PrunedTree
 from timeflow.ordering.tree.skeleton import CLEAR, PROMINENT, VOID, Skeleton
-from timeflow.ordering.tree.states import States
+from timeflow.ordering.tree.states import StateGraph, States, commonest
 from timeflow.trajectory.topology import Segment, Topology
 
 # In standard deviations. A spur reaches about 3, and seems farther since the tree meanders.
 _LEAST_SEPARATION = 4.5
 _LEAD = 0.1  # To end this much later counts as one more.
-_TREES = 30
 _SHARED = (
     0.9  # With this share of the trees' votes for its likeliest, a cell is surely on another lineage too.
 )
 _SMOOTHING = 2
+_OVERRULED = 1e-3  # What is left of a vote, so that a cell with no other still has fates.
 
 
 class Lines(NamedTuple):
@@ -51,16 +51,39 @@ class Lines(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fates:
-    """Cells × lineages `probabilities` and `masks`, the `weak` cells, and the tree."""
+class Verdict:
+    """What most trees say of the states, and any `doubt` that there is a trajectory at all."""
 
-    probabilities: Floats
-    masks: Mask
+    votes: Floats
+    """States × lineages, with 1 for the likeliest. One more column is for none."""
     weak: Mask
     ends: Floats
     """States × lineages: where each ends."""
     topology: Topology
-    doubt: str | None = None
+    doubt: str = ""
+
+    @classmethod
+    def of_record(cls, entry: Mapping[str, Any]) -> Self:
+        """Read what :meth:`record` gave."""
+        return cls(entry["votes"], entry["weak"], entry["ends"], Topology.of_record(entry), entry["doubt"])
+
+    def record(self) -> dict[str, Any]:
+        """Lay it out for ``uns``."""
+        return {
+            name: getattr(self, name) for name in ("votes", "weak", "ends", "doubt")
+        } | self.topology.record()
+
+    def retimed(self, old: Floats, new: Floats) -> Self:
+        """Move the forks and ends along, as the states go from their `old` to their `new` times."""
+        on_route = self.votes[:, :-1] >= ON_ROUTE
+        segments: list[Segment] = []
+        for segment in self.topology:
+            own = new[on_route[:, segment.lineages].any(axis=1)]
+            start = own.min(initial=1) if segment.parent < 0 else segments[segment.parent].end
+            is_tip = len(segment.lineages) == 1
+            end = own.max(initial=0) if is_tip else np.interp(segment.end, np.sort(old), np.sort(new))
+            segments.append(segment._replace(start=start, end=max(start, end)))
+        return replace(self, topology=Topology(tuple(segments)))
 
     def unsupported(self, doubt: str) -> Self:
         """Withdraw all support: resamples of noise agree too, since they share its cells."""
@@ -68,49 +91,80 @@ class Fates:
         return replace(self, topology=topology, doubt=doubt)
 
 
-def find_fates(
+@dataclass(frozen=True)
+class Fates:
+    """Cells × lineages `probabilities` and `masks`, the `weak` cells, and the rest of a :class:`Verdict`."""
+
+    probabilities: Floats
+    masks: Mask
+    weak: Mask
+    ends: Floats
+    topology: Topology
+    doubt: str = ""
+
+    @classmethod
+    def of(
+        cls, cells: StateGraph, verdict: Verdict, guides: Sequence[Guide] = (), lines: Lines | None = None
+    ) -> Self:
+        """Pass the states' votes on to their cells. The `lines` through milestones overrule them."""
+        # Averaging over neighbours puts the borders between cells, not between states.
+        by_state = np.column_stack([verdict.votes, verdict.weak]).astype(np.float32)
+        by_cell = cells.walk.smooth(by_state[cells.states.of_cell], _SMOOTHING)
+        if lines:
+            _follow_lines(by_cell[:, :-1], lines)
+        votes = by_cell[:, :-2]
+        masks = votes >= ON_ROUTE * by_cell[:, :-1].max(axis=1, keepdims=True)
+        for lineage, guide in enumerate(guides):
+            masks[guide.end, lineage] = masks[guide.via, lineage] = True
+            masks[guide.avoid, lineage], votes[guide.avoid, lineage] = False, TINY
+        probabilities = votes / votes.sum(axis=1, keepdims=True, dtype=np.float64)
+        weak = by_cell[:, -1] > MAJORITY
+        return cls(probabilities, masks, weak, verdict.ends, verdict.topology, verdict.doubt)
+
+
+def find_lineages(
     forest: Forest,
     *,
     n_lineages: int | None = None,
+    groups: Ints | None = None,
     guides: Sequence[Guide] = (),
     guided_time: Floats | None = None,
     lines: Lines | None = None,
-    others: bool = False,
     is_noise: bool = False,
-) -> Fates:
-    """Find the lineages that the `guides` describe, and without guides or with `others`, those of most trees.
+) -> Verdict:
+    """Find the lineages that the `guides` describe, or those of most trees, which may end in `groups`.
 
-    Support comes from the forest's own times, before the `guided_time` takes their place. The `lines`
-    through the user's milestones overrule the trees' votes.
+    Support comes from the forest's own times, before the `guided_time` takes their place. With the `lines`
+    through the user's milestones, the lineages that lie off those are found too.
     """
-    forest.discount_doublets()
     unguided = _grow(forest, n_tips=1 if is_noise else None)
-    clusters = _separate_clusters(unguided[0].skeleton, forest.states, forest.values)
+    clusters = _separate_clusters(unguided[0].skeleton, forest.states, forest.cells.values)
     if guided_time is not None:
         forest.time = forest.states.means(guided_time)
-    if lines and others:
-        guides = [*guides, *_other_lineages(forest, unguided, guides, lines)]
-    if clusters is None or n_lineages or guides or forest.groups is not None:
-        fates = _fates(forest, *_consensus(forest, unguided, n_lineages, guides), guides, lines)
+    if groups is not None:
+        groups = commonest(forest.states.of_cell, groups)
+    if lines:
+        guides = [*guides, *_other_lineages(forest, unguided, guides, groups, lines)]
+    if clusters is None or n_lineages or guides or groups is not None:
+        verdict = _verdict(forest, *_consensus(forest, unguided, n_lineages, guides, groups))
     else:
-        fates = _of_clusters(forest, clusters)
+        verdict = _of_clusters(forest, clusters)
     if clusters is not None:
-        return fates.unsupported(f"form {clusters.max() + 1} separate clusters, with no path through them")
-    return fates.unsupported("show no trajectory") if is_noise else fates
+        return verdict.unsupported(f"form {clusters.max() + 1} separate clusters, with no path through them")
+    return verdict.unsupported("show no trajectory") if is_noise else verdict
 
 
-def of_loop(forest: Forest, time: Floats) -> Fates:
-    """Put all cells on the one lineage of a cycle, which ends in the latest state."""
-    everyone, forest.time = np.ones((len(time), 1), bool), forest.states.means(time)
-    end = (forest.time == forest.time.max())[:, None].astype(float)
-    return Fates(everyone.astype(float), everyone, ~everyone[:, 0], end, Topology())
+def of_loop(time: Floats) -> Verdict:
+    """Put all states on the one lineage of a cycle, which ends in that of the latest `time`."""
+    votes = np.tile([1.0, 0.0], (len(time), 1))
+    return Verdict(votes, np.zeros(len(time), bool), (time == time.max())[:, None].astype(float), Topology())
 
 
 def _other_lineages(
-    forest: Forest, unguided: list[PrunedTree], guides: Sequence[Guide], lines: Lines
+    forest: Forest, unguided: list[PrunedTree], guides: Sequence[Guide], groups: Ints | None, lines: Lines
 ) -> list[Guide]:
     """Find the unguided lineages that end on the way to none of the guides' ends."""
-    named, none = _consensus(forest, unguided, None, guides)[1], np.zeros(0, np.intp)
+    named, none = _consensus(forest, unguided, None, guides, groups)[1], np.zeros(0, np.intp)
     found = recurring_lineages(unguided, forest.states.size)
     # The lineage that passes a named end is that one, however far it goes on.
     ends = np.delete(found.ends, (named.ends.T @ found.votes).argmax(axis=1), axis=1)
@@ -125,18 +179,22 @@ def _other_lineages(
 
 
 def _grow(forest: Forest, *, n_tips: int | None = None, groups: Ints | None = None) -> list[PrunedTree]:
-    trees = forest.grow(_TREES, n_tips=n_tips, groups=groups)
+    trees = forest.grow(n_tips=n_tips, groups=groups)
     return [_without_spurs(tree, forest.states, forest.time, n_kept=n_tips or 1) for tree in trees]
 
 
 def _consensus(
-    forest: Forest, unguided: list[PrunedTree], n_lineages: int | None, guides: Sequence[Guide]
+    forest: Forest,
+    unguided: list[PrunedTree],
+    n_lineages: int | None,
+    guides: Sequence[Guide],
+    groups: Ints | None,
 ) -> tuple[list[PrunedTree], Consensus]:
     """Follow the user's guidance, which never raises a lineage's support."""
-    size, groups = forest.states.size, forest.groups
+    size = forest.states.size
     if guides:
         terminals = _terminals(forest, guides)
-        trees = forest.grow(_TREES, terminals=terminals, groups=groups)
+        trees = forest.grow(terminals=terminals, groups=groups)
         return trees, named_lineages(trees, unguided, size, terminals)
     trees = unguided if groups is None else _to_groups(forest, groups, recurring_lineages(unguided, size))
     consensus = recurring_lineages(trees, size)
@@ -167,45 +225,26 @@ def _to_groups(forest: Forest, groups: Ints, unguided: Consensus) -> list[Pruned
         is_end[group] |= not on_route[group, (last != group) & (end_time > time)].any()
     none = np.zeros(0, np.intp)
     guides = [Guide(np.flatnonzero(states[forest.states.of_cell]), none, none) for states in members[is_end]]
-    trees = forest.grow(_TREES, terminals=_terminals(forest, guides))
+    trees = forest.grow(terminals=_terminals(forest, guides))
     return [replace(tree, tips=dict(list(tree.tips.items())[: len(guides)])) for tree in trees]
 
 
-def _of_clusters(forest: Forest, clusters: Ints) -> Fates:
+def _of_clusters(forest: Forest, clusters: Ints) -> Verdict:
     """Make a lineage of each cluster of states. All but the first, the root's, are weakly attached."""
-    members = clusters[:, None] == np.arange(clusters.max() + 1)
-    masks, sizes = members[forest.states.of_cell], members * forest.states.size[:, None]
-    times = [forest.time[states] for states in members.T]
+    votes = np.eye(clusters.max() + 2)[clusters]
+    sizes, times = votes[:, :-1] * forest.states.size[:, None], (forest.time[own > 0] for own in votes.T[:-1])
     segments = tuple(Segment((index,), time.min(), time.max()) for index, time in enumerate(times))
-    return Fates(masks.astype(float), masks, ~masks[:, 0], sizes / sizes.sum(0), Topology(segments))
+    return Verdict(votes, clusters > 0, sizes / sizes.sum(axis=0), Topology(segments))
 
 
-def _fates(
-    forest: Forest,
-    trees: list[PrunedTree],
-    consensus: Consensus,
-    guides: Sequence[Guide],
-    lines: Lines | None,
-) -> Fates:
+def _verdict(forest: Forest, trees: list[PrunedTree], consensus: Consensus) -> Verdict:
     weak, weak_lineages = _weakly_attached(forest, trees, consensus)
     # A weakly attached lineage shares no cells with the root's descendants.
-    votes = consensus.votes * np.where(weak[:, None] == weak_lineages, 1, 1e-3) + 1e-9
+    votes = consensus.votes * np.where(weak[:, None] == weak_lineages, 1, _OVERRULED) + _OVERRULED**3
     votes = np.column_stack([votes, consensus.unnamed])
     votes /= votes.max(axis=1, keepdims=True)
     topology = majority_tree(trees, consensus, weak_lineages, forest.time, votes[:, :-1] >= ON_ROUTE)
-
-    # Averaging over neighbours puts the borders between cells, not between states.
-    by_state = np.column_stack([votes, weak]).astype(np.float32)
-    by_cell = forest.walk.smooth(by_state[forest.states.of_cell], _SMOOTHING)
-    if lines:
-        _follow_lines(by_cell[:, :-1], lines)
-    votes = by_cell[:, :-2]
-    masks = votes >= ON_ROUTE * by_cell[:, :-1].max(axis=1, keepdims=True)
-    for lineage, guide in enumerate(guides):
-        masks[guide.end, lineage] = masks[guide.via, lineage] = True
-        masks[guide.avoid, lineage], votes[guide.avoid, lineage] = False, 1e-20
-    probabilities = votes / votes.sum(axis=1, keepdims=True, dtype=np.float64)
-    return Fates(probabilities, masks, by_cell[:, -1] > MAJORITY, consensus.ends, topology)
+    return Verdict(votes, weak, consensus.ends, topology)
 
 
 def _follow_lines(votes: Floats, lines: Lines) -> None:
@@ -218,7 +257,7 @@ def _follow_lines(votes: Floats, lines: Lines) -> None:
     agreed = (of_trees * lines.votes).max(axis=1, keepdims=True) > ON_ROUTE
     of_lines = np.maximum(lines.votes, of_trees * (agreed & (of_trees > _SHARED)))
     share = lines.trusted * ~on_other[:, None]
-    of_trees += share * (of_lines * np.where(lines.is_off, 1e-3, 1)[:, None] - of_trees)
+    of_trees += share * (of_lines * np.where(lines.is_off, _OVERRULED, 1)[:, None] - of_trees)
     votes[:, -1:] += share * (lines.is_off[:, None] - votes[:, -1:])
 
 
@@ -281,9 +320,9 @@ def _separation(tree: PrunedTree, tips: list[int], states: States, time: Floats)
         feet = _feet(skeleton, populations.distances**2, others)[1]
         offsets = (populations.centre - feet @ populations.centre)[routes[index]]
         offset = offsets[np.linalg.norm(offsets, axis=1).argmax()]
-        length, weights = max(np.linalg.norm(offset), 1e-30), states.size * np.take(others, step) + 1e-9
+        length, weights = max(np.linalg.norm(offset), TINY), states.size * np.take(others, step) + TINY
         variance = np.average((residuals @ offset / length) ** 2, weights=weights)
-        scatter = np.sqrt(variance + states.noise**2 / len(offset)) + 1e-30
+        scatter = np.sqrt(variance + states.noise**2 / len(offset)) + TINY
         separation.append(float(length / scatter + (times[tip] - feet[tip] @ times) / _LEAD))
     return separation
 
@@ -292,7 +331,7 @@ def _feet(skeleton: Skeleton, squared: Floats, steps: Mask | np.bool_) -> tuple[
     """Give each point's nearest of some `steps`, and its foot there as weights of the populations."""
     distance, before = skeleton.project(squared)
     step = np.where(steps, distance, np.inf).argmin(axis=1)
-    share = (before[np.arange(len(step)), step] / np.maximum(skeleton.step[step], 1e-30)).clip(0, 1)[:, None]
+    share = (before[np.arange(len(step)), step] / np.maximum(skeleton.step[step], TINY)).clip(0, 1)[:, None]
     unit = np.eye(len(skeleton.parent))
     return step, (1 - share) * unit[step] + share * unit[skeleton.parent[step]]
 

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cache, cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from timeflow.graph.graph import Graph, Walk
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.ordering.tree.skeleton import GAP, Skeleton, prune
-from timeflow.ordering.tree.states import States, StateSums, commonest, find_states
+from timeflow.ordering.tree.states import Populations, StateGraph, StateSums
 
-_CELLS_PER_STATE = 5
+_TREES = 30
 _LONGEST_ISLAND = 3.0  # In units of the noise. A longer stretch is a trajectory of its own.
 _SERIES_VOTES = 5
 _POPULATIONS_PER_LINEAGE = 4
@@ -61,31 +60,24 @@ class PrunedTree:
         squared = np.column_stack(off_route + [np.full(len(self.squared), _FAR**2)] * or_none)
         return np.exp((squared.min(axis=1, keepdims=True) - squared) / _TOLERANCE)
 
-    def positions(self) -> Floats:
-        """Measure along the routes to where each state is nearest to them."""
-        tree, tips = self.skeleton, list(self.tips)
-        before = tree.project(self.squared, extend=np.isin(np.arange(len(tree.parent)), tips))[1]
-        nearest = np.where(tree.routes[tips].any(axis=0), self._off_step, np.inf).argmin(axis=1)
-        return (tree.routes @ tree.step)[nearest] - before[np.arange(len(nearest)), nearest]
-
 
 class Forest:
-    """The states of ordered cells, on which trees are grown. Each resample has a fixed seed."""
+    """Trees on resamples of the `cells`, each with a fixed seed.
 
-    def __init__(
-        self, graph: Graph, values: Floats, time: Floats, roots: Ints, groups: Ints | None = None
-    ) -> None:
-        self.walk, self.values = Walk(graph), values
-        self.states: States = find_states(self.walk, values, cells_per_state=_CELLS_PER_STATE, groups=groups)
-        self.time = self.states.means(time)
-        self._roots = np.bincount(self.states.of_cell[roots], minlength=len(self.time))
-        self.groups = None if groups is None else commonest(self.states.of_cell, groups)
-        self._sums = StateSums.by_fold(graph, values, self.states)
-        self._doublets = np.zeros(len(self.time))
+    For each state, `time` is its cells' mean, `roots` counts the origins in it, and `barred` is the share of
+    its cells in which no lineage may end.
+    """
 
-    def discount_doublets(self) -> None:
-        """Let no tree end in the states that look like doublets."""
-        self._doublets = self.states.doublets.astype(float)
+    def __init__(self, cells: StateGraph, time: Floats, roots: Ints, barred: Floats) -> None:
+        self.cells, self.states = cells, cells.states
+        self.time, self.roots, self.barred = time, roots, barred
+        self._spanning = cache(self._span)
+
+    @classmethod
+    def of(cls, cells: StateGraph, time: Floats, origins: Ints, roots: Ints) -> Self:
+        """Take the cells' `time`. Paths start at the `origins`, which are some of the user's `roots`."""
+        barred = np.maximum(cells.states.doublets, cells.count(roots) / cells.states.size)
+        return cls(cells, cells.states.means(time), cells.count(origins), barred)
 
     @cached_property
     def is_series(self) -> bool:
@@ -96,27 +88,38 @@ class Forest:
         return votes[-1]
 
     def grow(
-        self,
-        n_trees: int,
-        *,
-        n_tips: int | None = None,
-        terminals: Sequence[Guide] = (),
-        groups: Ints | None = None,
+        self, *, n_tips: int | None = None, terminals: Sequence[Guide] = (), groups: Ints | None = None
     ) -> list[PrunedTree]:
         """Grow trees with `n_tips` each, or with `terminals` as their first tips, or as the data have it.
 
         They join the `groups` of states, or else clusters of their own.
         """
-        return [self._grow(draw, self.is_series, n_tips, terminals, groups) for draw in range(n_trees)]
+        return [self._grow(draw, self.is_series, n_tips, terminals, groups) for draw in range(_TREES)]
+
+    def unpruned(self) -> list[PrunedTree]:
+        """Give the trees before they have any tips."""
+        return [self._spanning(draw, self.is_series, 1) for draw in range(_TREES)]
 
     def skeletons(self, count: int) -> list[Skeleton]:
         """Join all the cells, and no resample of them, in each of `count` clusterings."""
-        sums = StateSums(*(part.sum(axis=0) for part in self._sums))
+        sums = StateSums(*(part.sum(axis=0) for part in self.cells.sums))
         labels = (sums.clustered(np.random.default_rng(draw), islands=False) for draw in range(count))
-        return [
-            Skeleton.spanning(stages, np.bincount(stages.of_state, self._roots), series=False)
-            for stages in map(sums.gathered, labels)
-        ]
+        return [self._joined(sums.gathered(own), series=False) for own in labels]
+
+    def _joined(self, populations: Populations, series: bool) -> Skeleton:
+        roots = np.bincount(populations.of_state, self.roots)
+        return Skeleton.spanning(populations, roots, populations.means(self.time), series=series)
+
+    def _span(
+        self, draw: int, series: bool, n_tips: int, labels: Ints | None = None, pinned: Sequence[Ints] = ()
+    ) -> PrunedTree:
+        rng = np.random.default_rng(draw)
+        sums = self.cells.sums.resampled(rng)
+        if labels is None:
+            labels = sums.clustered(rng, islands=series, at_least=_POPULATIONS_PER_LINEAGE * n_tips)
+        populations = sums.gathered(labels, pinned)
+        squared = cdist(self.states.centre, populations.centre, "sqeuclidean")
+        return PrunedTree(self._joined(populations, series), {}, squared)
 
     def _grow(
         self,
@@ -126,16 +129,12 @@ class Forest:
         terminals: Sequence[Guide] = (),
         labels: Ints | None = None,
     ) -> PrunedTree:
-        rng = np.random.default_rng(draw)
-        sums = self._sums.resampled(rng)
-        if labels is None:
-            at_least = _POPULATIONS_PER_LINEAGE * (n_tips or 1)
-            labels = sums.clustered(rng, islands=series, at_least=at_least)
-        marked = [
-            states for guide in terminals for states in (guide.avoid, guide.via, *guide.stages) if len(states)
-        ]
-        populations = sums.gathered(labels, [*marked, *(terminal.end for terminal in terminals)])
-        tree = Skeleton.spanning(populations, np.bincount(populations.of_state, self._roots), series=series)
+        marked = [own for guide in terminals for own in (guide.avoid, guide.via, *guide.stages) if len(own)]
+        if terminals or labels is not None:
+            grown = self._span(draw, series, 1, labels, [*marked, *(guide.end for guide in terminals)])
+        else:
+            grown = self._spanning(draw, series, n_tips or 1)
+        tree, populations = grown.skeleton, grown.skeleton.populations
 
         def holding(states: Ints) -> Mask:
             return np.isin(np.arange(len(tree.parent)), populations.of_state[states])
@@ -147,10 +146,8 @@ class Forest:
             avoid[ends] = ~via[ends]
             avoid[end] = False
             tree = tree.rerouted(end, via=via, avoid=avoid)
-        tips = prune(
-            tree, populations.means(self.time), populations.means(self._doublets), kept=ends, n_tips=n_tips
-        )
-        return PrunedTree(tree, tips, cdist(self.states.centre, populations.centre, "sqeuclidean"))
+        tips = prune(tree, *map(populations.means, (self.time, self.barred)), kept=ends, n_tips=n_tips)
+        return PrunedTree(tree, tips, grown.squared)
 
 
 def _is_row_of_islands(tree: PrunedTree) -> bool:

@@ -247,10 +247,10 @@ class _Stages:
             lineages = self.on[one] | self.on[other]
             yield _Finding(kind, self, one, other, bridging[one, other], *stretch, lineages)
 
-    def next_ends(self, ends: Ints, doublets: Mask) -> tuple[Floats, Floats]:
+    def next_ends(self, ends: Ints, barred: Floats) -> tuple[Floats, Floats]:
         """Give each state's prominence as an end beside the `ends`, and its distance from their routes."""
         skeleton, populations = self.skeleton, self.skeleton.populations
-        kept, junk = np.unique(populations.of_state[ends]).tolist(), populations.means(doublets * 1.0)
+        kept, junk = np.unique(populations.of_state[ends]).tolist(), populations.means(barred)
         tips = prune(skeleton, self.time, junk, kept=kept, n_tips=len(kept) + _LISTED)
         prominence = np.array([0 if stage in kept else tips.get(stage, 0) for stage in range(len(junk))])
         squared = skeleton.project(populations.distances**2)[0][:, skeleton.routes[kept].any(axis=0)]
@@ -381,7 +381,7 @@ def _rejected_ends(
     states, ends = forest.states, fates.ends.argmax(axis=0)
     labels = np.array([stages.skeleton.populations.of_state for stages in clusterings])
     prominences, distances = zip(
-        *(stages.next_ends(ends, states.doublets) for stages in clusterings), strict=True
+        *(stages.next_ends(ends, forest.barred) for stages in clusterings), strict=True
     )
     prominence, distance = np.mean(prominences, axis=0), np.median(distances, axis=0)
     while prominence[state := prominence.argmax()] > _LEAST_PROMINENCE:

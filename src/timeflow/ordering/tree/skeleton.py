@@ -4,9 +4,9 @@ Where cells link the populations, the tree is their minimum spanning tree. Acros
 population is a poor guide, since mature types resemble each other. There a parent also pays for its own
 path from the root, which sends the gap back to a progenitor unless it clearly continues a lineage.
 
-A branch's prominence is its greatest distance from the rest of the tree, in units of the noise. It is
-raised if few edges leave the branch, and lowered if they lead on to later cells or the branch has few cells.
-Doublets end no lineage, and nor do cells that are no later than the root's.
+A branch's prominence is its greatest distance from the rest of the tree, in units of the noise, times the
+share of its edges that stay within it. No lineage ends in doublets, in the root's own cells, or on a branch
+that runs back in time.
 """
 
 from collections.abc import Sequence
@@ -17,23 +17,18 @@ from typing import Self
 import numpy as np
 from scipy.sparse.csgraph import connected_components, dijkstra
 
-from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.arrays import TINY, Floats, Ints, Mask
 from timeflow.ordering.tree.states import Populations
 
 GAP = 0.012  # Populations that share fewer of their edges have hardly a cell between them.
 VOID = GAP / 4  # With fewer still, the path to the parent counts twice.
-_MOST_DETOUR = 3  # So a parent that is half as far as any other is always chosen.
-_LINK_FLOOR, _LINK_POWER = 0.002, 0.15  # Links make a step up to two times cheaper.
+_LINK_POWER = 0.15  # Links make a step up to two times cheaper.
 _WEAK = 0.0008  # A subtree is weakly attached if less than this share of its edges leaves it,
 _WIDE = 2.0  # its gap is this many times the noise,
 CLEAR = 1.5  # and the root is not this many times as far as its parent.
-_STRAIGHT = 1.5  # Within this many times the noise, a path's turns are detours through one cloud.
+_SLIGHT = 1e-6  # Stands in for a step of no length.
 
 PROMINENT = 0.75
-_USUAL_LEAK, _LEAST_LEAK = 0.15, 0.03  # Shares of a branch's edges that leave it.
-_ONWARD = 5  # An edge to later cells counts this many times more: a terminal state leads nowhere.
-_RAREST, _FEWEST_CELLS = 0.003, 10
-_MOST_DOUBLETS = 0.4
 
 
 @dataclass(frozen=True)
@@ -44,12 +39,17 @@ class Skeleton:
     parent: Ints
 
     @classmethod
-    def spanning(cls, populations: Populations, root_counts: Ints, *, series: bool) -> Self:
+    def spanning(cls, populations: Populations, root_counts: Ints, time: Floats, *, series: bool) -> Self:
         """Grow the tree by Prim's algorithm. In a `series` of islands, each follows the nearest."""
         roots = _distinct_roots(populations, root_counts)
-        costs = populations.distances**2 + 1e-9 * populations.noise**2
+        costs = populations.distances**2 + TINY
         if not series:
             costs = _with_gaps(populations, costs, roots)
+        if len(roots) > 1:
+            # Arms that converge must meet where time has them meet, and not at their widest step.
+            backwards = time[:, None] > time
+            backwards[roots] = False
+            costs = np.where(backwards, np.inf, costs)
         parent = roots[costs[roots].argmin(axis=0)]
         parent[roots] = roots
         best, waiting = costs[roots].min(axis=0), parent != np.arange(len(parent))
@@ -77,6 +77,11 @@ class Skeleton:
         for _ in range(len(self.parent).bit_length()):
             routes, above = routes | routes[above], above[above]
         return routes
+
+    @cached_property
+    def leaves(self) -> list[int]:
+        """List the populations that have no children."""
+        return np.flatnonzero(self.routes.sum(axis=0) == 1).tolist()
 
     @cached_property
     def step(self) -> Floats:
@@ -119,24 +124,17 @@ class Skeleton:
 
         Give their squared distances from it, and how far before its end they land. Steps in `extend` go on.
         """
-        length = np.maximum(self.step, 1e-9 * self.populations.noise)
+        length = np.maximum(self.step, _SLIGHT * self.populations.noise)
         foot = (squared - squared[:, self.parent] + length**2) / (2 * length)
         before = foot.clip(0, length)
         distance = np.maximum(squared - 2 * before * foot + before**2, 0)
         return distance, before if extend is None else np.where(extend, np.minimum(foot, length), before)
 
-    def depths(self, squared: Floats) -> Floats:
-        """Measure from the root to each state, in straight lines across gaps and through wide clouds."""
-        distances, n_populations = self.populations.distances, len(self.parent)
-        depth, longest_step = np.zeros(n_populations), np.zeros((n_populations, n_populations))
-        reachable = np.diag(self.is_root)
-        for here in np.argsort(self.routes.sum(axis=1))[self.is_root.sum() :]:
-            parent = self.parent[here]
-            longest_step[here] = np.maximum(longest_step[parent], self.step[here]) * self.routes[parent]
-            reach = longest_step[here] + _STRAIGHT * self.populations.noise
-            reachable[here] = self.routes[parent] & (distances[here] <= reach)
-            depth[here] = (depth + distances[here])[reachable[here]].min()
-        return np.where(reachable[self.populations.of_state], depth + np.sqrt(squared), np.inf).min(axis=1)
+    def positions(self, squared: Floats, tips: Sequence[int]) -> Floats:
+        """Measure along the routes to the `tips` to where each point, as in :meth:`project`, is nearest."""
+        off_step, before = self.project(squared, extend=np.isin(np.arange(len(self.parent)), tips))
+        nearest = np.where(self.routes[tips].any(axis=0), off_step, np.inf).argmin(axis=1)
+        return (self.routes @ self.step)[nearest] - before[np.arange(len(nearest)), nearest]
 
     def rerouted(self, tip: int, *, via: Mask, avoid: Mask) -> Self:
         """Make the route to `tip` pass all of `via` and none of `avoid`, in the smallest steps."""
@@ -149,7 +147,7 @@ class Skeleton:
         blocked[tip] = True
         for stop in [*stops[np.argsort(distances[here, stops])], tip]:
             blocked[stop] = False
-            before = dijkstra((distances**2 + 1e-6) * ~blocked, indices=here, return_predecessors=True)[1]
+            before = dijkstra((distances**2 + _SLIGHT) * ~blocked, indices=here, return_predecessors=True)[1]
             step = stop
             while step != here:
                 parent[step], blocked[step], step = before[step], True, before[step]
@@ -171,7 +169,7 @@ def _distinct_roots(populations: Populations, counts: Ints) -> Ints:
 
 def _with_gaps(populations: Populations, squared: Floats, roots: Ints) -> Floats:
     """Give the cost of each parent (rows) for each child."""
-    costs = squared * (populations.connectivity + _LINK_FLOOR) ** -_LINK_POWER
+    costs = squared * (populations.connectivity + VOID) ** -_LINK_POWER
     # Bellman-Ford, since scipy takes longer to check so small a graph.
     from_root = np.where(np.isin(np.arange(len(costs)), roots), 0, np.inf)
     while ((relaxed := (from_root[:, None] + costs).min(axis=0)) < from_root).any():
@@ -179,7 +177,8 @@ def _with_gaps(populations: Populations, squared: Floats, roots: Ints) -> Floats
     # A large population that sends few of its edges on is an end, however many they are to the child.
     link = np.minimum(populations.connectivity, populations.edges / populations.volume[:, None])
     detour = from_root[:, None] * (_gap_share(link, GAP) + _gap_share(link, VOID))
-    return costs + np.minimum(detour, _MOST_DETOUR * costs)
+    # A parent that is half as far as any other is always chosen.
+    return costs + np.minimum(detour, 2 * costs)
 
 
 def _gap_share(link: Floats, half: float) -> Floats:
@@ -188,15 +187,16 @@ def _gap_share(link: Floats, half: float) -> Floats:
 
 
 def prune(
-    tree: Skeleton, time: Floats, doublets: Floats, *, kept: Sequence[int] = (), n_tips: int | None = None
+    tree: Skeleton, time: Floats, barred: Floats, *, kept: Sequence[int] = (), n_tips: int | None = None
 ) -> dict[int, float]:
     """Drop the least prominent leaf until all are prominent, or `n_tips` are left.
 
-    Give each tip's prominence. `time` and `doublets` are the populations' means. Those in `kept` stay tips.
+    Give each tip's prominence. `time` and `barred` are the populations' means. Those in `kept` stay tips.
     """
     off_step = tree.project(tree.populations.distances**2)[0]
-    weight = _weights(tree, time, doublets)
-    tips = list(dict.fromkeys([*kept, *np.flatnonzero(tree.routes.sum(axis=0) == 1).tolist()]))
+    weight = _weights(tree, time, barred)
+    leads_on = (tree.populations.connectivity > GAP) & (time > time[:, None])
+    tips = list(dict.fromkeys([*kept, *tree.leaves]))
     while len(tips) > 1:
         routes = tree.routes[tips]
         n_routes = routes.sum(axis=0)
@@ -207,6 +207,8 @@ def prune(
             axis=1
         )
         prominence = np.sqrt(squared.max(axis=1)) * (own * weight).max(axis=1)
+        # A branch with a root of its own is no lineage if it leads on into another.
+        prominence[own @ tree.is_root & (leads_on[tips] & (n_routes > 0) & ~own).any(axis=1)] = 0
         prominence[: len(set(kept))] = np.inf
         least = prominence.argmin()
         if len(tips) <= n_tips if n_tips else prominence[least] > PROMINENT:
@@ -215,7 +217,7 @@ def prune(
     return {tips[0]: np.inf}
 
 
-def _weights(tree: Skeleton, time: Floats, doublets: Floats) -> Floats:
+def _weights(tree: Skeleton, time: Floats, barred: Floats) -> Floats:
     """Give what a unit of distance is worth for the subtree of each population."""
     populations = tree.populations
     size = tree.totals(populations.size)
@@ -223,10 +225,6 @@ def _weights(tree: Skeleton, time: Floats, doublets: Floats) -> Floats:
     def mean(values: Floats) -> Floats:
         return tree.totals(populations.size * values) / size
 
-    later = time > mean(time)[:, None]
-    leak = (tree.leaving * (1 + _ONWARD * later)).sum(axis=1) / tree.totals(populations.volume)
-    variance = mean(populations.variance) + 1e-30
-    enough = np.minimum(1, size / max(_FEWEST_CELLS, _RAREST * populations.size.sum()))
-    isolation = (_USUAL_LEAK + _LEAST_LEAK) / (leak + _LEAST_LEAK)
-    can_end = (mean(doublets) < _MOST_DOUBLETS) & (mean(time) > time[tree.is_root].max())
-    return np.sqrt(isolation / variance) * enough * can_end
+    enclosed = 1 - tree.leaving.sum(axis=1) / tree.totals(populations.volume)
+    can_end = (mean(time) > time[tree.parent]) * (1 - 2 * mean(barred)).clip(0)
+    return enclosed * can_end / np.sqrt(mean(populations.variance) + TINY)

@@ -15,11 +15,11 @@ from scipy.spatial.distance import cdist
 from timeflow.graph.graph import Graph, Walk
 from timeflow.graph.index import lloyd, nearest_centre
 from timeflow.graph.kmeans import cluster_labels, kmeans_seeds
-from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.arrays import TINY, Floats, Ints, Mask
 from timeflow.numerics.groups import cross_counts, group_means, group_sums, renumbered
 from timeflow.numerics.rows import row_hashes, shuffled_rows
 
-_MAX_STATES = 300
+_MAX_STATES, _CELLS_PER_STATE = 300, 5
 _SMALLEST = 0.2  # A state with less than this share of the usual size is dissolved.
 _SAMPLE, _SEED_SAMPLE, _SEED_VALUES = 40_000, 10_000, 1_000_000
 _DENOISING = 2
@@ -31,13 +31,10 @@ _FEWEST_FEATURES = 8  # With fewer, any point looks like the sum of some two oth
 _FOLDS = 8
 _LEFT_OUT = 0.02  # The weight of the cells outside a resample, so that no state is ever empty.
 _COUNTED_AT_ONCE = 20_000
-_POPULATIONS = 32  # With many more, a wide cloud falls into lobes that look like branches.
-_VARIED_BY = 1.4  # Each resample has up to this many times more or fewer, so that no one number decides.
-_LLOYD_ROUNDS = 3
+_POPULATIONS = 23  # With many more, a wide cloud falls into lobes that look like branches.
 _RESOLUTION = 0.6  # Populations are at least this far apart, in units of the noise.
-# Islands stay whole. Each has a few odd cells, often poor ones, which are alike and would bridge them.
-_ISLAND_RESOLUTION, _ODD_CELLS = 1.2, 0.03
-_FEW_CELLS = 10  # The centre of so small a population is mostly noise, so it merges from farther away.
+# Islands stay whole, at twice that. Each has a few odd cells, which are alike and would bridge them.
+_ODD_CELLS = 0.03
 
 
 @dataclass(frozen=True)
@@ -50,6 +47,17 @@ class States:
     noise: float
     """The usual distance from a cell to its state's centre."""
 
+    @classmethod
+    def of(cls, state: Ints, values: Floats, sampled: Ints | None = None) -> Self:
+        """Describe the states of some cells. The noise is that of the `sampled` ones."""
+        sampled = shuffled_rows(values, _SAMPLE) if sampled is None else sampled
+        centres = group_means(values, state)
+        noise = np.median(np.linalg.norm(values[sampled] - centres[state[sampled]], axis=1))
+        # With few features states are much narrower than the cloud, so a small share of cells is the floor.
+        pairs = centres[state[sampled]] - centres[state[np.roll(sampled, 1)]]
+        floor = np.quantile(np.linalg.norm(pairs, axis=1), _NEARBY_SHARE)
+        return cls(state.astype(np.int32), np.bincount(state), centres, float(max(noise, floor)))
+
     def means(self, values: Floats) -> Floats:
         """Average the cells' values in each state."""
         return group_means(values, self.of_cell)
@@ -57,7 +65,7 @@ class States:
     @cached_property
     def separation(self) -> Floats:
         """Measure between each two states, in units of the noise."""
-        return cdist(self.centre, self.centre) / max(self.noise, 1e-30)
+        return cdist(self.centre, self.centre) / max(self.noise, TINY)
 
     @cached_property
     def doublets(self) -> Mask:
@@ -101,14 +109,7 @@ def find_states(
     if groups is not None:
         prevails = np.isin(groups, commonest(state, groups)[state])
         state = np.where(prevails, state, len(centres) + groups)
-    state = renumbered(state).astype(np.int32)
-
-    centres = group_means(values, state)
-    noise = np.median(np.linalg.norm(values[sampled] - centres[state[sampled]], axis=1))
-    # With few features states are much narrower than the cloud, so a small share of all cells is the floor.
-    pairs = centres[state[sampled]] - centres[state[np.roll(sampled, 1)]]
-    floor = np.quantile(np.linalg.norm(pairs, axis=1), _NEARBY_SHARE)
-    return States(state, np.bincount(state), centres, float(max(noise, floor)))
+    return States.of(renumbered(state), values, sampled)
 
 
 def commonest(state: Ints, groups: Ints) -> Ints:
@@ -136,7 +137,7 @@ class Populations:
     @cached_property
     def noise(self) -> float:
         """Give the usual distance from a cell to its population's centre."""
-        return max(float(np.average(self.variance, weights=self.size)), 1e-30) ** 0.5
+        return max(float(np.average(self.variance, weights=self.size)), TINY) ** 0.5
 
     @cached_property
     def distances(self) -> Floats:
@@ -146,7 +147,7 @@ class Populations:
     @cached_property
     def volume(self) -> Floats:
         """Count the edges at each population's cells."""
-        return np.maximum(self.edges.sum(axis=1), 1e-9)
+        return np.maximum(self.edges.sum(axis=1), TINY)
 
     @cached_property
     def connectivity(self) -> Floats:
@@ -205,16 +206,15 @@ class StateSums(NamedTuple):
 
     def clustered(self, rng: np.random.Generator, *, islands: bool, at_least: int = 2) -> Ints:
         """Label the states by k-means, and merge the clusters that noise blurs, or all within an island."""
-        usual = min(_POPULATIONS, self.size.sum() ** 0.5)
-        n_clusters = int(max(at_least, usual * _VARIED_BY ** rng.uniform(-1, 1)))
+        # Each resample has up to twice as many, so that no one number decides.
+        wanted = min(_POPULATIONS, self.size.sum() ** 0.5) * 2 ** rng.random()
+        n_clusters = int(max(at_least, wanted))
         points = self.sums / self.size[:, None]
         seeds = kmeans_seeds(points, rng.random(n_clusters), self.size)
-        labels = cluster_labels(lloyd(points, seeds, self.size, _LLOYD_ROUNDS), points)
+        labels = cluster_labels(lloyd(points, seeds, self.size, rounds=2), points)
         _, size, centres, variance = self._moments(labels)
-        limit = (_ISLAND_RESOLUTION if islands else _RESOLUTION) ** 2 * float(
-            np.average(variance, weights=size)
-        )
-        return _merged(centres, size, limit, _ODD_CELLS * size.sum() * islands, max(4, at_least))[labels]
+        limit = (_RESOLUTION * (1 + islands)) ** 2 * np.average(variance, weights=size)
+        return _merged(centres, size, float(limit), _ODD_CELLS * size.sum() * islands, at_least)[labels]
 
     def _moments(self, labels: Ints) -> tuple[Floats, Floats, Floats, Floats]:
         # So few states are summed faster by a dense matrix than by group_sums.
@@ -224,11 +224,40 @@ class StateSums(NamedTuple):
         return members, size, centre, np.maximum(members @ self.squares / size - (centre**2).sum(axis=1), 0)
 
 
+@dataclass(frozen=True)
+class StateGraph:
+    """Cells with their `values` and a `walk` among them, their `states`, and those states' `sums` by fold."""
+
+    walk: Walk
+    values: Floats
+    states: States
+    sums: StateSums
+
+    @classmethod
+    def of(cls, graph: Graph, values: Floats, states: Ints | None = None, groups: Ints | None = None) -> Self:
+        """Take each cell's state from `states`, or find it as :func:`find_states` does."""
+        walk = Walk(graph)
+        if states is None:
+            found = find_states(walk, values, cells_per_state=_CELLS_PER_STATE, groups=groups)
+        else:
+            found = States.of(states, values)
+        return cls(walk, values, found, StateSums.by_fold(graph, values, found))
+
+    @cached_property
+    def edges(self) -> Floats:
+        """Count the graph's edges between each two states."""
+        return self.sums.edges.sum(axis=0)
+
+    def count(self, cells: Ints) -> Ints:
+        """Count some cells in each state."""
+        return np.bincount(self.states.of_cell[cells], minlength=len(self.states.size))
+
+
 def _merged(centres: Floats, size: Floats, limit: float, n_odd: float, fewest: int) -> Ints:
     """Merge the closest two clusters for as long as their squared distance is under `limit`."""
     labels = np.arange(len(size))
     while len(size) > fewest:
-        inflation = _FEW_CELLS / size + (n_odd / size) ** 2
+        inflation = (n_odd / size) ** 2
         squared = cdist(centres, centres, "sqeuclidean") / (1 + inflation + inflation[:, None])
         np.fill_diagonal(squared, np.inf)
         one, other = sorted(divmod(int(squared.argmin()), len(size)))
