@@ -75,7 +75,7 @@ class _Paths:
         edge_lengths(graph.starts, graph.targets, denoised, cells.values.shape[1], out=edges)
         edges /= edges.mean() + TINY
         if is_alone.any():
-            edges[graph.at_sources(is_alone) | is_alone[graph.targets]] += _LONG**2
+            edges[np.repeat(is_alone, graph.degrees) | is_alone[graph.targets]] += _LONG**2
         network = Network(graph, np.square(np.square(_LONG / np.maximum(edges, _LONG))), cells.states.of_cell)
         return cls(network, denoised, edges, EdgeCost(level, np.exp(-z_scores(crowding) / 2), power=2))
 
@@ -104,6 +104,9 @@ def _converging(lengths: Floats, groups: Sequence[Ints]) -> tuple[Floats, Ints]:
     (the Gromov product). Also number the cells of each arm but the longest.
     """
     onward = lengths[:, [np.prod(lengths, axis=0).argmax()]]
-    lacking, apart = onward.max() - onward, lengths[:, groups[onward.argmax()]].mean(axis=1, keepdims=True)
+    lacking, apart = (
+        onward.max() - onward,
+        lengths[:, groups[int(onward.argmax())]].mean(axis=1, keepdims=True),
+    )
     on_arm = (2 * lengths < apart - lacking) & (lacking > 0) & (lengths > 0)
     return (lengths + lacking).min(axis=0), on_arm.any(axis=0) * (1 + on_arm.argmax(axis=0))

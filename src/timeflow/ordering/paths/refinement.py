@@ -47,15 +47,15 @@ def on_curves(
     prior, unit = unit_scale(length)
     topology = verdict.retimed(forest.time, cells.states.means(prior)).topology
 
-    time, sd = prior.copy(), np.zeros(len(prior))
+    time, sd = prior.copy(), np.zeros_like(prior)
     for rows in [arms == arm for arm in np.unique(arms)] if arms.any() else [slice(None)]:
         if np.ptp(prior[rows]):
             own = votes[cells.states.of_cell[rows]]
             time[rows], sd[rows], _ = place_on_curves(cells.values[rows], prior[rows], own, topology)
     for arm in range(1, arms.max() + 1):
-        if len(np.unique(own := time[arms == arm])) > 1:
-            stretch = (own.max() - time.min()) / np.ptp(own)
-            time[arms == arm] = own.max() + stretch * (own - own.max())
+        if len(np.unique(late := time[arms == arm])) > 1:
+            stretch = (late.max() - time.min()) / np.ptp(late)
+            time[arms == arm] = late.max() + stretch * (late - late.max())
             sd[arms == arm] *= stretch
     # Far cells, which the unit scale squeezed, get their distance back.
     length = length + (time - prior) * unit
