@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 import timeflow as tf
+from timeflow.trajectory.model import Prior, Trajectory
 
 TIME = "timeflow_pseudotime"
 
@@ -49,6 +50,17 @@ def test_the_interval_covers_the_true_time_of_nine_cells_in_ten():
     obs = ordered(AnnData(values), int(time.argmin()))
     true_time = obs[TIME].mean() + obs[TIME].std() * stats.zscore(time)
     assert 0.85 < np.mean(np.abs(obs[TIME] - true_time) <= 1.645 * obs["timeflow_pseudotime_sd"]) < 0.95
+
+
+def test_the_stored_trajectory_places_the_cells_at_their_times(marrow, tmp_path):
+    tf.tl.pseudotime(marrow, marrow.uns["root"], copy=True).write_h5ad(tmp_path / "ordered.h5ad")
+    adata = tf.read(tmp_path / "ordered.h5ad")
+    trajectory = Trajectory.of_record(adata.uns["timeflow"]["trajectory"])
+    open_fates = np.ones((adata.n_obs, trajectory.topology.n_lineages))
+    prior = Prior(np.zeros(adata.n_obs), np.full(adata.n_obs, np.inf), open_fates, 3)
+    errors = trajectory.place(adata[:, adata.uns["timeflow"]["features"]].X, prior).time - adata.obs[TIME]
+    assert abs(errors.median()) < 0.005
+    assert errors.abs().median() < 0.02
 
 
 def test_doublets_and_debris_do_not_short_circuit_lineages(obs):

@@ -140,7 +140,8 @@ def pseudotime(
     ``uns["timeflow"]``
         The settings, the model of the ``"density"``, the names of the ``"roots"``, ``"n_bridged"``, and
         ``"has_trajectory"``, which is false if the cells look like noise. With ``root="auto"``,
-        ``"auto_root"`` holds the evidence and the runners-up.
+        ``"auto_root"`` holds the evidence and the runners-up. ``"trajectory"`` holds the model that placed
+        the cells, in unguided times: the curves' ``"mean"`` between ``"edges"``, and the ``"noise"``.
 
     Examples
     --------

@@ -47,11 +47,12 @@ def on_curves(
     prior, unit = unit_scale(length)
     topology = verdict.retimed(forest.time, cells.states.means(prior)).topology
 
-    time, sd = prior.copy(), np.zeros_like(prior)
+    time, sd, curves = prior.copy(), np.zeros_like(prior), []
     for rows in [arms == arm for arm in np.unique(arms)] if arms.any() else [slice(None)]:
         if np.ptp(prior[rows]):
             own = votes[cells.states.of_cell[rows]]
-            time[rows], sd[rows], _ = place_on_curves(cells.values[rows], prior[rows], own, topology)
+            time[rows], sd[rows], fitted = place_on_curves(cells.values[rows], prior[rows], own, topology)
+            curves.append(fitted)
     for arm in range(1, arms.max() + 1):
         if len(np.unique(late := time[arms == arm])) > 1:
             stretch = (late.max() - time.min()) / np.ptp(late)
@@ -59,9 +60,12 @@ def on_curves(
             sd[arms == arm] *= stretch
     # Far cells, which the unit scale squeezed, get their distance back.
     length = length + (time - prior) * unit
-    length, time, sd = from_zero(length, sd * unit, roots.at_zero)
+    zero, (length, time, sd) = length.min(), from_zero(length, sd * unit, roots.at_zero)
     stored = {"time": forest.time, "roots": forest.roots, "barred": forest.barred, **verdict.record()}
-    return length, time, sd, cells.states.of_cell.astype(np.int16), {"forest": stored}
+    content, new_unit = {"forest": stored}, unit_scale(length)[1]
+    if curves:
+        content["trajectory"] = curves[0].retimed(lambda placed: (placed * unit - zero) / new_unit).record()
+    return length, time, sd, cells.states.of_cell.astype(np.int16), content
 
 
 def from_zero(length: Floats, sd: Floats, at_zero: Ints) -> tuple[Floats, Floats, Floats]:
