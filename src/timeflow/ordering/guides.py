@@ -97,25 +97,24 @@ def with_terminals(
     return known
 
 
-def renewed_ordering(adata: AnnData, ordering: Record, guided: Guided, by_terminals: bool) -> Result:
-    """Give the stored ordering again, with other times."""
+def stored_slots(adata: AnnData, ordering: Record, without: str = "") -> dict[str, dict[str, Any]]:
+    """Give the slots of a stored ordering, with the times that it had before any guides."""
     slots = keys.Keys(ordering.name)
     kept: dict[str, dict[str, Any]] = defaultdict(dict)
     for place, key in sorted(ordering.outputs):
-        if place != "uns" and key not in (slots.unguided, keys.checksums(ordering.name)):
+        if place != "uns" and key not in (slots.unguided, keys.checksums(ordering.name), without):
             kept[place][key] = getattr(adata, place)[key]
+    kept["obs"] |= {key: own.to_numpy() for key, own in unguided_times(adata.obs, adata.obsm, slots).items()}
+    return kept
+
+
+def renewed_ordering(adata: AnnData, ordering: Record, guided: Guided, by_terminals: bool) -> Result:
+    """Give the stored ordering again, with other times."""
     earlier = [doubt for doubt in ordering.doubts if doubt.kind not in GUIDE_DOUBTS]
     content = {name: value for name, value in ordering.entry.items() if name != "doubts"}
     content["renewed"], doubts = by_terminals, earlier + guided.doubts
-    return Result(
-        ordering.tool,
-        ordering.name,
-        ordering.inputs,
-        merged(kept, guided.slots),
-        content,
-        ordering.params,
-        doubts,
-    )
+    slots = merged(stored_slots(adata, ordering), guided.slots)
+    return Result(ordering.tool, ordering.name, ordering.inputs, slots, content, ordering.params, doubts)
 
 
 def guide_slots(known: Sequence[KnownLineage], cells: pd.Index, key: str) -> tuple[Slots, dict[str, Any]]:
@@ -183,14 +182,15 @@ def guided_times(
     """
     time, sd, length = unguided.to_numpy().T
     roots = np.flatnonzero(time == 0)
+    stage = without_outliers(roots, points)
     doubts: list[Doubt] = []
     obsm, lines = {}, None
     if known or loop is not None:
         graph = Graph(links.indptr, links.indices)
-        guidance = Guidance(bridge(graph, points, roots[:1])[0], points)
-        routes = [Route([_start(graph, roots, own.stages[0]), *own.stages], own.avoid) for own in known]
+        guidance = Guidance(bridge(graph, points, stage[:1])[0], points)
+        routes = [Route([_start(graph, stage, own.stages[0]), *own.stages], own.avoid) for own in known]
         if loop is not None:
-            routes, doubts = _round_loop(guidance, roots, length, known[0].stages if known else [])
+            routes, doubts = _round_loop(guidance, stage, length, known[0].stages if known else [])
         guided, lines = guidance.follow(length, routes)
         if loop is not None and len(roots) < len(loop):
             # A large root lies on both sides of where the paths start, and all of it comes first.

@@ -9,13 +9,15 @@ from timeflow import keys
 from timeflow.batches.comparable import require_comparable
 from timeflow.cytometry.background import signal_space
 from timeflow.cytometry.cleaning.step import require_clean
-from timeflow.data.records import Result, merged
+from timeflow.data.checksums import has_slot
+from timeflow.data.records import Record, Result, Slots, find_record, is_current, merged
 from timeflow.data.slots import require_cells
-from timeflow.data.space import graph_entry, named_source, stored_graph
+from timeflow.data.space import Space, graph_entry, named_source, stored_graph
 from timeflow.data.values import Features, Source
 from timeflow.graph.structure import has_structure
-from timeflow.numerics.arrays import Ints, Seed
+from timeflow.numerics.arrays import Floats, Ints, Seed
 from timeflow.numerics.outliers import clip_outliers
+from timeflow.numerics.rows import fingerprint
 from timeflow.numerics.threads import one_blas_thread
 from timeflow.ordering.auto_root import automatic_root
 from timeflow.ordering.guides import (
@@ -24,9 +26,9 @@ from timeflow.ordering.guides import (
     guide_slots,
     guided_times,
     read_milestones,
+    stored_slots,
     unguided_times,
 )
-from timeflow.ordering.milestones import without_outliers
 from timeflow.ordering.paths.methods import METHODS
 from timeflow.ordering.paths.results import cell_graph, order_cells, ordering_doubts
 from timeflow.ordering.tree.results import checked_names
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     import torch
 
 MAX_NEIGHBORS = 200
+_UNGUIDED = ("has_trajectory", "density", "forest", "trajectory")
 
 
 def pseudotime(
@@ -170,28 +173,44 @@ def pseudotime(
         roots = _roots(adata, root, features, source)
         known = read_milestones(adata, milestones, gene_symbols)
         _check_milestones(known, roots, loop)
-        if known and roots is not None:
-            roots = without_outliers(roots, features.values)
 
         content: dict[str, Any] = {"method": method, "weights": weights, "features": features.names}
         log_density, estimated = None, []
+        ordered: Slots
         if density_key is not None:
             log_density, content["density"] = given_density(adata, density_key), "given"
         elif weights == "density" and (stored := stored_density(adata, source, features, slots)):
             log_density, content["density"] = stored
 
-        with one_blas_thread():
-            cells = cell_graph(features.values, links, n_neighbors, METHODS[method])
-            content["has_trajectory"] = has_structure(cells.points)
-            if roots is None:
-                roots, content["auto_root"] = automatic_root(adata, cells, source.layer)
-            if weights == "density" and log_density is None:
-                content["density"] = kind = METHODS[method].density
-                estimated.append(automatic_density(kind, cells, source, features, slots, rng, device))
-                log_density = estimated[0].slots["obs"][slots.log_density]
-            is_noise = not content["has_trajectory"]
-            ordered, model = order_cells(cells, log_density, roots, method, is_noise, adata.obs_names, slots)
-            content |= model
+        settings = (
+            f"{weights} {n_neighbors} {None if log_density is None else fingerprint(log_density[:, None])}"
+        )
+        is_guided = links is None and (known or loop)
+        if is_guided and roots is not None and (earlier := _reusable(adata, slots, space, roots, settings)):
+            ordered, n_links = (
+                stored_slots(adata, earlier, without=slots.milestones),
+                earlier.params["n_neighbors"],
+            )
+            content = {name: earlier[name] for name in _UNGUIDED if name in earlier.entry} | content
+        else:
+            with one_blas_thread():
+                cells = cell_graph(features.values, links, n_neighbors, METHODS[method])
+                content["has_trajectory"] = has_structure(cells.points)
+                if roots is None:
+                    roots, content["auto_root"] = automatic_root(adata, cells, source.layer)
+                if weights == "density" and log_density is None:
+                    content["density"] = kind = METHODS[method].density
+                    estimated.append(automatic_density(kind, cells, source, features, slots, rng, device))
+                    log_density = estimated[0].slots["obs"][slots.log_density]
+                is_noise = not content["has_trajectory"]
+                ordered, model = order_cells(
+                    cells, log_density, roots, method, is_noise, adata.obs_names, slots
+                )
+            content, n_links = {**content, **model}, round(cells.distances.nnz / len(cells.points))
+        if method == "consensus" and links is None:
+            content["made_from"] = _made_from(
+                settings, features.values[roots], ordered["obs"][slots.pseudotime]
+            )
 
         if known or loop:
             flags, described = guide_slots(known, adata.obs_names, slots.milestones)
@@ -203,7 +222,7 @@ def pseudotime(
             ordered, doubts = merged(ordered, guided.slots, flags), doubts + guided.doubts
             content |= described | {"loop": loop}
 
-        graph, params = graph_entry(slots, round(cells.distances.nnz / len(cells.points)), source)
+        graph, params = graph_entry(slots, n_links, source)
         content |= graph | {
             "roots": adata.obs_names[roots].to_numpy(dtype=object),
             "n_bridged": int(ordered["obs"][slots.bridged].sum()),
@@ -217,6 +236,24 @@ def pseudotime(
             copy=copy,
         )
     return adata if copy else None
+
+
+def _made_from(settings: str, roots: Floats, time: Floats) -> str:
+    return f"{settings} {fingerprint(roots)} {fingerprint(time[:, None])}"
+
+
+def _reusable(adata: AnnData, slots: keys.Keys, space: Space, roots: Ints, settings: str) -> Record | None:
+    """Find a stored ordering that differs from the one asked for in nothing but its guides."""
+    earlier = find_record(adata, slots.prefix)
+    if (
+        not earlier
+        or "made_from" not in earlier.entry
+        or not all(has_slot(adata, s) for s in earlier.outputs)
+    ):
+        return None
+    time = unguided_times(adata.obs, adata.obsm, slots)[slots.pseudotime].to_numpy()
+    is_alike = earlier["made_from"] == _made_from(settings, space.features.values[roots], time)
+    return earlier if is_alike and earlier.source == space.source and is_current(adata, earlier) else None
 
 
 def _check_settings(

@@ -14,6 +14,7 @@ import numpy as np
 from timeflow.numerics.arrays import TINY, Floats, Ints, Mask
 from timeflow.ordering.tree.forest import Guide, PrunedTree
 from timeflow.ordering.tree.skeleton import PROMINENT
+from timeflow.ordering.tree.states import StateGraph
 from timeflow.trajectory.topology import Clade, Segment, Topology
 
 MAJORITY = 0.5
@@ -35,12 +36,14 @@ class Consensus:
     """The same for what lies on the way to none of the named ends."""
 
 
-def recurring_lineages(trees: Sequence[PrunedTree], size: Ints, n_lineages: int | None = None) -> Consensus:
+def recurring_lineages(
+    trees: Sequence[PrunedTree], cells: StateGraph, n_lineages: int | None = None
+) -> Consensus:
     """Gather the trees' lineages, the commonest first: those that a majority has, or `n_lineages`."""
     tree_of = np.concatenate([[index] * len(tree.tips) for index, tree in enumerate(trees)])
     tip, prominence = np.array([item for tree in trees for item in tree.tips.items()]).T
     on_route = np.hstack([tree.membership(list(tree.tips)) for tree in trees])
-    all_ends = np.hstack([_ends(tree, list(tree.tips), size) for tree in trees])
+    all_ends = np.hstack([_ends(tree, list(tree.tips), cells.states.size) for tree in trees])
     found = _alike(all_ends.T @ on_route, tree_of, n_lineages)
 
     ends = np.column_stack([all_ends[:, same].mean(axis=1) for same in found])
@@ -54,7 +57,9 @@ def recurring_lineages(trees: Sequence[PrunedTree], size: Ints, n_lineages: int 
     while True:
         votes, unnamed = _votes(trees, tips, named=False)
         # A lineage that ends on another's route has no cells of its own: it is that one, cut short.
-        overlap = ends.T @ (votes >= ON_ROUTE) - np.eye(len(ends.T))
+        blurred = cells.steps @ cells.steps @ votes
+        overlap = ends.T @ (blurred >= ON_ROUTE * blurred.max(axis=1, keepdims=True))
+        np.fill_diagonal(overlap, 0)
         short = np.flatnonzero(overlap.max(axis=1) > _MOSTLY)
         if n_lineages or not len(short):
             return Consensus(tips, present.mean(axis=0), ends, votes, unnamed)

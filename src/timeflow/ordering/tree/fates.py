@@ -165,7 +165,7 @@ def _other_lineages(
 ) -> list[Guide]:
     """Find the unguided lineages that end on the way to none of the guides' ends."""
     named, none = _consensus(forest, unguided, None, guides, groups)[1], np.zeros(0, np.intp)
-    found = recurring_lineages(unguided, forest.states.size)
+    found = recurring_lineages(unguided, forest.cells)
     # The lineage that passes a named end is that one, however far it goes on.
     ends = np.delete(found.ends, (named.ends.T @ found.votes).argmax(axis=1), axis=1)
     apart = (named.votes.max(axis=1) < ON_ROUTE) & (
@@ -196,11 +196,13 @@ def _consensus(
         terminals = _terminals(forest, guides)
         trees = forest.grow(terminals=terminals, groups=groups)
         return trees, named_lineages(trees, unguided, size, terminals)
-    trees = unguided if groups is None else _to_groups(forest, groups, recurring_lineages(unguided, size))
-    consensus = recurring_lineages(trees, size)
+    trees = (
+        unguided if groups is None else _to_groups(forest, groups, recurring_lineages(unguided, forest.cells))
+    )
+    consensus = recurring_lineages(trees, forest.cells)
     if n_lineages and n_lineages > len(consensus.support):
         trees = _grow(forest, n_tips=n_lineages, groups=groups)
-        consensus = recurring_lineages(trees, size, n_lineages)
+        consensus = recurring_lineages(trees, forest.cells, n_lineages)
     if groups is not None:
         support = np.minimum(consensus.support, unguided_support(unguided, consensus.ends))
         consensus = replace(consensus, support=support)

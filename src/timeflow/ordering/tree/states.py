@@ -248,6 +248,11 @@ class StateGraph:
         """Count the graph's edges between each two states."""
         return self.sums.edges.sum(axis=0)
 
+    @cached_property
+    def steps(self) -> Floats:
+        """Give the chance that a walk steps from each state to each."""
+        return self.edges / (self.edges.sum(axis=1, keepdims=True) + TINY)
+
     def count(self, cells: Ints) -> Ints:
         """Count some cells in each state."""
         return np.bincount(self.states.of_cell[cells], minlength=len(self.states.size))
