@@ -8,38 +8,32 @@ the distances :math:`a` and :math:`b` to the ends of a stretch of length :math:`
 That is done twice. Distances through the graph follow every bend: they tell which cells are on the way, and
 undo a stretch that ran backwards. Mahalanobis distances, in the scatter within the milestones, then let those
 markers count that tell the milestones apart (Fisher 1936), unless a straight line misses the cells.
-Last, a smooth correction parts the milestones that still overlap.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
-from scipy.special import expit
 
 from timeflow.graph.graph import Graph, Walk
 from timeflow.numerics.arrays import TINY, Floats, Ints, inspected_rows
 from timeflow.numerics.groups import renumbered, within_groups
-from timeflow.numerics.rows import shuffled_rows
 from timeflow.numerics.threads import in_threads
 from timeflow.ordering.paths.tree import shortest_paths, step_lengths
 from timeflow.ordering.tree.fates import Lines
 
 _CORE = 10  # So many cells stand for a milestone in the graph.
 _FARTHEST = 2.5  # Times the median distance from a milestone's centre. Farther cells were named by mistake.
-_SHRINKAGE = 0.4  # Of the scatter, towards a sphere: a few cells cannot tell all its axes.
-_OFF_ROUTE = 0.35, 0.7  # The heights, as shares of a route's length, between which a cell leaves it.
-_STRAIGHT = 0.6, 0.8  # How well the straight lines must explain the cells, against the graph's times.
-_TOLERANCE, _FAR = 0.75, 3  # Squared heights at which a line's vote falls by e, and is out of reach.
-_RANKED, _MISNAMED = 20, 0.05  # The most cells of a milestone that are ranked, and the chance of a wrong one.
+_OFF_ROUTE = 0.5, 1  # The heights, as shares of a route's length, between which a cell leaves it.
+_STRAIGHT = 0.5, 0.75  # How well the straight lines must explain the cells, against the graph's times.
+_TOLERANCE, _FAR = 0.5, 2  # Squared heights at which a line's vote falls by e, and is out of reach.
+_STRAYS = 0.005  # The very farthest cells may be strays.
 _CLOSED = 0.75  # A cycle's distances are within this factor of a circle's.
-_BINS, _HUBER_ROUNDS = 20, 3
-_LEAST_NOISE = 0.05  # Of a route's length.
+_BINS, _HUBER_ROUNDS = 20, 2
 
 
 class Route(NamedTuple):
@@ -89,32 +83,36 @@ class Guidance:
         length = length + share * (_in_units_of(length, along.time, named) - length)
 
         whitened = self._whitened(routes)
-        straight = _projected(routes, [_straight(whitened, route) for route in routes])
+        measured = [_straight(whitened, route) for route in routes]
+        straight = _projected(routes, measured)
         rows = inspected_rows(len(length))
         misfits = [
             _misfit(whitened[rows], t[rows], along.route[rows], along.on[rows])
             for t in (length, straight.time)
         ]
         trusted = float(np.interp(misfits[0] / misfits[1], _STRAIGHT, [0, 1]))
-        share = along.on * trusted * np.minimum(np.divide(told, 2), 1)[along.route]
+        on = np.maximum(along.on, straight.on)
+        share = on * trusted * np.minimum(np.divide(told, 2), 1)[along.route]
         least = straight.heights.min(axis=1, keepdims=True)
         votes = np.exp((least - straight.heights) / _TOLERANCE)
-        lines = Lines(votes, trusted, least[:, 0] > _FAR, along.on < 0.5)
-        length = length + share * (_in_units_of(length, straight.time, named) - length)
-        ranked = [
-            [own[shuffled_rows(self.points[own], _RANKED)] for own in route.milestones] for route in routes
-        ]
-        return length + along.on * _ranking_correction(length, whitened, ranked), lines
+        lines = Lines(
+            votes,
+            _against_ends([distances for distances, _ in measured]),
+            trusted,
+            least[:, 0] > _FAR,
+            along.on < 0.5,
+        )
+        return length + share * (_in_units_of(length, straight.time, named) - length), lines
 
     def round_loop(self, root: Ints) -> tuple[list[Ints], bool]:
         """Find three milestones that lead once round a cycle, and tell whether the cells do form one."""
         out = self._distances(self._filled(root))
-        # The very farthest cells may be strays.
-        far = np.argsort(out)[[-1 - len(out) // 200]]
+        last = -1 - int(_STRAYS * len(out))
+        far = np.argsort(out)[[last]]
         back = self._distances(self._filled(far))
         one = np.maximum(out, back).argmin()
         across = self._distances(self._filled(np.array([one])))
-        other = np.argsort(np.minimum(np.minimum(out, back), across))[-1 - len(out) // 200]
+        other = np.argsort(np.minimum(np.minimum(out, back), across))[last]
         # On a circle, the fourth point is as far from the third as the second is from the root.
         half = out[far[0]]
         is_closed = across[other] > _CLOSED * half and _CLOSED * (out[other] + back[other]) < half
@@ -169,11 +167,18 @@ class Guidance:
         # Huber's weights, since a cell of another stage would widen just the axis that matters.
         for _ in range(_HUBER_ROUNDS):
             scatter = (residuals.T * weights) @ residuals / weights.sum()
-            sphere = max(np.trace(scatter) / len(scatter), TINY) * np.eye(len(scatter))
-            root = np.linalg.cholesky(np.linalg.inv((1 - _SHRINKAGE) * scatter + _SHRINKAGE * sphere))
+            root = np.linalg.cholesky(np.linalg.inv(_shrunk(scatter, _CORE * len(distinct))))
             squared = np.square(residuals @ root).sum(axis=1) + TINY
             weights = alike * np.minimum(1, np.median(squared) / squared)
         return (self.points + self._denoised) @ (root / 2).astype(np.float32)
+
+
+def _shrunk(scatter: Floats, n_cells: int) -> Floats:
+    """Shrink towards a sphere, as far as so few cells cannot tell the axes (OAS; Chen et al. 2010)."""
+    trace, squares = np.trace(scatter) + TINY, np.square(scatter).sum()
+    excess = (n_cells + 1) * (squares - trace**2 / len(scatter))
+    share = (squares + trace**2) / max(excess, squares + trace**2)
+    return (1 - share) * scatter + share * trace / len(scatter) * np.eye(len(scatter))
 
 
 def _from_centre(cells: Ints, points: Floats) -> Floats:
@@ -185,13 +190,20 @@ def _straight(points: Floats, route: Route) -> tuple[Floats, Floats]:
     return cdist(centres, points), np.linalg.norm(np.diff(centres, axis=0), axis=1)
 
 
+def _against_ends(distances: Sequence[Floats]) -> Floats:
+    """Give how likely each cell is at each route's milestones, against an end that is nearer still."""
+    squared = np.array([own.min(axis=0) for own in distances]) ** 2
+    to_end = np.min([own[-1] for own in distances], axis=0) ** 2
+    return np.exp(np.where(to_end <= squared.min(axis=0), to_end - squared, 0) / 2).T
+
+
 def _projected(routes: Sequence[Route], measured: Sequence[tuple[Floats, Floats]]) -> Projection:
     """Project the cells on each stretch, and average the places on those that are about as near."""
     times, heights, owners = [], [], []
     for index, (route, (distances, steps)) in enumerate(zip(routes, measured, strict=True)):
         is_open = not np.array_equal(route.milestones[0], route.milestones[-1])
         for step, (to_start, to_end) in enumerate(pairwise(distances)):
-            length = max(steps[step], 1e-6 * steps.sum(), TINY)
+            length = steps[step] or steps.max() + TINY
             foot = (to_start**2 - to_end**2 + length**2) / (2 * length)
             # Cells before the first milestone and after the last are still in order.
             first, last = is_open and step == 0, is_open and step == len(steps) - 1
@@ -206,7 +218,7 @@ def _projected(routes: Sequence[Route], measured: Sequence[tuple[Floats, Floats]
         np.array([s.sum() for _, s in measured]),
     )
     named = np.concatenate([cells for route in routes for cells in route.milestones])
-    noise = np.median(least[named]) + (_LEAST_NOISE * spans.mean()) ** 2 + TINY
+    noise = np.median(least[named]) + TINY
     time, route = np.nan_to_num(times), np.take(owners, nearest)
     weights = np.exp(2 * (least - squared) / noise)
     if not is_open:  # The two ends of a loop are near each other, and their times have no mean.
@@ -215,45 +227,6 @@ def _projected(routes: Sequence[Route], measured: Sequence[tuple[Floats, Floats]
     by_route = np.minimum.reduceat(squared, np.searchsorted(owners, range(len(routes)))).T / noise
     on = np.interp(height, _OFF_ROUTE, [1, 0])
     return Projection(np.average(time, axis=0, weights=weights), route, on, by_route)
-
-
-def _ranking_correction(time: Floats, points: Floats, stages: list[list[Ints]]) -> Floats:
-    r"""Bend the times where the milestones' cells overlap, by preference learning (Chu & Ghahramani 2005).
-
-    The correction :math:`g` has a Gaussian-process prior. Each pair of an earlier and a later cell is in
-    order with the probability :math:`\epsilon + (1 - 2\epsilon)\,\mathrm{sigmoid}(\Delta (t + g) / m)`.
-    """
-    cells = np.unique(np.concatenate([own for route in stages for own in route]))
-    weights = np.zeros((len(cells), len(cells)))
-    for route in stages:
-        for earlier, later in combinations(route, 2) if route[0][0] != route[-1][0] else ():
-            weights[np.ix_(np.searchsorted(cells, earlier), np.searchsorted(cells, later))] = (
-                _CORE / len(earlier) / len(later)
-            )
-    first, second = np.nonzero(weights)
-
-    unit, width = max(time[cells].std(), TINY), points[cells].var(axis=0).sum() / 2 + TINY
-    variances, axes = np.linalg.eigh(np.exp(-cdist(points[cells], points[cells], "sqeuclidean") / width))
-    variances = variances.clip(1e-6)
-    basis, margin, start = axes * variances**0.5, 0.5, time[cells] / unit
-
-    def loss(coefficients: Floats) -> tuple[float, Floats]:
-        guided = (start + basis @ coefficients) / margin
-        ordered = expit(guided[second] - guided[first])
-        chance = _MISNAMED + (1 - 2 * _MISNAMED) * ordered
-        pull = weights[first, second] * (1 - 2 * _MISNAMED) * ordered * (1 - ordered) / chance / margin
-        by_cell = np.bincount(second, pull, len(cells)) - np.bincount(first, pull, len(cells))
-        return coefficients @ coefficients / 2 - weights[first, second] @ np.log(
-            chance
-        ), coefficients - by_cell @ basis
-
-    dual = (
-        unit * axes @ (minimize(loss, np.zeros(len(cells)), jac=True, method="L-BFGS-B").x / variances**0.5)
-    )
-    chunks = np.array_split(points, 1 + len(points) // 8_192)
-    return np.concatenate(
-        in_threads(lambda own: np.exp(-cdist(own, points[cells], "sqeuclidean") / width) @ dual, chunks)
-    )
 
 
 def _in_units_of(length: Floats, time: Floats, named: Ints) -> Floats:

@@ -45,6 +45,7 @@ class Lines(NamedTuple):
     """Cells × routes `votes`, with 1 for the likeliest, and how far they are to be `trusted`, from 0 to 1."""
 
     votes: Floats
+    allowed: Floats  # What is left of each vote at another route's end.
     trusted: float
     is_far: Mask  # from all the straight lines
     is_off: Mask  # all the routes through the graph
@@ -260,6 +261,9 @@ def _follow_lines(votes: Floats, lines: Lines) -> None:
     of_lines = np.maximum(lines.votes, of_trees * (agreed & (of_trees > _SHARED)))
     share = lines.trusted * ~on_other[:, None]
     of_trees += share * (of_lines * np.where(lines.is_off, _OVERRULED, 1)[:, None] - of_trees)
+    best = of_trees.max(axis=1, keepdims=True)
+    of_trees[...] = (of_trees + _OVERRULED * best) * lines.allowed
+    of_trees *= best / (of_trees.max(axis=1, keepdims=True) + TINY)
     votes[:, -1:] += share * (lines.is_off[:, None] - votes[:, -1:])
 
 
