@@ -1,6 +1,7 @@
 """How often a wrong tree is doubted, and how often a right one is, on simulations and on real data."""
 
 import argparse
+from collections import Counter
 
 import anndata
 import numpy as np
@@ -13,7 +14,7 @@ import timeflow as tf
 
 N_MARKERS, MOST_CELLS = 20, 20_000
 WRONG_BELOW, GOOD_FROM = 0.8, 0.94
-TUNING_SEEDS = 44  # Settings were chosen on the seeds below this, and on the folder "ordering".
+TUNING_SEEDS = 124  # Settings were chosen on the seeds below this, and on the folder "ordering".
 
 
 class Simulation:
@@ -114,7 +115,60 @@ def uneven(seed):
     return made.cells()
 
 
-FAMILIES = [loop, short_cut, unrelated, sisters, plain, uneven]
+def counts(seed):
+    """Make a path or a fork of 600 genes, in cells that were sequenced to unequal depths."""
+    rng, n_genes = np.random.default_rng(seed), 600
+    time, n_fates = rng.random(rng.integers(600, 2_500)), 1 + seed % 2
+    trunk, *fates = rng.normal(0, 1.2, (1 + n_fates, n_genes)) * (rng.random((1 + n_fates, n_genes)) < 0.2)
+    fate = np.array(fates)[rng.integers(n_fates, size=len(time))]
+    early, late = np.minimum(2 * time, 1)[:, None], np.maximum(2 * time - 1, 0)[:, None]
+    rates = np.exp(rng.normal(0, 1.3, n_genes) + early * trunk + late * fate)
+    depth = rng.lognormal(7.3, rng.uniform(0.3, 0.7), (len(time), 1))
+    values = rng.poisson(depth * rates / rates.sum(axis=1, keepdims=True)).astype(np.float32)
+    obs = pd.DataFrame({"kind": "main", "true_time": time}).rename(index=str)
+    return AnnData(values, obs=obs, uns={"root": int(time.argmin())})
+
+
+def stage(adata, time, kind="main"):
+    """Name the ten cells of a `kind` that are nearest to a true time."""
+    return list((adata.obs["true_time"][adata.obs["kind"] == kind] - time).abs().nsmallest(10).index)
+
+
+def with_loop(adata):
+    return fitted(adata, loop=True, milestones=[stage(adata, 0.25)])
+
+
+def with_milestones(adata):
+    if "sister" not in set(adata.obs["kind"]):
+        return fitted(adata, milestones=[stage(adata, time) for time in (1 / 3, 2 / 3, 1)])
+    stages = {kind: [stage(adata, time, kind) for time in (0.75, 1)] for kind in ("sister", "other")}
+    return fitted(adata, milestones={kind: [stage(adata, 0.5), *own] for kind, own in stages.items()})
+
+
+def with_terminals(adata):
+    return fitted(adata, {kind: stage(adata, 1, kind) for kind in ("sister", "other")})
+
+
+def with_gate(adata):
+    return fitted(tf.pp.gate(adata, keep={"kind": "main"}, copy=True))
+
+
+CURES = {
+    "loop=True": with_loop,
+    "milestones=": with_milestones,
+    "terminals=": with_terminals,
+    "pp.gate": with_gate,
+}
+# Each family, with the arguments that someone who knows its truth would choose among those of a message.
+FAMILIES = {
+    loop: ["loop=True"],
+    short_cut: ["milestones=", "pp.gate"],
+    unrelated: ["pp.gate"],
+    sisters: ["milestones=", "terminals="],
+    plain: [],
+    uneven: [],
+    counts: [],
+}
 
 
 def wrong_cells(adata):
@@ -134,30 +188,30 @@ def wrong_cells(adata):
     return wrong.to_numpy()
 
 
-def fitted(adata):
-    tf.tl.pseudotime(adata, adata.uns["root"])
-    tf.tl.lineages(adata)
-    return adata.obs["timeflow_doubted"].to_numpy(), set(tf.get.doubts(adata)["kind"])
+def fitted(adata, terminals=None, **guides):
+    adata = adata.copy()
+    tf.tl.pseudotime(adata, adata.uns["root"], **guides)
+    return tf.tl.lineages(adata, terminals, copy=True)
 
 
 def simulated(seeds):
-    for family in FAMILIES:
-        rows = []
+    for family, cures in FAMILIES.items():
+        counted = Counter()
         for seed in seeds:
-            doubted, kinds = fitted(adata := family(seed))
-            wrong = wrong_cells(adata)
-            right = not wrong.any()
-            rows.append(
-                {
-                    "wrong": not right,
-                    "of these, doubted": not right and bool(kinds),
-                    "half flagged": not right and doubted[wrong].mean() >= 0.5,
-                    "right": right,
-                    "of these, with any doubt": right and bool(kinds),
-                    "with one other than 'unresolved'": right and bool(kinds - {"unresolved"}),
-                }
-            )
-        print(family.__name__, pd.DataFrame(rows).sum().to_dict(), flush=True)
+            adata = fitted(cells := family(seed))
+            doubts, wrong = tf.get.doubts(adata), wrong_cells(adata)
+            verdict = "wrong" if wrong.any() else "right"
+            counted[verdict] += 1
+            counted[f"{verdict}, doubted"] += len(doubts) > 0
+            counted.update(f"{verdict}, of kind {kind}" for kind in set(doubts["kind"]))
+            if wrong.any():
+                counted["wrong, half flagged"] += int(adata.obs["timeflow_doubted"][wrong].mean() >= 0.5)
+                for cure in cures:
+                    is_named = any(cure in message for message in doubts["message"])
+                    counted[f"wrong, mended by {cure}"] += (
+                        is_named and not wrong_cells(CURES[cure](cells)).any()
+                    )
+        print(family.__name__, dict(sorted(counted.items())), flush=True)
 
 
 def real(folder):
@@ -165,8 +219,8 @@ def real(folder):
     for path in sorted((data_folder() / folder).glob("*.h5ad")):
         adata = anndata.read_h5ad(path)
         kept = np.random.default_rng(0).choice(adata.n_obs, min(adata.n_obs, MOST_CELLS), replace=False)
-        adata = adata[np.union1d(kept, adata.obs_names.get_loc(adata.uns["root"]))].copy()
-        doubted, kinds = fitted(adata)
+        adata = fitted(adata[np.union1d(kept, adata.obs_names.get_loc(adata.uns["root"]))])
+        doubted, kinds = adata.obs["timeflow_doubted"], set(tf.get.doubts(adata)["kind"])
         stages = {name: list(own) for name, own in adata.uns["lineages"].items()}
         score = tf.metrics.ordering(adata, "stage", stages=stages)["concordance"]
         rows[path.stem] = adata.n_obs, score, doubted.mean(), ", ".join(sorted(kinds))

@@ -47,7 +47,7 @@ def fork():
 @pytest.fixture(scope="module")
 def short_cut():
     early, late = along([at(), at(0), at(0, 1), at(0, 1, 2)], 1_200), [at(0, 1, 2), at(1, 2), at(2), at(2, 3)]
-    return fitted(early=early, late=along(late, 1_200), impure=along([at(), at(2)], 50))
+    return fitted(early=early, late=along(late, 1_200), impure=along([at(), at(2)], 105))
 
 
 def test_a_fork_is_not_doubted_and_its_links_are_bridged_as_a_continuous_stretch_is(fork):
@@ -56,8 +56,8 @@ def test_a_fork_is_not_doubted_and_its_links_are_bridged_as_a_continuous_stretch
     table = tf.get.links(fork)
     assert set(table["lineage"]) == set(fork.obsm["timeflow_branch_masks"])
     assert (table["start"] < table["end"]).all()
-    assert (table["n_bridging"] / table["n_expected"]).between(0.5, 5).all()
-    assert (table["n_rival"] / table["n_bridging"]).median() < 0.1
+    assert (table["n_bridging"] / table["n_expected"]).between(0.4, 1).all()
+    assert not table["n_rival"].any()
     trunk = table[table["end"] < fork.obs["timeflow_pseudotime"][:600].max()]
     assert (trunk["rising"].mode()[0], trunk["falling"].mode()[0]) == ("M1", "M0")
 
@@ -70,6 +70,12 @@ def test_a_ring_is_doubted_as_a_loop():
     messages = tf.get.doubts(adata).query("kind == 'loop'")["message"]
     assert len(messages)
     assert messages.str.contains("loop=True").all()
+    assert tf.get.links(adata)["n_rival"].any()
+
+    tf.tl.pseudotime(adata, 0, loop=True, milestones=[list(range(300, 310))])
+    tf.tl.lineages(adata)
+    assert not kinds(adata)
+    assert np.corrcoef(adata.obs["timeflow_pseudotime"][50:-50], angle[50:-50])[0, 1] > 0.97
 
 
 def test_a_horseshoe_is_no_loop():
@@ -116,6 +122,21 @@ def test_sister_fates_in_series_are_doubted_until_both_are_named():
     tf.tl.lineages(adata, {"One": list(range(1_450, 1_500)), "Other": {"part": "sister"}})
     assert "sister fates" not in kinds(adata)
     assert (adata.obs["timeflow_lineage"][1_500:] == "Other").mean() > 0.95
+
+
+def test_a_series_of_islands_keeps_its_order_after_each_gap():
+    adata = fitted(0.08, **{str(i): along([i * at(0, 1), (i + 0.2) * at(0, 1)], 150) for i in range(4)})
+    assert kinds(adata) - {"bridged"} == {"guessed link"}
+    assert adata.obs[DOUBTED].mean() < 0.1
+
+
+def test_a_joint_of_three_branches_is_in_the_tree_and_the_log_but_is_no_doubt(caplog):
+    with caplog.at_level("INFO", "timeflow"):
+        arms = {str(i): along([at(1), at(1, i)], 400) for i in (2, 3, 4)}
+        adata = fitted(0.05, trunk=along([at(0), at(1)], 400), **arms)
+    assert not tf.get.tree(adata)["resolved"].all()
+    assert "do not settle in which order" in caplog.text
+    assert not kinds(adata)
 
 
 def test_a_gap_that_leads_straight_on_is_a_guess_that_flags_few_cells():

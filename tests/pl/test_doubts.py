@@ -41,7 +41,10 @@ def shown(panel):
 @pytest.mark.parametrize("plot", PLOTS.values(), ids=PLOTS)
 def test_a_plot_shows_the_rows_of_its_result(compared, plot):
     adata = with_doubts(compared, "timeflow_lineages", Doubt("odd", "", "Red", 0.25, 0.5), Doubt("new", ""))
-    assert shown(plot(adata)) == ([(0.25, 0.5)], ["In doubt: odd, new. See tf.get.doubts."])
+    bars, captions = shown(plot(adata))
+    # On the tree, a stretch is cut where its lineage leaves the trunk.
+    assert (np.min(bars), np.max(bars), np.diff(bars).sum()) == pytest.approx((0.25, 0.5, 0.25))
+    assert captions == ["In doubt: odd, new. See tf.get.doubts."]
 
 
 @pytest.mark.parametrize("plot", PLOTS.values(), ids=PLOTS)

@@ -22,14 +22,13 @@ def links(adata: AnnData, *, rejected_ends: bool = False, key: str = keys.TIMEFL
     Returns
     -------
     A row for each link of each ``lineage``, from a stage at pseudotime ``start`` to one at ``end`` that has
-    ``n_cells``. ``n_bridging`` cells lie between the two, where a continuous stretch would have
-    about ``n_expected`` or more. ``n_rival`` cells lead to it from earlier stages that are not on its route.
-    The markers that change most along it are ``rising`` and ``falling``.
+    ``n_cells``. At the thinnest place between the two, ``n_bridging`` cells lie across it, where the lineage
+    has ``n_expected`` both earlier and later. If the stage lies on two routes, ``n_rival`` cells join them
+    again. The markers that change most along the link are ``rising`` and ``falling``.
 
     With `rejected_ends`, a row for each end: the ``lineage`` that holds its ``n_cells``, if any, their
-    ``pseudotime``, its ``prominence``, of which a lineage needs 0.75, its ``distance`` from the tree in units
-    of the noise, and the markers that are ``higher`` and ``lower`` than in the lineage's other cells of
-    that time.
+    ``pseudotime``, its ``prominence``, of which a lineage needs 0.75, and the markers that are ``higher`` and
+    ``lower`` than in the lineage's other cells of that time.
 
     Examples
     --------

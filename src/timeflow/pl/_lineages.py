@@ -8,6 +8,7 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from timeflow import get, keys
@@ -33,8 +34,9 @@ from timeflow.pl._figure import (
 )
 from timeflow.pl._scatter import Coloring
 
-_WIDEST = 0.85  # of the space between two lineages
+_WIDEST, _SHADE = 0.85, 0.95  # of the space between two lineages
 _PALE = 0.35
+_DOUBTED = "#fbeee0"
 # About the width of a letter, and how long a branch takes to leave its parent, as shares of the axis.
 _LETTER, _BEND = 0.018, 0.08
 _MARKERS = 40
@@ -58,8 +60,8 @@ def lineages(
     A branch's width grows with the square root of its number of cells, so that rare stages stay
     visible. Weakly attached populations are drawn apart, with no line to the root. Each lineage is labelled
     with its support, and a branch with less than 0.8 is pale. A dot marks a resolved joint, and a ring with
-    a question mark one at which the data do not settle the order of the branches. Bars on the axis mark
-    the stretches of :func:`timeflow.get.doubts`.
+    a question mark one at which the data do not settle the order of the branches. A shade behind a branch
+    marks a stretch of :func:`timeflow.get.doubts`.
 
     Parameters
     ----------
@@ -118,6 +120,8 @@ def lineages(
             _stack_labels(panel, grid, low, widths[i], counts[i], coloring, **style)
         else:
             _shade(panel, grid, low, widths[i], coloring.scale.to_rgba(means[i]), **style)
+        own = tree.doubts[tree.doubts["lineage"].isin(segment.lineages)]
+        _shade_doubts(panel, own, segment.start, segment.end, heights[i])
         if "resolved" in tree.segments and not is_tip[i]:
             _mark_joint(panel, segment.end, np.interp(segment.end, grid, middle), segment.resolved)
 
@@ -125,7 +129,7 @@ def lineages(
     label(panel, x=time_label(slots.pseudotime))
     if color is not None:
         coloring.explain(axes, ax)
-    mark_doubts(panel, tree.doubts, tree.terminals.index)
+    mark_doubts(panel, tree.doubts)
     return finish(axes, ax, show, save, "lineages", tree.doubts)
 
 
@@ -144,6 +148,15 @@ def _shade(panel: Axes, grid: Floats, low: Floats, width: Floats, shades: Floats
     slices = np.stack([lower[:-1], lower[1:], upper[1:], upper[:-1]], axis=1)
     filled = np.flatnonzero(width[:-1] * width[1:])
     panel.add_collection(PolyCollection(list(slices[filled]), color=shades[filled], linewidths=0.3, **style))
+
+
+def _shade_doubts(panel: Axes, doubts: pd.DataFrame, first: float, last: float, height: float) -> None:
+    for start, end in doubts[["start", "end"]].clip(first, last).to_numpy():
+        if start < end:
+            corner = start, height - _SHADE / 2
+            panel.add_artist(
+                Rectangle(corner, end - start, _SHADE, color=_DOUBTED, linewidth=0, zorder=0, gid="doubt")
+            )
 
 
 def _mark_joint(panel: Axes, time: float, height: float, resolved: bool) -> None:

@@ -62,6 +62,9 @@ def _with_tree(section: Section, adata: AnnData, key: str, color: str | None = N
     section.plot(
         "The tree along pseudotime. Widths show cell numbers.", tf.pl.lineages, adata, color=color, key=key
     )
+    tree = tf.get.tree(adata, key=key)
+    for names in tree["lineages"][~tree["resolved"]] if "resolved" in tree else []:
+        section.text(f"The data do not settle in which order these lineages part: {listed(list(names))}.")
     table = tf.get.lineages(adata, key=key).rename(columns={"n_cells": "cells", "pseudotime": "ends at"})
     return section.table(
         spaced(table).filter(["lineage", "cells", "ends at", "support", "weakly attached"]), "Lineages"

@@ -1,16 +1,15 @@
 """Weigh the evidence for each link of the lineages, and doubt the stretches that it does not bear out.
 
-A lineage claims that its cells form one unbroken strand in time. To test that, the cells are clustered into
-stages, and the graph's edges between stages are read as a network of conductors (Doyle and Snell 1984). The
-effective conductance between two stages is the number of cells that bridge them, over all routes. A stretch
-with no dip in its density gives a tenth or more of the geometric mean of their sizes.
+A lineage claims that its cells form one unbroken strand in time. The claim is tested on the graph's edges
+between the states, which are counted in units of one cell's edges. It can fail in three ways.
 
-The claim fails in two ways. A stage is hardly bridged to the one before it: the link is a guess. Or two
-stages of the same time are hardly bridged by the cells of that time: there are two strands. Those are rival
-routes if later cells join them again, and otherwise sister fates.
+- **A neck.** Far fewer cells bridge some moment than bridge others before and after it. What follows is
+  still a later stage if it lies that much farther from the root, and may otherwise be a sister.
+- **A hole.** Two states of one time are hardly joined by the cells of that time, but well by earlier and by
+  later ones. With the edges as conductors, each of these is an effective conductance (Doyle and Snell 1984).
+- **Two ends.** The last cells fall into two groups, which leave the cells before them in opposite directions.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,54 +18,39 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.arrays import TINY, Floats, Ints, Mask
+from timeflow.ordering.tree.changes import Markers
 from timeflow.ordering.tree.consensus import MAJORITY
+from timeflow.ordering.tree.ends import rejected_ends
 from timeflow.ordering.tree.fates import Fates
 from timeflow.ordering.tree.forest import Forest
-from timeflow.ordering.tree.skeleton import CLEAR, PROMINENT, Skeleton, prune
 
-_CLUSTERINGS = 5  # A stretch is doubted if most of them doubt it, so that no one border decides.
-_CONTINUOUS = 0.1
-_THIN, _EMPTY = 0.2, 0.06  # Shares of the cells that would bridge a continuous stretch.
-_HALF_A_CELL = 0.5  # Added to the count between strands, since small stages often share no edge by chance.
-_SMALLEST = 0.025  # A stage with a smaller share of its lineage's cells may be junk, and only conducts.
-_SIDEWAYS, _ONWARD = 0.4, 0.75  # How far a link leads away from the root, as a share of its length.
-_SPREAD = 2  # A stage's times lie within this many standard deviations.
-_LISTED = 3  # Markers for each link, and ends that were passed over in each clustering.
-_PEERS = 0.1  # A rejected end is compared with the cells that are about this near in time.
-_LEAST_PROMINENCE = PROMINENT / 5
-_UNIFORM, _FEWEST_MARKERS = 0.85, 5  # The cosine between the markers' changes and an equal change of all.
+_STAGES = 12  # Equal spans of pseudotime.
+_THIN = 0.2  # A route is thin beside another if it has less than this share of its cells.
+_ONWARD = 0.75  # A link leads straight on if this share of its length is away from the root.
+_STRAYS = 5  # So few cells make no route.
+_FEWEST_STATES = 12  # Fewer have no direction in which they spread.
+_LEAK = 1e-6  # From each state to the ground, so that those which are cut off have a finite resistance.
 
 DoubtFields = tuple[str, str, str, float, float]
 _MILESTONES = "tf.tl.pseudotime(milestones=)"
 _MESSAGES = {
     "loop": "The cells form a loop, both sides of which lead away from the root, so one side may run "
-    "backwards. {evidence} For a cycle, pass loop=True to tf.tl.pseudotime. Otherwise name the stages in "
-    f"their order with {_MILESTONES}.",
+    "backwards. {} For a cycle, pass loop=True to tf.tl.pseudotime. Otherwise name the stages in "
+    f"their order with {_MILESTONES}, or remove a short cut with tf.pp.gate.",
     "rival route": "Two routes lead to the same cells, so one may be a short cut and the other run "
-    f"backwards. {{evidence}} Name a stage of the true route with {_MILESTONES}, or remove the cells of the "
+    f"backwards. {{}} Name the stages of the true route with {_MILESTONES}, or remove the cells of the "
     "false one with tf.pp.gate. For a cycle, pass loop=True.",
-    "sister fates": "One lineage holds cells that may be sister fates, and not stages of each other. "
-    "{evidence} Name both ends with tf.tl.lineages(terminals=), or remove one with tf.pp.gate. If they are "
-    f"stages, give their order with {_MILESTONES}.",
+    "sister fates": "One lineage holds cells that may be sister fates or unrelated types, and not stages of "
+    f"each other. {{}} Name the stages of each with {_MILESTONES}, or remove one with tf.pp.gate. Their ends "
+    "alone, in tf.tl.lineages(terminals=), give each a lineage, but one may still lead through the other.",
     "guessed link": "A link is a guess, so the cells after it may have another parent, or none in the "
-    f"sample. {{evidence}} If they belong, name them and their parent with {_MILESTONES}. Otherwise remove "
+    f"sample. {{}} If they belong, name them and their parent with {_MILESTONES}. Otherwise remove "
     "them with tf.pp.gate.",
+    "brightness": "Nearly all markers {} together, so pseudotime may only follow the cells' brightness, size "
+    "or sequencing depth. Check that against scatter or total counts. If it does, keep cells of like size "
+    "with tf.pp.gate, or order by the markers= that tell stages apart.",
 }
-
-
-class Markers(NamedTuple):
-    """The `levels` of the markers or genes with these `names`, as states × markers."""
-
-    levels: Floats
-    names: Sequence[str]
-
-    def changes(self, difference: Floats) -> tuple[str, str]:
-        """List those that rise most and those that fall most, with at least half the greatest change."""
-        ranked = np.argsort(-np.abs(difference))[:_LISTED]
-        ranked = ranked[np.abs(difference[ranked]) > np.abs(difference).max(initial=0) / 2]
-        rising, falling = ([self.names[i] for i in ranked if sign * difference[i] > 0] for sign in (1, -1))
-        return ", ".join(rising), ", ".join(falling)
 
 
 class Evidence(NamedTuple):
@@ -77,206 +61,244 @@ class Evidence(NamedTuple):
 
 
 class _Finding(NamedTuple):
-    """What one clustering doubts: its stages `one` and `other`, and the times from `start` to `end`."""
+    """A `kind` of doubt, its `evidence` in words, and its stretch of time."""
 
     kind: str
-    stages: "_Stages"
-    one: int
-    other: int
-    n_bridging: float
+    evidence: str
     start: float
     end: float
-    lineages: Mask
-
-    def message(self, markers: Markers) -> str:
-        stages, pair = self.stages, [self.one, self.other]
-        changes = _in_words(*markers.changes(stages.difference(markers.levels, *pair)))
-        evidence = (
-            "Of two groups of cells, at pseudotimes {:.2f} and {:.2f}, ".format(*stages.time[pair])
-            + f"the second has {changes}. Only {self.n_bridging:.1f} cells bridge them, "
-            f"where a continuous stretch would have {stages.expected[self.one, self.other]:.0f} or more."
-        )
-        return _MESSAGES[self.kind].format(evidence=evidence)
 
 
-class _End(NamedTuple):
-    """An end that is no lineage: its `size` in each state, and how it differs from its `lineage`."""
+class _Hole(NamedTuple):
+    """The cells on each side at one `stage`, and how many bridge the sides later and earlier."""
 
-    size: Ints
-    lineage: str
-    pseudotime: float
-    n_cells: int
-    prominence: float
-    distance: float
-    higher: str
-    lower: str
+    stage: int
+    smaller: Floats
+    larger: Floats
+    n_rival: float
+    n_earlier: float
+
+    @property
+    def is_even(self) -> bool:
+        return bool(self.smaller.sum() > _THIN * self.larger.sum())
 
 
 @dataclass(frozen=True)
-class _Stages:
-    """One clustering's stages: their mean `time`, its `sd`, and their cells' `share` on each lineage."""
+class _Network:
+    """The states of a `forest`, and the `markers` that describe them."""
 
-    skeleton: Skeleton
-    time: Floats
-    sd: Floats
-    share: Floats
-
-    @classmethod
-    def of(cls, skeleton: Skeleton, by_state: Floats) -> "_Stages":
-        """`by_state` has the states' means of the time, of its square, and of each lineage's mask."""
-        means = skeleton.populations.means(by_state)
-        time = means[:, 0]
-        return cls(skeleton, time, np.sqrt(np.maximum(means[:, 1] - time**2, 0)), means[:, 2:])
-
-    @cached_property
-    def on(self) -> Mask:
-        """Flag each stage's lineages."""
-        return self.share > MAJORITY
-
-    @cached_property
-    def is_large(self) -> Mask:
-        size, is_root = self.skeleton.populations.size, self.skeleton.is_root
-        return is_root | (self.on & (size[:, None] >= _SMALLEST * size @ self.share)).any(axis=1)
+    forest: Forest
+    markers: Markers
 
     @cached_property
     def links(self) -> Floats:
-        """Count the edges between each two stages, in units of one cell's edges."""
-        populations = self.skeleton.populations
-        links = populations.edges * populations.size.sum() / populations.volume.sum()
-        return links - np.diag(links.diagonal())
+        """Count the edges between each two states, in units of one cell's edges."""
+        edges = self.forest.cells.edges
+        return (edges - np.diag(edges.diagonal())) * self.forest.states.size.sum() / max(edges.sum(), 1)
 
     @cached_property
-    def expected(self) -> Floats:
-        size = self.skeleton.populations.size
-        return _CONTINUOUS * np.sqrt(np.outer(size, size))
+    def stage(self) -> Ints:
+        return np.minimum(self.forest.time * _STAGES, _STAGES - 1).astype(np.intp)
+
+    def centre(self, cells: Floats) -> Floats:
+        """Average some `cells`, which are counted by state."""
+        return cells @ self.forest.states.centre / cells.sum()
+
+    def conductance(self, among: Mask, through: Mask) -> Floats:
+        """Count the cells that bridge each two states `among` those that the current may pass `through`.
+
+        With the inverse G of their Laplacian, the resistance between i and j is ``Gii + Gjj − 2 Gij``.
+        """
+        links = self.links[through][:, through]
+        units = np.eye(len(links))[:, among[through]]
+        inverse = np.linalg.solve(np.diag(links.sum(axis=1) + _LEAK) - links, units)[among[through]]
+        return 1 / (np.add.outer(inverse.diagonal(), inverse.diagonal()) - 2 * inverse + _LEAK)
 
     @cached_property
-    def earlier(self) -> Mask:
-        """Flag in each row the stages that come before that one."""
-        time = np.where(self.skeleton.is_root, -1, self.time)
-        return time < time[:, None]
+    def holes(self) -> list[_Hole]:
+        """Find the stages whose states lie on two routes, which have parted and will meet again."""
+        holes, size = [], self.forest.states.size * (1 - self.forest.barred)
+        for stage in range(2, _STAGES - 2):
+            here = (self.stage == stage) & (size > 0)
+            until, since = self.stage <= stage + 1, self.stage >= stage - 1
+            now, later = self.conductance(here, until & since), self.conductance(here, since)
+            # Where the graph is in pieces, next to nothing must not count as more than nothing.
+            if not (apart := np.maximum(now, _THIN**2) < _THIN * later).any():
+                continue
+            earlier = self.conductance(here, until)
+            apart &= (np.maximum(now, _THIN**2) < _THIN * earlier) & (later > _THIN * earlier)
+            if apart.any():
+                sides = np.zeros((2, len(size)))
+                sides[0, here] = apart[(apart @ size[here]).argmax()]
+                sides[1, here] = apart[sides[0, here] > 0].mean(axis=0) > MAJORITY
+                larger, smaller = sides * size
+                if smaller.sum() > _STRAYS:
+                    holes.append(_Hole(stage, smaller, larger, later[apart].max(), earlier[apart].max()))
+        return holes
+
+
+@dataclass(frozen=True)
+class _Lineage:
+    """A lineage in a `network`: its `cells` in each state, and those that are its `own` alone."""
+
+    network: _Network
+    cells: Floats
+    own: Floats
 
     @cached_property
-    def tree(self) -> Skeleton:
-        """Follow the times: a stage's parent is the earlier one with the most links, or else the nearest."""
-        populations, is_root = self.skeleton.populations, self.skeleton.is_root
-        closeness = self.links + 1e-3 * populations.noise / (populations.distances + 1e-30)
-        parent = np.where(self.earlier & self.is_large, closeness, -1).argmax(axis=1)
-        return Skeleton(populations, np.where(is_root, np.arange(len(parent)), parent))
+    def states(self) -> Ints:
+        """List its states in the order of time."""
+        order = np.argsort(self.network.forest.time)
+        return order[self.cells[order] > 0]
+
+    @cached_property
+    def time(self) -> Floats:
+        return self.network.forest.time[self.states]
 
     @cached_property
     def bridging(self) -> Floats:
-        """Count the cells that bridge each stage and its parent."""
-        parent = self.tree.parent
-        total = self.conductance(np.ones_like(self.earlier), np.unique(parent))
-        return total[np.arange(len(total)), parent]
+        """Count the cells that bridge the moment after each state but the last."""
+        onward = np.triu(self.network.links[self.states][:, self.states])
+        return np.cumsum(onward.sum(axis=1) - onward.sum(axis=0))[:-1].clip(0)
 
-    def conductance(self, through: Mask, sources: Ints) -> Floats:
-        """Give the effective conductance from some stages to all, by way of their rows of `through`.
+    @cached_property
+    def expected(self) -> Floats:
+        """Give the lesser of the most that bridge an earlier moment and the most that bridge a later one."""
+        forwards, backwards = (np.maximum.accumulate(self.bridging[::step])[::step] for step in (1, -1))
+        return np.minimum(forwards, backwards)
 
-        With stage i grounded, the resistance to j is entry j, j of the inverse of the graph's Laplacian.
+    @cached_property
+    def necks(self) -> list[tuple[int, int, int]]:
+        """Give the states before and after each thin stretch, and its weakest moment."""
+        # Half a cell is added, since small states often share no edge by chance.
+        runs = _runs(self.bridging + 0.5 < _THIN * self.expected)
+        return [(first, last, first + self.bridging[first:last].argmin()) for first, last in runs]
+
+    @cached_property
+    def gaps(self) -> list[int]:
+        """List the weakest moments that are thin even beside a neck."""
+        return [at for *_, at in self.necks if self.bridging[at] < _THIN**2 * self.expected[at]]
+
+    @cached_property
+    def holes(self) -> list[_Hole]:
+        """List those that concern it. Another lineage's thin route is no rival of this one."""
+        return [h for h in self.network.holes if (h.smaller + h.is_even * h.larger) @ self.cells]
+
+    def holds(self, stages: Floats, start: float, end: float = np.inf) -> bool:
+        """Tell whether a stretch holds most of one of the user's `stages`, which are shares by state."""
+        return bool((stages @ (self.between(start, end) > 0) > MAJORITY).any())
+
+    def between(self, start: float = 0, end: float = np.inf) -> Floats:
+        """Count its cells in the states from one time to another."""
+        time = self.network.forest.time
+        return self.cells * ((time >= start) & (time <= end))
+
+    def reach(self, cells: Floats) -> float:
+        """Measure from the root to the farthest stage of some `cells` that is not thin beside the others."""
+        network = self.network
+        sizes = np.bincount(network.stage, cells)
+        stages = [
+            network.centre(cells * (network.stage == s)) for s in np.flatnonzero(sizes > _THIN * sizes.max())
+        ]
+        root = network.forest.states.centre[self.states[0]]
+        return float(np.linalg.norm(stages - root, axis=1).max())
+
+    def length(self, moment: int) -> float:
+        """Average the lengths of the links that bridge a moment. If none does, take the shortest gap."""
+        across, states = np.ix_(*np.split(self.states, [moment + 1])), self.network.forest.states
+        lengths = states.separation[across] * states.noise
+        return float(
+            np.average(lengths, weights=self.network.links[across] + _LEAK * (lengths == lengths.min()))
+        )
+
+    def neck_doubts(self, named: Floats, is_odd: bool) -> Iterator[_Finding]:
+        """Doubt the necks, except those that lead to a stage which the user has `named`.
+
+        If a gap `is_odd`, since all other branches are unbroken, what follows it may not belong at all.
         """
-        unit = np.eye(len(through))
-        passable = (through | (unit > 0))[sources]
-        links = self.links * passable[:, :, None] * passable[:, None]
-        # Stages that are cut off leak a little, so that there is an inverse.
-        laplacians = unit * (links.sum(axis=2) + 1e-6 + 1e6 * unit[sources])[:, None] - links
-        conductance = np.zeros_like(unit)
-        conductance[sources] = 1 / np.linalg.inv(laplacians).diagonal(axis1=1, axis2=2)
-        return np.maximum(conductance, conductance.T)
-
-    def difference(self, levels: Floats, one: int, other: int) -> Floats:
-        """Subtract the mean of the states' `levels` in `one` stage from that in the `other`."""
-        populations = self.skeleton.populations
-        weights = (np.eye(len(self.time))[other] - np.eye(len(self.time))[one]) / populations.size
-        return (weights[populations.of_state] * populations.state_size) @ levels
-
-    def holding(self, selections: Sequence[Ints]) -> Floats:
-        """Give the share of each selection of cells, by their states, that lies in each stage."""
-        of_state, n_stages = self.skeleton.populations.of_state, len(self.time)
-        counts = [np.bincount(of_state[states], minlength=n_stages) / len(states) for states in selections]
-        return np.reshape(counts, (-1, n_stages))
-
-    def gaps(self, named: Floats) -> Iterator[_Finding]:
-        """Find the thin links. One that leads to stages which the user has `named` is settled."""
-        tree, distances = self.tree, self.skeleton.populations.distances
-        depth, margin = distances[tree.is_root].min(axis=0), _SPREAD * self.sd
-        held = self.bridging / self.expected[np.arange(len(depth)), tree.parent]
-        for stage in np.flatnonzero(self.is_large & ~tree.is_root & (held < _THIN)).tolist():
-            parent, beyond = tree.parent[stage], tree.routes[:, stage] & self.is_large
-            if (named @ beyond > MAJORITY).any():
+        time = self.time
+        for first, last, weakest in self.necks:
+            start, end, middle = time[first], time[last], time[weakest : weakest + 2].mean()
+            if self.holds(named, middle):
                 continue
-            # A later stage lies farther from the root than all before it, and a sister about as far.
-            lead = (depth[beyond].max() - depth[self.earlier[stage] & self.is_large].max()) / tree.step[stage]
-            in_series = (self.on[stage] >= self.on[parent]).all()
-            stretch = self.time[stage] - margin[stage], np.inf
-            if in_series and lead > _ONWARD:
-                stretch = tuple(sorted([self.time[parent] + margin[parent], stretch[0]]))
-            are_sisters = in_series and lead < _SIDEWAYS
-            if are_sisters or held[stage] < _EMPTY:
-                kind = "sister fates" if are_sisters else "guessed link"
-                yield _Finding(kind, self, parent, stage, self.bridging[stage], *stretch, self.on[stage])
+            before, after = self.between(start - 1 / _STAGES, start), self.between(end, end + 1 / _STAGES)
+            evidence = (
+                f"Only {self.bridging[weakest]:.1f} cells bridge pseudotimes {start:.2f} and {end:.2f}, "
+                f"where {self.expected[weakest]:.0f} bridge others before and after. The later cells have "
+                f"{self.network.markers.in_words(before, after)}."
+            )
+            lead = self.reach(self.between(start=end)) - self.reach(self.between(end=start))
+            # No fate has ended before a branch begins, nor at each gap in a series of islands.
+            may_end = before @ (self.own > 0) > MAJORITY * before.sum() and len(self.gaps) <= 1
+            # A few strays in a gap make its links short, and not the gap.
+            width = np.linalg.norm(self.network.centre(after) - self.network.centre(before))
+            if may_end and lead < _ONWARD * (width if weakest in self.gaps else self.length(weakest)):
+                yield _Finding("sister fates", evidence, middle, 1)
+                return
+            if weakest in self.gaps:
+                yield _Finding("guessed link", evidence, start, 1 if is_odd else end)
 
-    def strands(self, named: Floats, passed: Floats) -> Iterator[_Finding]:
-        """Find stages of one time that lie apart. A route is settled if it has stages to be `passed`."""
-        routes, margin = self.tree.routes, _SPREAD * self.sd
-        at_once = np.abs(self.time - self.time[:, None]) < self.sd + self.sd[:, None]
-        bridging = self.conductance(at_once, np.flatnonzero(self.is_large))
-        apart = at_once & (bridging + _HALF_A_CELL < _THIN * self.expected)
-        # Strands from different roots are what the user asked for.
-        apart = np.triu(apart & np.outer(self.is_large, self.is_large) & (routes @ routes.T), 1)
-        if not apart.any():
+    def rivals(self, passed: Floats) -> Iterator[_Finding]:
+        """Doubt the times beside a hole, unless the user has named a stage there that is to be `passed`."""
+        # A hole shows only at stages whose neighbours are both still apart.
+        beside = [any(abs(hole.stage - stage) <= 2 for hole in self.holes) for stage in range(_STAGES)]
+        for first, last in _runs(np.array(beside)):
+            start, end = first / _STAGES, last / _STAGES
+            own = [hole for hole in self.holes if first <= hole.stage < last]
+            # If the routes are weakest where they meet, as with doublets of two ends, no time would change.
+            if self.holds(passed, start, end) or all(hole.n_rival < hole.n_earlier for hole in own):
+                continue
+            hole = max(own, key=lambda hole: hole.smaller.sum())
+            # A cycle has two full sides from the start, and they take up most of its time.
+            kind = "loop" if own[0].is_even and end - start > MAJORITY else "rival route"
+            evidence = (
+                f"At pseudotime {np.average(self.network.forest.time, weights=hole.larger):.2f}, "
+                f"{hole.smaller.sum():,.0f} cells lie apart from {hole.larger.sum():,.0f} others, and have "
+                f"{self.network.markers.in_words(hole.larger, hole.smaller)}. Later cells join them again."
+            )
+            yield _Finding(kind, evidence, start, end)
+
+    def two_ends(self, named: Floats) -> Iterator[_Finding]:
+        """Split the later half of its own states where they spread most, and compare the parts."""
+        network, own = self.network, self.states[self.own[self.states] > 0]
+        late = own[len(own) // 2 :]
+        if len(late) < _FEWEST_STATES:
             return
-        ends = np.unique(np.nonzero(apart))
-        before, after = self.conductance(self.earlier, ends), self.conductance(self.earlier.T, ends)
-        rejoin = apart & (after > np.maximum(before, _EMPTY * self.expected))
-        sides = routes[:, None] ^ routes
-        # The sides of a loop are no sisters, however far they are from where they meet.
-        in_loop = sides[rejoin].any(axis=0)
-        sisters = apart & (self.on @ self.on.T) & ~np.outer(in_loop, in_loop)
-        for one, other in zip(*np.nonzero(rejoin | sisters), strict=True):
-            arms, kind = sides[one, other], "sister fates"
-            if rejoin[one, other]:
-                # A cycle holds most cells, and has no place that is far thinner than the rest.
-                links, size = self.bridging[arms], self.skeleton.populations.size
-                is_cycle = size @ arms > MAJORITY * size.sum() and links.min() > _THIN * np.median(links)
-                kind = "loop" if is_cycle else "rival route"
-            if ((passed @ in_loop if rejoin[one, other] else named @ arms) > MAJORITY).any():
-                continue
-            stretch = (self.time - margin)[arms].min(), (self.time + margin)[arms].max()
-            lineages = self.on[one] | self.on[other]
-            yield _Finding(kind, self, one, other, bridging[one, other], *stretch, lineages)
+        start, points = network.forest.time[late[0]], network.forest.states.centre[late]
+        points = points - np.average(points, axis=0, weights=self.cells[late])
+        axis = np.linalg.svd(points * np.sqrt(self.cells[late, None]), full_matrices=False)[2][0]
+        parts = late[points @ axis > 0], late[points @ axis <= 0], own[len(own) // 4 : len(own) // 2]
+        one, other, stem = (self.cells * np.isin(np.arange(len(self.cells)), part) for part in parts)
+        steps = [network.centre(cells) - network.centre(stem) for cells in (one, other)]
+        if steps[0] @ steps[1] < 0 and not self.holds(named, start):
+            smaller, larger = sorted([one, other], key=np.sum)
+            evidence = (
+                f"After pseudotime {start:.2f}, {smaller.sum():,.0f} cells go one way and "
+                f"{larger.sum():,.0f} another. The first have {network.markers.in_words(larger, smaller)}."
+            )
+            yield _Finding("sister fates", evidence, start, 1)
 
-    def next_ends(self, ends: Ints, barred: Floats) -> tuple[Floats, Floats]:
-        """Give each state's prominence as an end beside the `ends`, and its distance from their routes."""
-        skeleton, populations = self.skeleton, self.skeleton.populations
-        kept, junk = np.unique(populations.of_state[ends]).tolist(), populations.means(barred)
-        tips = prune(skeleton, self.time, junk, kept=kept, n_tips=len(kept) + _LISTED)
-        prominence = np.array([0 if stage in kept else tips.get(stage, 0) for stage in range(len(junk))])
-        squared = skeleton.project(populations.distances**2)[0][:, skeleton.routes[kept].any(axis=0)]
-        distance = np.sqrt(squared.min(axis=1)) / populations.noise
-        return prominence[populations.of_state], distance[populations.of_state]
+    def findings(self, passed: Floats, named: Floats, is_odd: bool) -> list[_Finding]:
+        """Give the first explanation that fits: the sides of a loop, for one, are no sisters."""
+        if rivals := list(self.rivals(passed)):
+            return rivals
+        necks = list(self.neck_doubts(named, is_odd))
+        return necks if necks and necks[-1].end == 1 else [*necks, *self.two_ends(named)]
 
-    def table(self, names: Sequence[str], markers: Markers) -> pd.DataFrame:
-        """Give a row for each link of each lineage, in the order of time."""
-        tree, order = self.tree, np.argsort(self.time)
-        lineage, stage = np.nonzero((self.on.T & self.is_large & ~tree.is_root)[:, order])
-        stage = order[stage]
-        parent, levels = tree.parent[stage], tree.populations.means(markers.levels)
-        changes = [markers.changes(difference) for difference in levels[stage] - levels[parent]]
-        rising, falling = np.array(changes, object).reshape(-1, 2).T
-        columns = {
-            "lineage": np.array(names, object)[lineage],
-            "start": self.time[parent],
-            "end": self.time[stage],
-            "n_cells": tree.populations.size[stage].round().astype(int),
-            "n_bridging": self.bridging[stage],
-            "n_expected": self.expected[stage, parent],
-            "n_rival": (self.links * (self.earlier & ~tree.routes)).sum(axis=1)[stage],
-            "rising": rising,
-            "falling": falling,
-        }
-        return pd.DataFrame(columns).rename(index=str)
+    def rows(self) -> Iterator[tuple[object, ...]]:
+        """Describe the link from each stage to the next."""
+        network = self.network
+        stages = np.unique(network.stage[self.states])
+        cells = [self.cells * (network.stage == stage) for stage in stages]
+        middles = [np.average(network.forest.time, weights=own) for own in cells]
+        rivals = {hole.stage: hole.n_rival for hole in self.holes}
+        for i in range(1, len(stages)):
+            start, end = middles[i - 1 : i + 1]
+            moments = np.flatnonzero((self.time[1:] > start) & (self.time[:-1] < end))
+            weakest = moments[np.argmin(self.bridging[moments] / (self.expected[moments] + TINY))]
+            counts = int(cells[i].sum()), self.bridging[weakest], self.expected[weakest]
+            changes = network.markers.changes(*cells[i - 1 : i + 1])
+            yield start, end, *counts, rivals.get(stages[i], 0.0), *changes
 
 
 def weigh_links(
@@ -294,122 +316,50 @@ def weigh_links(
     Each of the `settled` guides lists the cells of some stages that a lineage passes, from its root to its
     end. What they decide is not doubted, and nor are the two sides of a `loop` that the user has declared.
     """
-    states = forest.states
+    states, network = forest.states, _Network(forest, markers)
     share = states.means(fates.masks.astype(np.float32))
-    by_state = np.column_stack([forest.time, states.means(time**2), share])
-    clusterings = [_Stages.of(skeleton, by_state) for skeleton in forest.skeletons(_CLUSTERINGS)]
+    cells = states.size[:, None] * (share > MAJORITY)
+    is_shared = np.count_nonzero(cells, axis=1) > 1
 
-    guides = [[states.of_cell[cells] for cells in guide if len(cells)] for guide in settled]
-    passed = [stage for guide in guides for stage in guide[1:-1]]
-    named = [stage for guide in guides for stage in guide[1:]]
-    # Weakly attached lineages have a doubt of their own.
-    weak = np.flatnonzero(states.means(fates.weak * 1.0) @ fates.ends > MAJORITY)
-    named += [fates.ends[:, [lineage]].argmax(axis=0) for lineage in weak]
+    def by_state(stages: list[Ints]) -> Floats:
+        return np.reshape(
+            [forest.cells.count(own) / len(own) for own in stages if len(own)], (-1, len(cells))
+        )
 
-    findings: list[_Finding] = []
-    for stages in clusterings:
-        findings += stages.gaps(held := stages.holding(named))
-        findings += () if loop else stages.strands(held, stages.holding(passed))
-    doubts: list[DoubtFields] = []
-    for lineage, name in enumerate(names):
-        own = time[fates.masks[:, lineage]]
-        span = float(own.min(initial=1)), float(own.max(initial=0))
-        doubts += _agreed([f for f in findings if f.lineages[lineage]], name, span, markers)
-        doubts += _brightness(forest.time, states.size * share[:, lineage], name, span, markers)
+    passed = by_state([stage for guide in settled for stage in guide[1:-1]])
+    named = by_state([stage for guide in settled for stage in guide[1:]])
+    lineages = {i: _Lineage(network, own, own * ~is_shared) for i, own in enumerate(cells.T) if own.any()}
+    is_odd = len(lineages) > 1 and sum(len(lineage.gaps) for lineage in lineages.values()) == 1
+    rows, doubts = [], []
+    for index, lineage in lineages.items():
+        name, times = names[index], time[fates.masks[:, index]]
+        rows += [(name, *row) for row in lineage.rows()]
+        findings = [] if loop else lineage.findings(passed, named, is_odd)
+        if trend := markers.common_trend(forest.time, lineage.cells):
+            findings.append(_Finding("brightness", trend, 0, 1))
+        for kind, evidence, *stretch in findings:
+            start, end = np.clip(stretch, times.min(), times.max()).tolist()
+            doubts.append((kind, _MESSAGES[kind].format(evidence), name, start, end))
 
-    ends = list(_rejected_ends(forest, fates, clusterings, share, names, markers))
-    doubts += [] if loop else list(_end_doubts(ends, doubts, named))
+    columns = [
+        "lineage",
+        "start",
+        "end",
+        "n_cells",
+        "n_bridging",
+        "n_expected",
+        "n_rival",
+        "rising",
+        "falling",
+    ]
     tables = {
-        "links": clusterings[0].table(names, markers),
-        "rejected_ends": pd.DataFrame(ends, columns=_End._fields).drop(columns="size").rename(index=str),
+        "links": pd.DataFrame(rows, columns=columns).rename(index=str),
+        "rejected_ends": rejected_ends(forest, fates.ends.argmax(axis=0), share, names, markers),
     }
     # Where there is no trajectory at all, there is no more to say.
     return Evidence(tables, [] if fates.doubt else doubts)
 
 
-def _in_words(higher: str, lower: str) -> str:
-    changes = [f"{word} {names}" for word, names in [("more", higher), ("less", lower)] if names]
-    return " and ".join(changes) or "other values"
-
-
-def _agreed(
-    findings: list[_Finding], lineage: str, span: tuple[float, float], markers: Markers
-) -> Iterator[DoubtFields]:
-    """Doubt each stretch that most clusterings doubt, for the reason that most of them give."""
-    stretches = np.clip(np.reshape([(f.start, f.end) for f in findings], (-1, 2)), *span)
-    borders = np.unique(stretches)
-    covers = (stretches[:, :1] <= borders[:-1]) & (stretches[:, 1:] >= borders[1:])
-    voters = np.array([id(finding.stages) for finding in findings])
-    agreed = [len(set(voters[column])) > MAJORITY * _CLUSTERINGS for column in covers.T]
-    for first, last in np.flatnonzero(np.diff([False, *agreed, False])).reshape(-1, 2):
-        overlap = covers[:, first:last] @ np.diff(borders)[first:last]
-        ranked = [findings[index] for index in np.argsort(-overlap, kind="stable") if overlap[index]]
-        votes = Counter(kind for kind, _ in dict.fromkeys((f.kind, id(f.stages)) for f in ranked))
-        kind = max(votes, key=votes.__getitem__)
-        message = next(finding for finding in ranked if finding.kind == kind).message(markers)
-        yield kind, message, lineage, float(borders[first]), float(borders[last])
-
-
-def _brightness(
-    time: Floats, weights: Floats, lineage: str, span: tuple[float, float], markers: Markers
-) -> Iterator[DoubtFields]:
-    """Doubt a lineage along which all markers move one way, as they do with a cell's size or depth."""
-    if len(markers.names) < _FEWEST_MARKERS or not weights.any():
-        return
-    slopes = (weights * (time - np.average(time, weights=weights))) @ markers.levels
-    # Square roots keep a few abundant genes from outweighing the rest.
-    slopes = np.sign(slopes) * np.sqrt(np.abs(slopes))
-    if abs(slopes.mean()) > _UNIFORM * np.sqrt(np.mean(slopes**2)):
-        message = (
-            f"Nearly all markers {'rise' if slopes.mean() > 0 else 'fall'} together, so pseudotime may only "
-            "follow the cells' brightness, size or sequencing depth. Check that against scatter or total "
-            "counts. If it does, keep cells of like size with tf.pp.gate, or order by the markers= that tell "
-            "stages apart."
-        )
-        yield "brightness", message, lineage, *span
-
-
-def _rejected_ends(
-    forest: Forest,
-    fates: Fates,
-    clusterings: list[_Stages],
-    share: Floats,
-    names: list[str],
-    markers: Markers,
-) -> Iterator[_End]:
-    """Find the ends that the trees would take next. `share` is that of each state's cells on each lineage."""
-    states, ends = forest.states, fates.ends.argmax(axis=0)
-    labels = np.array([stages.skeleton.populations.of_state for stages in clusterings])
-    prominences, distances = zip(
-        *(stages.next_ends(ends, forest.barred) for stages in clusterings), strict=True
-    )
-    prominence, distance = np.mean(prominences, axis=0), np.median(distances, axis=0)
-    while prominence[state := prominence.argmax()] > _LEAST_PROMINENCE:
-        together = labels == labels[:, [state]]
-        size = states.size * (together.mean(axis=0) > MAJORITY)
-        lineage, time = (size @ share).argmax(), float(np.average(forest.time, weights=size))
-        nearness = np.exp(-(((forest.time - time) / _PEERS) ** 2))
-        peers = (states.size - size) * share[:, lineage] * nearness + 1e-30
-        changes = markers.changes((size / size.sum() - peers / peers.sum()) @ markers.levels)
-        name = names[lineage] if size @ share[:, lineage] > MAJORITY * size.sum() else ""
-        yield _End(size, name, time, size.sum(), prominence[state], distance[state], *changes)
-        prominence[together.any(axis=0)] = 0
-
-
-def _end_doubts(ends: list[_End], stretches: list[DoubtFields], named: list[Ints]) -> Iterator[DoubtFields]:
-    """Doubt the prominent ends that lie clearly off the tree, unless a stretch or a guide has them."""
-    for end in ends:
-        is_named = any(np.mean(end.size[states] > 0) > MAJORITY for states in named)
-        is_doubted = any(name == end.lineage and a <= end.pseudotime <= b for *_, name, a, b in stretches)
-        if (
-            end.lineage
-            and not (is_named or is_doubted)
-            and end.prominence > PROMINENT / 2
-            and end.distance > CLEAR
-        ):
-            message = (
-                f"{end.n_cells:,} cells at pseudotime {end.pseudotime:.2f} nearly became a lineage of their "
-                f"own. They have {_in_words(end.higher, end.lower)} than the others of {end.lineage!r}. If "
-                "they are a fate, name all the ends with tf.tl.lineages(terminals=)."
-            )
-            yield "rejected end", message, end.lineage, np.nan, np.nan
+def _runs(flags: Mask) -> Ints:
+    """Give a row for each run of flags: its first position, and the one past its last."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)

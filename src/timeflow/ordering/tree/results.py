@@ -19,6 +19,7 @@ from timeflow.ordering.tree.fates import Fates
 from timeflow.ordering.tree.forest import Guide
 from timeflow.ordering.tree.links import Evidence
 from timeflow.panel.matching import suggest
+from timeflow.progress import logger
 from timeflow.selection.cells import Cells, by_names, select_cells, select_terminals
 from timeflow.trajectory.topology import SUPPORTED
 
@@ -129,8 +130,7 @@ def with_evidence(result: Result, slots: keys.Keys, fates: Fates, time: Floats, 
     doubts = [*result.doubts, *(Doubt(*fields) for fields in evidence.doubts)]
     masks, doubted = result.slots["obsm"][slots.branch_masks], fates.weak | bool(fates.doubt)
     for doubt in doubts:
-        # An unresolved joint leaves the order of the cells before it as it is.
-        if doubt.lineage and doubt.kind != "unresolved":
+        if doubt.lineage:
             doubted |= masks[doubt.lineage].to_numpy() & (time >= doubt.start) & (time <= doubt.end)
     by_cell = {**result.slots, "obs": {**result.slots["obs"], slots.doubted: doubted}}
     return replace(result, slots=by_cell, content={**result.content, **evidence.tables}, doubts=doubts)
@@ -143,10 +143,7 @@ def _tree_doubts(fates: Fates, terminals: pd.DataFrame) -> Iterator[Doubt]:
     for segment, is_resolved in zip(fates.topology, fates.topology.resolved, strict=True):
         names, stretch = [terminals.index[i] for i in segment.lineages], (segment.start, segment.end)
         if not is_resolved:
-            message = (
-                f"The data do not settle in which order these lineages part: {', '.join(map(repr, names))}."
-            )
-            yield from (Doubt("unresolved", message, name, *stretch) for name in names)
+            logger.info("The data do not settle in which order these lineages part: %s.", ", ".join(names))
         if len(names) > 1:
             continue
         lineage = terminals.loc[name := names[0]]

@@ -1,0 +1,60 @@
+"""Real cells that mislead a tree: it must be right, or doubted."""
+
+import anndata
+import numpy as np
+import scanpy as sc
+
+import timeflow as tf
+
+TIME, DOUBTED, MASKS = "timeflow_pseudotime", "timeflow_doubted", "timeflow_branch_masks"
+
+
+def fitted(adata, root, **guides):
+    tf.tl.pseudotime(adata, root, **guides)
+    tf.tl.lineages(adata)
+    return tf.get.doubts(adata)
+
+
+def test_an_impure_gate_between_stem_cells_and_b_cells_is_a_rival_route_that_one_milestone_settles(data_dir):
+    task = anndata.read_h5ad(data_dir / "ordering" / "marrow_b.h5ad")
+    extra = anndata.concat([task[task.obs["stage"] == "Immature B"]] * 3, index_unique="-")
+    extra.X += np.random.default_rng(0).normal(0, 0.05, extra.shape).astype(np.float32)
+    adata = anndata.concat([task, extra])
+    stage = adata.obs["stage"]
+
+    assert "rival route" in set(fitted(adata, task.uns["root"])["kind"])
+    assert (adata.obs[DOUBTED].groupby(stage, observed=True).mean()[["Immature B", "Pre-B I"]] > 0.5).all()
+
+    fitted(adata, task.uns["root"], milestones=[{"stage": "Pre-B II"}, {"stage": "Mature CD38lo B"}])
+    time = adata.obs[TIME]
+    assert time[stage == "Pre-B II"].quantile(0.75) < time[stage == "Mature CD38lo B"].quantile(0.25)
+
+
+def test_cd8_cells_do_not_turn_into_cd4_cells_without_a_doubt(data_dir):
+    folder = data_dir / "activation"
+    adata = tf.read(sorted(folder.glob("*.fcs")), panel=folder / "panel.csv")
+    tf.pp.compensate(adata)
+    tf.pp.clean(adata)
+    tf.pp.gate(adata, keep="Va2 > 3300")
+    cd4, cd8 = map(adata.to_df().eval, ["CD4 > 1000 and CD8 < 500", "CD8 > 1000 and CD4 < 500"])
+    tf.pp.transform(adata)
+    tf.pp.scale(adata)
+    doubts = fitted(adata, "CD69 low, CD44 low")
+    assert doubts.query("kind == 'sister fates'")["message"].str.contains("more CD4").any()
+    assert adata.obs[DOUBTED][cd4].mean() > 0.9
+    assert adata.obs[DOUBTED][cd8].mean() < 0.1
+
+
+def test_epsilon_cells_on_the_lineage_of_alpha_cells_are_doubted_and_listed(data_dir):
+    adata = anndata.read_h5ad(data_dir / "counts" / "pancreas.h5ad")
+    sc.pp.filter_genes(adata, min_cells=20)
+    sc.pp.normalize_total(adata)
+    sc.pp.log1p(adata)
+    adata.raw = adata
+    sc.pp.highly_variable_genes(adata, n_top_genes=1_000)
+    adata.X = sc.pp.scale(adata.X.toarray(), max_value=10)
+    sc.pp.pca(adata)
+    doubts = fitted(adata, {"clusters": "Ductal"})
+    assert doubts.query("kind == 'sister fates'")["message"].str.contains("Ghrl").any()
+    assert adata.obs[DOUBTED][adata.obs["clusters"] == "Epsilon"].mean() > 0.5
+    assert tf.get.links(adata, rejected_ends=True)["higher"].str.contains("Ghrl").any()
