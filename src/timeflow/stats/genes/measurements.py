@@ -16,7 +16,7 @@ from timeflow.data.values import CountsChoice, Values, aligned_batches
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.numerics.counts import totals
 from timeflow.stats.genes.score_tests import Measurements, false_discovery_rates
-from timeflow.stats.genes.trends import stable_genes, trend_test
+from timeflow.stats.genes.trends import drifts, stable_genes, trend_test
 from timeflow.trajectory.curves import has_curve
 from timeflow.trajectory.lineages import Lineage, Tree
 from timeflow.trajectory.trends import TEST_COLUMNS, Trend, TrendSettings, fit_trends
@@ -47,19 +47,21 @@ def read_measurements(
     source.require_log_scale(wanted)
     counted = source.counts(counts, source.var.index[wanted])
     design = _covariate_columns(counted or source, column_names(covariates))
+    rows = [np.flatnonzero(lineage.cells) for lineage in lineages if has_curve(time[lineage.cells])]
     if counted:
         if not counted.var.index.equals(source.var.index):
             wanted = counted.find(source.var.index[wanted])
         matrix = counted.matrix.tocsr() if sparse.issparse(counted.matrix) else counted.matrix
         data = Measurements(matrix, design, totals(matrix), cross_fit)
-        stable = _stable(data, lineages, time)
+        stable = _stable(data, rows, time)
         sizes = np.maximum(matrix @ stable.astype(np.float32), 1).astype(np.float64)
         return Tested(replace(data, sizes=sizes), wanted, list(map(str, counted.var.index[stable])))
     names: list[str] = []
     if counts is None and (amounts := source.amounts()) is not None:
         # The values are tested, but a few strong genes must not set their size factors either.
-        stable = _stable(Measurements(amounts, design, totals(amounts), cross_fit), lineages, time)
-        source = source.normalised_by(names := list(map(str, source.var.index[stable])))
+        stable = _stable(Measurements(amounts, design, totals(amounts), cross_fit), rows, time)
+        if drifts(amounts @ stable.astype(np.float32), rows, time):
+            source = source.normalised_by(names := list(map(str, source.var.index[stable])))
     values = source.logs()
     if source.are_genes:
         # On a log scale, a gene's mean depends on how many genes the cell shows (Finak et al. 2015).
@@ -75,8 +77,7 @@ def read_measurements(
     return Tested(Measurements(values, design, None, cross_fit), wanted, names)
 
 
-def _stable(data: Measurements, lineages: list[Lineage], time: Floats) -> Mask:
-    rows = [np.flatnonzero(lineage.cells) for lineage in lineages if has_curve(time[lineage.cells])]
+def _stable(data: Measurements, rows: list[Ints], time: Floats) -> Mask:
     return stable_genes(data, rows, time) if rows else np.ones(data.values.shape[1], bool)
 
 

@@ -52,6 +52,19 @@ def stable_genes(data: Measurements, lineages: Sequence[Ints], time: Floats) -> 
     return change <= max(special.chdtri(_WAVES, _UNSTABLE_P), change[enough])
 
 
+def drifts(sizes: Floats, lineages: Sequence[Ints], time: Floats) -> bool:
+    """Tell whether the cells' sizes change along any lineage, by a score test of their logs."""
+    for rows in lineages:
+        logs, design = np.log1p(sizes[rows]), waves(time[rows])
+        logs, design = logs - logs.mean(), design - design.mean(axis=0)
+        if (
+            logs @ design @ np.linalg.lstsq(design, logs)[0]
+            > special.chdtri(_WAVES, _UNSTABLE_P) * logs.var()
+        ):
+            return True
+    return False
+
+
 def _change_beyond_common(data: Measurements, rows: Ints, time: Floats) -> Floats:
     """Find the relative change that most genes share, by mean shift. Give each gene's χ² distance from it."""
     fit = Sample(data, rows, np.ones((len(rows), 1))).fit(waves(time[rows]))
