@@ -7,6 +7,7 @@ from scipy.stats import spearmanr
 
 import timeflow as tf
 from timeflow.cli._inputs import named_stages
+from timeflow.ordering.paths import results
 
 TIME, MASKS = "timeflow_pseudotime", "timeflow_branch_masks"
 
@@ -206,3 +207,32 @@ def test_bad_milestones_are_named(marrow, options, error, message):
 def test_the_command_line_tells_thresholds_from_the_next_stage(marrow):
     text = "CD34 > 0.5, CD38 >= 1e-1 > stage=HSC>CD14 > 1k"
     assert named_stages(marrow, text, "") == ["CD34 > 0.5, CD38 >= 1e-1", "stage=HSC", "CD14 > 1k"]
+
+
+def test_sister_ends_in_one_sheet_are_not_on_each_others_lineage(data_dir):
+    adata = anndata.read_h5ad(data_dir / "ordering" / "myeloid_rna.h5ad")
+    milestones = {end: [{"stage": "GMP"}, {"stage": end}] for end in ("Monocytes", "Neutrophils")}
+    tf.tl.pseudotime(adata, adata.uns["root"], milestones=milestones)
+    tf.tl.lineages(adata)
+    shares = adata.obsm["timeflow_branch_masks"].groupby(adata.obs["stage"], observed=True).mean()
+    np.testing.assert_array_equal(shares.loc[list(milestones), list(milestones)] > 0.5, np.eye(2))
+    assert (shares.loc["GMP", list(milestones)] > 0.7).all()
+
+
+def test_other_milestones_reuse_the_graph_and_give_what_a_first_call_would(marrow, monkeypatch):
+    root, searches = marrow.uns["root"], []
+    expected = tf.tl.pseudotime(marrow, root, milestones=stages("Erythroid"), copy=True)
+    adata = tf.tl.pseudotime(marrow, root, milestones=stages("B", "Neutrophil"), copy=True)
+    search = results.nearest_neighbors
+    monkeypatch.setattr(results, "nearest_neighbors", lambda *args: searches.append(1) or search(*args))
+    tf.tl.pseudotime(adata, root, milestones=stages("Erythroid"))
+    assert not searches
+    assert adata.obs.equals(expected.obs)
+    assert adata.obsm["timeflow_milestones"].equals(expected.obsm["timeflow_milestones"])
+    assert adata.uns["timeflow"].keys() == expected.uns["timeflow"].keys()
+
+    for change in ({"root": 5}, {"n_neighbors": 10}, {"markers": list(adata.var_names[:15])}):
+        tf.tl.pseudotime(adata, **{"root": root} | change, milestones=stages("Erythroid"), copy=True)
+    adata.X[0, 0] += 0.1
+    tf.tl.pseudotime(adata, root, milestones=stages("Erythroid"))
+    assert len(searches) == 4
