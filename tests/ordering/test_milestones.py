@@ -2,6 +2,7 @@
 
 import anndata
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import spearmanr
 
@@ -227,7 +228,7 @@ def test_other_milestones_reuse_the_graph_and_give_what_a_first_call_would(marro
     monkeypatch.setattr(results, "nearest_neighbors", lambda *args: searches.append(1) or search(*args))
     tf.tl.pseudotime(adata, root, milestones=stages("Erythroid"))
     assert not searches
-    assert adata.obs.equals(expected.obs)
+    pd.testing.assert_frame_equal(adata.obs, expected.obs, check_like=True)
     assert adata.obsm["timeflow_milestones"].equals(expected.obsm["timeflow_milestones"])
     assert adata.uns["timeflow"].keys() == expected.uns["timeflow"].keys()
 

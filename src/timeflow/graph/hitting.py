@@ -37,7 +37,7 @@ class Network:
         coarse = np.linalg.inv(coarse + np.diag(coarse.diagonal() == 0))
 
         def laplacian(steps: Floats) -> Floats:
-            over_rows(_currents, len(steps), *edges, steps, currents := np.zeros(len(steps)), chunk=2**16)
+            over_rows(_currents, len(steps), *edges, steps, currents := np.zeros(len(steps)))
             return currents
 
         def guess(residual: Floats) -> Floats:

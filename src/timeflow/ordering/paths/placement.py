@@ -3,10 +3,10 @@
 import numpy as np
 
 from timeflow.numerics.arrays import Floats
+from timeflow.ordering.tree.consensus import ON_ROUTE
 from timeflow.trajectory.model import Prior, Trajectory
 from timeflow.trajectory.topology import Topology
 
-_FEWEST_VOTES = 0.2  # A lineage with less of the votes for a cell's likeliest does not place it.
 _PRIOR_SD, _TRUNCATE = 0.06, 3  # How far the paths may be off, and how many times that at most.
 
 
@@ -19,7 +19,7 @@ def place_on_curves(
     is taken out again. However two estimates depend on each other, half of their summed precision is safe
     (covariance intersection; Julier and Uhlmann 1997), so no more than half is taken.
     """
-    weights = np.where(votes >= _FEWEST_VOTES * votes.max(axis=1, keepdims=True), votes, 0)
+    weights = np.where(votes >= ON_ROUTE * votes.max(axis=1, keepdims=True), votes, 0)
     weights /= weights.sum(axis=1, keepdims=True)
     trajectory = Trajectory.fit(points, prior, weights, topology)
     places = trajectory.place(points, Prior(prior, np.full(len(prior), _PRIOR_SD), weights, _TRUNCATE))

@@ -13,7 +13,6 @@ from timeflow.ordering.tree.forest import Forest
 from timeflow.ordering.tree.states import StateGraph
 
 _GAP = 0.2  # A jump of this share of the length so far parts a far group from the rest.
-_HEADROOM = 0.05  # What the far cells get, relative to the rest.
 
 
 def unit_scale(length: Floats) -> tuple[Floats, float]:
@@ -26,7 +25,7 @@ def unit_scale(length: Floats) -> tuple[Floats, float]:
     gaps = np.flatnonzero(np.diff(top) > _GAP * top[:-1])
     knee = min(top[gaps[0] if len(gaps) else -1], 1.1 * np.quantile(top, 0.98, method="lower"))
     excess = np.maximum(length - knee, 0)
-    squeezed = np.minimum(length, knee) + excess / (1 + excess / (_HEADROOM * knee))
+    squeezed = np.minimum(length, knee) + excess / (1 + excess / ((1 - BULK) * knee))
     return squeezed / squeezed.max(), float(squeezed.max())
 
 

@@ -82,10 +82,8 @@ class Forest:
     @cached_property
     def is_series(self) -> bool:
         """Tell whether the data are islands in a row, as are the samples of a sparse time course."""
-        votes: list[bool] = []
-        while max(votes.count(True), votes.count(False)) <= _SERIES_VOTES // 2:
-            votes.append(_is_row_of_islands(self._grow(len(votes), series=True)))
-        return votes[-1]
+        votes = [_is_row_of_islands(self._grow(draw, series=True)) for draw in range(_SERIES_VOTES)]
+        return 2 * sum(votes) > len(votes)
 
     def grow(
         self, *, n_tips: int | None = None, terminals: Sequence[Guide] = (), groups: Ints | None = None
@@ -151,10 +149,10 @@ class Forest:
 
 
 def _is_row_of_islands(tree: PrunedTree) -> bool:
-    if len(tree.tips) > 1:
+    if sum(prominence > 1 for prominence in tree.tips.values()) > 1:  # Others are lobes of an island.
         return False
     skeleton = tree.skeleton
-    route = skeleton.routes[next(iter(tree.tips))]
+    route = skeleton.routes[max(tree.tips, key=tree.tips.__getitem__)]
     gap = route & (skeleton.link < GAP)
     island = (skeleton.routes & gap).sum(axis=1)
     lengths = np.bincount(island, skeleton.step * (route & ~gap))

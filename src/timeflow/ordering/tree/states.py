@@ -4,6 +4,7 @@ Cells are dealt into folds once, and summed by fold and state. A resample is the
 its cost does not grow with the number of cells.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,17 +21,13 @@ from timeflow.numerics.groups import cross_counts, group_means, group_sums, renu
 from timeflow.numerics.rows import row_hashes, shuffled_rows
 
 _MAX_STATES, _CELLS_PER_STATE = 300, 5
-_SMALLEST = 0.2  # A state with less than this share of the usual size is dissolved.
 _SAMPLE, _SEED_SAMPLE, _SEED_VALUES = 40_000, 10_000, 1_000_000
 _DENOISING = 2
-_NEARBY_SHARE = 0.04
-_PARTS_TRIED, _DOUBLET_MISFIT = 60, 0.4
+_PARTS_TRIED, _DOUBLET_MISFIT = 20, 0.5
 _MOST_DOUBLETS = 0.15  # More than this are a shape that only looks like them.
-_FEWEST_FEATURES = 8  # With fewer, any point looks like the sum of some two others.
 
 _FOLDS = 8
 _LEFT_OUT = 0.02  # The weight of the cells outside a resample, so that no state is ever empty.
-_COUNTED_AT_ONCE = 20_000
 _POPULATIONS = 23  # With many more, a wide cloud falls into lobes that look like branches.
 _RESOLUTION = 0.6  # Populations are at least this far apart, in units of the noise.
 # Islands stay whole, at twice that. Each has a few odd cells, which are alike and would bridge them.
@@ -53,10 +50,7 @@ class States:
         sampled = shuffled_rows(values, _SAMPLE) if sampled is None else sampled
         centres = group_means(values, state)
         noise = np.median(np.linalg.norm(values[sampled] - centres[state[sampled]], axis=1))
-        # With few features states are much narrower than the cloud, so a small share of cells is the floor.
-        pairs = centres[state[sampled]] - centres[state[np.roll(sampled, 1)]]
-        floor = np.quantile(np.linalg.norm(pairs, axis=1), _NEARBY_SHARE)
-        return cls(state.astype(np.int32), np.bincount(state), centres, float(max(noise, floor)))
+        return cls(state.astype(np.int32), np.bincount(state), centres, float(noise))
 
     def means(self, values: Floats) -> Floats:
         """Average the cells' values in each state."""
@@ -74,8 +68,6 @@ class States:
         Cleaning finds single doublets, but needs the pulses and linear signals, which these cells may lack.
         """
         flagged = np.zeros(len(self.size), bool)
-        if self.centre.shape[1] < _FEWEST_FEATURES:
-            return flagged
         for state, centre in enumerate(self.centre):
             distances = self.separation[state]
             parts = np.flatnonzero((distances > 2) & (self.size > self.size[state]))
@@ -101,10 +93,10 @@ def find_states(
     sample = denoised[sampled]
     n_states = min(_MAX_STATES, max(2, len(sample) // cells_per_state))
     # Seeding reads its cells once for each seed, so with many features it takes few enough for the cache.
-    seeding = sample[: np.clip(_SEED_VALUES // sample.shape[1], 4 * n_states, _SEED_SAMPLE)]
+    seeding = sample[: np.clip(_SEED_VALUES // sample.shape[1], 2 * n_states, _SEED_SAMPLE)]
     centres = lloyd(sample, kmeans_seeds(seeding, np.random.default_rng(0).random(n_states)))
     sizes = np.bincount(nearest_centre(centres, sample), minlength=len(centres))
-    centres = centres[sizes >= min(max(2, _SMALLEST * cells_per_state), sizes.max())]
+    centres = centres[sizes >= min(math.isqrt(cells_per_state), sizes.max())]  # Far smaller ones dissolve.
     state = nearest_centre(centres, denoised)
     if groups is not None:
         prevails = np.isin(groups, commonest(state, groups)[state])
@@ -177,8 +169,8 @@ class StateSums(NamedTuple):
             np.zeros(n_bins),
             np.zeros((n_bins, n_states)),
         )
-        for start in range(0, len(values), _COUNTED_AT_ONCE):
-            rows = slice(start, start + _COUNTED_AT_ONCE)
+        for start in range(0, len(values), _SAMPLE):
+            rows = slice(start, start + _SAMPLE)
             bins, chunk = cell_bin[rows], values[rows].astype(float)
             sums += group_sums(chunk, bins, n_bins)
             squares += np.bincount(bins, np.vecdot(chunk, chunk), n_bins)
