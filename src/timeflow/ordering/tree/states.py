@@ -23,8 +23,9 @@ from timeflow.numerics.rows import row_hashes, shuffled_rows
 _MAX_STATES, _CELLS_PER_STATE = 300, 5
 _SAMPLE, _SEED_SAMPLE, _SEED_VALUES = 40_000, 10_000, 1_000_000
 _DENOISING = 2
-_PARTS_TRIED, _DOUBLET_MISFIT = 20, 0.5
+_PARTS_TRIED, _DOUBLET_MISFIT = 20, 0.4
 _MOST_DOUBLETS = 0.15  # More than this are a shape that only looks like them.
+_FEWEST_FEATURES = 8  # With fewer, any point looks like the sum of some two others.
 
 _FOLDS = 8
 _LEFT_OUT = 0.02  # The weight of the cells outside a resample, so that no state is ever empty.
@@ -68,6 +69,8 @@ class States:
         Cleaning finds single doublets, but needs the pulses and linear signals, which these cells may lack.
         """
         flagged = np.zeros(len(self.size), bool)
+        if self.centre.shape[1] < _FEWEST_FEATURES:
+            return flagged
         for state, centre in enumerate(self.centre):
             distances = self.separation[state]
             parts = np.flatnonzero((distances > 2) & (self.size > self.size[state]))
