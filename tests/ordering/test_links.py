@@ -110,8 +110,8 @@ def test_one_type_does_not_turn_into_another_without_a_doubt():
 
 
 def test_sister_fates_in_series_are_doubted_until_both_are_named():
-    path = along([at(0), at(1), at(1, 2, 3, 4, 5) - 0.3 * at(5)], 1_500)
-    adata = fitted(0.12, path=path, sister=np.tile(at(1, 2, 3, 4, 6) - 0.3 * at(6), (400, 1)))
+    path = along([at(0), at(1), at(1, 2, 3, 4, 5) - 0.4 * at(5)], 1_500)
+    adata = fitted(0.12, path=path, sister=np.tile(at(1, 2, 3, 4, 6) - 0.4 * at(6), (400, 1)))
     assert len(tf.get.lineages(adata)) == 1
     assert flagged(adata, "sister") > 0.9
     assert flagged(adata, "path") < 0.3

@@ -49,7 +49,8 @@ class Projection(NamedTuple):
     time: Floats
     route: Ints
     on: Floats
-    heights: Floats  # cells × routes, squared and in units of the milestones' own
+    heights: Floats  # cells × routes, squared and in units of the `noise`
+    noise: float  # the milestones' own squared height
 
 
 def without_outliers(cells: Ints, points: Floats) -> Ints:
@@ -93,11 +94,15 @@ class Guidance:
         trusted = float(np.interp(misfits[0] / misfits[1], _STRAIGHT, [0, 1]))
         on = np.maximum(along.on, straight.on)
         share = on * trusted * np.minimum(np.divide(told, 2), 1)[along.route]
+        # A cell at one route's end, and farther from another's line, is of that end alone.
+        to_end = np.min([distances[-1] for distances, _ in measured], axis=0)[:, None] ** 2
+        against = np.maximum(straight.heights * straight.noise - to_end, 0)
+        allowed = np.exp(-against / 2 * (to_end < 2 * _FAR * straight.noise))
         least = straight.heights.min(axis=1, keepdims=True)
         votes = np.exp((least - straight.heights) / _TOLERANCE)
         lines = Lines(
             votes,
-            _against_ends([distances for distances, _ in measured]),
+            allowed,
             trusted,
             least[:, 0] > _FAR,
             along.on < 0.5,
@@ -190,13 +195,6 @@ def _straight(points: Floats, route: Route) -> tuple[Floats, Floats]:
     return cdist(centres, points), np.linalg.norm(np.diff(centres, axis=0), axis=1)
 
 
-def _against_ends(distances: Sequence[Floats]) -> Floats:
-    """Give how likely each cell is at each route's milestones, against an end that is nearer still."""
-    squared = np.array([own.min(axis=0) for own in distances]) ** 2
-    to_end = np.min([own[-1] for own in distances], axis=0) ** 2
-    return np.exp(np.where(to_end <= squared.min(axis=0), to_end - squared, 0) / 2).T
-
-
 def _projected(routes: Sequence[Route], measured: Sequence[tuple[Floats, Floats]]) -> Projection:
     """Project the cells on each stretch, and average the places on those that are about as near."""
     times, heights, owners = [], [], []
@@ -226,7 +224,7 @@ def _projected(routes: Sequence[Route], measured: Sequence[tuple[Floats, Floats]
     height = np.sqrt(np.maximum(least - noise, 0)) / np.maximum(spans[route], TINY)
     by_route = np.minimum.reduceat(squared, np.searchsorted(owners, range(len(routes)))).T / noise
     on = np.interp(height, _OFF_ROUTE, [1, 0])
-    return Projection(np.average(time, axis=0, weights=weights), route, on, by_route)
+    return Projection(np.average(time, axis=0, weights=weights), route, on, by_route, noise)
 
 
 def _in_units_of(length: Floats, time: Floats, named: Ints) -> Floats:

@@ -228,9 +228,9 @@ def _read_guides(
     )
     guided = guided_times(unguided, links, values, known, None, slots)
     renewed = [renewed_ordering(adata, ordering, guided, bool(guides))] if is_outdated else []
-    return _Guides(
-        given, known, guided.slots["obs"][slots.pseudotime], guided.lines if milestones else None, renewed
-    )
+    # Ends alone tell too little of the way for straight lines to overrule the trees.
+    lines = guided.lines if milestones or not guided.lines else guided.lines._replace(trusted=0)
+    return _Guides(given, known, guided.slots["obs"][slots.pseudotime], lines, renewed)
 
 
 def rename_lineages(adata: AnnData, names: Mapping[str, str], *, key: str = keys.TIMEFLOW) -> None:

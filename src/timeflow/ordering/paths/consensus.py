@@ -3,11 +3,11 @@ r"""The default ordering: the consensus of two measures of how far each cell is 
 One is the length of its density-driven shortest path through denoised cells (Liarou et al. 2025). An edge of
 length :math:`l` costs
 
-.. math:: \big((l + |\Delta \log p|) / \sqrt{q\,q'}\big)^2,
+.. math:: \big((l + |\Delta \log p| / 2)\, e^{-(z + z') / 8}\big)^2,
 
 so paths go in small steps, along contours of the density :math:`p`, and through crowded places. Lengths and
-changes count relative to their means. The crowding :math:`q` at both ends is the exponential of the z-score
-of the neighbours' log density. It is never a flow's, so that no training seed decides where a gap is crossed.
+changes count relative to their means. The crowding :math:`z` at both ends is the z-score of the neighbours'
+log density. It is never a flow's, so that no training seed decides where a gap is crossed.
 
 The other is the hitting time of a random walk. It counts every route by the cells that it holds, so one stray
 edge cannot mislead it. But it jumps at bottlenecks, so it gives only its ranks, and takes the paths' scale.
@@ -30,6 +30,7 @@ from timeflow.ordering.roots import BULK, find_origins
 from timeflow.ordering.tree.states import StateGraph
 
 _DENOISING = 3  # Steps of a random walk.
+_RIDGE = 0.25  # With less, paths go round a dense stage. With more, they shun a rare one.
 _LONG = 4  # Times the mean length. A longer edge is a stray's, and hardly conducts.
 
 
@@ -71,13 +72,15 @@ class _Paths:
         denoised = Walk(graph).smooth(values, _DENOISING)
         level, crowding = denoised[:, -2:].T.copy()
         edges = graph.lengths(level)
-        level /= edges.mean() + TINY
+        level /= 2 * edges.mean() + TINY
         edge_lengths(graph.starts, graph.targets, denoised, cells.values.shape[1], out=edges)
         edges /= edges.mean() + TINY
         if is_alone.any():
             edges[np.repeat(is_alone, graph.degrees) | is_alone[graph.targets]] += _LONG**2
         network = Network(graph, np.square(np.square(_LONG / np.maximum(edges, _LONG))), cells.states.of_cell)
-        return cls(network, denoised, edges, EdgeCost(level, np.exp(-z_scores(crowding) / 2), power=2))
+        return cls(
+            network, denoised, edges, EdgeCost(level, np.exp(-_RIDGE / 2 * z_scores(crowding)), power=2)
+        )
 
     def measure(self, sources: Ints) -> tuple[PathTree, Floats]:
         """Give the tree of shortest paths, and in two rows the mean of the measures and the paths' own."""

@@ -97,7 +97,10 @@ def unguided_support(unguided: Sequence[PrunedTree], ends: Floats, terminals: Se
         on_route = tree.membership(list(tree.tips))
         overlap = ends.T @ on_route
         likeliest = overlap >= _MOSTLY * overlap.max(axis=1, keepdims=True)
-        alone = (likeliest.sum(axis=1) == 1) & (likeliest & (likeliest.sum(axis=0) == 1)).any(axis=1)
+        likeliest &= likeliest.sum(axis=1, keepdims=True) == 1
+        # Of several ends on one lineage, it bears out the nearest to its tip.
+        nearest = np.where(likeliest, ends.T @ tree.squared[:, list(tree.tips)], np.inf).argmin(axis=0)
+        alone = (likeliest & (nearest == np.arange(len(overlap))[:, None])).any(axis=1)
         for lineage, terminal in enumerate(terminals):
             passed = on_route[:, overlap[lineage].argmax()] >= ON_ROUTE
             for against in (~passed[terminal.via], passed[terminal.avoid]):
