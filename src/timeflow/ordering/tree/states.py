@@ -33,6 +33,7 @@ _POPULATIONS = 23  # With many more, a wide cloud falls into lobes that look lik
 _RESOLUTION = 0.6  # Populations are at least this far apart, in units of the noise.
 # Islands stay whole, at twice that. Each has a few odd cells, which are alike and would bridge them.
 _ODD_CELLS = 0.03
+_FEW_CELLS = 10  # The centre of so small a population is mostly noise, so it merges from farther away.
 
 
 @dataclass(frozen=True)
@@ -257,7 +258,7 @@ def _merged(centres: Floats, size: Floats, limit: float, n_odd: float, fewest: i
     """Merge the closest two clusters for as long as their squared distance is under `limit`."""
     labels = np.arange(len(size))
     while len(size) > fewest:
-        inflation = (n_odd / size) ** 2
+        inflation = _FEW_CELLS / size + (n_odd / size) ** 2
         squared = cdist(centres, centres, "sqeuclidean") / (1 + inflation + inflation[:, None])
         np.fill_diagonal(squared, np.inf)
         one, other = sorted(divmod(int(squared.argmin()), len(size)))
