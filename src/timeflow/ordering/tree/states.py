@@ -23,6 +23,7 @@ from timeflow.numerics.rows import row_hashes, shuffled_rows
 _MAX_STATES, _CELLS_PER_STATE = 300, 5
 _SAMPLE, _SEED_SAMPLE, _SEED_VALUES = 40_000, 10_000, 1_000_000
 _DENOISING = 2
+_NEARBY_SHARE = 0.04
 _PARTS_TRIED, _DOUBLET_MISFIT = 20, 0.4
 _MOST_DOUBLETS = 0.15  # More than this are a shape that only looks like them.
 _FEWEST_FEATURES = 8  # With fewer, any point looks like the sum of some two others.
@@ -52,7 +53,10 @@ class States:
         sampled = shuffled_rows(values, _SAMPLE) if sampled is None else sampled
         centres = group_means(values, state)
         noise = np.median(np.linalg.norm(values[sampled] - centres[state[sampled]], axis=1))
-        return cls(state.astype(np.int32), np.bincount(state), centres, float(noise))
+        # With few features states are much narrower than the cloud, so a small share of cells is the floor.
+        pairs = centres[state[sampled]] - centres[state[np.roll(sampled, 1)]]
+        floor = np.quantile(np.linalg.norm(pairs, axis=1), _NEARBY_SHARE)
+        return cls(state.astype(np.int32), np.bincount(state), centres, float(max(noise, floor)))
 
     def means(self, values: Floats) -> Floats:
         """Average the cells' values in each state."""
