@@ -8,29 +8,34 @@ the distances :math:`a` and :math:`b` to the ends of a stretch of length :math:`
 That is done twice. Distances through the graph follow every bend: they tell which cells are on the way, and
 undo a stretch that ran backwards. Mahalanobis distances, in the scatter within the milestones, then let those
 markers count that tell the milestones apart (Fisher 1936), unless a straight line misses the cells.
+Last, a smooth correction parts the milestones that still overlap.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
+from scipy.special import expit
 
 from timeflow.graph.graph import Graph, Walk
 from timeflow.numerics.arrays import TINY, Floats, Ints, inspected_rows
 from timeflow.numerics.groups import renumbered, within_groups
-from timeflow.numerics.threads import in_threads
+from timeflow.numerics.rows import shuffled_rows
+from timeflow.numerics.threads import in_threads, over_rows
 from timeflow.ordering.paths.tree import shortest_paths, step_lengths
 from timeflow.ordering.tree.fates import Lines
 
 _CORE = 10  # So many cells stand for a milestone in the graph.
-_FARTHEST = 2.5  # Times the median distance from a milestone's centre. Farther cells were named by mistake.
+_FARTHEST = 3  # Times the median distance from a milestone's centre. Farther cells were named by mistake.
 _OFF_ROUTE = 0.5, 1  # The heights, as shares of a route's length, between which a cell leaves it.
 _STRAIGHT = 0.5, 0.75  # How well the straight lines must explain the cells, against the graph's times.
 _TOLERANCE, _FAR = 0.5, 2  # Squared heights at which a line's vote falls by e, and is out of reach.
+_MISNAMED = 0.05  # The chance that a cell is named by mistake.
 _STRAYS = 0.005  # The very farthest cells may be strays.
 _CLOSED = 0.75  # A cycle's distances are within this factor of a circle's.
 _BINS, _HUBER_ROUNDS = 20, 2
@@ -74,8 +79,10 @@ class Guidance:
 
     def follow(self, length: Floats, routes: Sequence[Route]) -> tuple[Floats, Lines]:
         """Move the cells that lie on the `routes` from their unguided path `length` to their place there."""
-        # One stretch, or single cells, tell about as much as the graph does, so the two are averaged.
-        told = [sum(1 if 2 * len(own) >= _CORE else 0.5 for own in route.milestones[1:]) for route in routes]
+        # The graph's own times count as half a milestone, and so does one of very few cells.
+        told = np.array(
+            [sum(1 if 2 * len(own) >= _CORE else 0.5 for own in route.milestones[1:]) for route in routes]
+        )
         routes = [route._replace(milestones=list(map(self._filled, route.milestones))) for route in routes]
         named = np.concatenate([cells for route in routes for cells in route.milestones])
         along = _projected(routes, in_threads(self._through_graph, routes))
@@ -93,21 +100,20 @@ class Guidance:
         ]
         trusted = float(np.interp(misfits[0] / misfits[1], _STRAIGHT, [0, 1]))
         on = np.maximum(along.on, straight.on)
-        share = on * trusted * np.minimum(np.divide(told, 2), 1)[along.route]
+        share = on * trusted * (told / (told + 0.5))[along.route]
         # A cell at one route's end, and farther from another's line, is of that end alone.
         to_end = np.min([distances[-1] for distances, _ in measured], axis=0)[:, None] ** 2
         against = np.maximum(straight.heights * straight.noise - to_end, 0)
         allowed = np.exp(-against / 2 * (to_end < 2 * _FAR * straight.noise))
         least = straight.heights.min(axis=1, keepdims=True)
         votes = np.exp((least - straight.heights) / _TOLERANCE)
-        lines = Lines(
-            votes,
-            allowed,
-            trusted,
-            least[:, 0] > _FAR,
-            along.on < 0.5,
-        )
-        return length + share * (_in_units_of(length, straight.time, named) - length), lines
+        lines = Lines(votes, allowed, trusted, least[:, 0] > _FAR, along.on < 0.5)
+        length = length + share * (_in_units_of(length, straight.time, named) - length)
+        ranked = [
+            [own[shuffled_rows(self.points[own], 2 * _CORE)] for own in route.milestones] for route in routes
+        ]
+        # In full, the correction would follow the few named cells too closely.
+        return length + along.on * _ranking_correction(length, whitened, ranked) / 2, lines
 
     def round_loop(self, root: Ints) -> tuple[list[Ints], bool]:
         """Find three milestones that lead once round a cycle, and tell whether the cells do form one."""
@@ -225,6 +231,50 @@ def _projected(routes: Sequence[Route], measured: Sequence[tuple[Floats, Floats]
     by_route = np.minimum.reduceat(squared, np.searchsorted(owners, range(len(routes)))).T / noise
     on = np.interp(height, _OFF_ROUTE, [1, 0])
     return Projection(np.average(time, axis=0, weights=weights), route, on, by_route, noise)
+
+
+def _ranking_correction(time: Floats, points: Floats, stages: list[list[Ints]]) -> Floats:
+    r"""Bend the times where the milestones' cells overlap, by preference learning (Chu & Ghahramani 2005).
+
+    The correction :math:`g` has a Gaussian-process prior. Each pair of an earlier and a later cell is in
+    order with the probability :math:`\epsilon + (1 - 2\epsilon)\,\mathrm{sigmoid}(\Delta (t + g) / m)`.
+    """
+    cells = np.unique(np.concatenate([own for route in stages for own in route]))
+    weights = np.zeros((len(cells), len(cells)))
+    for route in stages:
+        for earlier, later in combinations(route, 2) if route[0][0] != route[-1][0] else ():
+            weights[np.ix_(np.searchsorted(cells, earlier), np.searchsorted(cells, later))] = (
+                _CORE / len(earlier) / len(later)
+            )
+    first, second = np.nonzero(weights)
+
+    unit, width = max(time[cells].std(), TINY), points[cells].var(axis=0).sum() / 2 + TINY
+    variances, axes = np.linalg.eigh(np.exp(-cdist(points[cells], points[cells], "sqeuclidean") / width))
+    variances = variances.clip(np.spacing(np.float32(1)))
+    basis, margin, start = axes * variances**0.5, 0.5, time[cells] / unit
+
+    def loss(coefficients: Floats) -> tuple[float, Floats]:
+        guided = (start + basis @ coefficients) / margin
+        ordered = expit(guided[second] - guided[first])
+        chance = _MISNAMED + (1 - 2 * _MISNAMED) * ordered
+        pull = weights[first, second] * (1 - 2 * _MISNAMED) * ordered * (1 - ordered) / chance / margin
+        by_cell = np.bincount(second, pull, len(cells)) - np.bincount(first, pull, len(cells))
+        return coefficients @ coefficients / 2 - weights[first, second] @ np.log(
+            chance
+        ), coefficients - by_cell @ basis
+
+    dual = (
+        unit * axes @ (minimize(loss, np.zeros(len(cells)), jac=True, method="L-BFGS-B").x / variances**0.5)
+    )
+    correction = np.empty(len(points))
+
+    def evaluate(start: int, stop: int) -> None:
+        correction[start:stop] = (
+            np.exp(-cdist(points[start:stop], points[cells], "sqeuclidean") / width) @ dual
+        )
+
+    over_rows(evaluate, len(points))
+    return correction
 
 
 def _in_units_of(length: Floats, time: Floats, named: Ints) -> Floats:

@@ -34,7 +34,7 @@ _POPULATIONS = 23  # With many more, a wide cloud falls into lobes that look lik
 _RESOLUTION = 0.6  # Populations are at least this far apart, in units of the noise.
 # Islands stay whole, at twice that. Each has a few odd cells, which are alike and would bridge them.
 _ODD_CELLS = 0.03
-_FEW_CELLS = 10  # The centre of so small a population is mostly noise, so it merges from farther away.
+_FEW_CELLS = 10  # The centre of so small a part of one is mostly noise, so it merges from farther away.
 
 
 @dataclass(frozen=True)
@@ -214,7 +214,7 @@ class StateSums(NamedTuple):
         labels = cluster_labels(lloyd(points, seeds, self.size, rounds=2), points)
         _, size, centres, variance = self._moments(labels)
         limit = (_RESOLUTION * (1 + islands)) ** 2 * np.average(variance, weights=size)
-        return _merged(centres, size, float(limit), _ODD_CELLS * size.sum() * islands, at_least)[labels]
+        return _merged(centres, size, float(limit), islands, at_least)[labels]
 
     def _moments(self, labels: Ints) -> tuple[Floats, Floats, Floats, Floats]:
         # So few states are summed faster by a dense matrix than by group_sums.
@@ -258,11 +258,11 @@ class StateGraph:
         return np.bincount(self.states.of_cell[cells], minlength=len(self.states.size))
 
 
-def _merged(centres: Floats, size: Floats, limit: float, n_odd: float, fewest: int) -> Ints:
+def _merged(centres: Floats, size: Floats, limit: float, islands: bool, fewest: int) -> Ints:
     """Merge the closest two clusters for as long as their squared distance is under `limit`."""
     labels = np.arange(len(size))
     while len(size) > fewest:
-        inflation = _FEW_CELLS / size + (n_odd / size) ** 2
+        inflation = islands * (_FEW_CELLS / size + (_ODD_CELLS * size.sum() / size) ** 2)
         squared = cdist(centres, centres, "sqeuclidean") / (1 + inflation + inflation[:, None])
         np.fill_diagonal(squared, np.inf)
         one, other = sorted(divmod(int(squared.argmin()), len(size)))
