@@ -156,4 +156,4 @@ def _is_row_of_islands(tree: PrunedTree) -> bool:
     gap = route & (skeleton.link < GAP)
     island = (skeleton.routes & gap).sum(axis=1)
     lengths = np.bincount(island, skeleton.step * (route & ~gap))
-    return bool(gap.any() and lengths.max() < _LONGEST_ISLAND * skeleton.populations.noise)
+    return bool(gap.sum() > 1 and lengths.max() < _LONGEST_ISLAND * skeleton.populations.noise)
