@@ -66,7 +66,7 @@ class Keys:
     ordering = _Slot()  # obs: which ordering or reference a cell's time is from
     bridged = _Slot()  # obs
     origin = _Slot()  # obs
-    states = _Slot()  # obsm: the small clusters that the forest joins
+    states = _Slot()  # obsm: the small clusters that the forest joins, and the arms of converging roots
     milestones = _Slot()  # obsm
     unguided = _Slot()  # obsm: the times before any guides
     distances = _Slot()  # obsp

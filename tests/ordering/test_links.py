@@ -78,6 +78,11 @@ def test_a_ring_is_doubted_as_a_loop():
     assert np.corrcoef(adata.obs["timeflow_pseudotime"][50:-50], angle[50:-50])[0, 1] > 0.97
 
 
+def test_a_ring_far_thinner_than_it_is_long_is_a_loop_too():
+    angle = np.linspace(0, 2 * np.pi, 2_000)
+    assert "loop" in kinds(fitted(0.03, ring=np.outer(np.cos(angle), at(0)) + np.outer(np.sin(angle), at(1))))
+
+
 def test_a_horseshoe_is_no_loop():
     assert not kinds(fitted(path=along([at(), at(0), at(0, 1), at(0, 1, 2), at(1, 2), at(2)], 1_500)))
 

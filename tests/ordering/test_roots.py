@@ -61,6 +61,20 @@ def test_two_roots_converge_on_one_lineage(lengths):
     assert max(starts) < 0.2
     assert joins[0] == pytest.approx(joins[1], abs=0.05)
 
+    milestones = [(arm == 2) & (abs(along - place) < 0.05) for place in (0.2, 0.95)]
+    tf.tl.pseudotime(adata, (arm < 2) & (along < 0.05), milestones=milestones)
+    assert min(spearmanr(along[arm == own], adata.obs[TIME][arm == own])[0] for own in range(3)) > 0.9
+
+
+def test_a_root_of_their_own_for_t_cells_leaves_the_marrow_as_it_was(data_dir):
+    adata = anndata.read_h5ad(data_dir / "ordering" / "marrow.h5ad")
+    adata = adata[(np.arange(adata.n_obs) % 5 == 0) | (adata.obs_names == adata.uns["root"])].copy()
+    is_t, stage = adata.obs["stage"].str.endswith(" T"), adata.obs["stage"]
+    before = tf.tl.pseudotime(adata, adata.uns["root"], copy=True).obs[TIME]
+    tf.tl.pseudotime(adata, [adata.uns["root"], adata.obs_names[stage == "Naive CD4+ T"][0]])
+    assert spearmanr(before[~is_t], adata.obs[TIME][~is_t])[0] > 0.9
+    assert adata.obs[TIME][stage.isin(["HSC", "Naive CD4+ T"])].quantile(0.75) < 0.3
+
 
 def test_a_large_root_on_a_loop_comes_first():
     rng = np.random.default_rng(0)

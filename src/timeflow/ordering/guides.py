@@ -15,7 +15,7 @@ from timeflow.data.doubts import Doubt
 from timeflow.data.records import Record, Result, Slots, find_record, merged, ordering_column
 from timeflow.graph.graph import Graph
 from timeflow.graph.neighbors import bridge
-from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.numerics.rows import fingerprint
 from timeflow.ordering.milestones import Guidance, Lines, Route, contradictions, without_outliers
 from timeflow.ordering.paths.refinement import from_zero, unit_scale
@@ -168,10 +168,16 @@ def unguided_times(obs: Mapping[str, Any], obsm: Mapping[str, Any], slots: keys.
     return pd.DataFrame(stored, columns=columns)
 
 
+def on_side_arms(obsm: Mapping[str, Any], slots: keys.Keys, n_cells: int) -> Mask:
+    """Flag the cells that converge on the trajectory from other roots than its farthest."""
+    return obsm[slots.states][:, 1] > 0 if slots.states in obsm else np.zeros(n_cells, bool)
+
+
 def guided_times(
     unguided: pd.DataFrame,
     links: sparse.csr_matrix,
     points: Floats,
+    aside: Mask,
     known: Sequence[KnownLineage],
     loop: Ints | None,
     slots: keys.Keys,
@@ -182,12 +188,12 @@ def guided_times(
     """
     time, sd, length = unguided.to_numpy().T
     roots = np.flatnonzero(time == 0)
-    stage = without_outliers(roots, points)
+    stage = without_outliers(roots[~aside[roots]], points)
     doubts: list[Doubt] = []
     obsm, lines = {}, None
     if known or loop is not None:
         graph = Graph(links.indptr, links.indices)
-        guidance = Guidance(bridge(graph, points, stage[:1])[0], points)
+        guidance = Guidance(bridge(graph, points, stage[:1])[0], points, aside)
         routes = [Route([_start(graph, stage, own.stages[0]), *own.stages], own.avoid) for own in known]
         if loop is not None:
             routes, doubts = _round_loop(guidance, stage, length, known[0].stages if known else [])

@@ -23,7 +23,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import expit
 
 from timeflow.graph.graph import Graph, Walk
-from timeflow.numerics.arrays import TINY, Floats, Ints, inspected_rows
+from timeflow.numerics.arrays import TINY, Floats, Ints, Mask, inspected_rows
 from timeflow.numerics.groups import renumbered, within_groups
 from timeflow.numerics.rows import shuffled_rows
 from timeflow.numerics.threads import in_threads, over_rows
@@ -34,7 +34,7 @@ _CORE = 10  # So many cells stand for a milestone in the graph.
 _FARTHEST = 3  # Times the median distance from a milestone's centre. Farther cells were named by mistake.
 _OFF_ROUTE = 0.5, 1  # The heights, as shares of a route's length, between which a cell leaves it.
 _STRAIGHT = 0.5, 0.75  # How well the straight lines must explain the cells, against the graph's times.
-_TOLERANCE, _FAR = 0.5, 2  # Squared heights at which a line's vote falls by e, and is out of reach.
+_TOLERANCE, _AT_END = 0.5, 4  # Squared heights at which a line's vote falls by e, and that an end holds.
 _MISNAMED = 0.05  # The chance that a cell is named by mistake.
 _STRAYS = 0.005  # The very farthest cells may be strays.
 _CLOSED = 0.75  # A cycle's distances are within this factor of a circle's.
@@ -76,6 +76,7 @@ class Guidance:
 
     graph: Graph
     points: Floats
+    aside: Mask  # on an arm from another root, which no route describes
 
     def follow(self, length: Floats, routes: Sequence[Route]) -> tuple[Floats, Lines]:
         """Move the cells that lie on the `routes` from their unguided path `length` to their place there."""
@@ -86,6 +87,7 @@ class Guidance:
         routes = [route._replace(milestones=list(map(self._filled, route.milestones))) for route in routes]
         named = np.concatenate([cells for route in routes for cells in route.milestones])
         along = _projected(routes, in_threads(self._through_graph, routes))
+        along = along._replace(on=along.on * ~self.aside)
         is_overruled = [len(route.avoid) > 0 or bool(contradictions(route, length)) for route in routes]
         share = along.on * np.take(is_overruled, along.route)
         length = length + share * (_in_units_of(length, along.time, named) - length)
@@ -99,19 +101,21 @@ class Guidance:
             for t in (length, straight.time)
         ]
         trusted = float(np.interp(misfits[0] / misfits[1], _STRAIGHT, [0, 1]))
-        on = np.maximum(along.on, straight.on)
+        on = np.maximum(along.on, straight.on) * ~self.aside
         share = on * trusted * (told / (told + 0.5))[along.route]
         # A cell at one route's end, and farther from another's line, is of that end alone.
         to_end = np.min([distances[-1] for distances, _ in measured], axis=0)[:, None] ** 2
         against = np.maximum(straight.heights * straight.noise - to_end, 0)
-        allowed = np.exp(-against / 2 * (to_end < 2 * _FAR * straight.noise))
+        allowed = np.exp(-against / 2 * (to_end < _AT_END * straight.noise))
         least = straight.heights.min(axis=1, keepdims=True)
         votes = np.exp((least - straight.heights) / _TOLERANCE)
-        lines = Lines(votes, allowed, trusted, least[:, 0] > _FAR, along.on < 0.5)
+        lines = Lines(votes, allowed, trusted, (along.on < 0.5) & ~self.aside)
         length = length + share * (_in_units_of(length, straight.time, named) - length)
-        ranked = [
-            [own[shuffled_rows(self.points[own], 2 * _CORE)] for own in route.milestones] for route in routes
-        ]
+        # An end alone says nothing of the stages before it, and a loop has no first and last.
+        staged = [own for own, _ in routes if len(own) > 2 and own[0][0] != own[-1][0]]
+        if not staged:
+            return length, lines
+        ranked = [[own[shuffled_rows(self.points[own], 2 * _CORE)] for own in route] for route in staged]
         # In full, the correction would follow the few named cells too closely.
         return length + along.on * _ranking_correction(length, whitened, ranked) / 2, lines
 
@@ -242,7 +246,7 @@ def _ranking_correction(time: Floats, points: Floats, stages: list[list[Ints]]) 
     cells = np.unique(np.concatenate([own for route in stages for own in route]))
     weights = np.zeros((len(cells), len(cells)))
     for route in stages:
-        for earlier, later in combinations(route, 2) if route[0][0] != route[-1][0] else ():
+        for earlier, later in combinations(route, 2):
             weights[np.ix_(np.searchsorted(cells, earlier), np.searchsorted(cells, later))] = (
                 _CORE / len(earlier) / len(later)
             )

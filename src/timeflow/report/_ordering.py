@@ -178,7 +178,7 @@ def _method(adata: AnnData, stage_key: str | None) -> Section:
 
 def _stages(adata: AnnData, key: str, stages: Sequence[str] | None) -> Section:
     section = Section("Stages").text(
-        "The labels were not used to order the cells, unless they named the root."
+        "The labels were not used to order the cells, unless they named the root, milestones or ends."
     )
     if stages and len(stages) > 1:
         scores = tf.metrics.ordering(adata, key, stages=stages)

@@ -23,6 +23,7 @@ from timeflow.ordering.guides import (
     KnownLineage,
     guide_slots,
     guided_times,
+    on_side_arms,
     renewed_ordering,
     stored_guides,
     unguided_times,
@@ -155,7 +156,7 @@ def lineages(
                 groups=clusters,
                 guides=known,
                 guided_time=time,
-                lines=guides.lines if terminals is None else None,
+                others=terminals is None,
                 is_noise=not ordering.entry.get("has_trajectory", True),
             )
         fates = Fates.of(forest.cells, verdict, known, guides.lines)
@@ -226,7 +227,9 @@ def _read_guides(
         unguided_times(adata.obs, adata.obsm, slots),
         sparse.csr_matrix(adata.obsp[slots.weights]),
     )
-    guided = guided_times(unguided, links, values, known, None, slots)
+    guided = guided_times(
+        unguided, links, values, on_side_arms(adata.obsm, slots, adata.n_obs), known, None, slots
+    )
     renewed = [renewed_ordering(adata, ordering, guided, bool(guides))] if is_outdated else []
     # Ends alone tell too little of the way for straight lines to overrule the trees.
     lines = guided.lines if milestones or not guided.lines else guided.lines._replace(trusted=0)

@@ -25,6 +25,7 @@ from timeflow.ordering.guides import (
     Milestones,
     guide_slots,
     guided_times,
+    on_side_arms,
     read_milestones,
     stored_slots,
     unguided_times,
@@ -215,9 +216,16 @@ def pseudotime(
         if known or loop:
             flags, described = guide_slots(known, adata.obs_names, slots.milestones)
             unguided, points = unguided_times(ordered["obs"], {}, slots), clip_outliers(features.values)
+            aside = on_side_arms(ordered["obsm"], slots, adata.n_obs)
             trimmed = [lineage.trimmed(points) for lineage in known]
             guided = guided_times(
-                unguided, ordered["obsp"][slots.weights], points, trimmed, roots if loop else None, slots
+                unguided,
+                ordered["obsp"][slots.weights],
+                points,
+                aside,
+                trimmed,
+                roots if loop else None,
+                slots,
             )
             ordered, doubts = merged(ordered, guided.slots, flags), doubts + guided.doubts
             content |= described | {"loop": loop}

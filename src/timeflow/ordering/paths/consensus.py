@@ -44,8 +44,9 @@ def consensus_ordering(
     parts = graph.components[[group[0] for group in found.origins]]
     for part in np.flatnonzero(np.bincount(parts) > 1):
         groups, inside = [found.origins[i] for i in np.flatnonzero(parts == part)], graph.components == part
-        joined, arm = _converging(np.array([paths.measure(group)[1][0] * inside for group in groups]), groups)
-        lengths[:, inside], arms[arm > 0] = joined[inside], arms.max() + arm[arm > 0]
+        if len({cells.continua[group[0]] for group in groups}) == 1:
+            joined, arm = _converging(np.array([paths.measure(own)[1][0] * inside for own in groups]), groups)
+            lengths[:, inside], arms = joined[inside], np.where(inside & (arm > 0), arms.max() + arm, arms)
     costs = paths.cost.costs(graph.starts, graph.targets, paths.edges)
     del paths
     return Ordering(tree, costs, *on_curves(cells, lengths, arms, found, is_noise))
@@ -111,5 +112,7 @@ def _converging(lengths: Floats, groups: Sequence[Ints]) -> tuple[Floats, Ints]:
         onward.max() - onward,
         lengths[:, groups[int(onward.argmax())]].mean(axis=1, keepdims=True),
     )
-    on_arm = (2 * lengths < apart - lacking) & (lacking > 0) & (lengths > 0)
+    # An origin that lies at the joint itself starts lineages of its own, and waits for no other.
+    lacking *= apart - lacking > (1 - BULK) * 2 * apart
+    on_arm = (2 * lengths < apart - lacking) & (lacking > 0)
     return (lengths + lacking).min(axis=0), on_arm.any(axis=0) * (1 + on_arm.argmax(axis=0))

@@ -64,7 +64,7 @@ def on_curves(
     content, new_unit = {"forest": stored}, unit_scale(length)[1]
     if curves:
         content["trajectory"] = curves[0].retimed(lambda placed: (placed * unit - zero) / new_unit).record()
-    return length, time, sd, cells.states.of_cell.astype(np.int16), content
+    return length, time, sd, np.column_stack([cells.states.of_cell, arms]).astype(np.int16), content
 
 
 def from_zero(length: Floats, sd: Floats, at_zero: Ints) -> tuple[Floats, Floats, Floats]:

@@ -76,7 +76,7 @@ def order_cells(
         slots.bridged: bridged[point_of],
         slots.origin: pd.Categorical(names[first_roots])[component],
     }
-    obsm = {} if ordering.states is None else {slots.states: ordering.states[point_of, None]}
+    obsm = {} if ordering.states is None else {slots.states: ordering.states[point_of]}
     content = ordering.content
     # Memory peaks here, so each array goes as soon as its matrix is made.
     obsp = {

@@ -131,7 +131,7 @@ class Ordering:
     sd: Floats
     states: Ints | None = None
     content: Mapping[str, Any] = field(default_factory=dict)
-    """What else is to be stored, of the `states` that each point is in."""
+    """What else is to be stored, of the `states`: each point's state and its arm, in two columns."""
 
 
 def step_lengths(tree: PathTree, points: Floats, n_columns: int | None = None) -> Floats:

@@ -29,7 +29,7 @@ from timeflow.ordering.tree.consensus import (
 from timeflow.ordering.tree.forest import Forest, Guide, PrunedTree
 from timeflow.ordering.tree.skeleton import CLEAR, PROMINENT, VOID, Skeleton
 from timeflow.ordering.tree.states import StateGraph, States, commonest
-from timeflow.trajectory.topology import Segment, Topology
+from timeflow.trajectory.topology import SUPPORTED, Segment, Topology
 
 # In standard deviations. A spur reaches about 3, and seems farther since the tree meanders.
 _LEAST_SEPARATION = 4.5
@@ -47,7 +47,6 @@ class Lines(NamedTuple):
     votes: Floats
     allowed: Floats  # What is left of each vote at another route's end.
     trusted: float
-    is_far: Mask  # from all the straight lines
     is_off: Mask  # all the routes through the graph
 
 
@@ -130,13 +129,13 @@ def find_lineages(
     groups: Ints | None = None,
     guides: Sequence[Guide] = (),
     guided_time: Floats | None = None,
-    lines: Lines | None = None,
+    others: bool = False,
     is_noise: bool = False,
 ) -> Verdict:
     """Find the lineages that the `guides` describe, or those of most trees, which may end in `groups`.
 
-    Support comes from the forest's own times, before the `guided_time` takes their place. With the `lines`
-    through the user's milestones, the lineages that lie off those are found too.
+    Support comes from the forest's own times, before the `guided_time` takes their place. With `others`,
+    the lineages that lie off the guides' routes are found too.
     """
     unguided = _grow(forest, n_tips=1 if is_noise else None)
     clusters = _separate_clusters(unguided[0].skeleton, forest.states, forest.cells.values)
@@ -144,8 +143,8 @@ def find_lineages(
         forest.time = forest.states.means(guided_time)
     if groups is not None:
         groups = commonest(forest.states.of_cell, groups)
-    if lines:
-        guides = [*guides, *_other_lineages(forest, unguided, guides, groups, lines)]
+    if guides and others:
+        guides = [*guides, *_other_lineages(forest, unguided, guides, groups)]
     if clusters is None or n_lineages or guides or groups is not None:
         verdict = _verdict(forest, *_consensus(forest, unguided, n_lineages, guides, groups))
     else:
@@ -162,17 +161,16 @@ def of_loop(time: Floats) -> Verdict:
 
 
 def _other_lineages(
-    forest: Forest, unguided: list[PrunedTree], guides: Sequence[Guide], groups: Ints | None, lines: Lines
+    forest: Forest, unguided: list[PrunedTree], guides: Sequence[Guide], groups: Ints | None
 ) -> list[Guide]:
     """Find the unguided lineages that end on the way to none of the guides' ends."""
     named, none = _consensus(forest, unguided, None, guides, groups)[1], np.zeros(0, np.intp)
     found = recurring_lineages(unguided, forest.cells)
-    # The lineage that passes a named end is that one, however far it goes on.
-    ends = np.delete(found.ends, (named.ends.T @ found.votes).argmax(axis=1), axis=1)
-    apart = (named.votes.max(axis=1) < ON_ROUTE) & (
-        forest.states.means(lines.is_far.astype(float)) > MAJORITY
-    )
-    tips = ends.argmax(axis=0)[apart @ ends > MAJORITY]
+    apart = named.votes.max(axis=1) < ON_ROUTE
+    # A route to a named end may cut through another end, which stays one if it is sure and passes none.
+    passes = (named.ends.T @ (found.votes >= ON_ROUTE)).max(axis=0) > MAJORITY
+    stays = (apart @ found.ends > MAJORITY) | (~passes & (found.support >= SUPPORTED))
+    tips = found.ends.argmax(axis=0)[stays]
     taken = np.concatenate([np.r_[guide.end, guide.via] for guide in _terminals(forest, guides)])
     return [
         Guide(np.flatnonzero(forest.states.of_cell == tip), none, none) for tip in np.setdiff1d(tips, taken)

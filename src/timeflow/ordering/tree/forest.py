@@ -9,8 +9,8 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from timeflow.numerics.arrays import Floats, Ints, Mask
-from timeflow.ordering.tree.skeleton import GAP, Skeleton, prune
-from timeflow.ordering.tree.states import Populations, StateGraph, StateSums
+from timeflow.ordering.tree.skeleton import CLEAR, Skeleton, prune
+from timeflow.ordering.tree.states import GAP, Populations, StateGraph, StateSums
 
 _TREES = 30
 _LONGEST_ISLAND = 3.0  # In units of the noise. A longer stretch is a trajectory of its own.
@@ -156,4 +156,5 @@ def _is_row_of_islands(tree: PrunedTree) -> bool:
     gap = route & (skeleton.link < GAP)
     island = (skeleton.routes & gap).sum(axis=1)
     lengths = np.bincount(island, skeleton.step * (route & ~gap))
-    return bool(gap.sum() > 1 and lengths.max() < _LONGEST_ISLAND * skeleton.populations.noise)
+    noise = skeleton.populations.noise
+    return bool(skeleton.step @ gap > CLEAR * noise and lengths.max() < _LONGEST_ISLAND * noise)

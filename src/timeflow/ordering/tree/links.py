@@ -123,10 +123,11 @@ class _Network:
             until, since = self.stage <= stage + 1, self.stage >= stage - 1
             now, later = self.conductance(here, until & since), self.conductance(here, since)
             # Where the graph is in pieces, next to nothing must not count as more than nothing.
-            if not (apart := np.maximum(now, _THIN**2) < _THIN * later).any():
+            now = np.maximum(now, _LEAK * len(size))
+            if not (apart := now < _THIN * later).any():
                 continue
             earlier = self.conductance(here, until)
-            apart &= (np.maximum(now, _THIN**2) < _THIN * earlier) & (later > _THIN * earlier)
+            apart &= (now < _THIN * earlier) & (later > _THIN * earlier)
             if apart.any():
                 sides = np.zeros((2, len(size)))
                 sides[0, here] = apart[(apart @ size[here]).argmax()]

@@ -72,7 +72,10 @@ def read_guides(
             )
         for name, these in by_name(cells).items():
             if name not in names:
-                raise KeyError(f"{option}= names {name!r}, which terminals= does not. {suggest(name, names)}")
+                raise KeyError(
+                    f"{option}= names {name!r}, which terminals= does not, and nor do the milestones. "
+                    + suggest(name, names)
+                )
             chosen[names.index(name)] = select_cells(adata, these, points, layer, f"{option}= of {name!r}")
         return chosen
 
@@ -150,7 +153,7 @@ def _tree_doubts(fates: Fates, terminals: pd.DataFrame) -> Iterator[Doubt]:
         if lineage["support"] < SUPPORTED:
             message = (
                 f"The lineage {name!r} has a support of only {lineage['support']:.2f}, so another sample may "
-                "not show it. Naming it with terminals= keeps it, but adds no support."
+                "not show it. Naming it keeps it, but adds no support. If you named it, check its guides."
             )
             yield Doubt("low support", message, name, *stretch)
         if lineage["weakly_attached"]:

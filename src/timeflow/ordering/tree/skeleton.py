@@ -18,10 +18,9 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components, dijkstra
 
 from timeflow.numerics.arrays import TINY, Floats, Ints, Mask
-from timeflow.ordering.tree.states import Populations
+from timeflow.ordering.tree.states import GAP, Populations
 
-GAP = 0.012  # Populations that share fewer of their edges have hardly a cell between them.
-VOID = GAP / 4  # With fewer still, the path to the parent counts twice.
+VOID = GAP / 4  # With so few shared edges, the path to the parent counts twice.
 _LINK_POWER = 0.15  # Links make a step up to two times cheaper.
 _WEAK = 0.0008  # A subtree is weakly attached if less than this share of its edges leaves it,
 _WIDE = 2.0  # its gap is this many times the noise,

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
 from timeflow.graph.graph import Graph, Walk
@@ -28,6 +29,7 @@ _PARTS_TRIED, _DOUBLET_MISFIT = 20, 0.4
 _MOST_DOUBLETS = 0.15  # More than this are a shape that only looks like them.
 _FEWEST_FEATURES = 8  # With fewer, any point looks like the sum of some two others.
 
+GAP = 0.012  # Groups of cells that share fewer of their edges have hardly a cell between them.
 _FOLDS = 8
 _LEFT_OUT = 0.02  # The weight of the cells outside a resample, so that no state is ever empty.
 _POPULATIONS = 23  # With many more, a wide cloud falls into lobes that look like branches.
@@ -252,6 +254,12 @@ class StateGraph:
     def steps(self) -> Floats:
         """Give the chance that a walk steps from each state to each."""
         return self.edges / (self.edges.sum(axis=1, keepdims=True) + TINY)
+
+    @cached_property
+    def continua(self) -> Ints:
+        """Number each cell's unbroken stretch: the states that more than a few stray cells join."""
+        is_joined = np.sqrt(self.steps * self.steps.T) > GAP
+        return connected_components(is_joined, directed=False)[1][self.states.of_cell]
 
     def count(self, cells: Ints) -> Ints:
         """Count some cells in each state."""

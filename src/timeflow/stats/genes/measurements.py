@@ -77,7 +77,7 @@ def read_measurements(
     return Tested(Measurements(values, design, None, cross_fit), wanted, names)
 
 
-def _stable(data: Measurements, rows: list[Ints], time: Floats) -> Mask:
+def _stable(data: Measurements, rows: Sequence[Ints], time: Floats) -> Mask:
     return stable_genes(data, rows, time) if rows else np.ones(data.values.shape[1], bool)
 
 
