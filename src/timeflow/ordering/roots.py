@@ -68,10 +68,7 @@ def find_origins(roots: Ints, network: Network, cells: StateGraph) -> Roots:
     graph, states = network.graph, cells.states
     cores = without_strays(roots, graph, cells.values)
     held, state = np.unique(states.of_cell[cores], return_inverse=True)
-    # Roots with cells halfway between them lie in one wide stage. For the midpoint m of a and b, Apollonius
-    # gives |cm|² = (|ca|² + |cb|²) / 2 − |ab|² / 4.
-    squared = states.separation[held] ** 2
-    linked = np.array([((own + squared) / 2).min(axis=1) - own[held] / 4 < 0.5 for own in squared])
+    linked = ((cells.edges > 0) | (states.separation < 2))[np.ix_(held, held)]
     group = connected_components(linked)[1][state] * graph.n_points + graph.components[cores]
     groups = [cores[group == label] for label in np.unique(group)]
     if len(roots) < max((1 - BULK) * graph.n_points, _MIN_POPULATION):

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from timeflow.graph.graph import EdgeCost, Graph, Walk, edge_lengths
 from timeflow.graph.hitting import Network
@@ -45,7 +46,8 @@ def consensus_ordering(
     for part in np.flatnonzero(np.bincount(parts) > 1):
         groups, inside = [found.origins[i] for i in np.flatnonzero(parts == part)], graph.components == part
         if len({cells.continua[group[0]] for group in groups}) == 1:
-            joined, arm = _converging(np.array([paths.measure(own)[1][0] * inside for own in groups]), groups)
+            each = np.array([paths.measure(own)[1][0] * inside for own in groups])
+            joined, arm = _converging(each, groups, cells)
             lengths[:, inside], arms = joined[inside], np.where(inside & (arm > 0), arms.max() + arm, arms)
     costs = paths.cost.costs(graph.starts, graph.targets, paths.edges)
     del paths
@@ -100,7 +102,7 @@ class _Paths:
         return tree, lengths
 
 
-def _converging(lengths: Floats, groups: Sequence[Ints]) -> tuple[Floats, Ints]:
+def _converging(lengths: Floats, groups: Sequence[Ints], cells: StateGraph) -> tuple[Floats, Ints]:
     """Delay the nearer of several origins, so that time rises along each arm up to where they join.
 
     `lengths` are from each group to every cell. The cell with the greatest product of them lies past the
@@ -112,7 +114,8 @@ def _converging(lengths: Floats, groups: Sequence[Ints]) -> tuple[Floats, Ints]:
         onward.max() - onward,
         lengths[:, groups[int(onward.argmax())]].mean(axis=1, keepdims=True),
     )
-    # An origin that lies at the joint itself starts lineages of its own, and waits for no other.
-    lacking *= apart - lacking > (1 - BULK) * 2 * apart
-    on_arm = (2 * lengths < apart - lacking) & (lacking > 0)
+    # Origins with cells halfway between them lie in one wide stage, or one after the other, and have no arms.
+    centres = np.array([cells.values[group].mean(axis=0) for group in groups])
+    void = cdist((centres + centres[onward.argmax()]) / 2, cells.states.centre, "sqeuclidean").min(axis=1)
+    on_arm = (2 * lengths < apart - lacking) & (lacking > 0) & (2 * void > cells.states.noise**2)[:, None]
     return (lengths + lacking).min(axis=0), on_arm.any(axis=0) * (1 + on_arm.argmax(axis=0))

@@ -163,13 +163,13 @@ def of_loop(time: Floats) -> Verdict:
 def _other_lineages(
     forest: Forest, unguided: list[PrunedTree], guides: Sequence[Guide], groups: Ints | None
 ) -> list[Guide]:
-    """Find the unguided lineages that end on the way to none of the guides' ends."""
+    """Find the supported lineages that end on the way to none of the guides' ends."""
     named, none = _consensus(forest, unguided, None, guides, groups)[1], np.zeros(0, np.intp)
     found = recurring_lineages(unguided, forest.cells)
     apart = named.votes.max(axis=1) < ON_ROUTE
-    # A route to a named end may cut through another end, which stays one if it is sure and passes none.
+    # A route to a named end may cut through another end, which stays one if it passes none.
     passes = (named.ends.T @ (found.votes >= ON_ROUTE)).max(axis=0) > MAJORITY
-    stays = (apart @ found.ends > MAJORITY) | (~passes & (found.support >= SUPPORTED))
+    stays = ((apart @ found.ends > MAJORITY) | ~passes) & (found.support >= SUPPORTED)
     tips = found.ends.argmax(axis=0)[stays]
     taken = np.concatenate([np.r_[guide.end, guide.via] for guide in _terminals(forest, guides)])
     return [

@@ -27,7 +27,7 @@ from timeflow.ordering.tree.forest import Forest
 
 _STAGES = 12  # Equal spans of pseudotime.
 _THIN = 0.2  # A route is thin beside another if it has less than this share of its cells.
-_ONWARD = 0.75  # A link leads straight on if this share of its length is away from the root.
+_ONWARD = 0.6  # A link leads straight on if this share of its length is away from the root.
 _STRAYS = 5  # So few cells make no route.
 _FEWEST_STATES = 12  # Fewer have no direction in which they spread.
 _LEAK = 1e-6  # From each state to the ground, so that those which are cut off have a finite resistance.
