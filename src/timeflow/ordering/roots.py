@@ -71,6 +71,10 @@ def find_origins(roots: Ints, network: Network, cells: StateGraph) -> Roots:
     linked = ((cells.edges > 0) | (states.separation < 2))[np.ix_(held, held)]
     group = connected_components(linked)[1][state] * graph.n_points + graph.components[cores]
     groups = [cores[group == label] for label in np.unique(group)]
+    # A cell or two beside a real group were named by mistake, unless they were picked for cells of their own.
+    main = max(groups, key=len)
+    ties = graph.components if len(roots) >= _MIN_POPULATION else cells.continua
+    groups = [own for own in groups if len(own) > min(2, len(main) / 2 - 1) or ties[own[0]] != ties[main[0]]]
     if len(roots) < max((1 - BULK) * graph.n_points, _MIN_POPULATION):
         return Roots(roots, groups, roots)
     outside = np.flatnonzero((cells.count(roots) < states.size / 2)[states.of_cell])
