@@ -115,7 +115,9 @@ def _converging(lengths: Floats, groups: Sequence[Ints], cells: StateGraph) -> t
         lengths[:, groups[int(onward.argmax())]].mean(axis=1, keepdims=True),
     )
     # Origins with cells halfway between them lie in one wide stage, or one after the other, and have no arms.
+    # Nor is a side arm most of the cells.
     centres = np.array([cells.values[group].mean(axis=0) for group in groups])
     void = cdist((centres + centres[onward.argmax()]) / 2, cells.states.centre, "sqeuclidean").min(axis=1)
     on_arm = (2 * lengths < apart - lacking) & (lacking > 0) & (2 * void > cells.states.noise**2)[:, None]
+    on_arm &= 2 * (on_arm & (lengths > 0)).sum(axis=1, keepdims=True) < np.count_nonzero(lengths[0])
     return (lengths + lacking).min(axis=0), on_arm.any(axis=0) * (1 + on_arm.argmax(axis=0))
