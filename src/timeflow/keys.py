@@ -167,6 +167,11 @@ def errors(key: str) -> str:
     return f"{key}_se"
 
 
+def is_branch_masks(key: object) -> bool:
+    """Tell whether an ``obsm`` slot says which lineages pass each cell, whatever its prefix."""
+    return str(key).endswith(Keys("").branch_masks)
+
+
 def storable(name: str) -> str:
     """Make a name fit for a key or a column: h5ad reads a slash as a path, and zarr a backslash too."""
     return name.replace("/", "_").replace("\\", "_")

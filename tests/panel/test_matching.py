@@ -38,3 +38,9 @@ def test_several_matches_are_listed():
 def test_an_isoform_that_is_written_apart_is_another_marker():
     assert matching_markers("CD45", ["CD3", "CD45-RO PE"]) == []
     assert matching_markers("CD45", ["CD45 RA", "CD45 PE"]) == [1]
+
+
+def test_separators_need_not_be_typed():
+    panel = ["Ly-6C BV605", "Ly-6G/Ly6C", "HLA-DR", "NK1.1", "CD4-1"]
+    assert find_markers(["Ly6C", "hladr", "NK11"], panel).tolist() == [0, 2, 3]
+    assert matching_markers("CD41", panel) == []

@@ -63,6 +63,22 @@ def test_what_is_about_the_sources_own_cells_drops_no_new_ones(files):
     assert tf.pp.replay(new, source).n_obs == np.sum(true[:, 2] > 1_000)
 
 
+def test_what_is_left_out_is_replayed_whole_or_not_at_all(files, tmp_path):
+    source, new, _, true = files
+    tf.pp.gate(source, keep="not CD3 > 1000, not (CD4 > 1000, Time > 100)")
+    assert tf.pp.replay(new, saved(source, tmp_path)).obs_names.equals(new.obs_names[true[:, 2] <= 1_000])
+
+
+@needs_flowkit
+def test_a_reference_leaves_out_a_gate(files, tmp_path):
+    source, new, matrix, true = files
+    path = write_workspace(tmp_path / "a.wsp", sample("a.fcs", T_CELLS, matrix=matrix))
+    tf.pp.gate(source, path, keep="not T")
+    tf.pp.compensate(source)
+    tf.tl.project(new, reference_of(source, tmp_path), max_novelty=np.inf)
+    assert np.array_equal(new.obs["timeflow_pseudotime"].notna(), true[:, 2] < 1_000)
+
+
 def test_the_new_cells_own_choice_replaces_the_sources(files):
     source, new, _, _ = files
     tf.pp.gate(source, keep="CD3 > 1000")

@@ -86,7 +86,8 @@ class Draft:
         uns = {name: entry for name, entry in adata.uns.items() if find_record(adata, name) is None}
         values = self.values if self.is_changed else stored_matrix(adata)
         cells = AnnData(values, adata.obs.copy(deep=False), adata.var.set_axis(self.names), uns)
-        write(cells, {"obsm": {key: adata.obsm[key] for key in {keys.GATES} & set(adata.obsm)}})
+        flags = [key for key in adata.obsm if key == keys.GATES or keys.is_branch_masks(key)]
+        write(cells, {"obsm": {key: adata.obsm[key] for key in flags}})
         write(cells, self._slots)
         return cells
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from timeflow.numerics.arrays import Ints
 from timeflow.panel.channels import spelling_key
-from timeflow.panel.markers import marker_key
+from timeflow.panel.markers import marker_key, short_name
 from timeflow.progress import logger
 
 MAX_PANEL = 100  # No cytometer measures more markers. Wider data are genes.
@@ -19,8 +19,9 @@ _PANEL_SHOWN = 60
 def matching_markers(wanted: str, names: Sequence[str]) -> list[int]:
     """List the positions of the names that match best.
 
-    From best to worst: the same name, the same in another letter case, the same with a dye, and a name
-    that holds ``wanted`` as whole words. So ``CD34`` finds ``148-CD34``, but ``CD4`` never finds ``CD45``.
+    From best to worst: the same name, the same in another letter case, the same with a dye or with other
+    hyphens, and a name that holds ``wanted`` as whole words. So ``CD34`` finds ``148-CD34`` and ``Ly6C``
+    finds ``Ly-6C``, but ``CD4`` never finds ``CD45``.
     Genes have no dyes, and ``SOX2-OT`` is not ``SOX2``, so among them only the letter case may differ.
     """
     if exact := [i for i, name in enumerate(names) if name == wanted]:
@@ -30,11 +31,19 @@ def matching_markers(wanted: str, names: Sequence[str]) -> list[int]:
     words = re.findall(r"[^\W_]+", wanted)
     if not words or len(names) > MAX_PANEL:
         return []
+    if same := [i for i, name in enumerate(names) if _is_retyped(name, wanted)]:
+        return same
     whole_words = re.compile(r"(?<![^\W_])" + r"[\W_]*".join(words) + r"(?![^\W_])", re.IGNORECASE)
     holding = [i for i, name in enumerate(names) if whole_words.search(name)]
     if len(holding) == 1 and _is_isoform(names[holding[0]], wanted):
         return []
-    return [i for i in holding if marker_key(names[i]) == spelling_key(wanted)] or holding
+    return holding
+
+
+def _is_retyped(name: str, wanted: str) -> bool:
+    """Tell whether only a dye and separators differ. ``CD4-1``, a second ``CD4``, is not ``CD41``."""
+    joins_numbers = re.search(r"\d[\s_-]\d", short_name(name)) and not re.search(r"\d[\W_]\d", wanted)
+    return marker_key(name) == spelling_key(wanted) and not joins_numbers
 
 
 def _is_isoform(name: str, wanted: str) -> bool:

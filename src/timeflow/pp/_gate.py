@@ -35,6 +35,8 @@ def gate(
         The cells to keep: a gate, a list of gates, or conditions such as ``"Singlets, CD45 > 1000, CD3
         low"``, as text or in any form that ``root=`` takes. Thresholds are compensated intensities, as on
         FlowJo's axes. ``high`` and ``low`` part the cells at the valley between negative and positive ones.
+        ``not`` and ``!=`` leave cells out, as in ``"not CD3 high, timeflow_lineage != NK"``, and
+        ``"lineage = NK"`` keeps one lineage from the root to its end.
     template
         The sample of the workspace whose gates all files get.
     copy

@@ -13,7 +13,17 @@ from timeflow.data.design import read_labels
 from timeflow.data.values import Values
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.panel.matching import suggest
-from timeflow.selection.conditions import GATE, Conditions, parse_conditions, read_level, read_limits
+from timeflow.selection.branches import is_lineage, on_lineages
+from timeflow.selection.conditions import (
+    GATE,
+    NOT,
+    Conditions,
+    Names,
+    parse_conditions,
+    plain_conditions,
+    read_level,
+    read_limits,
+)
 from timeflow.selection.signatures import level_threshold, typical_cell
 
 Cells: TypeAlias = str | int | Sequence[str | int] | np.ndarray | pd.Series | pd.Index | Mapping[str, Any]
@@ -23,6 +33,8 @@ FORMS = """\
   ["cell_17", "cell_40"]             a list of either, or a boolean mask
   {"stage": "HSC"}                   the cells with a value in obs
   {"gate": "HSC"}                    the cells in a gate
+  {"lineage": "B"}                   the cells of a lineage, from the root to its end
+  {"not": {"stage": "HSC"}}          the cells that do not meet some conditions
   {"CD34": "high", "CD38": "< 500"}  levels and thresholds of markers
   "CD34 high, CD38 < 500"            any of these conditions as text"""
 
@@ -30,7 +42,9 @@ FORMS = """\
 def select_cells(adata: AnnData, cells: Cells, points: Floats, layer: str | None, role: str) -> Ints:
     """Find the sorted positions of `cells`. A signature gives its most typical match in `points`."""
     if conditions := _conditions(adata, cells):
-        chosen, levels = _meeting(adata, conditions, layer, role)
+        levels = [condition for condition in conditions if _is_level(adata, *condition)]
+        others = [condition for condition in conditions if not _is_level(adata, *condition)]
+        chosen = _meeting(adata, _with_thresholds(adata, others, layer), layer, role)
         if levels:
             return np.array([typical_cell(adata, levels, chosen, points, layer, role)])
         return np.flatnonzero(chosen)
@@ -39,20 +53,17 @@ def select_cells(adata: AnnData, cells: Cells, points: Floats, layer: str | None
 
 def select_subset(adata: AnnData, cells: Cells, role: str) -> tuple[Mask, Conditions]:
     """Flag all of `cells`, and give the conditions. A level becomes the threshold that it stands for."""
-    if isinstance(cells, list | tuple) and cells:
-        if _are_gates(adata, cells):
-            cells = {GATE: cells}
-        elif isinstance(cells[0], str) and _conditions(adata, cells[0]):
-            joined = ", ".join(map(str, cells))
-            raise ValueError(f"A list cannot hold conditions. For cells that meet all, pass {joined!r}.")
-    conditions = _conditions(adata, cells)
-    if not conditions:
-        return np.isin(np.arange(adata.n_obs), _listed(adata, cells, role)), []
-    conditions = [
-        (key, level_threshold(adata, key, wanted) if _is_level(adata, key, wanted) else wanted)
-        for key, wanted in conditions
-    ]
-    return _meeting(adata, conditions, None, role)[0], conditions
+    if conditions := _with_thresholds(adata, _conditions(adata, cells), None):
+        return _meeting(adata, conditions, None, role), conditions
+    if (
+        isinstance(cells, list | tuple)
+        and cells
+        and isinstance(cells[0], str)
+        and _conditions(adata, cells[0])
+    ):
+        joined = ", ".join(map(str, cells))
+        raise ValueError(f"A list cannot hold conditions. For cells that meet all, pass {joined!r}.")
+    return np.isin(np.arange(adata.n_obs), _listed(adata, cells, role)), []
 
 
 def select_terminals(
@@ -67,8 +78,11 @@ def select_terminals(
             f"For the cell at that position, pass [{terminals}]."
         )
     names = None
-    if isinstance(terminals, Mapping) and not any(is_measured(adata, *pair) for pair in terminals.items()):
-        if len(terminals) == 1 and ((column := next(iter(terminals))) in adata.obs or column == GATE):
+    if isinstance(terminals, Mapping) and not any(
+        key == NOT or is_measured(adata, key, wanted) for key, wanted in terminals.items()
+    ):
+        column = next(iter(terminals), "")
+        if len(terminals) == 1 and (column in adata.obs or column == GATE or is_lineage(adata, column, [])):
             labels = np.atleast_1d(terminals[column]).tolist()
             names, states = list(map(str, labels)), [{column: label} for label in labels]
         else:
@@ -86,29 +100,49 @@ def select_terminals(
 
 def needs_values(adata: AnnData, cells: Cells) -> bool:
     """Tell whether `cells` are chosen by a level or a threshold."""
-    return any(is_measured(adata, *condition) for condition in _conditions(adata, cells))
+    return any(is_measured(adata, *condition) for condition in plain_conditions(_conditions(adata, cells)))
 
 
 def read_conditions(adata: AnnData, text: str) -> Conditions:
     """Read text such as ``B cells, CD45 > 1000, CD3 low``, or nothing if it is not understood."""
-    return parse_conditions(text, list(adata.var_names), adata.obs.columns, gate_names(adata))
+    flags = [key for key, dtype in adata.obs.dtypes.items() if pd.api.types.is_bool_dtype(dtype)]
+    return parse_conditions(text, Names(list(adata.var_names), adata.obs.columns, gate_names(adata), flags))
 
 
 def _conditions(adata: AnnData, cells: Cells) -> Conditions:
     if isinstance(cells, Mapping):
-        return list(cells.items())
+        return [(key, _left_out(adata, wanted) if key == NOT else wanted) for key, wanted in cells.items()]
     if isinstance(cells, str) and not adata.obs_names.isin([cells]).any():
         return read_conditions(adata, cells)
+    if isinstance(cells, list | tuple) and cells and _are_gates(adata, cells):
+        return [(GATE, cells)]
     return []
 
 
-def _meeting(adata: AnnData, conditions: Conditions, layer: str | None, role: str) -> tuple[Mask, Conditions]:
-    """Flag the cells that meet the gates, labels and thresholds, and give the levels that are left."""
-    chosen, levels, met = np.ones(adata.n_obs, bool), [], []
+def _left_out(adata: AnnData, cells: Cells) -> Conditions:
+    if conditions := _conditions(adata, cells):
+        return conditions
+    raise ValueError(
+        '"not" takes gates or conditions, as in {"not": "CD3 high"} or {"not": {"stage": "HSC"}}, and these '
+        "are neither. To leave out single cells, give a mask of the others."
+    )
+
+
+def _with_thresholds(adata: AnnData, conditions: Conditions, layer: str | None) -> Conditions:
+    """Replace each level with the threshold that it stands for."""
+
+    def resolved(key: str, wanted: Any) -> Any:
+        if key == NOT:
+            return _with_thresholds(adata, wanted, layer)
+        return level_threshold(adata, key, wanted, layer) if _is_level(adata, key, wanted) else wanted
+
+    return [(key, resolved(key, wanted)) for key, wanted in conditions]
+
+
+def _meeting(adata: AnnData, conditions: Conditions, layer: str | None, role: str) -> Mask:
+    """Flag the cells that meet all conditions, of which none is a level."""
+    chosen, met = np.ones(adata.n_obs, bool), []
     for key, wanted in conditions:
-        if _is_level(adata, key, wanted):
-            levels.append((key, wanted))
-            continue
         meets = meeting(adata, key, wanted, layer)
         chosen &= meets
         met.append(f"{meets.sum():,} meet '{worded([(key, wanted)])}'")
@@ -117,25 +151,37 @@ def _meeting(adata: AnnData, conditions: Conditions, layer: str | None, role: st
             f"The {role} holds no cells. Of the {adata.n_obs:,} cells, {' and '.join(met)}. "
             "Each must meet all, and thresholds are in the instrument's units, as on the axes of tf.pl.cells."
         )
-    return chosen, levels
+    return chosen
 
 
-def meeting(adata: AnnData, key: str, wanted: Any, layer: str | None) -> Mask:
-    """Flag the cells that meet one threshold, or have one of some gates or labels."""
+def meeting(adata: AnnData, key: str, wanted: Any, layer: str | None, *, to_go: bool = False) -> Mask:
+    """Flag the cells that meet one threshold, or have one of some gates, lineages or labels.
+
+    A cell without a value or a label meets no condition on it, so it is never among those that are `to_go`.
+    Nor is a cell that other lineages pass too.
+    """
+    if key == NOT:
+        return ~np.logical_and.reduce([meeting(adata, *own, layer, to_go=not to_go) for own in wanted])
     if is_measured(adata, key, wanted):
         readings = read_channel(adata, key, layer)
         return np.logical_and.reduce([readings.within(limit) for limit in read_limits(wanted)])
     labels = _as_list(wanted)
     if is_gate(adata, key, wanted):
         return in_gates(adata, labels)
+    if is_lineage(adata, key, labels):
+        return on_lineages(adata, key, labels, only=to_go)
     if key not in adata.obs:
         raise KeyError(
             f'{key!r} is not in obs, and {wanted!r} is not a marker level, "high" or "low", or a threshold '
             f'such as "< 500". {suggest(key, adata.obs.columns)}'
         )
-    equal = adata.obs[key].isin(labels).to_numpy()
-    # As text, "0" finds 0, and a label that is not there gets an error.
-    return equal if equal.any() and len(labels) == 1 else read_labels(adata, key, labels).codes >= 0
+    column = adata.obs[key]
+    typed = pd.to_numeric(pd.Series(labels), errors="coerce") if column.dtype.kind in "iuf" else labels
+    equal = column.isin(typed).to_numpy()
+    if column[equal].nunique() == len(labels):
+        return equal
+    # As text, 0 finds "0", and a label that is not there gets an error.
+    return read_labels(adata, key, labels).codes >= 0
 
 
 def is_gate(adata: AnnData, key: str, wanted: Any) -> bool:
@@ -163,11 +209,14 @@ def _is_level(adata: AnnData, key: str, wanted: Any) -> bool:
 
 def worded(conditions: Conditions) -> str:
     """Write conditions as a user would type them."""
-    return ", ".join(
-        ", ".join(f"{key} {limit}" for limit in read_limits(wanted))
-        or f"{key}={' or '.join(map(str, _as_list(wanted)))}"
-        for key, wanted in conditions
-    )
+
+    def words(key: str, wanted: Any) -> str:
+        if key == NOT:
+            return f"{NOT} ({text})" if "," in (text := worded(wanted)) else f"{NOT} {text}"
+        limits = ", ".join(f"{key} {limit}" for limit in read_limits(wanted))
+        return limits or f"{key}={' or '.join(map(str, _as_list(wanted)))}"
+
+    return ", ".join(words(*condition) for condition in conditions)
 
 
 def _listed(adata: AnnData, cells: Cells, role: str) -> Ints:

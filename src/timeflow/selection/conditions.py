@@ -1,7 +1,11 @@
-"""Read conditions on cells, such as ``CD45 > 1000, CD3 low``, as (name, wanted) pairs."""
+"""Read conditions on cells, such as ``CD45 > 1000, CD3 low``, as (name, wanted) pairs.
+
+What is left out is the pair of `NOT` and the conditions that those cells meet.
+"""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from timeflow.cytometry.gating.stored import find_gate
@@ -9,7 +13,7 @@ from timeflow.cytometry.units import COMPARISONS, Limit
 from timeflow.panel.matching import matching_markers
 
 Conditions: TypeAlias = list[tuple[str, Any]]
-GATE = "gate"
+GATE, LINEAGE, NOT = "gate", "lineage", "not"
 HIGH, LOW = "high", "low"
 _HIGH, _LOW = "high|hi|pos", "low|lo|neg"
 _SIGNS = str.maketrans({"≥": ">=", "≤": "<=", "−": "-"})
@@ -20,6 +24,7 @@ _LIMIT = re.compile(rf"({_COMPARISON})\s*({_NUMBER})")
 _THRESHOLD = re.compile(
     rf"(?:(?P<other>{_NUMBER})\s*(?P<mirrored>{_COMPARISON}))?(?P<name>[^<>=]+)(?P<limit>{_LIMIT.pattern})"
 )
+_LABEL = re.compile(r"(?P<key>[^=≠]*?)(?P<sign>!=|≠|==?)(?P<label>.*)", re.DOTALL)
 # A hyphen that runs on into a word may be part of a name, as in HLA-DR. Only the panel can tell.
 _TERM = re.compile(
     rf"""(?P<name>[^,]+?)
@@ -41,40 +46,81 @@ def read_limits(wanted: object) -> list[Limit]:
     return [Limit(match[1], _number(match[2])) for match in found if match] if all(found) else []
 
 
-def parse_conditions(
-    text: str, panel: Sequence[str] = (), columns: Collection[str] = (), gates: Collection[str] = ()
-) -> Conditions:
-    """Read conditions between commas, or nothing if one of them is not understood.
+def plain_conditions(conditions: Conditions) -> Iterator[tuple[str, Any]]:
+    """List the conditions, with those of the cells that are left out."""
+    for key, wanted in conditions:
+        yield from plain_conditions(wanted) if key == NOT else [(key, wanted)]
 
-    The names of the `panel`, of the `columns` of labels and of the `gates` settle what the text leaves open.
-    """
+
+@dataclass(frozen=True)
+class Names:
+    """The names that settle what a text leaves open."""
+
+    panel: Sequence[str] = ()
+    columns: Collection[str] = ()
+    gates: Collection[str] = ()
+    flags: Collection[str] = ()
+    """The columns that are true or false, and so are conditions by themselves."""
+
+
+def parse_conditions(text: str, names: Names, *, may_negate: bool = True) -> Conditions:
+    """Read conditions between commas, or nothing if one of them is not understood."""
     conditions: Conditions = []
     parts = text.split(",")
     while parts:
-        # A name may hold commas, as those of FlowJo's quadrants do.
-        runs = ((n, _gates(",".join(parts[:n]).strip(), gates)) for n in range(len(parts), 0, -1))
-        used, found = next(((n, named) for n, named in runs if named), (1, []))
-        if part := parts[0].strip():
-            found = found or _label(part, columns) or _threshold(part) or _levels(part, panel) or _label(part)
-            if not found:
-                return []
+        # A name may hold commas, as those of FlowJo's quadrants do, and so may the brackets after "not".
+        for used in range(len(parts), 0, -1):
+            run = ",".join(parts[:used]).strip()
+            found = _gates(run, names.gates) or (_negated(run, names) if may_negate else [])
+            if found:
+                break
+        if run and not (found := found or _condition(run, names)):
+            return []
         conditions += found
         parts = parts[used:]
     return conditions
 
 
+def _negated(text: str, names: Names) -> Conditions:
+    """Read ``not …`` or ``… != …``. Either reaches to the next comma that is in no name and no brackets."""
+    if bracketed := re.fullmatch(rf"{NOT}\s*\(([^()]*(?:\([^()]*\)[^()]*)*)\)", text, re.IGNORECASE):
+        found = parse_conditions(bracketed[1], names, may_negate=False)
+        return [(NOT, found)] if found else []
+    if word := re.match(rf"{NOT}\s+", text, re.IGNORECASE):
+        text = text[word.end() :]
+    elif (label := _LABEL.fullmatch(text)) and label["sign"][0] != "=":
+        text = f"{label['key']}={label['label']}"
+    else:
+        return []
+    found = _gates(text, names.gates) or ([] if "," in text else _condition(text, names))
+    return [(NOT, found)] if found else []
+
+
+def _condition(part: str, names: Names) -> Conditions:
+    if part in names.flags:
+        return [(part, True)]
+    label = _label(part)
+    if label and (label[0][0] in names.columns or label[0][0] == LINEAGE):
+        return label
+    return _threshold(part) or _levels(part, names.panel) or label
+
+
 def _gates(text: str, gates: Collection[str]) -> Conditions:
-    text = re.sub(rf"^{GATE}\s*=\s*", "", text)
+    text = re.sub(rf"^{GATE}\s*==?\s*", "", text)
     for names in ([text], text.split(" or ")):
         if all(find_gate(name, gates) for name in names):
             return [(GATE, names if len(names) > 1 else text)]
     return []
 
 
-def _label(part: str, columns: Collection[str] | None = None) -> Conditions:
-    key, _, label = (side.strip() for side in part.partition("="))
-    known = key in columns if columns is not None else key and not key.endswith(("<", ">"))
-    return [(key, label.split(" or ") if " or " in label else label)] if label and known else []
+def _label(part: str) -> Conditions:
+    if not (match := _LABEL.fullmatch(part)) or match["sign"][0] != "=":
+        return []
+    key = match["key"].strip()
+    labels = [re.sub(r"""^(['"])(.*)\1$""", r"\2", own.strip()) for own in match["label"].split(" or ")]
+    if not key or key.endswith(("<", ">")) or not all(labels):
+        return []
+    return [(key, labels if len(labels) > 1 else labels[0])]
 
 
 def _threshold(part: str) -> Conditions:

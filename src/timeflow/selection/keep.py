@@ -19,7 +19,7 @@ from timeflow.panel.matching import MAX_PANEL
 from timeflow.panel.roles import measured_kind
 from timeflow.progress import logger
 from timeflow.selection.cells import Cells, is_gate, is_measured, meeting, needs_values, select_subset, worded
-from timeflow.selection.conditions import GATE
+from timeflow.selection.conditions import GATE, NOT, Conditions, plain_conditions
 
 _PER_ACQUISITION = (channels.TIME, channels.COUNTER, channels.INSTRUMENT, channels.LABEL)
 
@@ -28,8 +28,9 @@ _PER_ACQUISITION = (channels.TIME, channels.COUNTER, channels.INSTRUMENT, channe
 class Keep(Step):
     """Keep the cells that meet the ``conditions``.
 
-    Those that are ``replayed``, a JSON list of pairs, are gates and thresholds on a cytometer's channels.
-    Names of cells, masks, labels, clocks and genes, whose units have no record, say nothing of other cells.
+    Those that are ``replayed``, a JSON list of pairs, are gates and thresholds on a cytometer's channels,
+    negated or not. Names of cells, masks, labels, clocks and genes, whose units have no record, say nothing
+    of other cells.
     """
 
     name = "keep"
@@ -42,11 +43,7 @@ class Keep(Step):
         if needs_values(cells, keep):
             cells = as_compensated(cells)
         kept, conditions = select_subset(cells, keep, "subset to keep")
-        general = [
-            (GATE, list(map(str, np.atleast_1d(wanted)))) if is_gate(cells, key, wanted) else (key, wanted)
-            for key, wanted in conditions
-            if is_gate(cells, key, wanted) or (is_measured(cells, key, wanted) and _is_channel(cells, key))
-        ]
+        general = _general(cells, conditions)
         return cls(
             {"conditions": worded(conditions) or "listed cells", "replayed": json.dumps(general)}, kept
         )
@@ -54,7 +51,7 @@ class Keep(Step):
     @property
     def needs_gates(self) -> bool:
         """Whether a replay keeps the cells of some gates."""
-        return any(key == GATE for key, _ in json.loads(self.parameters["replayed"]))
+        return any(key == GATE for key, _ in plain_conditions(json.loads(self.parameters["replayed"])))
 
     @override
     def adapted(self, draft: Draft) -> Self | None:
@@ -68,12 +65,12 @@ class Keep(Step):
         if not general or keys.KEPT in draft.adata.uns or self.name in steps_done(draft.adata):
             return None
         cells, kept, met = draft.current(), np.ones(draft.adata.n_obs, bool), []
-        if any(key != GATE for key, _ in general):
+        if any(key != GATE for key, _ in plain_conditions(general)):
             cells = as_compensated(cells)
         for key, wanted in general:
             try:
                 # A sample that lacks the channel has NaN for it, and loses no cells by that.
-                unknown = key != GATE and np.isnan(read_channel(cells, key).values)
+                unknown = key not in (GATE, NOT) and np.isnan(read_channel(cells, key).values)
                 kept &= meeting(cells, key, wanted, None) | unknown
                 met.append((key, wanted))
             except (KeyError, ValueError) as error:
@@ -92,6 +89,21 @@ class Keep(Step):
         row = pd.DataFrame({"conditions": [text], "cells_before": before, "cells_after": draft.kept.sum()})
         earlier = {**draft.adata.uns, **draft.uns}.get(keys.KEPT, {}).get("steps")
         draft.uns[keys.KEPT] = {"steps": pd.concat([earlier, row], ignore_index=True).rename(index=str)}
+
+
+def _general(adata: AnnData, conditions: Conditions) -> Conditions:
+    """Pick the conditions that mean the same for other cells."""
+    general: Conditions = []
+    for key, wanted in conditions:
+        if key == NOT:
+            # With a part of its conditions, it would leave out cells that the source kept.
+            inner = _general(adata, wanted)
+            general += [(NOT, inner)] if len(inner) == len(wanted) else []
+        elif is_gate(adata, key, wanted):
+            general.append((GATE, list(map(str, np.atleast_1d(wanted)))))
+        elif is_measured(adata, key, wanted) and _is_channel(adata, key):
+            general.append((key, wanted))
+    return general
 
 
 def _is_channel(adata: AnnData, key: str) -> bool:

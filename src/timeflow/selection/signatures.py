@@ -61,10 +61,10 @@ def typical_cell(
     return match.cell
 
 
-def level_threshold(adata: AnnData, name: str, level: str) -> str:
+def level_threshold(adata: AnnData, name: str, level: str, layer: str | None) -> str:
     """Find the threshold between a marker's negative and positive cells, in the instrument's units."""
     mass = is_mass_cytometry(adata)
-    channel = read_channel(adata, name).viewed(mass)
+    channel = read_channel(adata, name, layer).viewed(mass)
     cells = np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(channel.values)))[:CELLS_SAMPLED]
     values = channel.values[cells]
 
