@@ -161,7 +161,8 @@ def meeting(adata: AnnData, key: str, wanted: Any, layer: str | None, *, to_go: 
     Nor is a cell that other lineages pass too.
     """
     if key == NOT:
-        return ~np.logical_and.reduce([meeting(adata, *own, layer, to_go=not to_go) for own in wanted])
+        parts = [meeting(adata, name, own, layer, to_go=not to_go) for name, own in wanted]
+        return ~np.logical_and.reduce(parts)
     if is_measured(adata, key, wanted):
         readings = read_channel(adata, key, layer)
         return np.logical_and.reduce([readings.within(limit) for limit in read_limits(wanted)])
