@@ -1,4 +1,4 @@
-"""Measure the errors and the power of tf.tl.compare. Name any of: nulls, power, mice.
+"""Measure the errors and the power of tf.tl.compare. Name any of: nulls, designs, power, doses, mice.
 
 Each sample is projected once, and a run draws its samples from those. `nulls` takes about a quarter of an
 hour. With --cache FOLDER the projections are kept for the next call.
@@ -8,23 +8,29 @@ import argparse
 import pickle
 from dataclasses import replace
 from functools import cache, wraps
+from itertools import product
 from pathlib import Path
 
 import anndata
 import numpy as np
 import pandas as pd
+from scipy import stats
 from tasks import data_folder, ordering_tasks
 
 import timeflow as tf
 from timeflow.data.design import Design
 from timeflow.reference.summaries import summaries_to_adata, summarise_cells
+from timeflow.stats.cohorts.contrasts import most_precise, strata
 from timeflow.stats.cohorts.inference import compare_measures
-from timeflow.stats.cohorts.least_squares import DesignMatrix
-from timeflow.trajectory.summary import N_BINS, Summary
+from timeflow.stats.cohorts.least_squares import DesignMatrix, Layout
+from timeflow.stats.cohorts.questions import Question
+from timeflow.trajectory.lineages import projected_weights
+from timeflow.trajectory.summary import N_BINS, Summary, summarise
 
 TIME, BLOCKED = "timeflow_pseudotime", "Neutrophil intermediate"
 SIZES, N_PATIENTS = (400, 1_000, 2_500, 6_000, 16_000), 120
 DESIGNS = ((6, 6), (3, 9), (3, 3), (1, 12))
+GATES = {"marrow": "Mature CD38mid B", "simulated": BLOCKED}
 BATCH_SHIFT = (
     0.04  # The standard deviation of a batch's shift of each marker: four times that of a patient's.
 )
@@ -84,11 +90,14 @@ def pool(source, n_cells):
     return Summary.stack([summary_of(sample(number), reference(source)) for number in range(N_PATIENTS)])
 
 
-def varied(summary, spread, shifts, rng):
-    """Add `spread` times a simulated patient's own staining and mix of stages, and the `shifts`."""
-    shifts = shifts + 0.01 * spread[:, None] * rng.normal(size=(len(spread), len(summary.markers)))
+def varied(summary, spread, shifts, rng, shared=slice(None)):
+    """Add `spread` times a simulated patient's own staining and mix of stages, and the `shifts`.
+
+    Samples with the same number in `shared` get the same.
+    """
+    shifts = shifts + 0.01 * spread[:, None] * rng.normal(size=(len(spread), len(summary.markers)))[shared]
     waves = np.cos(np.pi * np.outer(np.arange(1, 5), (np.arange(N_BINS) + 0.5) / N_BINS))
-    factor = np.exp(0.1 * spread[:, None] * rng.normal(size=(len(spread), 4)) @ waves)[:, None]
+    factor = np.exp(0.1 * spread[:, None] * rng.normal(size=(len(spread), 4))[shared] @ waves)[:, None]
     factor /= np.average(factor, axis=2, weights=summary.counts[:, :1], keepdims=True)
     return replace(
         summary,
@@ -117,7 +126,11 @@ def null_run(source, n_cases, n_controls, cells, trouble, rng):
             batches = [np.r_[np.arange(n_cases) < n_cases * 2 / 3, np.arange(n_controls) < n_controls / 3]]
             shifts = np.outer(batches[0], rng.normal(0, BATCH_SHIFT, len(summary.markers)))
         summary = varied(summary, np.sqrt(spread**2 - (source == "simulated")), shifts, rng)
-    results = compare_measures(summary, DesignMatrix.of(is_case, batches, []), 0.05, 1, rng)
+    return finds_anything(summary, Layout.of_samples(DesignMatrix.of(is_case, batches, [])), rng)
+
+
+def finds_anything(summary, layout, rng, fdr=False):
+    results = compare_measures(summary, layout, 0.05, 1, rng, fdr)
     return any((result.difference.p_adjusted <= 0.05).any() for result in results.values())
 
 
@@ -142,6 +155,58 @@ def nulls():
             "{} against {}, {}, {}: marrow {:.1%}, simulated {:.1%}".format(*setting, *rates[-1]), flush=True
         )
     print(f"Overall {np.mean(rates):.1%}, and at most {np.max(rates):.1%}, of {options.runs} runs each")
+
+
+STEPS = [0, 1, 2, 3]
+# Each subject is a list of its samples' conditions.
+STUDIES = {
+    "3 against 3 subjects, 4 samples each": [[0] * 4] * 3 + [[1] * 4] * 3,
+    "3 subjects of 1 sample against 6 of 2 to 5": [[1]] * 3 + [[0] * n for n in (2, 3, 3, 4, 5, 5)],
+    "5 subjects with both conditions, some twice": [[0, 1], [0, 1, 1], [0, 0, 1], [0, 0, 1, 1], [0, 1]],
+    "4 subjects with both, and 5 and 5 with one": [[0, 1]] * 4 + [[0], [1]] * 5,
+    "Trend, 4 doses in duplicate": [[step] for step in STEPS * 2],
+    "Trend within 4 subjects, one with 2 doses": [STEPS] * 3 + [STEPS[:2]],
+    "Interaction, 3 samples of each combination": [[(g, v)] for g in (0, 1) for v in (0, 1)] * 3,
+    "Interaction, 4 and 4 subjects at 2 visits": [[(g, 0), (g, 1)] for g in (0, 1)] * 4,
+    "Interaction with a trend, 3 and 6 subjects who drop out": [
+        [(g, step) for step in STEPS[:n]]
+        for g, n in zip([1] * 3 + [0] * 6, [4, 4, 3, 4, 4, 4, 3, 2, 1], strict=True)
+    ],
+    "6 against 6, false discovery rate": [[0], [1]] * 6,
+}
+
+
+def null_study(source, subjects, fdr, rng):
+    """Let subjects differ in level and in response, and samples from day to day.
+
+    In an interaction, each condition also has an effect of its own, of three times a patient's spread.
+    """
+    owner = np.repeat(np.arange(len(subjects)), list(map(len, subjects)))
+    terms, ones = pd.DataFrame([row for own in subjects for row in own], dtype=float), np.ones(len(owner))
+    # A simulated patient's samples of different sizes have different cells.
+    sizes = np.concatenate([rng.choice(SIZES, len(own), replace=False) for own in subjects])
+    drawn = zip(sizes.tolist(), rng.permutation(N_PATIENTS)[owner], strict=True)
+    summary = Summary.stack([pool(source, n).of_samples([patient]) for n, patient in drawn])
+    scaled = (terms / terms.max()).to_numpy().T
+    if len(subjects) < len(owner):
+        summary = varied(summary, 2 * ones, 0, rng, owner)
+        summary = varied(summary, scaled[-1] - 0.5, 0, rng, owner)
+    summary = varied(summary, ones, 0, rng)
+    for term in scaled if len(scaled) > 1 else []:
+        summary = varied(summary, 3 * term, 0, rng, 0 * owner)
+    contrast = most_precise(strata(Question("", "", terms), pd.DataFrame(), owner), summary)
+    return finds_anything(summary.of_samples(contrast.rows), contrast.layout, rng, fdr)
+
+
+def designs():
+    """Count the runs with any finding where subjects repeat, and in trends and interactions that are not."""
+    for number, (name, subjects) in enumerate(STUDIES.items()):
+        rng, fdr = np.random.default_rng(number), "false discovery" in name
+        rates = [
+            np.mean([null_study(source, subjects, fdr, rng) for _ in range(options.runs)])
+            for source in ("marrow", "simulated")
+        ]
+        print("{}: marrow {:.1%}, simulated {:.1%}".format(name, *rates), flush=True)
 
 
 @kept
@@ -206,6 +271,45 @@ def power():
         )
 
 
+@kept
+def gated(source):
+    """Project many cells, and tell which are in a gate that holds about a tenth of them."""
+    cells = ordered(source)[1] or tf.datasets.simulated_marrow(60_000, patient=1, rng=1)
+    tf.tl.project(cells, reference(source))
+    weights = projected_weights(cells.obsm, tf.keys.Keys())
+    inside = (cells.obs["stage"] == GATES[source]).to_numpy()
+    return cells.obs[TIME].to_numpy(), weights, np.array(cells.X), list(cells.var_names), inside
+
+
+def dose_run(source, rise, spread, rng):
+    """Multiply the odds of a gate by `rise` from the lowest dose to the highest, in duplicate."""
+    time, weights, values, markers, inside = gated(source)
+    steps, n_cells = np.array(STEPS * 2), 5_000
+    odds = inside.sum() / (~inside).sum() * rise ** (steps / 3) * np.exp(rng.normal(0, spread, len(steps)))
+    counts = rng.binomial(n_cells, odds / (1 + odds))
+    own, others = np.flatnonzero(inside), np.flatnonzero(~inside)
+    rows = np.concatenate([np.r_[rng.choice(own, n), rng.choice(others, n_cells - n)] for n in counts])
+    samples, weights = np.arange(len(rows)) // n_cells, {name: w[rows] for name, w in weights.items()}
+    summary = summarise(time[rows], samples, weights, values[rows], markers, [0, 1], len(steps))
+    doses = np.array([0, 1, 10, 100])[steps]
+    table = tf.get.compare(
+        tf.tl.compare(as_rows(summary, dose=doses), "sample", "dose", trend=True, copy=True)
+    )
+    return [len(table) > 0, *(stats.linregress(x, counts / n_cells).pvalue <= 0.05 for x in (doses, steps))]
+
+
+def doses():
+    """Count the runs in which a rise is found, beside regressions of the very gate's share."""
+    for source, spread, rise in product(GATES, (0, 0.1), (1.25, 1.5, 2, 3)):
+        rng = np.random.default_rng(0)
+        rates = np.mean([dose_run(source, rise, spread, rng) for _ in range(options.runs // 4)], axis=0)
+        print(
+            f"{source}, spread {spread}, {rise}-fold: "
+            "found in {:.0%}; by regression on the dose {:.0%}, on its logarithm {:.0%}".format(*rates),
+            flush=True,
+        )
+
+
 def plain_differences(cells, marker, weights):
     """Compare the groups' weighted means within bins of time, and regardless of time."""
     sums = pd.DataFrame({"cells": weights, "total": weights * cells.to_df("timeflow_markers")[marker]})
@@ -248,7 +352,7 @@ def mice():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (nulls, power, mice)}
+    parts = {part.__name__: part for part in (nulls, designs, power, doses, mice)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--runs", type=int, default=400)

@@ -4,6 +4,7 @@ from functools import cache
 
 import anndata
 import numpy as np
+import pandas as pd
 from fcs_files import spillover_keyword, write_fcs
 
 import timeflow as tf
@@ -53,3 +54,14 @@ def write_raw(path, adata, spill=0.1):
     panel = {"FSC-A": ""} | dict(zip(dyes, adata.var_names, strict=True))
     write_fcs(path, events, panel, {"$SPILLOVER": spillover_keyword(dyes, matrix)})
     return path
+
+
+def study(level=0.0, *, n_cells=300, seed=0, **columns):
+    """A sample for each row of the `columns`, with two markers. The first is raised by each one's `level`."""
+    rng, sheet = np.random.default_rng(seed), pd.DataFrame(columns)
+    sheet["sample"] = [f"S{number}" for number in sheet.index]
+    rows = np.repeat(sheet.index, n_cells)
+    obs = sheet.iloc[rows].reset_index(drop=True).rename(index=str).assign(time=rng.random(len(rows)))
+    values = obs[["time"]].to_numpy() + rng.normal(0, 0.05, (len(rows), 2))
+    values[:, 0] += np.broadcast_to(level, len(sheet))[rows]
+    return anndata.AnnData(values.astype(np.float32), obs, pd.DataFrame(index=["CD69", "CD4"]))

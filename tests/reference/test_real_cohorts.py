@@ -7,7 +7,7 @@ from cohorts import TIME
 
 import timeflow as tf
 from timeflow.stats.cohorts.inference import compare_measures
-from timeflow.stats.cohorts.least_squares import DesignMatrix
+from timeflow.stats.cohorts.least_squares import DesignMatrix, Layout
 from timeflow.trajectory.summary import summarise
 
 CD80, SCA1, LY6C = RESPONSE = ["PECy7.CD80", "BV711.SCA.1", "BV605.Ly6C"]
@@ -26,7 +26,7 @@ def test_dealt_cells_do_not_differ_whatever_the_sizes_of_the_samples(data_dir, s
         rows = np.resize(rng.permutation(marrow.n_obs), len(samples))
         weights = {name: cells[rows] for name, cells in lineages.items()}
         summary = summarise(time[rows], samples, weights, marrow.X[rows, :4], list("abcd"), [0, 1], 12)
-        results = compare_measures(summary, design, 0.05, 1, rng).values()
+        results = compare_measures(summary, Layout.of_samples(design), 0.05, 1, rng).values()
         return any((result.difference.p_adjusted <= 0.05).any() for result in results)
 
     assert sum(finds_anything() for _ in range(25)) <= 3

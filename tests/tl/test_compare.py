@@ -250,7 +250,7 @@ def test_any_pseudotime_will_do_and_the_result_survives_a_file(tmp_path):
         ({}, "nothing to compare with"),
         ({"condition_key": "group", "control": "c"}, "no condition 'c'"),
         ({"condition_key": "group", "sample_key": "donor"}, "several values"),
-        ({"condition_key": "group", "pair_key": "group"}, "several samples in one condition"),
+        ({"condition_key": "group", "pair_key": "group"}, "has a partner"),
         ({"condition_key": "group", "pair_key": "sample"}, "has a partner"),
         ({"condition_key": "group", "covariates": ["donor", "group"]}, "covariate 'group' coincides"),
         ({"condition_key": "group", "covariates": TIME}, "several values"),

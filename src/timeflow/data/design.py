@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -10,11 +11,13 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.data.slots import entry
-from timeflow.numerics.arrays import Mask
+from timeflow.data.times import are_times, category_times
+from timeflow.numerics.arrays import Floats, Mask
 from timeflow.panel.matching import listed, suggest
 from timeflow.progress import logger
 
 MAX_SAMPLES, MAX_BATCHES, MAX_CONDITIONS = 10_000, 500, 50
+TrendScale: TypeAlias = Literal["linear", "log", "rank"]
 _USUAL_CONTROL = re.compile(
     r"controls?|ctrl|healthy|normal|mock|sham|vehicle|untreated|unstim\w*|wt|wild.?type|baseline|pre|before",
     re.IGNORECASE,
@@ -22,6 +25,8 @@ _USUAL_CONTROL = re.compile(
 # Values cannot tell three doses from three batches, but a word of the column's name usually does.
 _QUANTITY = re.compile(r"age|dos(e|age)|conc(entration)?|weight|bmi|counts?|total|size|depth|n|pct|percent")
 _GROUPING = re.compile(r"batch|run|plate|lane|chip|pool|site|rep(licate)?|sample|donor|patient|subject|id")
+_FIRST_ROWS = 1_000
+_DOSE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([^\d\s.,].*)?")
 
 
 def read_labels(adata: AnnData, key: str, order: Sequence[str] | None = None) -> pd.Categorical:
@@ -45,6 +50,15 @@ def only(labels: pd.Categorical, cells: Mask | np.bool_) -> pd.Categorical:
 
 
 @dataclass(frozen=True)
+class Amounts:
+    """Doses or times: their `labels` in rising order, and each label's `steps` above the lowest."""
+
+    labels: pd.Categorical
+    steps: Floats
+    step: str  # what one is, such as "per tenfold rise in dose"
+
+
+@dataclass(frozen=True)
 class Design:
     """Reads each column by its role, with a row for each cell or, if `units` are given, for each sample."""
 
@@ -65,6 +79,19 @@ class Design:
         """Read what is compared."""
         return _spelled_alike(self._labels(key, "condition", "conditions", most), key)
 
+    def amounts(self, key: str, scale: TrendScale | None = None) -> Amounts:
+        """Read what a trend follows: numbers, times, doses with one unit, or ordered categories."""
+        labels = self.conditions(key, MAX_SAMPLES)
+        numbers, unit = _numbers(labels, key)
+        if not np.isfinite(numbers).all() or len(set(numbers)) < 2:
+            raise ValueError(
+                f"A trend needs two or more finite amounts, and obs[{key!r}] has {list(numbers[:10])}."
+            )
+        order = np.argsort(numbers, kind="stable")
+        steps, step = _steps(numbers[order], scale, unit, key)
+        logger.info("The trend in obs[%r] is measured %s.", key, step)
+        return Amounts(labels.reorder_categories(labels.categories[order]), steps - steps[0], step)
+
     def subjects(self, key: str) -> pd.Categorical:
         """Read who gave the samples."""
         return _spelled_alike(self._labels(key, "subject", "subjects", MAX_SAMPLES), key)
@@ -74,7 +101,7 @@ class Design:
         table = pd.DataFrame(index=range(self.adata.n_obs) if self.units is None else self.units.categories)
         for name in names:
             column = entry(self.adata.obs, name, "obs")
-            if name in labels or self._holds_labels(name, column):
+            if name in labels or self.holds_labels(name):
                 table[name] = self._of_units(read_labels(self.adata, name), name)
                 logger.info("obs[%r] is read as labels: %s.", name, listed(table[name].cat.categories))
             else:
@@ -84,6 +111,21 @@ class Design:
                     "obs[%r] is read as numbers, from %g to %g.", name, *table[name].agg(["min", "max"])
                 )
         return table
+
+    def groupings(self) -> dict[str, pd.Categorical]:
+        """Find the user's columns in which each sample has one value."""
+        assert self.units is not None
+        codes, found = self.units.codes, {}
+        first = np.unique(codes, return_index=True)[1]
+        for name, column in self.adata.obs.items():
+            if str(name).startswith(keys.TIMEFLOW):
+                continue
+            # Most columns vary from cell to cell, which their first rows show.
+            if column.iloc[:_FIRST_ROWS].astype(str).groupby(codes[:_FIRST_ROWS]).nunique().max() == 1:
+                values = pd.Categorical(column if column.dtype != object else column.map(str, "ignore"))
+                if (values.codes[first][codes] == values.codes).all():
+                    found[str(name)] = values[first]
+        return found
 
     def _labels(self, key: str, role: str, roles: str, most: int) -> pd.Categorical:
         labels = self._of_units(read_labels(self.adata, key), key)
@@ -111,12 +153,13 @@ class Design:
             raise ValueError(
                 f"The sample {self.units[mixed[0]]!r} has several values in obs[{key!r}]. A sample is one "
                 "specimen: if a donor gave several, name a column of specimens as sample_key= and the donors "
-                "as pair_key=."
+                "as subject_key=."
             )
-        return pd.Categorical.from_codes(codes, values.categories).remove_unused_categories()
+        return pd.Categorical.from_codes(codes, dtype=values.dtype).remove_unused_categories()
 
-    def _holds_labels(self, name: str, column: pd.Series) -> bool:
+    def holds_labels(self, name: str) -> bool:
         """Tell numbered batches from amounts: by the type, then by the name, and then by the repeats."""
+        column = entry(self.adata.obs, name, "obs")
         if column.dtype.kind not in "iuf":
             return True
         words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
@@ -154,6 +197,43 @@ def control_condition(conditions: pd.Categorical, control: object, key: str) -> 
     ):
         return equal[0]
     raise KeyError(f"obs[{key!r}] has no condition {name!r}. {suggest(name, names)}")
+
+
+def _numbers(labels: pd.Categorical, key: str) -> tuple[Floats, str | None]:
+    """Give the amount that each category names, and their unit. Categories with only an order have none."""
+    names = labels.categories
+    if not (plain := pd.to_numeric(names, errors="coerce")).hasnans:
+        return plain.to_numpy(float), ""
+    if all(doses := [_DOSE.fullmatch(name.strip()) for name in names]):
+        numbers = np.array([dose[1] for dose in doses if dose], float)
+        # Zero needs no unit.
+        if len(units := {dose[2] for dose in doses if dose and float(dose[1])}) == 1:
+            return numbers, units.pop() or ""
+    times, _, unit = category_times(names, np.arange(len(names)) if labels.ordered else None, key)
+    return times, unit if unit or are_times(names) else None
+
+
+def _steps(numbers: Floats, scale: TrendScale | None, unit: str | None, key: str) -> tuple[Floats, str]:
+    """Put rising numbers on a scale. By default, those that span a decade get that which spaces them best.
+
+    On a line through 0, 1, 10 and 100, the last dose alone would decide the slope. Among logarithms, zero
+    lies one usual step below the lowest dose.
+    """
+    levels, places = np.unique(numbers, return_inverse=True)
+    if scale == "rank" or unit is None:
+        return places.astype(float), f"per step of {key}"
+    logs = np.log10(levels[levels > 0])
+    if levels[0] >= 0 and len(logs) > 1:
+        spaced = np.r_[logs[0] - np.diff(logs).mean(), logs][-len(levels) :]
+        linear, logarithmic = np.corrcoef([np.arange(len(levels)), levels, spaced])[0, 1:].round(9)
+        if scale == "log" or (scale is None and np.ptp(logs).round(9) >= 1 and logarithmic > linear):
+            return spaced[places], f"per tenfold rise in {key}"
+    if scale == "log":
+        raise ValueError(
+            f"A logarithmic trend needs two amounts above 0 in obs[{key!r}], and none below. "
+            "Pass trend='linear'."
+        )
+    return numbers, f"per {unit or 'unit'} of {key}"
 
 
 def _spelled_alike(labels: pd.Categorical, key: str) -> pd.Categorical:

@@ -18,7 +18,7 @@ from timeflow.numerics.arrays import Floats
 from timeflow.panel.matching import find_markers, suggest
 from timeflow.stats.cohorts.profiles import GRID
 
-_MOST_LINEAGES = 12
+_MOST_LINEAGES, _MOST_LEVELS = 12, 6
 
 
 @described
@@ -105,6 +105,10 @@ class Contrast:
         if self.name not in sizes.index:
             raise KeyError(f"Name one of the comparisons with contrast=. {suggest(self.name, sizes.index)}")
         self.params, self.sizes = stored.params, sizes.loc[self.name]
+        self.control = str(np.ravel(self.params["control"])[0])
+        self.meaning = self.sizes.get("meaning", f"{self.name} − {self.control}")
+        self.conditions = column_names(self.params.get("condition_key"))
+        self.has_two_sides = not self.params.get("trend") and len(self.conditions) < 2
         self.grid = np.interp(GRID, [0, 1], self.params["span"])
         self._stored, self._number = stored, sizes.index.get_loc(self.name)
         self._tests, self._curves = self._rows("tests"), self._rows("curves")
@@ -145,30 +149,63 @@ class Contrast:
         return self._judged(rows.set_index("time").reindex(self.grid))
 
     def sides(self, lineage: str, marker: str) -> Iterator[tuple[Floats, Floats]]:
-        """Give the controls' mean with the ends of its band and their own curves, and then the cases'."""
-        curve = self.curve(lineage, marker)
-        samples = self._samples(lineage, "marker" if marker else "abundance", marker)
-        for side, own in zip(("control", "case"), samples, strict=True):
+        """Give each arm's mean with the ends of its band, and its samples' curves. Controls come first."""
+        curve, measure = self.curve(lineage, marker), "marker" if marker else "abundance"
+        if self.has_two_sides:
+            sides = zip(self._bands(curve), self._samples(lineage, measure, marker), strict=True)
+        else:
+            # The arms share subjects, so bands about their means would say nothing of the test.
+            arms = self.of_arms(lineage, measure, marker).values()
+            sides = zip(([pd.DataFrame(own).mean()] * 3 for own in arms), arms, strict=True)
+        for band, own in sides:
+            lines = np.where(curve["effect"].notna(), np.vstack([*band, own]), np.nan)
+            lines = lines if marker else 2**lines
+            yield lines[:3], lines[3:]
+
+    def _bands(self, curve: pd.DataFrame) -> Iterator[list[pd.Series]]:
+        for side in ("control", "case"):
             n, mean = self.sizes[f"{side}s"], curve[side]
             margin = stats.t.ppf(0.975, n - 1) * curve[f"{side}_sd"] / np.sqrt(n)
             if self.sizes["cases"] == 1 and side == "control":
                 # The band is where one more control would fall, had it as many cells as this sample.
                 margin = curve["upper"] - curve["effect"]
-            lines = np.vstack(
-                [mean, mean - margin, mean + margin, np.where(curve["effect"].notna(), own, np.nan)]
-            )
-            lines = lines if marker else 2**lines
-            yield lines[:3], lines[3:]
+            yield [mean, mean - margin, mean + margin]
+
+    def arms(self) -> pd.DataFrame:
+        """Give the ``name`` of each drawn sample's arm, its ``side``, and the ``level`` of its dose or visit.
+
+        Levels run from 0 to 1, and many doses are joined into ranges. The index is that of the samples.
+        """
+        sides, samples = self._stored["sample_curves"]["sides"][self._number], self._stored["samples"]
+        samples = samples.reset_index(drop=True)[sides != 0]
+        labels = samples.get("second_condition", samples["condition"]).cat.remove_unused_categories()
+        level = labels.cat.codes.astype(int)
+        if not self.params.get("trend"):
+            level = (labels != self.params["control"][1]).astype(int)
+        elif level.max() >= _MOST_LEVELS:
+            level = level * (_MOST_LEVELS // 2) // (level.max() + 1)
+        ends = labels.sort_values().astype(str).groupby(level).agg(["first", "last"])
+        ranges = ends["first"].where(ends["first"] == ends["last"], ends["first"] + " to " + ends["last"])
+        name = f"{self.conditions[-1]} " + level.map(ranges)
+        if len(self.conditions) > 1:
+            name = samples["condition"].astype(str) + ", " + name
+        arms = pd.DataFrame({"name": name, "side": sides[sides != 0] > 0, "level": level / level.max()})
+        return arms.sort_values(["side", "level"], kind="stable")
+
+    def of_arms(self, lineage: str, measure: str, marker: str) -> dict[str, Floats]:
+        """Give each arm's samples × times."""
+        values = self._values(lineage, measure, marker)
+        return {str(name): values[own.index] for name, own in self.arms().groupby("name", sort=False)}
 
     def shares(self) -> pd.DataFrame:
-        """Give the test of each lineage's size, with each side's ``samples`` less the controls' mean."""
+        """Give the test of each lineage's size, with any two sides' ``samples`` less the controls' mean."""
         tests = self._judged(self._rows("tests", shares=True)).sort_values("effect")
         if tests.empty:
             raise ValueError("There are no lineages whose sizes could be drawn. Run tf.tl.lineages first.")
         control = self._rows("curves", shares=True).set_index("lineage")["control"]
         return tests.assign(
             samples=[
-                [own[:, 0] - control[name] for own in self._samples(name, "share", "")]
+                [own[:, 0] - control[name] for own in self._samples(name, "share", "")] * self.has_two_sides
                 for name in tests["lineage"]
             ]
         )
@@ -184,5 +221,10 @@ class Contrast:
         """Give the controls' own curves, and the cases', as samples × times."""
         if (samples := self._stored.entry.get("sample_curves")) is None:
             return [np.empty((0, len(GRID)))] * 2
+        values = self._values(lineage, measure, marker)
+        return [values[samples["sides"][self._number] == side] for side in (-1, 1)]
+
+    def _values(self, lineage: str, measure: str, marker: str) -> Floats:
+        samples = self._stored["sample_curves"]
         row = (samples["curves"].astype(str) == [lineage, measure, marker]).all(axis=1).argmax()
-        return [samples["values"][samples["sides"][self._number] == side, row] for side in (-1, 1)]
+        return samples["values"][:, row]

@@ -7,8 +7,10 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.patches import Patch, StepPatch
 
 from timeflow import keys
@@ -16,6 +18,7 @@ from timeflow.get.cohort import Contrast
 from timeflow.get.columns import stored_palette
 from timeflow.get.descriptions import described
 from timeflow.pl._figure import (
+    COLORMAP,
     GUIDE,
     INK,
     PALETTE,
@@ -63,8 +66,9 @@ def compare(
         The markers to draw. By default each lineage's `n_top` clearest, or up to 40 in a map.
     kind
         ``"curves"``: each sample's abundance and markers, and each side's mean with its 95% band, or a single
-        sample within the range that holds 95% of controls. ``"summary"``: the same for the `n_top` clearest
-        effects, each once. ``"effects"``: the differences, with their 95% bands. ``"map"``: the t statistic
+        sample within the range that holds 95% of controls. A trend or an interaction has a mean for each dose
+        or visit. ``"summary"``: the same for the `n_top` clearest effects, each once.
+        ``"effects"``: the differences, with their 95% bands. ``"map"``: the t statistic
         of every marker and time. ``"shares"``: the change in each lineage's size.
     contrast
         The condition or sample to draw, if there are several.
@@ -115,15 +119,34 @@ class _View(Contrast):
 
     def __init__(self, adata: AnnData, key: str, contrast: str | None) -> None:
         super().__init__(adata, key, contrast)
-        self.control, self.drawn = str(self.params["control"]), {""}
-        self.verdict, self.x = (
-            f"adjusted p ≤ {self.params['alpha']:g}",
-            time_label(self.params["pseudotime_key"]),
-        )
+        bounded = "FDR" if self.params.get("correction") == "fdr" else "adjusted p"
+        self.drawn, self.verdict = {""}, f"{bounded} ≤ {self.params['alpha']:g}"
+        self.x = time_label(self.params["pseudotime_key"])
         self.colors: Sequence[str] = PALETTE[0], PALETTE[5]
-        condition_key = self.params.get("condition_key", "")
-        if len(stored_palette(adata, condition_key)[1]) and self.control != self.name:
-            self.colors = list(palette(adata, condition_key, [self.control, self.name]).values())
+        groups = [self.control, self.name]
+        if self.has_two_sides and self.conditions and len(stored_palette(adata, self.conditions[0])[1]):
+            self.colors = (
+                self.colors
+                if len(set(groups)) == 1
+                else list(palette(adata, self.conditions[0], groups).values())
+            )
+        self.arm_colors = self._side_colors() if self.has_two_sides else self._level_colors()
+
+    def _side_colors(self) -> dict[str, str]:
+        controls, cases = self.sizes[["controls", "cases"]]
+        notes = (f" (range of {controls})", "") if cases == 1 else (f" (n = {controls})", f" (n = {cases})")
+        return self._entries(*notes)
+
+    def _level_colors(self) -> dict[str, str]:
+        """Shade the doses. In an interaction each group's hue deepens with the second condition."""
+        return {
+            name: to_hex(
+                colormaps[COLORMAP](0.85 * (1 - level))
+                if len(self.conditions) == 1
+                else 1 - (0.4 + 0.6 * level) * (1 - np.array(to_rgb(self.colors[side])))
+            )
+            for name, side, level in self.arms().drop_duplicates().itertuples(index=False)
+        }
 
     def draw_curves(
         self, cells: Sequence[tuple[str, str] | None], ncols: int, effects: bool, ax: AxesLike | None
@@ -136,13 +159,7 @@ class _View(Contrast):
                 self._draw_curve(panel, *cell, effects)
         for panel in axes[-ncols:]:
             label(panel, x=self.x)
-        controls, cases = self.sizes[["controls", "cases"]]
-        if effects:
-            entries: dict[str, Any] = {f"{self.name} − {self.control}": self.colors[1]}
-        elif cases == 1:
-            entries = self._entries(f" (range of {controls})", "")
-        else:
-            entries = self._entries(f" (n = {controls})", f" (n = {cases})")
+        entries: dict[str, Any] = {fill(self.meaning, 26): self.colors[1]} if effects else self.arm_colors
         verdict, shade = (
             ("too few samples to test", "none") if self.sizes["test"] == "none" else (self.verdict, _SHADE)
         )
@@ -164,7 +181,7 @@ class _View(Contrast):
             panel.set_facecolor("#dddddd")
             panel.tick_params("y", labelsize=SMALL_TEXT_SIZE - 1)
             label(panel, x=self.x, title=lineage)
-        colorbar(axes, ax, image, f"t, {self.name} − {self.control}\ndots: findings; grey: few cells")
+        colorbar(axes, ax, image, f"{fill(f't, {self.meaning}', 36)}\ndots: findings; grey: few cells")
         self.drawn.update(rows)
         return axes
 
@@ -176,12 +193,13 @@ class _View(Contrast):
         panel.hlines(places, shares["lower"], shares["upper"], colors=list(colors), linewidth=1.2)
         panel.scatter(shares["effect"], places, c=colors, s=16, zorder=3)
         for place, sides in enumerate(shares["samples"]):
-            for own, color, step in zip(sides, self.colors, (-0.25, 0.25), strict=True):
+            for own, color, step in zip(sides, self.colors, (-0.25, 0.25), strict=False):
                 panel.scatter(own, np.full(len(own), place + step), color=color, s=4, linewidths=0)
         panel.set_yticks(places, map(literal, shares["lineage"]))
         panel.set_ylim(-0.6, len(shares) - 0.4)
-        label(panel, x="share of cells, log₂ ratio", title=f"{self.name} against {self.control}")
-        legend(axes, ax, self._entries("", "") | {self.verdict: INK})
+        title = f"{self.name} against {self.control}" if self.has_two_sides else fill(self.meaning, 60)
+        label(panel, x="share of cells, log₂ ratio", title=title)
+        legend(axes, ax, (self._entries("", "") if self.has_two_sides else {}) | {self.verdict: INK})
         self.drawn.update(shares["lineage"])
         return axes
 
@@ -222,7 +240,7 @@ class _View(Contrast):
 
     def _draw_sides(self, panel: Axes, lineage: str, marker: str) -> None:
         highest = 0.0
-        for (mean, samples), color in zip(self.sides(lineage, marker), self.colors, strict=True):
+        for (mean, samples), color in zip(self.sides(lineage, marker), self.arm_colors.values(), strict=True):
             draw_curve(panel, self.grid, *mean, color=color)
             if len(samples) > 1:
                 lines, opacity = (

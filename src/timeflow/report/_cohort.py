@@ -33,7 +33,7 @@ def comparison_sections(adata: AnnData) -> list[Section]:
         opening.text(_overview(contrasts, params))
     for row in drawn.head(_MOST_TOLD).itertuples():
         if row.effects or len(contrasts) <= _MOST_TOLD:
-            for paragraph in _paragraphs(row, of[row.contrast], params["control"]):
+            for paragraph in _paragraphs(row, of[row.contrast], params):
                 opening.text(paragraph)
     rows = tf.get.doubts(adata, key=keys.TIMEFLOW)
     qualifies_effects = (rows["tool"] == "compare") & (rows["kind"] == "staining")
@@ -47,7 +47,8 @@ def comparison_sections(adata: AnnData) -> list[Section]:
 
 
 def _overview(contrasts: pd.DataFrame, params: Mapping[str, Any]) -> str:
-    text = f"{(contrasts['effects'] > 0).sum():,} of {len(contrasts):,} differ from {params['control']}."
+    verdict = f"differ from {params['control']}" if _has_two_sides(params) else "interactions have an effect"
+    text = f"{(contrasts['effects'] > 0).sum():,} of {len(contrasts):,} {verdict}."
     if (contrasts["cases"] == 1).all():
         text += (
             f" Each is scored by itself, so up to {params['alpha'] * len(contrasts):.1f} may do so by chance."
@@ -55,15 +56,44 @@ def _overview(contrasts: pd.DataFrame, params: Mapping[str, Any]) -> str:
     return text + f" Up to {_MOST_DRAWN} are drawn below, and the CSV files hold them all."
 
 
-def _paragraphs(contrast: Any, effects: pd.DataFrame, control: str) -> list[str]:
+def _has_two_sides(params: Mapping[str, Any]) -> bool:
+    return not (params.get("trend") or np.ndim(params["control"]))
+
+
+def _wording(contrast: Any, params: Mapping[str, Any]) -> tuple[str, str, str]:
+    """Give a contrast's heading, what its differences are between, and the words that lead to its effects."""
+    unit, name = "subject" if "subject_key" in params else "sample", contrast.contrast
+    cases, controls = (f"{n:,} {unit}{'s' * (n > 1)}" for n in (contrast.cases, contrast.controls))
+    if _has_two_sides(params):
+        control = params["control"]
+        return (
+            f"{name} against {control}",
+            f"between {name} ({cases}) and {control} ({controls})",
+            f"In {name}:",
+        )
+    if not contrast.controls:
+        return (
+            f"Trend with {name}",
+            f"with {name} ({cases})",
+            f"Each size is the {contrast.meaning}. As it rises:",
+        )
+    first, second = params["condition_key"]
+    return (
+        f"Interaction {name}",
+        f"in how {first} bears on the change with {second} ({name}, {cases} against {contrast.controls:,})",
+        f"Each size is the {contrast.meaning}. Beyond the change in {params['control'][0]}:",
+    )
+
+
+def _paragraphs(contrast: Any, effects: pd.DataFrame, params: Mapping[str, Any]) -> list[str]:
     """Give a verdict, and then the clearest effects of each measure."""
-    sides = f"{contrast.contrast} ({_samples(contrast.cases)}) and {control} ({_samples(contrast.controls)})"
+    _, sides, lead = _wording(contrast, params)
     if contrast.test == "none":
-        return [f"There are too few samples for a test between {sides}."]
+        return [f"There are too few samples to test for a difference {sides}."]
     if effects.empty:
-        return [f"Nothing differs clearly between {sides}. A small difference could go unseen."]
+        return [f"Nothing differs clearly {sides}. A small difference could go unseen."]
     verdict = "is one difference" if len(effects) == 1 else f"are {len(effects)} differences"
-    paragraphs = [f"There {verdict} between {sides}. In {contrast.contrast}:"]
+    paragraphs = [f"There {verdict} {sides}. {lead}"]
     for measure, sentences in _SENTENCES.items():
         own = effects[effects["measure"] == measure]
         most = 1 if measure == "abundance" and len(own) > _MOST_NAMED else _MOST_NAMED
@@ -78,7 +108,7 @@ def _item(effect: Any) -> str:
         return tf.get.short_names([effect.marker])[0] + (
             "" if effect.lineage == keys.ALL_CELLS else f" (in {effect.lineage})"
         )
-    fold = f"{2**effect.effect:.2g}-fold"
+    fold = f"{_fold(effect.effect)}-fold"
     if effect.measure == "share":
         return (
             f"{'cells without a pseudotime' if effect.lineage == keys.UNPLACED else effect.lineage} ({fold})"
@@ -92,8 +122,10 @@ def _stretch(effect: Any) -> str:
     return " to ".join(dict.fromkeys(f"{time:.3g}" for time in (effect.start, effect.end)))
 
 
-def _samples(n: int) -> str:
-    return f"{n:,} sample{'s' * (n > 1)}"
+def _fold(log_ratio: float) -> str:
+    """Give a ratio with digits enough to tell it from 1, as that for each hour of a trend needs."""
+    zeros = np.floor(-np.log10(np.clip(abs(2**log_ratio - 1), 1e-6, 1)))
+    return f"{2**log_ratio:.{2 + int(np.nan_to_num(zeros))}g}"
 
 
 def _first(items: list[str], most: int) -> str:
@@ -103,8 +135,8 @@ def _first(items: list[str], most: int) -> str:
 
 
 def _contrast(adata: AnnData, contrast: Any, effects: pd.DataFrame, brief: bool) -> Section:
-    name = contrast.contrast
-    section = Section(f"{name} against {adata.uns[keys.Keys().compare]['params']['control']}")
+    name, params = contrast.contrast, adata.uns[keys.Keys().compare]["params"]
+    section = Section(_wording(contrast, params)[0])
     if len(effects):
         section.table(_effect_table(effects), f"Effects: {len(effects):,}", folded=len(effects) > 15)
     tests = tf.get.compare(adata, "tests").query("contrast == @name").drop(columns="contrast")
@@ -122,7 +154,8 @@ def _contrast(adata: AnnData, contrast: Any, effects: pd.DataFrame, brief: bool)
         )
         section.plot(caption, tf.pl.compare, adata, [], contrast=name)
     if (tests["measure"] == "share").any() and (not brief or (effects["measure"] == "share").any()):
-        caption = "The size of each lineage, with its 95% interval. Each small dot is a sample."
+        caption = "The effect on each lineage's size, with its 95% interval."
+        caption += " Each small dot is a sample." * _has_two_sides(params)
         section.plot(caption, tf.pl.compare, adata, contrast=name, kind="shares")
     if contrast.test != "none" and not brief:
         caption = "Every marker at every time. Dots are findings, and grey times have too few cells."
@@ -135,7 +168,7 @@ def _effect_table(effects: pd.DataFrame) -> pd.DataFrame:
         numbers = np.array([row.effect, row.lower, row.upper])
         if row.measure == "marker":
             return "{:+.2g} ({:+.2g} to {:+.2g})".format(*numbers)
-        return "{:.2g}-fold ({:.2g} to {:.2g})".format(*2**numbers)
+        return "{}-fold ({} to {})".format(*map(_fold, numbers))
 
     rows = [
         {
@@ -154,18 +187,26 @@ def _effect_table(effects: pd.DataFrame) -> pd.DataFrame:
 
 def _design(adata: AnnData, contrasts: pd.DataFrame, params: Mapping[str, Any]) -> Section:
     samples = tf.get.compare(adata, "samples")
+    bound = "a false discovery rate" if params.get("correction") == "fdr" else "an adjusted p-value"
     section = Section("Design").text(
         "Each sample gives one curve, and counts for less only if its few cells add noise. A finding is a "
-        f"stretch of pseudotime with an adjusted p-value of at most {params['alpha']:g}, which allows for "
+        f"stretch of pseudotime with {bound} of at most {params['alpha']:g}, which allows for "
         "all times, markers and lineages. A marker's effect is a difference of the measured values, after "
         "the transform and scaling. findings.csv lists the findings of every lineage."
     )
+    if "subject_key" in params:
+        section.text(
+            f"Each {params['subject_key']} counts once: by the change among its samples where the table says "
+            "within_subjects, and else by their mean."
+        )
     numbers = samples.select_dtypes(float)
     kinds = [
         f"{name} ({'a number' if name in numbers else 'labels'})" for name in params.get("covariates", [])
     ]
     pairs = [f"{params['pair_key']} (pairs)"] if "pair_key" in params else []
     section.facts({"Allowed for": [*kinds, *pairs] or "nothing but the condition"})
+    if "exclude" in params:
+        section.facts({"Left out": list(params["exclude"])})
     section.table(contrasts, "Comparisons")
     return section.table(_readable(samples), "Samples", folded=len(samples) > 24)
 

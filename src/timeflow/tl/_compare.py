@@ -1,28 +1,31 @@
 """Compare conditions, or single patients with a healthy range, along pseudotime."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
+from typing import Literal, get_args
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.data.design import MAX_CONDITIONS, MAX_SAMPLES, Design, control_condition
+from timeflow.data.design import Design, TrendScale, read_labels
 from timeflow.data.doubts import Doubt
 from timeflow.data.pseudotimes import own_pseudotime
 from timeflow.data.records import Result, store
-from timeflow.data.slots import require_cells
-from timeflow.numerics.arrays import Seed
+from timeflow.data.slots import column_names, require_cells
+from timeflow.numerics.arrays import Ints, Seed
 from timeflow.panel.markers import short_names
-from timeflow.panel.matching import listed
-from timeflow.progress import logged
+from timeflow.panel.matching import listed, suggest
+from timeflow.progress import logged, logger
 from timeflow.reference.caveats import file_caveats, projection_caveats
 from timeflow.reference.summaries import Samples, stored_summaries, summarise_cells
-from timeflow.stats.cohorts.contrasts import Contrast, design_matrix, group_contrasts
-from timeflow.stats.cohorts.least_squares import DesignMatrix
+from timeflow.stats.cohorts.contrasts import Contrast, dependent_groupings, most_precise, strata
+from timeflow.stats.cohorts.inference import shared_within
+from timeflow.stats.cohorts.questions import Condition, Question, only_a_trend
 from timeflow.stats.cohorts.tables import Plan, compare_summaries
 from timeflow.tl.reference import Reference, as_reference
 from timeflow.trajectory.lineages import LineageChoice
@@ -32,11 +35,14 @@ from timeflow.trajectory.summary import Summary
 def compare(
     adata: AnnData,
     sample_key: str = keys.SAMPLE,
-    condition_key: str | None = None,
+    condition_key: str | Sequence[str] | None = None,
     *,
-    control: str | None = None,
-    covariates: str | Iterable[str] | None = None,
+    control: str | Sequence[str] | None = None,
+    trend: bool | TrendScale | None = None,
+    subject_key: str | None = None,
     pair_key: str | None = None,
+    covariates: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
     reference: Reference | str | os.PathLike[str] | None = None,
     each_sample: bool = False,
     pseudotime_key: str | None = None,
@@ -45,16 +51,17 @@ def compare(
     markers: str | Iterable[str] | None = None,
     layer: str | None = None,
     alpha: float = 0.05,
+    correction: Literal["fwer", "fdr"] = "fwer",
     key_added: str = keys.TIMEFLOW,
     rng: Seed = 0,
     copy: bool = False,
 ) -> AnnData | None:
     """Test where along pseudotime cells accumulate or are missing, and which markers' curves differ.
 
-    The sample is the unit of replication. Each gives one curve, and counts for less only if it has so few
+    The sample, or else its subject, is the unit of replication. Each counts for less only if it has so few
     cells that they add noise. All cells and each lineage are tested. The adjusted p-values allow for all
     times, markers, lineages and conditions, so the chance of any false finding is at most `alpha`. A test
-    needs 3 samples on one side, or 3 pairs. With fewer, there is a warning, and effects without p-values.
+    needs 3 units on one side, or 3 pairs. With fewer, there is a warning, and effects without p-values.
 
     Parameters
     ----------
@@ -62,20 +69,32 @@ def compare(
         Samples on one pseudotime scale, ordered together or projected. Or their summaries,
         from :func:`timeflow.io.read_summaries`.
     sample_key
-        The ``obs`` column of independent specimens.
+        The ``obs`` column of specimens.
     condition_key
-        The ``obs`` column of conditions. Each is compared with the control.
+        The ``obs`` column of conditions. Each is compared with the control. With two columns, such as
+        ``["group", "visit"]``, their interaction is tested: whether the change with the second differs
+        between the groups of the first.
     control
-        The control condition. By default one with a name such as ``healthy``, ``mock`` or ``WT``, or else
-        the first category.
+        The control condition, or one for each column. By default one with a name such as ``healthy``,
+        ``mock`` or ``WT``, or else the first category.
+    trend
+        Test for a steady change with the condition, or with the second of two. It holds numbers, times such
+        as ``24h``, or ordered categories. An effect is per unit (``"linear"``), per tenfold rise (``"log"``),
+        or per step from one value to the next (``"rank"``). ``True`` is ``"log"`` for values that span a
+        decade and are more evenly spaced on that scale, and else ``"linear"``. By default there is a trend
+        only if no control is named, and no number in the column has samples enough to be a group.
+    subject_key
+        The ``obs`` column of patients or animals, if some gave several samples. The condition may differ
+        between them, or within them. If it does both, the more precise of the two comparisons is made.
+    pair_key
+        Like `subject_key`, but donors are only ever compared with themselves.
     covariates
         ``obs`` columns to allow for, such as batch, sex or age. Numbered batches are read as labels, and ages
         and doses as numbers, by their names and values. Categories are always labels.
         A covariate that coincides with the condition is refused. After :func:`timeflow.pp.align` without
         anchors, the measured values are tested, and its batches are added if they cross the conditions.
-    pair_key
-        For a paired design, the ``obs`` column of donors. It is a covariate, for which each donor must have
-        one sample in each condition.
+    exclude
+        The names of samples to leave out.
     reference
         The reference on which `adata` was projected. Its samples are then the controls.
     each_sample
@@ -89,6 +108,9 @@ def compare(
         The layer with their values. By default those that :func:`trends` reads for groups.
     alpha
         The adjusted p-value up to which a difference is a finding.
+    correction
+        What the adjusted p-values bound: the chance of any false finding (``"fwer"``), or the share of false
+        ones among the curves that differ (``"fdr"``), which finds more among many genes.
     key_added
         The prefix of the slot written.
     rng
@@ -101,7 +123,8 @@ def compare(
     ``None``, or the copy, with these tables in ``uns["timeflow_compare"]``. Their ``measure`` is
     ``"abundance"`` (the spread of a lineage's cells along time), ``"share"`` (of a lineage, or of the
     cells without a time) or ``"marker"``. An ``effect`` is case minus control: a log₂ ratio for
-    the first two, and in the marker's units for the last. ``lower`` and ``upper`` are its 95% band.
+    the first two, and in the marker's units for the last. ``lower`` and ``upper`` are its 95% band. In
+    a trend it is a slope, and in an interaction a difference between two changes.
 
     ``"effects"``
         Each distinct effect once, by one of its findings, with all the ``lineages`` that show it.
@@ -113,8 +136,9 @@ def compare(
     ``"curves"``
         Each curve at each time that has enough cells, with the mean and spread of both sides.
     ``"contrasts"``
-        Each comparison's numbers of samples, its test and its least ``p_adjusted``. ``outside`` is the share
-        of all curves' points whose band excludes 0: for one sample, the share outside the healthy range.
+        The ``meaning`` of each comparison's effects, its numbers of subjects, whether it was made
+        ``within_subjects``, its test and its least ``p_adjusted``. ``outside`` is the share of
+        all curves' points whose band excludes 0: for one sample, the share outside the healthy range.
     ``"samples"``
         The samples' labels, covariates and sizes, and what their projection noticed.
 
@@ -130,89 +154,179 @@ def compare(
     >>> list(adata.uns["timeflow_compare"]["findings"]["marker"].unique())
     ['CD34']
     """
-    allowed = [covariates] if isinstance(covariates, str) else list(dict.fromkeys(covariates or []))
-    _check_settings(condition_key, control, pair_key, allowed, reference is not None, each_sample, alpha)
-    each_sample = each_sample or condition_key is None
+    columns, allowed = column_names(condition_key), list(dict.fromkeys(column_names(covariates)))
+    controls = list(control) if isinstance(control, list | tuple) else [control] * (control is not None)
+    each_sample, donor_key = each_sample or not columns, subject_key or pair_key
+    _check_design(
+        columns, controls, trend, [subject_key, pair_key], allowed, reference is not None, each_sample
+    )
+    if not 0 < alpha < 1:
+        raise ValueError(f"alpha must lie between 0 and 1, not {alpha}.")
+    if correction not in ("fwer", "fdr"):
+        raise ValueError(f'correction must be "fwer" or "fdr", not {correction!r}.')
     with logged("compare"):
         require_cells(adata)
         pseudotime_key = pseudotime_key or own_pseudotime(adata, key_added)
-        samples = Design(adata).samples(sample_key)
-        design, labels = Design(adata, samples), {}
-        if condition_key is not None:
-            labels["condition"] = design.conditions(
-                condition_key, MAX_SAMPLES if each_sample else MAX_CONDITIONS
-            )
-        if pair_key is not None:
-            labels["pair"] = design.subjects(pair_key)
+        cells, excluded = _without(adata, sample_key, exclude)
+        samples = Design(cells).samples(sample_key)
+        design, healthy = Design(cells, samples), None if reference is None else as_reference(reference)
+        if trend is None and len(controls) < len(columns) and healthy is None and not each_sample:
+            trend = only_a_trend(design, columns[-1])
+        conditions = _conditions(design, columns, controls, trend, healthy, each_sample)
+        questions = conditions[0].crossed(conditions[1]) if len(columns) > 1 else conditions[0].questions
+        named = zip(["condition", "second_condition"][: len(columns)], conditions, strict=False)
+        labels, subjects = {name: own.labels for name, own in named}, np.arange(len(samples.categories))
+        if donor_key is not None:
+            labels["pair" if pair_key else "subject"] = donors = design.subjects(donor_key)
+            subjects = donors.codes.astype(np.intp)
         if keys.SUMMARY in adata.uns:
-            read = stored_summaries(adata, samples, markers, lineages)
+            read = stored_summaries(cells, samples, markers, lineages)
         else:
-            read = summarise_cells(adata, samples, pseudotime_key, markers, lineages, fate_key, layer)
+            read = summarise_cells(cells, samples, pseudotime_key, markers, lineages, fate_key, layer)
 
         doubts: list[Doubt] = []
-        summary, groups = read.summary, labels.get("condition", pd.Categorical(samples.categories))
-        if reference is None:
-            control = control_condition(groups, control, str(condition_key))
-            controls, groups = np.flatnonzero(groups == control), groups.remove_categories(control)
-        else:
-            summary = _with_healthy(read, healthy := as_reference(reference))
+        summary, paired = read.summary, pair_key is not None
+        if healthy is not None:
+            summary = _with_healthy(read, healthy)
+            subjects = np.r_[subjects, len(subjects) + np.arange(len(healthy.samples))]
             doubts += _own_samples(list(samples.categories), read.summary, healthy)
-            control, controls = keys.REFERENCE, np.arange(len(samples.categories), len(summary.cells))
-        if each_sample:
-            groups = pd.Categorical(samples.categories).set_categories(samples.categories[groups.codes >= 0])
-        contrasts = group_contrasts(groups, controls, labels.get("pair"))
-        if read.batch_key and reference is None:
-            allowed = _with_batches(design, allowed, read.batch_key, contrasts)
+        elif read.batch_key:
+            allowed = _with_batches(design, allowed, read.batch_key, questions, subjects, paired)
         known = design.covariates(allowed, [read.batch_key])
-        adjusted = known if pair_key is None else known.assign(**{pair_key: labels["pair"]})
-        designs = [design_matrix(adjusted, contrast) for contrast in contrasts]
-        doubts += _overlap(contrasts, designs, allowed)
+        contrasts = [most_precise(strata(own, known, subjects, paired), summary) for own in questions]
+        doubts += _overlap(contrasts, allowed)
+        _name_the_unused(contrasts, labels.get("subject", labels.get("pair")))
+        if not each_sample:
+            doubts += _dependence(
+                design, [sample_key, *columns, *allowed, *read.checks], contrasts, summary, alpha
+            )
         table = _sample_table(samples, labels, known, read)
         if not read.checks.empty:
             doubts += [*projection_caveats(table, read.aligned), *file_caveats(table)]
         n_joint = 1 if each_sample else len(contrasts)
-        plan = Plan(contrasts, designs, n_joint, alpha, read.may_be_staining, read.aligned)
+        plan = Plan(contrasts, n_joint, alpha, correction == "fdr", read.may_be_staining, read.aligned)
         content, of_tests = compare_summaries(summary, plan, np.random.default_rng(rng))
         content["samples"] = table
         doubts += _staining(content["effects"], allowed, read.aligned)
 
-        params = {"sample_key": sample_key, "condition_key": condition_key, "pair_key": pair_key}
-        inputs = replace(read.inputs, obs=[*read.inputs.obs, *filter(None, params.values()), *allowed])
-        settings = {
-            "control": control,
+        used = [sample_key, *columns, *filter(None, [donor_key]), *allowed]
+        inputs = replace(read.inputs, obs=[*read.inputs.obs, *used])
+        params = {
+            "sample_key": sample_key,
+            "condition_key": columns if len(columns) > 1 else next(iter(columns), None),
+            "control": [own.control for own in conditions] if len(columns) > 1 else conditions[0].control,
+            "trend": trend or None,
+            "subject_key": subject_key,
+            "pair_key": pair_key,
+            "paired": paired,
+            "covariates": allowed or None,
+            "exclude": excluded or None,
             "alpha": alpha,
+            "correction": correction,
             "pseudotime_key": pseudotime_key,
             "span": summary.span,
+            "aligned": read.aligned,
         }
-        settings |= {"paired": pair_key is not None, "covariates": allowed or None, "aligned": read.aligned}
         result = Result(
-            "compare", keys.Keys(key_added).compare, inputs, {}, content, params | settings, doubts + of_tests
+            "compare", keys.Keys(key_added).compare, inputs, {}, content, params, doubts + of_tests
         )
         adata = store(adata, result, copy=copy)
     return adata if copy else None
 
 
+def _without(
+    adata: AnnData, sample_key: str, exclude: str | Iterable[str] | None
+) -> tuple[AnnData, list[str]]:
+    """Give a view of the other samples, and the names of those that are left out."""
+    if exclude is None:
+        return adata, []
+    names = list(map(str, [exclude] if np.isscalar(exclude) else exclude))
+    samples = read_labels(adata, sample_key)
+    for name in names:
+        if name not in samples.categories:
+            raise KeyError(f"obs[{sample_key!r}] has no sample {name!r}. {suggest(name, samples.categories)}")
+    if (left_out := samples.isin(names)).all():
+        raise ValueError("exclude= names every sample. Leave some in.")
+    return adata[~left_out], names
+
+
+def _conditions(
+    design: Design,
+    columns: list[str],
+    controls: Sequence[object],
+    trend: bool | TrendScale | None,
+    healthy: Reference | None,
+    each_sample: bool,
+) -> list[Condition]:
+    if healthy is not None:
+        return [Condition.of_reference(design, next(iter(columns), None), len(healthy.samples), each_sample)]
+    return [
+        Condition.of_amounts(design, key, control, trend if isinstance(trend, str) else None)
+        if trend and key == columns[-1]
+        else Condition.of_groups(design, key, control, each_sample)
+        for key, control in zip_longest(columns, controls)
+    ]
+
+
 def _with_batches(
-    design: Design, covariates: list[str], batch_key: str, contrasts: list[Contrast]
+    design: Design,
+    covariates: list[str],
+    batch_key: str,
+    questions: list[Question],
+    subjects: Ints,
+    paired: bool,
 ) -> list[str]:
     """Add the batches that were aligned to the covariates, if a test can tell them from the conditions."""
     with suppress(KeyError, ValueError):
         wider = design.covariates(names := list(dict.fromkeys([*covariates, batch_key])), [batch_key])
-        if all(design_matrix(wider, contrast).testable for contrast in contrasts):
+        if all(strata(own, wider, subjects, paired)[0].layout.design.testable for own in questions):
             return names
     return covariates
 
 
-def _overlap(
-    contrasts: list[Contrast], designs: list[DesignMatrix], covariates: list[str]
-) -> Iterator[Doubt]:
+def _overlap(contrasts: list[Contrast], covariates: list[str]) -> Iterator[Doubt]:
     """Tell if the covariates cost as much power as half of the samples would."""
-    contrast, design = min(zip(contrasts, designs, strict=True), key=lambda pair: pair[1].tolerance)
-    if design.tolerance < 0.5:
+    if (contrast := min(contrasts, key=lambda own: own.tolerance)).tolerance < 0.5:
         yield Doubt(
             "confounded",
-            f"The covariates {covariates} explain {1 - design.tolerance:.0%} of which samples are "
+            f"The covariates {covariates} explain {1 - contrast.tolerance:.0%} of how the samples differ in "
             f"{contrast.name!r}, so true differences can go unfound.",
+        )
+
+
+def _name_the_unused(contrasts: list[Contrast], subjects: pd.Categorical | None) -> None:
+    for contrast in contrasts:
+        if contrast.within and subjects is not None:
+            unused = subjects[contrast.question.terms.index.difference(pd.Index(contrast.rows))]
+            if lone := list(unused.dropna().unique()):
+                logger.warning(
+                    "%s lack a partner, and are left out of the comparison of %r.", lone[:10], contrast.name
+                )
+
+
+def _dependence(
+    design: Design, known: list[str], contrasts: list[Contrast], summary: Summary, alpha: float
+) -> Iterator[Doubt]:
+    """Tell of a column, such as the patient, whose samples are too alike to count as independent."""
+    donors = np.full(len(summary.cells), -1)  # Those of a reference have no labels.
+    columns = [
+        (name, np.r_[labels.codes, donors[len(labels) :]])
+        for name, labels in design.groupings().items()
+        if name not in known
+    ]
+    tests = []
+    for contrast in contrasts:
+        if contrast.layout.design.testable and (found := dependent_groupings(contrast, columns)):
+            shared = shared_within(summary.of_samples(contrast.rows), contrast.layout, list(found.values()))
+            tests += [(p, share, name) for name, (share, p) in zip(found, shared, strict=True)]
+    if tests and min(tests)[0] * len(tests) <= alpha:
+        _, share, name = min(tests)
+        yield Doubt(
+            "repeated samples",
+            f"Samples that share obs[{name!r}] are alike: it explains {share:.0%} of the differences "
+            "within the groups. They were counted as independent, which makes false findings. If it names "
+            f"patients, animals or cages, pass subject_key={name!r}. If it crosses the groups, as a batch "
+            f"may, pass covariates={name!r}.",
         )
 
 
@@ -256,28 +370,47 @@ def _sample_table(
     return table.join(own).rename(index=str)
 
 
-def _check_settings(
-    condition_key: str | None,
-    control: str | None,
-    pair_key: str | None,
+def _check_design(
+    columns: list[str],
+    controls: Sequence[object],
+    trend: bool | str | None,
+    donor_keys: list[str | None],
     covariates: list[str],
     has_reference: bool,
     each_sample: bool,
-    alpha: float,
 ) -> None:
-    if not 0 < alpha < 1:
-        raise ValueError(f"alpha must lie between 0 and 1, not {alpha}.")
-    if condition_key is None and not has_reference:
+    if not (columns or has_reference):
         raise ValueError("There is nothing to compare with. Pass condition_key= or reference=.")
-    if has_reference and control is not None:
+    if len(columns) > 2 or len(set(columns)) < len(columns):
+        raise ValueError(
+            f"An interaction is of two different columns, not of {columns}. Pass any others as covariates=."
+        )
+    if has_reference and controls:
         raise ValueError("The reference's samples are the controls, so leave out control=.")
+    if len(controls) > len(columns):
+        raise ValueError(f"Name at most one control for each of {columns}, not {list(controls)}.")
+    if trend not in (None, True, False, *get_args(TrendScale)):
+        raise ValueError(f'trend must be True, False, "linear", "log" or "rank", not {trend!r}.')
+    if (trend or len(columns) > 1) and (has_reference or each_sample):
+        raise ValueError(
+            "A trend or an interaction is tested among the samples themselves, so leave out reference= and "
+            "each_sample=."
+        )
     if has_reference and covariates:
         raise ValueError(
             "The reference knows no covariates of its samples. Leave out covariates=, or project those "
             "samples too and name them with control=."
         )
-    if pair_key is not None and (has_reference or each_sample):
-        raise ValueError("Only conditions can be compared in pairs, so leave out pair_key=.")
+    subject_key, pair_key = donor_keys
+    if pair_key is not None and (has_reference or each_sample or subject_key is not None):
+        raise ValueError(
+            "Pairs do not go with reference=, each_sample= or subject_key=, so leave out pair_key=."
+        )
+    if subject_key is not None and each_sample:
+        raise ValueError(
+            "Each sample is scored by itself, so leave out subject_key=. To score each subject's cells "
+            f"together, pass sample_key={subject_key!r}."
+        )
 
 
 def _with_healthy(read: Samples, reference: Reference) -> Summary:

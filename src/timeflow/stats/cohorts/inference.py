@@ -1,4 +1,4 @@
-"""Test curves for a difference between two groups of samples, with a null by rotation (Langsrud 2005).
+"""Test curves for an effect of a condition, with a null by rotation (Langsrud 2005).
 
 The model is that of a random-effects meta-analysis: sample i has the variance ρᵢ τ² + vᵢ. The noise vᵢ is
 known from its cells. τ² belongs to a curve. ρ is 1 for controls, and one number for the cases that all
@@ -16,11 +16,11 @@ down (Westfall and Young 1993), so they allow for the correlation between times,
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import ndtr, stdtrit
+from scipy.special import betaincc, ndtr, stdtrit
 
-from timeflow.numerics.arrays import Floats, Mask
+from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.stats.cohorts import profiles
-from timeflow.stats.cohorts.least_squares import DesignMatrix, LinearFit, fit
+from timeflow.stats.cohorts.least_squares import DesignMatrix, Layout, LinearFit, fit
 from timeflow.stats.cohorts.profiles import Profiles
 from timeflow.trajectory.summary import Summary
 
@@ -28,6 +28,7 @@ _SCORING_ROUNDS = 3
 _PRIOR_FREEDOM = 10  # The weight of a whole curve's variance in the variance at each time.
 _TIME_STEP = 4  # Windows that far apart are three widths apart, and those between add little.
 _DECISIVE_T = 5.0  # About where findings begin, once hundreds of times and curves are allowed for.
+_DECISIVE_TAIL = 1e-4  # Likewise.
 _TINY = 1e-300
 _RATIO_INFLATION = 2  # Set by simulation, for 3 cases that vary twice as much as 9 controls.
 _BLOCK_VALUES = 50_000  # So many stay in the processor's cache.
@@ -46,10 +47,10 @@ _DRAWS_IN_TAIL = 10  # So many draws of the null distribution lie beyond the lev
 class Difference:
     """Curves × times. All is NaN at times without enough cells, and the tests also with too few samples."""
 
-    control: Floats  # the controls' weighted mean
+    control: Floats  # the weighted mean of the controls, or the level at the lowest dose
     control_sd: Floats
     case_sd: Floats
-    effect: Floats  # cases minus controls
+    effect: Floats  # the slope on the tested column, such as cases minus controls
     margin: Floats  # of the 95% band
     statistic: Floats
     p_value: Floats  # of the whole curve
@@ -65,19 +66,66 @@ class Measured:
     least_p: float
 
 
+def curves_of(summary: Summary, layout: Layout) -> dict[str, Profiles]:
+    """Give the samples' curves of each measure."""
+    return {
+        name: measure(summary, layout.design.arms[layout.units])
+        for name, (measure, _) in _MEASURES.items()
+        if summary.markers or name != "marker"
+    }
+
+
 def compare_measures(
-    summary: Summary, design: DesignMatrix, alpha: float, n_joint: int, rng: np.random.Generator
+    summary: Summary, layout: Layout, alpha: float, n_joint: int, rng: np.random.Generator, fdr: bool = False
 ) -> dict[str, Measured]:
     """Test one of `n_joint` contrasts. The adjusted p-values allow for all of them, and for all measures."""
-    measures = {name: own for name, own in _MEASURES.items() if summary.markers or name != "marker"}
-    whole, results = n_joint * sum(part for _, part in measures.values()), {}
-    for name, (measure, part) in measures.items():
-        factor = whole / part
+    measures, results = curves_of(summary, layout), {}
+    for name, curves in measures.items():
+        factor = n_joint * sum(_MEASURES[own][1] for own in measures) / _MEASURES[name][1]
         n_draws = int(np.clip(_DRAWS_IN_TAIL * factor / alpha, _FEWEST_DRAWS, _MOST_DRAWS))
-        curves = measure(summary, design.is_case)
-        found = difference(curves, design, n_draws, rng)
+        found = difference(curves.averaged(layout.units, layout.weights), layout.design, n_draws, rng, fdr)
         found = replace(found, p_adjusted=np.minimum(factor * found.p_adjusted, 1))
         results[name] = Measured(curves, found, factor / (n_draws + 1))
+    return results
+
+
+def least_effects(summary: Summary, layout: Layout) -> Floats:
+    """Give the effect that would be a finding, at every point of every curve, or NaN."""
+    design, margins = layout.design, []
+    for curves in curves_of(summary, layout).values():
+        found = difference(curves.averaged(layout.units, layout.weights), design, 1, np.random.default_rng(0))
+        margins.append(found.margin.ravel())
+    usual, decisive = stdtrit(design.freedom, [0.975, 1 - _DECISIVE_TAIL])
+    return np.concatenate(margins) * decisive / usual
+
+
+def shared_within(summary: Summary, layout: Layout, groupings: list[Ints]) -> list[tuple[float, float]]:
+    """Give the share of the differences between units that each grouping explains, and its p-value.
+
+    Under rotation that share has a known mean and variance, to which a beta distribution is matched.
+    """
+    design, parts = layout.design, []
+    for curves in curves_of(summary, layout).values():
+        curves = curves.averaged(layout.units, layout.weights)
+        weights = variance_components(curves, design).weights(curves.noise)
+        parts += [(np.sqrt(weights) * fit(design, curves.values, weights).residuals)[:, curves.supported]]
+
+    def fitted(*factors: Ints) -> DesignMatrix:
+        return DesignMatrix.of(
+            design.tested, [design.blocks, *factors], [*design.covariates.T, design.tested]
+        )
+
+    residuals, freedom = fitted().unexplained(np.hstack(parts)), design.freedom
+    if not (total := (residuals**2).sum()):
+        return [(0.0, 1.0)] * len(groupings)
+    gram = residuals @ residuals.T if len(residuals) < residuals.shape[1] else residuals.T @ residuals
+    unevenness = max(freedom * (gram**2).sum() / total**2 - 1, 1e-9)
+    size, results = (freedom - 1) * (freedom + 2) / (2 * unevenness) - 1, []
+    for wider in map(fitted, groupings):
+        share = 1 - (wider.unexplained(residuals) ** 2).sum() / total
+        chance = 1 - (wider.freedom + 1) / freedom
+        p = betaincc(size * chance, size * (1 - chance), max(share, 0)) if 0 < chance < 1 else 1.0
+        results.append((share, p))
     return results
 
 
@@ -101,8 +149,7 @@ def variance_components(profiles: Profiles, design: DesignMatrix) -> VarianceCom
     """Solve the equations of restricted maximum likelihood by scoring, for τ² and ρ in turn."""
     values, noise = (np.ascontiguousarray(a[..., ::_TIME_STEP]) for a in (profiles.values, profiles.noise))
     # Starting from above gives small samples their say at once.
-    centre = np.average(values, axis=0, weights=1 / noise)
-    between: Floats = np.average((values - centre) ** 2, axis=(0, 2), weights=1 / noise)
+    between = replace(profiles, values=values, noise=noise).spread
     ratio: Floats = np.ones(len(values))
     for step in range(2 * _SCORING_ROUNDS + 1):
         if step % 2 and design.is_case.sum() in (1, len(values) - 1):
@@ -245,7 +292,7 @@ class Rotations:
 
 
 def difference(
-    profiles: Profiles, design: DesignMatrix, n_draws: int, rng: np.random.Generator
+    profiles: Profiles, design: DesignMatrix, n_draws: int, rng: np.random.Generator, fdr: bool = False
 ) -> Difference:
     """Estimate the effect and its band, and test it against `n_draws` rotations."""
     n_samples, n_curves, n_times = profiles.values.shape
@@ -260,14 +307,18 @@ def difference(
         weights = own.weights(part.noise)
         found = fit(design, part.values, weights)
         effect[block] = found.effect
-        control[block], control_sd[block] = _moments(part.values, weights, ~design.is_case)
-        _, case_sd[block] = _moments(part.values, weights, design.is_case)
+        unaffected = part.values - np.multiply.outer(design.tested, found.effect)
+        control[block], control_sd[block] = _moments(unaffected, weights, design.arms == design.arms.min())
+        _, case_sd[block] = _moments(unaffected, weights, design.arms == design.arms.max())
         if design.testable:
             error[block] = np.sqrt(_effect_variance(part, found, own, design))
             null[block] = rotations.largest(part, found, own)
     estimates[:, ~profiles.supported] = np.nan
     margin, statistic = stdtrit(max(design.freedom, 1), 0.975) * error, effect / error
-    return Difference(control, control_sd, case_sd, effect, margin, statistic, *step_down(statistic, null))
+    plain, adjusted = step_down(statistic, null)
+    if fdr:
+        adjusted = np.minimum(adjusted, discovery_rates(statistic, null))
+    return Difference(control, control_sd, case_sd, effect, margin, statistic, plain, adjusted)
 
 
 def step_down(statistic: Floats, null: Floats) -> tuple[Floats, Floats]:
@@ -286,6 +337,27 @@ def step_down(statistic: Floats, null: Floats) -> tuple[Floats, Floats]:
     # No curve is clearer than one with a larger statistic.
     adjusted[order] = np.maximum(adjusted[order], np.maximum.accumulate(adjusted[order].min(axis=1))[:, None])
     return np.where(np.isnan(sizes), np.nan, plain), np.where(np.isnan(sizes), np.nan, adjusted)
+
+
+def discovery_rates(statistic: Floats, null: Floats) -> Floats:
+    """Give each time the least false discovery rate, among curves, at which it is a finding.
+
+    This is the rule of Benjamini and Hochberg. All curves pool their draws, since those of one curve are too
+    few for the small p-values that thousands of genes call for.
+    """
+    sizes = np.abs(statistic)
+    peaks = np.fmax.reduce(sizes, axis=1)
+    if not (tested := np.isfinite(peaks)).any():
+        return sizes
+    draws, peaks = np.sort(null[tested], axis=None), np.sort(peaks[tested])
+
+    def rate(limits: Floats) -> Floats:
+        beyond = 1 - np.searchsorted(draws, limits.astype(draws.dtype)) / (1 + len(draws))
+        found = len(peaks) - np.searchsorted(peaks, limits)
+        return np.maximum(beyond, 2 * ndtr(-limits)) * len(peaks) / np.maximum(found, 1)
+
+    at_lower_limits = np.r_[1, np.minimum.accumulate(rate(peaks))]
+    return np.minimum(rate(sizes), at_lower_limits[np.searchsorted(peaks, sizes, "right")])
 
 
 def _moments(values: Floats, weights: Floats, side: Mask) -> tuple[Floats, Floats]:

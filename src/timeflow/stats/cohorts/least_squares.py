@@ -4,7 +4,7 @@ The tests of genes have many cells and share their weights, so one factorisation
 samples are few, and no two points could share one.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -18,30 +18,40 @@ MIN_SAMPLES = 3
 
 @dataclass(frozen=True)
 class DesignMatrix:
-    """Which samples are cases, and what else is allowed for.
+    """The column that is `tested`, such as 1 for cases or a dose, and what else is allowed for.
 
-    Each of the `blocks`, numbered from 0, has a mean of its own: they are pairs or batches, or all samples
+    Each of the `blocks`, numbered from 0, has a mean of its own: they are subjects or batches, or all samples
     are one. They are absorbed, so they cost the same however many there are. `covariates` is samples ×
-    columns, and with the blocks and the cases it has full rank.
+    columns, and with the blocks and the tested column it has full rank.
+
+    `arms` are 0 for controls or low doses and 1 for the others. A second condition adds 0 or 2.
     """
 
-    is_case: Mask
+    tested: Floats
+    arms: Ints
     blocks: Ints
     covariates: Floats
 
     @classmethod
-    def of(cls, is_case: Mask, factors: list[Ints], numbers: list[Floats]) -> "DesignMatrix":
+    def of(
+        cls, tested: Floats | Mask, factors: list[Ints], numbers: list[Floats], arms: Ints | None = None
+    ) -> "DesignMatrix":
         """Allow for categorical `factors` and for `numbers`, leaving out what the others imply."""
         levels = sorted((np.unique(codes, return_inverse=True)[1] for codes in factors), key=np.max)
-        blocks = levels.pop() if levels else np.zeros(len(is_case), np.intp)
+        blocks = levels.pop() if levels else np.zeros(len(tested), np.intp)
         columns = [codes[:, None] == np.arange(codes.max()) for codes in levels]
-        scaled = [(values - values.mean()) / (values.std() or 1) for values in numbers]
-        bare = cls(is_case, blocks, np.empty((len(is_case), 0)))
+        scaled = [(values - values.mean()) / values.std() for values in numbers if np.ptp(values)]
+        arms = (tested > tested.mean()).astype(np.intp) if arms is None else arms
+        bare = cls(tested.astype(float), arms, blocks, np.empty((len(tested), 0)))
         if not (columns or scaled):
             return bare
-        centred = bare.centred(np.column_stack([*columns, *scaled]).astype(float), np.ones((len(is_case), 1)))
-        basis, sizes, _ = np.linalg.svd(centred, full_matrices=False)
-        return cls(is_case, blocks, basis[:, sizes > 1e-8])
+        basis, sizes, _ = np.linalg.svd(bare.unexplained(np.column_stack([*columns, *scaled])), False)
+        return replace(bare, covariates=basis[:, sizes > 1e-8])
+
+    @property
+    def is_case(self) -> Mask:
+        """The side of the first condition on which each sample lies."""
+        return self.arms % 2 == 1
 
     @property
     def freedom(self) -> int:
@@ -56,14 +66,18 @@ class DesignMatrix:
     @property
     def tolerance(self) -> float:
         """The share of the condition's variance that the blocks and covariates leave unexplained."""
-        cases = self.centred(self.is_case[:, None].astype(float), np.ones((len(self.is_case), 1)))
-        left = cases - self.covariates @ (self.covariates.T @ cases)
-        return float(np.mean(left**2) / (self.is_case.var() or 1))
+        left = self.unexplained(self.tested[:, None])
+        return float(np.mean(left**2) / self.tested.var()) if np.ptp(self.tested) else 0.0
 
     @property
     def confounded(self) -> bool:
         """Whether the blocks and covariates tell which samples are cases."""
         return self.tolerance < 1e-12
+
+    def unexplained(self, values: Floats) -> Floats:
+        """Take the blocks and covariates out of samples × points, with equal weights."""
+        centred = self.centred(values, np.ones((len(values), 1)))
+        return centred - self.covariates @ (self.covariates.T @ centred)
 
     def centred(self, values: Floats, weights: Floats) -> Floats:
         """Take each block's weighted mean out of samples × points."""
@@ -79,8 +93,22 @@ class DesignMatrix:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """A `design` whose rows are units: means of some samples of one subject, with these `weights`."""
+
+    design: DesignMatrix
+    units: Ints  # each sample's row in the design, numbered in the order in which they first appear
+    weights: Floats
+
+    @classmethod
+    def of_samples(cls, design: DesignMatrix) -> "Layout":
+        """Make each sample a unit."""
+        return cls(design, np.arange(len(design.arms)), np.ones(len(design.arms)))
+
+
+@dataclass(frozen=True)
 class LinearFit:
-    """`effect` is cases minus controls at each point. The others are samples × points."""
+    """`effect` is the slope on the tested column at each point. The others are samples × points."""
 
     effect: Floats
     influence: Floats  # The effect is the sum of the values times these.
@@ -108,7 +136,7 @@ def fit(design: DesignMatrix, values: Floats, weights: Floats) -> LinearFit:
 
     for covariate in design.covariates.T:
         basis.append(with_dual(covariate))
-    adjusted, (cases, influence) = remainder(values), with_dual(design.is_case.astype(float))
+    adjusted, (cases, influence) = remainder(values), with_dual(design.tested)
     effect = np.einsum("sp,sp->p", influence, adjusted)
     freedom = 1 - weights / design.block_sums(weights) - influence * cases
     for direction, dual in basis:

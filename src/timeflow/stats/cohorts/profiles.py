@@ -9,7 +9,8 @@ from typing import Self
 
 import numpy as np
 
-from timeflow.numerics.arrays import Floats, Mask
+from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.numerics.groups import group_sums
 from timeflow.trajectory.summary import N_BINS, Summary
 
 GRID = np.arange(1, 100, 2) / 100
@@ -45,14 +46,34 @@ class Profiles:
         """Keep some curves."""
         return type(self)(*(array[..., curves, :] for array in vars(self).values()))
 
+    @property
+    def spread(self) -> Floats:
+        """Each curve's variance among the samples, whatever its cause."""
+        centre = np.average(self.values, axis=0, weights=1 / self.noise)
+        return np.average((self.values - centre) ** 2, axis=(0, 2), weights=1 / self.noise)
 
-def abundance(summary: Summary, is_case: Mask) -> Profiles:
+    def averaged(self, units: Ints, weights: Floats) -> Self:
+        """Give each unit the weighted mean of its samples, among which one with few cells counts for less."""
+        if units.max() + 1 == len(units):
+            return self
+
+        def sums(terms: Floats) -> Floats:
+            flat = group_sums(terms.reshape(len(units), -1), units, units.max() + 1)
+            return flat.reshape(-1, *terms.shape[1:])
+
+        parts = weights[:, None, None] / (self.spread[:, None] + self.noise)
+        parts /= sums(parts)[units]
+        noises = sums(parts**2 * self.noise), sums(parts**2 * self.own_noise)
+        return type(self)(sums(parts * self.values), *noises, sums(self.cells), self.supported)
+
+
+def abundance(summary: Summary, arms: Ints) -> Profiles:
     """Give the log₂ density of each lineage's cells along time. It is 0 for cells that are spread evenly."""
     return _log_shares(
         summary.counts @ _WINDOWS,
         summary.squared_weights @ _WINDOWS**2,
         summary.counts.sum(axis=2, keepdims=True),
-        is_case,
+        arms,
         unit=_WINDOWS.mean(axis=0),
     )
 
@@ -62,18 +83,18 @@ def undecided(summary: Summary) -> Mask:
     return summary.squared_weights.sum(axis=0) @ _WINDOWS < _DECIDED * (summary.counts.sum(axis=0) @ _WINDOWS)
 
 
-def shares(summary: Summary, is_case: Mask) -> Profiles:
+def shares(summary: Summary, arms: Ints) -> Profiles:
     """Give the log₂ share of the cells without a time, and then of each lineage, as curves of one time."""
     counts, squared = (sums.sum(axis=2, keepdims=True) for sums in (summary.counts, summary.squared_weights))
     wholes = np.repeat(counts[:, :1], counts.shape[1], axis=1)
     wholes[:, 0, 0] = summary.cells
     squared[:, 0] = np.maximum(wholes[:, 0] - counts[:, 0], 0)
     counts[:, 0] = squared[:, 0] + _UNPLACED_FLOOR * wholes[:, 0]
-    return _log_shares(counts, squared, wholes, is_case, unit=1.0)
+    return _log_shares(counts, squared, wholes, arms, unit=1.0)
 
 
 def _log_shares(
-    counts: Floats, variances: Floats, wholes: Floats, is_case: Mask, unit: Floats | float
+    counts: Floats, variances: Floats, wholes: Floats, arms: Ints, unit: Floats | float
 ) -> Profiles:
     """Give log₂(counts / wholes / unit), without the bias that the logarithm has for few cells.
 
@@ -88,7 +109,7 @@ def _log_shares(
     ratio = (observed + _PSEUDOCOUNT) / padded
     logarithm = padded / expected * np.log(ratio) + 0.5 / padded
     noise = 1 / expected / np.log(2) ** 2
-    sides = np.stack([is_case, ~is_case])
+    sides = _members(arms)
     found, awaited = (np.tensordot(sides, cells, 1) for cells in (counts, usual * wholes))
     supported = (found.max(axis=0) >= FEWEST_CELLS) & (awaited.min(axis=0) >= FEWEST_CELLS / 10)
     values = np.log2(usual / unit) + logarithm / np.log(2)
@@ -97,7 +118,7 @@ def _log_shares(
     return Profiles(values, noise, own_noise, expected, supported)
 
 
-def expression(summary: Summary, is_case: Mask) -> Profiles:
+def expression(summary: Summary, arms: Ints) -> Profiles:
     """Give each marker's mean along time, lineage by lineage.
 
     A sample is measured against all samples' mean in each narrow bin before it is smoothed. So cells that
@@ -123,11 +144,15 @@ def expression(summary: Summary, is_case: Mask) -> Profiles:
     variance = np.where(varies, (scatter.sum(axis=0) + overall[..., None]) / (freedom + 1), 1)
     own = np.maximum(scatter / near, variance)
 
-    supported = varies & (np.tensordot(np.stack([is_case, ~is_case]), cells, 1).min(axis=0) >= FEWEST_CELLS)
+    supported = varies & (np.tensordot(_members(arms), cells, 1).min(axis=0) >= FEWEST_CELLS)
     values = _smoothed(totals.sum(axis=0)) / near.sum(axis=0) + deviation
     shape = len(values), len(summary.lineages) * len(summary.markers), len(GRID)
     arrays = (array.reshape(shape) for array in (values, variance / cells, own / cells, cells))
     return Profiles(*arrays, supported=supported.reshape(shape[1:]))  # type: ignore[misc]
+
+
+def _members(arms: Ints) -> Mask:
+    return np.unique(arms)[:, None] == arms
 
 
 def _smoothed(sums: Floats) -> Floats:

@@ -13,7 +13,7 @@ from timeflow.keys import ALL_CELLS, UNPLACED
 from timeflow.numerics.threads import in_threads, one_blas_thread
 from timeflow.stats.cohorts.contrasts import Contrast
 from timeflow.stats.cohorts.inference import Measured, compare_measures, like_staining
-from timeflow.stats.cohorts.least_squares import MIN_SAMPLES, DesignMatrix
+from timeflow.stats.cohorts.least_squares import MIN_SAMPLES
 from timeflow.stats.cohorts.profiles import GRID, undecided
 from timeflow.trajectory.summary import Summary
 
@@ -102,16 +102,16 @@ def _ranked(table: pd.DataFrame) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class Plan:
-    """What to test. `n_joint` contrasts share one `alpha`.
+    """What to test. `n_joint` contrasts share one `alpha`, which with `fdr` is a false discovery rate.
 
     `may_be_staining` says that staining can still differ between the samples, and `placed_aligned` that it
     at least did not move the cells along time.
     """
 
     contrasts: Sequence[Contrast]
-    designs: Sequence[DesignMatrix]
     n_joint: int
     alpha: float
+    fdr: bool
     may_be_staining: bool
     placed_aligned: bool
 
@@ -130,15 +130,19 @@ def compare_summaries(
         drawn_by[contrast.rows] = number  # Controls are in many contrasts, of which one writes their curves.
 
     def test(number: int) -> list[tuple[Any, float]]:
-        rows, design, found = plan.contrasts[number].rows, plan.designs[number], []
+        rows, layout, found = plan.contrasts[number].rows, plan.contrasts[number].layout, []
         part, drawing = summary.of_samples(rows), drawn_by[rows] == number
-        results = compare_measures(part, design, plan.alpha, plan.n_joint, np.random.default_rng(seed))
+        results = compare_measures(
+            part, layout, plan.alpha, plan.n_joint, np.random.default_rng(seed), plan.fdr
+        )
         for measure, result in results.items():
             first, values = int((names["measure"] == measure).argmax()), result.profiles.values[drawing]
             enough = (result.profiles.cells[drawing] >= _FEWEST_DRAWN) | (measure == "share")
             place = rows[drawing], slice(first, first + values.shape[1]), slice(values.shape[2])
             own[place] = np.where(enough, values, np.nan)
-            found.append((_points(result, measure, part, first, number), result.least_p * design.testable))
+            found.append(
+                (_points(result, measure, part, first, number), result.least_p * layout.design.testable)
+            )
         return found
 
     with one_blas_thread():
@@ -155,7 +159,7 @@ def compare_summaries(
     }
     sides = np.zeros((len(plan.contrasts), len(own)), np.int8)
     for side, contrast in zip(sides, plan.contrasts, strict=True):
-        side[contrast.cases], side[contrast.controls] = 1, -1
+        side[contrast.rows] = np.where(contrast.is_case, 1, -1)
     sample_curves = {"curves": names.rename(index=str), "values": own, "sides": sides}
     content = {name: table.reset_index(drop=True) for name, table in tables.items()}
     return content | {"sample_curves": sample_curves}, list(_doubts(content, least_p, plan.alpha))
@@ -167,12 +171,16 @@ def _doubts(tables: dict[str, pd.DataFrame], least_p: float, alpha: float) -> It
         message = f"Some tests cannot reach an adjusted p-value below {least_p:.2g}, which is over alpha."
         yield Doubt("few samples", message)
     if len(untested := contrasts[contrasts["test"] == "none"].head(5)):
-        named = (f"{row.contrast} ({row.cases} against {row.controls})" for row in untested.itertuples())
+        named = (
+            f"{row.contrast} ({row.cases} {f'against {row.controls}' if row.controls else 'in a trend'})"
+            for row in untested.itertuples()
+        )
         yield Doubt(
             "few samples",
             f"There are too few samples to test {', '.join(named)}. The effects have no p-values. A test "
-            f"needs {MIN_SAMPLES} samples on one side, or as many pairs, and covariates use some up. More "
-            "cells do not make up for that.",
+            f"needs {MIN_SAMPLES} subjects on one side, or as many who are their own controls, and "
+            "covariates use some up. More cells or repeated samples do not make up for that. If the "
+            "conditions are doses or times, trend=True draws on them all.",
         )
     timed = set(curves["contrast"][curves["time"].notna()].unique())
     if bare := [name for name in contrasts["contrast"] if name not in timed]:
@@ -233,9 +241,13 @@ def _contrasts(plan: Plan, curves: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "contrast": [contrast.name for contrast in plan.contrasts],
-            "cases": [len(contrast.cases) for contrast in plan.contrasts],
-            "controls": [len(contrast.controls) for contrast in plan.contrasts],
-            "test": ["rotation" if design.testable else "none" for design in plan.designs],
+            "meaning": [contrast.question.meaning for contrast in plan.contrasts],
+            "cases": [contrast.sizes[0] for contrast in plan.contrasts],
+            "controls": [contrast.sizes[1] for contrast in plan.contrasts],
+            "within_subjects": [contrast.within for contrast in plan.contrasts],
+            "test": [
+                "rotation" if contrast.layout.design.testable else "none" for contrast in plan.contrasts
+            ],
             "outside": by_contrast["outside"].mean().to_numpy(),
             "p_adjusted": by_contrast["p_adjusted"].min().to_numpy(),
         }
