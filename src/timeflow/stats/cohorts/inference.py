@@ -28,7 +28,6 @@ _SCORING_ROUNDS = 3
 _PRIOR_FREEDOM = 10  # The weight of a whole curve's variance in the variance at each time.
 _TIME_STEP = 4  # Windows that far apart are three widths apart, and those between add little.
 _DECISIVE_T = 5.0  # About where findings begin, once hundreds of times and curves are allowed for.
-_DECISIVE_TAIL = 1e-4  # Likewise.
 _TINY = 1e-300
 _RATIO_INFLATION = 2  # Set by simulation, for 3 cases that vary twice as much as 9 controls.
 _BLOCK_VALUES = 50_000  # So many stay in the processor's cache.
@@ -55,6 +54,7 @@ class Difference:
     statistic: Floats
     p_value: Floats  # of the whole curve
     p_adjusted: Floats  # for all curves and times
+    least_effect: Floats  # that would be a finding among these curves, at 5%
 
 
 @dataclass(frozen=True)
@@ -91,12 +91,10 @@ def compare_measures(
 
 def least_effects(summary: Summary, layout: Layout) -> Floats:
     """Give the effect that would be a finding, at every point of every curve, or NaN."""
-    design, margins = layout.design, []
-    for curves in curves_of(summary, layout).values():
-        found = difference(curves.averaged(layout.units, layout.weights), design, 1, np.random.default_rng(0))
-        margins.append(found.margin.ravel())
-    usual, decisive = stdtrit(design.freedom, [0.975, 1 - _DECISIVE_TAIL])
-    return np.concatenate(margins) * decisive / usual
+    rng, measures = np.random.default_rng(0), curves_of(summary, layout).values()
+    means = (curves.averaged(layout.units, layout.weights) for curves in measures)
+    found = (difference(curves, layout.design, _FEWEST_DRAWS // 10, rng) for curves in means)
+    return np.concatenate([own.least_effect.ravel() for own in found])
 
 
 def shared_within(summary: Summary, layout: Layout, groupings: list[Ints]) -> list[tuple[float, float]]:
@@ -318,7 +316,8 @@ def difference(
     plain, adjusted = step_down(statistic, null)
     if fdr:
         adjusted = np.minimum(adjusted, discovery_rates(statistic, null))
-    return Difference(control, control_sd, case_sd, effect, margin, statistic, plain, adjusted)
+    least = np.maximum(error * np.quantile(null.max(axis=0, initial=0), 0.95), margin)
+    return Difference(control, control_sd, case_sd, effect, margin, statistic, plain, adjusted, least)
 
 
 def step_down(statistic: Floats, null: Floats) -> tuple[Floats, Floats]:
