@@ -1,12 +1,15 @@
 """Gates against FlowJo and the Gating-ML reference cases, roots by signature, and the time that both take.
 
-Run ``python benchmarks/gating.py [counts] [roots] [speed] [figure]``. It needs the extra ``gates``.
+Run ``python benchmarks/gating.py [counts] [roots] [speed] [many] [figure]``. It needs the extra ``gates``.
 """
 
+import copy
 import sys
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
+from xml.etree import ElementTree
 
 import flowio
 import flowkit
@@ -90,6 +93,21 @@ def speed():
         print(f"{name}: {min(timed(case)[0] for _ in range(2)):.2f} s")
 
 
+def many():
+    """Time ever more gates, in processor time: the workspace's tree, side by side with copies of itself."""
+    adata, workspace = tf.read(GATES / "68983.fcs"), ElementTree.parse(GATES / "gating.wsp")
+    top = workspace.find("SampleList/Sample/SampleNode/Subpopulations")
+    with tempfile.TemporaryDirectory() as folder:
+        for n_trees in (1, 14, 134, 666):
+            while len(top) < n_trees:
+                top.append(copy.deepcopy(top[0]))
+                top[-1].set("name", f"Copy {len(top)}")
+            workspace.write(path := Path(folder, "many.wsp"))
+            start = time.process_time()
+            n_gates = gated(adata, path).obsm["timeflow_gates"].shape[1]
+            print(f"{n_gates:,} gates: {time.process_time() - start:.2f} s")
+
+
 def figure():
     """Draw the image of docs/guides/gating.md."""
     lymphocytes = gated(tf.read(GATES / "68983.fcs"), "gating.wsp")
@@ -111,5 +129,5 @@ def figure():
 
 if __name__ == "__main__":
     plt.switch_backend("agg")
-    for part in sys.argv[1:] or ["counts", "roots", "speed"]:
-        {"counts": counts, "roots": roots, "speed": speed, "figure": figure}[part]()
+    for part in sys.argv[1:] or ["counts", "roots", "speed", "many"]:
+        {"counts": counts, "roots": roots, "speed": speed, "many": many, "figure": figure}[part]()

@@ -28,6 +28,30 @@ def population(name, limits, *children, count=-1):
     )
 
 
+def drawn(name, kind, channels, content):
+    """A gate of another kind than a rectangle."""
+    gate = f"<gating:{kind}>{''.join(map(dimension, channels))}{content}</gating:{kind}>"
+    return f"<Population name={quoteattr(name)}><Gate>{gate}</Gate></Population>"
+
+
+def vertices(*points):
+    places = ("".join(f'<gating:coordinate data-type:value="{at}"/>' for at in point) for point in points)
+    return "".join(f"<gating:vertex>{place}</gating:vertex>" for place in places)
+
+
+def axis(channel, kind="linear", gain=1, **parameters):
+    usual = {
+        "linear": {"minRange": 0, "maxRange": 262_144},
+        "log": {"offset": 1, "decades": 5.41854},
+        "biex": {"length": 256, "maxRange": 262_144, "neg": 0, "width": -100, "pos": 4.41854},
+        "logicle": {"T": 262_144, "W": 1, "M": 4.41854, "A": 0},
+        "fasinh": {"T": 262_144, "M": 4.41854, "A": 1},
+    }
+    given = " ".join(f'transforms:{key}="{at}"' for key, at in (usual.get(kind, {}) | parameters).items())
+    named = f'<data-type:parameter data-type:name="{channel}"/>'
+    return f'<transforms:{kind} {given} gain="{gain}">{named}</transforms:{kind}>'
+
+
 def boolean(kind, name, *paths):
     dependents = "".join(f"<Dependent name={quoteattr(path)}/>" for path in paths)
     return f'<{kind}Node name="{name}" owningGroup=""><Dependents>{dependents}</Dependents></{kind}Node>'
@@ -56,7 +80,7 @@ def sample(name, *populations, events=300, matrix="", axes="", keywords=None):
     return (
         f'<Sample><DataSet uri="file:/D:/My%20study/{name}"/>{matrix}'
         f"<Transformations>{axes}</Transformations>"
-        f'<Keywords>{listed}</Keywords><SampleNode name="{name}" sampleID="{name}">'
+        f'<Keywords>{listed}</Keywords><SampleNode name="{name.rpartition("/")[2]}" sampleID="{name}">'
         f"<Subpopulations>{''.join(populations)}</Subpopulations></SampleNode></Sample>"
     )
 

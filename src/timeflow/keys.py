@@ -174,6 +174,8 @@ def is_branch_masks(key: object) -> bool:
 
 def storable(name: str) -> str:
     """Make a name fit for a key or a column: h5ad reads a slash as a path, and zarr a backslash too."""
+    if not name.strip("."):
+        return "_" * len(name)
     return name.replace("/", "_").replace("\\", "_")
 
 

@@ -1,6 +1,7 @@
 """The step that removes the spillover between fluorescence channels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -8,13 +9,17 @@ from anndata import AnnData
 from typing_extensions import override
 
 from timeflow import keys
-from timeflow.cytometry.spillover import Spillover
+from timeflow.cytometry.spillover import Spillover, same_spillover
+from timeflow.data.doubts import Doubt
 from timeflow.data.provenance import (
     FileRecord,
+    files_to_uns,
     in_file,
     obs_channels,
     read_files,
     read_panel,
+    record_lost,
+    recorded_files,
     require_record,
     var_channels,
 )
@@ -29,42 +34,105 @@ from timeflow.progress import logger
 _BLOCK_CELLS = 100_000
 
 
+@dataclass(frozen=True)
 class Compensate(Step):
-    """Compensate some ``files``: with one ``matrix`` over ``detectors``, or else each with its own."""
+    """Compensate some ``files``: with one ``matrix`` over ``detectors``, or else each with its own.
+
+    A ``workspace`` may have given them theirs, as :func:`workspace_record` describes.
+    """
 
     name, shared = "compensate", ("detectors", "matrix")
+    records: Sequence[FileRecord] = ()
 
     @classmethod
     def fit(cls, draft: Draft, given: Spillover | None) -> Self:
         """Find the files that need it."""
-        files = read_files(draft.adata)
-        if given is not None:
-            _require_uncompensated(files, draft.steps)
-            names = np.array([file.name for file in files], dtype=object)
-            return cls({"files": names, "detectors": list(given.detectors), "matrix": given.matrix})
-        cure = "give a matrix=, or leave out this step if they need none"
-        require_record(draft.adata, files, "what spillover each file has", cure)
-        return cls({"files": np.array(_spilled(draft.adata, files, draft.steps), dtype=object)})
+        files = current_files(draft)
+        if given is None:
+            cure = "give a matrix=, or leave out this step if they need none"
+            require_record(draft.adata, files, "what spillover each file has", cure)
+            return cls._each_own(draft, files)
+        _require_uncompensated(files, draft.steps)
+        names = np.array([file.name for file in files], dtype=object)
+        return cls({"files": names, "detectors": list(given.detectors), "matrix": given.matrix}, files)
+
+    @classmethod
+    def by_workspace(cls, draft: Draft, workspace: str, matrices: list[str]) -> Self:
+        """Give each of the :func:`current_files` a matrix."""
+        _require_uncompensated(files := current_files(draft), draft.steps)
+        return cls._each_own(
+            draft, [f.with_matrix(m, workspace) for f, m in zip(files, matrices, strict=True)]
+        )
+
+    @classmethod
+    def _each_own(cls, draft: Draft, files: list[FileRecord]) -> Self:
+        names = np.array(_spilled(draft.adata, files, draft.steps), dtype=object)
+        return cls({"files": names, **workspace_record(files)}, files)
 
     @override
     def adapted(self, draft: Draft) -> Self:
-        step = self.fit(draft, given := given_matrix(self.parameters))
-        if given is None and len(self.parameters["files"]):
-            files = read_files(draft.adata)
-            if without := [f.name for f in files if f.scale == LINEAR and not (f.spillover or f.compensated)]:
-                raise ValueError(
-                    f"{without[:5]} have no spillover matrix, while the source's files were compensated with "
-                    "theirs. Export them with their matrix, or run tf.pp.compensate on them first."
-                )
+        if (given := given_matrix(self.parameters)) is not None:
+            return self.fit(draft, given)
+        files, used = current_files(draft), self.parameters.get("workspace", {})
+        if used.get("spillover"):
+            files = [f if f.workspace else f.with_matrix(used["spillover"], used["name"]) for f in files]
+            return self._each_own(draft, files)
+        step = self.fit(draft, None)
+        without = [f.name for f in files if f.scale == LINEAR and not (f.spillover or f.compensated)]
+        if without and len(self.parameters["files"]):
+            raise ValueError(
+                f"{without[:5]} have no spillover matrix, while the source's files were compensated with "
+                "theirs. Export them with their matrix, or run tf.pp.compensate on them first."
+            )
+        if used.get("edited") and any(own_spillover(file) and not file.workspace for file in files):
+            message = (
+                f"The source's files had different matrices in {used['name']}, so the new files were "
+                "compensated with their cytometer's. To use others, gate them with a workspace of their own."
+            )
+            draft.doubts.append(Doubt("not replayed", message))
         return step
 
     @override
     def apply(self, draft: Draft) -> None:
-        files = read_files(draft.adata)
-        if plan := {file: own for file in files if (own := removed_spillover(self.parameters, file))}:
-            _compensate(draft, plan, len(files))
+        if "workspace" in self.parameters:
+            record_matrices(draft, self.records)
+            logger.info("Compensating as %s does.", self.parameters["workspace"]["name"])
+        if plan := {file: own for file in self.records if (own := removed_spillover(self.parameters, file))}:
+            _compensate(draft, plan, len(self.records))
         else:
             logger.info("There is no spillover to remove.")
+
+
+def current_files(draft: Draft) -> list[FileRecord]:
+    """List the files, with the matrices that a workspace may have given them in this very draft."""
+    has_workspace = any("workspace" in step for step in draft.steps.values())
+    return read_files(draft.current() if has_workspace else draft.adata)
+
+
+def workspace_record(files: Sequence[FileRecord]) -> dict[str, Any]:
+    """Give a step's ``workspace``, if the files have their matrices from one.
+
+    It has a ``name``, and tells whether it has ``edited`` the cytometer's matrices. If it has replaced them
+    all by one, that is its ``spillover``, which new files get too.
+    """
+    if not (name := next((file.workspace for file in files if file.workspace), "")):
+        return {}
+    edited = any(file.workspace and not same_spillover(file.spillover, file.acquired) for file in files)
+    is_shared = edited and all(same_spillover(file.spillover, files[0].spillover) for file in files[1:])
+    return {"workspace": {"name": name, "edited": edited, "spillover": files[0].spillover * is_shared}}
+
+
+def record_matrices(draft: Draft, files: Sequence[FileRecord]) -> None:
+    """Note the files' matrices, for all that reads them from now on."""
+    adata, new = draft.adata, {file.name: file for file in files}
+    if keys.FILES in adata.uns and not record_lost(adata):
+        # Whatever else was judged of the files just now is not for the record.
+        records = [
+            replace(new.get(own.name, own), scale=own.scale, evidence=own.evidence)
+            for own in recorded_files(adata)
+        ]
+        stored = files_to_uns(records, read_panel(adata))
+        draft.uns[keys.FILES] = stored | {"channels": draft.uns.get(keys.FILES, stored)["channels"]}
 
 
 def given_matrix(step: Mapping[str, Any]) -> Spillover | None:

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from timeflow.numerics.arrays import Floats, Mask
+from timeflow.panel.channels import spelling_key
 from timeflow.panel.dyes import split_measure
 
 _WORST_CONDITION = 1e8
@@ -60,6 +61,23 @@ def split_keyword(text: str) -> tuple[list[str], list[str]]:
     if not (count or "0").isdecimal() or int(count or 0) > len(fields):
         raise ValueError("it does not begin with a count and that many channels")
     return fields[: int(count or 0)], fields[int(count or 0) :]
+
+
+def as_keyword(detectors: Sequence[str], matrix: Floats) -> str:
+    """Write ``$SPILLOVER``."""
+    return ",".join(map(str, [len(detectors), *detectors, *matrix.ravel().tolist()]))
+
+
+def same_spillover(one: str, other: str) -> bool:
+    """Tell whether two texts of ``$SPILLOVER`` agree, but for the rounding and spelling of other programs."""
+    try:
+        first, second = map(Spillover.from_keyword, (one, other))
+    except ValueError:
+        return False
+    if first is None or second is None:
+        return first is second
+    same_names = list(map(spelling_key, first.detectors)) == list(map(spelling_key, second.detectors))
+    return same_names and np.allclose(first.matrix, second.matrix, atol=1e-4)
 
 
 def with_detector_names(text: str, detectors: Sequence[str]) -> str:

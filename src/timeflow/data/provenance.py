@@ -1,5 +1,6 @@
 """The records of where cells came from: the files behind an AnnData, and the steps that they have had."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -66,6 +67,9 @@ def joint_steps(parts: Sequence[AnnData]) -> Steps | None:
     """
     first, *rest = map(steps_done, parts)
     shared = {name: step for name, step in first.items() if all(same_record(step, s.get(name)) for s in rest)}
+    for name, step in shared.items():
+        if not all(same_record(step.get("workspace"), other[name].get("workspace")) for other in rest):
+            step["workspace"] = {"name": "several workspaces", "spillover": "", "edited": True}
     alike = all(list(value_steps(steps)) == list(value_steps(shared)) for steps in [first, *rest])
     return shared if alike else None
 
@@ -78,10 +82,11 @@ def steps_to_uns(steps: Steps) -> dict[str, Any]:
 def same_record(one: Any, other: Any) -> bool:
     """Compare nested parameters, whether or not a round trip through h5ad has made arrays of lists.
 
-    What a step found in particular ``"files"``, and its ``"doubts"``, do not count.
+    What a step found in particular ``"files"``, their ``"workspace"``, and its ``"doubts"``, do not count.
     """
     if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return all(same_record(one.get(key), other.get(key)) for key in {*one, *other} - {"files", "doubts"})
+        names = {*one, *other} - {"files", "workspace", "doubts"}
+        return all(same_record(one.get(key), other.get(key)) for key in names)
     return np.asarray(one).tolist() == np.asarray(other).tolist()
 
 
@@ -101,10 +106,30 @@ class FileRecord:
     compensated: bool = False
     spillover: str = ""  # the FCS keyword's text
     moved: str = ""  # JSON, since a cell of a table holds no mapping
+    workspace: str = ""  # whose matrix has taken the place of the keyword in `spillover`
+    replaced: str = ""  # that keyword
+    origin: str = ""  # the `name_digest` of $FIL
+    clock_rate: float = 0.0  # the seconds from $BTIM to $ETIM for each of the clock's, 0 if unknown
+
+    @property
+    def acquired(self) -> str:
+        """The matrix that is written in the file."""
+        return self.replaced if self.workspace else self.spillover
+
+    def with_matrix(self, spillover: str, workspace: str) -> "FileRecord":
+        """Give the file the matrix of a workspace, or with blanks its own again."""
+        if not spillover:
+            return replace(self, spillover=self.acquired, workspace="", replaced="")
+        return replace(self, spillover=spillover, workspace=workspace, replaced=self.acquired)
 
     def moved_detectors(self) -> dict[str, str]:
         """Map each channel that this file has elsewhere to its detector, or to blank if it has none."""
         return json.loads(self.moved or "{}")
+
+
+def name_digest(name: str) -> str:
+    """Give what tells a file's first name again, without keeping it: it may be a patient's."""
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8] if name else ""
 
 
 def judged(record: FileRecord, sample: Floats, panel: Sequence[channels.Channel]) -> FileRecord:
@@ -273,4 +298,7 @@ def _describe_foreign(adata: AnnData) -> FileRecord:
         compensated=bool(spillover and "original" in adata.layers) or any(c.compensated for c in panel),
         spillover=spillover,
     )
+    # These cells have no record of files, so the steps say what matrix a workspace gave them.
+    for used in (step["workspace"] for step in steps_done(adata).values() if "workspace" in step):
+        record = record.with_matrix(used["spillover"], used["name"])
     return judged(record, sample, panel)

@@ -2,20 +2,24 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from timeflow.cytometry.files.sources import AnyPath, blaming
 from timeflow.cytometry.files.table_events import require_numbers
 from timeflow.cytometry.files.tables import read_table
+from timeflow.cytometry.gating.workspace import read_matrices
+from timeflow.cytometry.spillover import split_keyword
 
 
 def read_spillover(path: AnyPath) -> pd.DataFrame:
-    r"""Read a spillover matrix from a CSV, TSV or xlsx file, for :func:`timeflow.pp.compensate`.
+    r"""Read a spillover matrix from a table or from FlowJo, for :func:`timeflow.pp.compensate`.
 
     Parameters
     ----------
     path
-        A table whose header names the detectors. It may have a first column that names the rows.
+        A CSV, TSV or xlsx file whose header names the detectors. It may have a first column that names the
+        rows. Or a matrix that FlowJo 10 has saved as ``.mtx``, or a workspace whose samples share one.
 
     Returns
     -------
@@ -31,6 +35,9 @@ def read_spillover(path: AnyPath) -> pd.DataFrame:
     0.2
     """
     path = Path(path).expanduser()
+    if path.suffix.lower() in (".mtx", ".wsp"):
+        detectors, fields = split_keyword(*read_matrices(path))
+        return pd.DataFrame(np.array(fields, float).reshape(len(detectors), -1), detectors, detectors)
     with blaming(path):
         table = read_table(path, None, is_text=lambda position, name: not name, small_numbers=True)
         # Remarks may stand beside the matrix.

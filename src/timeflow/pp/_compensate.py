@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from timeflow.cytometry.compensation import Compensate
+from timeflow.cytometry.compensation import Compensate, current_files
+from timeflow.cytometry.gating.workspace import read_matrices
 from timeflow.cytometry.spillover import Spillover
 from timeflow.data.provenance import (
     steps_done,
@@ -33,7 +34,9 @@ def compensate(
         Linear intensities, from :func:`timeflow.read`, readfcs or pytometry.
     matrix
         A spillover matrix for all files, as a table or a CSV file: dyes in rows, and detectors in columns
-        that are named by detector or stain. By default each file's own is used, if it has one.
+        that are named by detector or stain. FlowJo's ``.mtx`` files serve too, and a workspace gives each
+        file the matrix of its sample. By default each file gets the matrix of the workspace that :func:`gate`
+        has applied, or else its own, if it has one.
     copy
         Return a changed copy, and leave `adata` as it is.
 
@@ -53,16 +56,21 @@ def compensate(
         return skip(adata, "The values are compensated already.", copy)
     with logged("compensate"):
         draft = Draft(adata)
-        return draft.apply(
-            Compensate.fit(draft, None if matrix is None else _given_spillover(matrix))
-        ).commit(copy)
+        if (
+            isinstance(matrix, str | os.PathLike)
+            and (path := Path(matrix).expanduser()).suffix.lower() == ".wsp"
+        ):
+            step = Compensate.by_workspace(draft, path.name, read_matrices(path, current_files(draft)))
+        else:
+            step = Compensate.fit(draft, None if matrix is None else _given_spillover(matrix))
+        return draft.apply(step).commit(copy)
 
 
 def _given_spillover(matrix: pd.DataFrame | str | os.PathLike[str]) -> Spillover:
     if isinstance(matrix, str | os.PathLike):
         matrix = read_spillover(Path(matrix))
     if not isinstance(matrix, pd.DataFrame):
-        raise TypeError("matrix must be a CSV file, or a DataFrame whose columns name the detectors.")
+        raise TypeError("matrix must be a file, or a DataFrame whose columns name the detectors.")
     rows, columns = (
         [without_compensation_mark(split_header(str(name))[0]) for name in names] for names in matrix.axes
     )

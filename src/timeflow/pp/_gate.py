@@ -24,6 +24,8 @@ def gate(
 
     Gates use their own compensation and axes, so they give the same cells before and after
     :func:`compensate`, :func:`transform` and :func:`scale`. Reading them needs the extra ``gates``.
+    A workspace's matrices become those that :func:`compensate` uses. A gate that cannot be applied is
+    skipped with a warning, and asking for it is an error.
 
     Parameters
     ----------
@@ -51,7 +53,8 @@ def gate(
     ``obs["timeflow_gate"]``
         Each cell's deepest gate, or ``"ungated"``.
     ``uns["timeflow_gating"]``
-        The table ``"counts"``: each file's events in each gate, beside FlowJo's own count.
+        The table ``"counts"``: each file's events in each gate, beside FlowJo's own count. The table
+        ``"skipped"``, if there is one, names the other gates and gives the reasons.
     ``uns["timeflow_kept"]``
         The table ``"steps"``: the conditions of each `keep`, and the cells before and after it.
     ``uns["timeflow_pp"]``

@@ -64,7 +64,13 @@ def preprocessing_steps(adata: AnnData) -> dict[str, str]:
 
 def _compensation(adata: AnnData, step: Mapping[str, Any]) -> str:
     if n_files := len(step.get("files", [])):
-        whose = "the given" if "matrix" in step else "each file's own"
+        whose = (
+            "the given"
+            if "matrix" in step
+            else "the workspace's"
+            if "workspace" in step
+            else "each file's own"
+        )
         return f"{whose} spillover matrix, in {n_files} file{'s' * (n_files > 1)}"
     if keys.FILES in adata.uns and adata.uns[keys.FILES]["files"]["compensated"].all():
         return "none (compensated already)"

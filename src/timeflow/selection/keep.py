@@ -10,6 +10,7 @@ from anndata import AnnData
 from typing_extensions import override
 
 from timeflow import keys
+from timeflow.cytometry.gating.stored import is_on_clock
 from timeflow.cytometry.units import as_compensated, read_channel
 from timeflow.data.doubts import Doubt
 from timeflow.data.provenance import obs_channels, steps_done, var_channels
@@ -98,7 +99,10 @@ def _general(adata: AnnData, conditions: Conditions) -> Conditions:
         if key == NOT:
             # With a part of its conditions, it would leave out cells that the source kept.
             inner = _general(adata, wanted)
-            general += [(NOT, inner)] if len(inner) == len(wanted) else []
+            gates = [name for own, names in plain_conditions(inner) if own == GATE for name in names]
+            # In new files a gate on the clock holds all events.
+            if len(inner) == len(wanted) and not any(is_on_clock(adata, name) for name in gates):
+                general.append((NOT, inner))
         elif is_gate(adata, key, wanted):
             general.append((GATE, list(map(str, np.atleast_1d(wanted)))))
         elif is_measured(adata, key, wanted) and _is_channel(adata, key):

@@ -4,6 +4,7 @@ import itertools
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from timeflow.cytometry.files.events import (
 )
 from timeflow.cytometry.files.fcs import DataSet, is_number, number, open_data_set
 from timeflow.cytometry.spillover import split_keyword, with_detector_names
-from timeflow.data.provenance import FLOW, MASS, SPILLOVER_KEYWORDS, FileRecord
+from timeflow.data.provenance import FLOW, MASS, SPILLOVER_KEYWORDS, FileRecord, name_digest
 from timeflow.panel import channels, value_scale
 from timeflow.panel.roles import Column, describe_channels, runs_of_rows
 from timeflow.panel.value_scale import AMBIGUOUS, LINEAR, MIXED, Verdict
@@ -75,6 +76,7 @@ def read_fcs(path: Path, choices: Choices, data_set: int | None) -> Events:
         [a.undo(sample[:, i]) if a.decades else sample[:, i] for i, a in enumerate(amplifiers)]
     )
     record = _record(data, selection, amplifiers, sample)
+    record = replace(record, clock_rate=_clock_rate(data, stored, amplifiers))
     panel = value_scale.with_scales(selection.panel, sample, record.scale)
     panel = [
         replace(channel, top=amplifier.top) for channel, amplifier in zip(panel, amplifiers, strict=True)
@@ -174,6 +176,20 @@ def _with_clock(data: DataSet, amplifiers: list[Amplifier], panel: list[channels
     ]
 
 
+def _clock_rate(data: DataSet, stored: np.ndarray, amplifiers: list[Amplifier]) -> float:
+    """Give the factor by which FlowJo stretches the clock, so that it runs from ``$BTIM`` to ``$ETIM``."""
+    detectors = [name.lower() for name in data.channel_keywords("N")]
+    with suppress(ValueError, IndexError):
+        clock = detectors.index("time")
+        first, last = amplifiers[clock].undo(stored[[0, -1], clock].astype(np.float64))
+        begin, end = (
+            datetime.strptime(data.keywords.get(key, "").strip()[:8], "%H:%M:%S")
+            for key in ("$BTIM", "$ETIM")
+        )
+        return float((end - begin).seconds / (last - first)) if last > first else 0.0
+    return 0.0
+
+
 def _copied(stored: np.ndarray, columns: list[int], dtype: np.dtype) -> np.ndarray:
     """Copy some columns, neighbours together, in blocks that stay in the processor's cache."""
     copied = np.empty((len(stored), len(columns)), dtype)
@@ -203,6 +219,7 @@ def _record(
         top=max(amplifiers[i].top for i in markers),
         compensated=any(channel.compensated for channel in selection.panel) or (subtracted and not spillover),
         spillover=spillover,
+        origin=name_digest(data.keywords.get("$FIL", "").strip()),
     )
     record = judged_by_markers(record, selection, sample)
     verdict = _by_keywords(data, [amplifiers[i] for i in markers], sample[:, markers], record)

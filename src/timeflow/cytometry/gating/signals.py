@@ -1,14 +1,13 @@
 """Give gates the values that they were drawn on, whatever steps the cells have had since."""
 
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 from anndata import AnnData
 from scipy.linalg.blas import daxpy
 
 from timeflow.cytometry.compensation import find_detector, own_spillover, removed_spillover
-from timeflow.cytometry.gating.tree import OWN_MATRIX
+from timeflow.cytometry.gating.tree import OWN_MATRIX, Compensation
 from timeflow.cytometry.units import read_channel
 from timeflow.data.provenance import (
     FileRecord,
@@ -65,13 +64,14 @@ class GateSignals:
         self._measurements, self._file, self._rows, self._clock_rate = measurements, file, rows, clock_rate
         self._panel = in_file(measurements.panel, file)
         self._by_name = {channel.name: channel for channel in self._panel}
+        self._find = cache(partial(_find, self._panel))
         self._columns: dict[tuple[str, bool], Floats] = {}
         self._sums: dict[tuple[str, int, int], Floats] = {}
         self._removed = removed_spillover(measurements.steps.get("compensate", {}), file)
         self.is_exact = True
         """Whether all that was asked for so far needed no step undone."""
 
-    def __call__(self, name: str, matrix: Any, *, error: int = 0) -> Floats:
+    def __call__(self, name: str, matrix: Compensation, *, error: int = 0) -> Floats:
         """Give a channel after a compensation. An `error` of −1 or 1 errs as far as undoing the steps may."""
         key = (name, id(matrix), error)
         if key not in self._sums:
@@ -110,7 +110,7 @@ class GateSignals:
             self._columns[key] = readings.measured(stored).astype(np.float64, copy=False)
         return self._columns[key]
 
-    def _weights(self, name: str, matrix: Any) -> Weights:
+    def _weights(self, name: str, matrix: Compensation) -> Weights:
         bare = channels.without_compensation_mark(name)
         if isinstance(matrix, str) or (matrix is None and bare != name):
             matrix = OWN_MATRIX
@@ -121,7 +121,7 @@ class GateSignals:
                 weights[source] = weights.get(source, 0) + weight * share
         return {source: weight for source, weight in weights.items() if abs(weight) > _NEGLIGIBLE}
 
-    def _unmixing(self, name: str, bare: str, matrix: Any) -> Weights:
+    def _unmixing(self, name: str, bare: str, matrix: Compensation) -> Weights:
         """Write what a gate looks at in terms of the file's detectors."""
         channel = self._find(bare)
         if matrix is None:
@@ -131,14 +131,14 @@ class GateSignals:
         if by_pytometry or (channel and channel.compensated):
             return {bare: 1}
         if isinstance(matrix, str):
-            if own := own_spillover(self._file):
+            if own := own_spillover(self._file.with_matrix("", "")):
                 dyes, detectors, spectra = list(own.detectors), own.detectors, own.matrix
             elif bare == name or self._file.compensated:
                 return {bare: 1}
             else:
                 raise ValueError(f"A gate needs {name!r}, but neither {self._file.name} nor it has a matrix.")
         else:
-            dyes, detectors, spectra = list(matrix.fluorochromes), matrix.detectors, matrix.matrix
+            dyes, detectors, spectra = matrix.dyes, tuple(matrix.detectors), matrix.matrix
         sources = [self._identity(detector) for detector in detectors]
         if name not in dyes and self._identity(bare) not in sources:
             return {bare: 1}
@@ -153,9 +153,6 @@ class GateSignals:
             return {identity: 1}
         return dict(zip(sources, self._removed.matrix[:, sources.index(identity)], strict=True))
 
-    def _find(self, wanted: str) -> channels.Channel | None:
-        return None if (position := find_detector(wanted, self._panel)) is None else self._panel[position]
-
     def _identity(self, wanted: str) -> str:
         return channel.name if (channel := self._find(wanted)) else wanted
 
@@ -164,3 +161,7 @@ class GateSignals:
             f"The gates need the channel {name!r}, which {self._file.name} lacks. Gate before dropping "
             f"channels, and check that the gates are of this panel: {[c.detector for c in self._panel]}."
         )
+
+
+def _find(panel: list[channels.Channel], wanted: str) -> channels.Channel | None:
+    return None if (position := find_detector(wanted, panel)) is None else panel[position]

@@ -12,8 +12,18 @@ from timeflow.panel.matching import suggest
 
 
 def gate_names(adata: AnnData) -> list[str]:
-    """List the gates, parents first."""
-    return list(adata.obsm[keys.GATES].columns) if keys.GATES in adata.obsm else []
+    """List the gates, and then the skipped ones, whose names must not pass for levels of markers."""
+    return [*adata.obsm[keys.GATES].columns, *_skipped(adata)] if keys.GATES in adata.obsm else []
+
+
+def _skipped(adata: AnnData) -> dict[str, str]:
+    table = adata.uns.get(keys.GATING, {}).get("skipped", {"gate": [], "reason": []})
+    return dict(zip(table["gate"], table["reason"], strict=True))
+
+
+def is_on_clock(adata: AnnData, name: str) -> bool:
+    """Tell whether a gate was drawn on the time of acquisition."""
+    return find_gate(name, gate_names(adata)) in list(adata.uns.get(keys.GATING, {}).get("on_clock", []))
 
 
 def find_gate(name: str, known: Collection[str]) -> str | None:
@@ -34,5 +44,7 @@ def in_gates(adata: AnnData, wanted: Iterable[str]) -> Mask:
         if (column := find_gate(name, known)) is None:
             alike = [own for own in known if own.endswith(keys.storable(f"/{name}"))]
             raise KeyError(f"There is no gate {name!r}. {suggest(name, alike or known)}")
+        if column not in adata.obsm[keys.GATES]:
+            raise ValueError(f"The gate {name!r} was skipped. {_skipped(adata)[column]}")
         inside |= adata.obsm[keys.GATES][column].to_numpy(bool, na_value=False)
     return inside

@@ -1,43 +1,48 @@
-"""Read the gates of a FlowJo workspace or a Gating-ML file, with FlowKit."""
+"""Give each file its gates and its matrix from a FlowJo workspace, or its gates from a Gating-ML file."""
 
-import copy
-import io
+import os
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path, PureWindowsPath
-from typing import Any
 from urllib.parse import unquote
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 
-import numpy as np
-
-from timeflow import keys
-from timeflow.cytometry.gating.tree import GatePath
-from timeflow.data.provenance import FileRecord
+from timeflow.cytometry.files.sources import composed
+from timeflow.cytometry.gating import flowjo, gating_ml, markup
+from timeflow.cytometry.gating.flowjo import Sample
+from timeflow.cytometry.gating.tree import GatePath, Gates
+from timeflow.cytometry.spillover import as_keyword, same_spillover
+from timeflow.data.provenance import FileRecord, name_digest
 from timeflow.panel.matching import suggest
 from timeflow.progress import logger
 
-TEMPLATE = "template"
-MAX_BYTES = 500_000_000
-_DATA_TYPES = "{http://www.isac-net.org/std/Gating-ML/v2.0/datatypes}"
-_GATING = "{http://www.isac-net.org/std/Gating-ML/v2.0/gating}"
-_POPULATIONS = ("Population", "AndNode", "OrNode", "NotNode")
 _STOP_COUNTS = 100  # Acquisition is often stopped at a multiple of this, so such a count names no file.
 
 
 @dataclass(frozen=True)
 class SampleGates:
-    """The gates for one file, as a FlowKit `strategy`."""
+    """The gates for one file."""
 
-    strategy: Any
-    element: Any
-    """The XML that holds them: a workspace's sample, or all of a Gating-ML file."""
+    gates: Gates
+    source: Sample | Element
+    """What holds them: a workspace's sample, or all of a Gating-ML file."""
+    matrix: Element | None = None
+    """The workspace's matrix for this file."""
     counts: dict[GatePath, int] = field(default_factory=dict)
     """What FlowJo counted in this very file."""
-    titles: dict[str, str] = field(default_factory=dict)
-    """The names of gates that are known by a code."""
     clock_rate: float = 1.0
     """The seconds on the gates' time axis for each second of the file."""
+
+    def as_template(self, *, with_matrix: bool) -> str:
+        """Write the gates for new files. Without the matrix, compensated axes get that of each new file."""
+        if isinstance(self.source, Element):
+            root = gating_ml.without_notes(self.source)
+        else:
+            root = self.source.without_notes(with_matrix=with_matrix or not _is_marked(self.source.matrix))
+        return ElementTree.tostring(root, encoding="unicode")
 
 
 def read_gates(
@@ -45,205 +50,211 @@ def read_gates(
 ) -> Iterator[SampleGates]:
     """Give each file its own gates from a workspace, or those of the sample `template`, or of Gating-ML.
 
-    The `text` of :func:`as_template` takes the place of the file, which then only names the gates.
+    The `text` of :meth:`SampleGates.as_template` takes the place of the file, which only names the gates.
     """
-    root = _parse(path, text)
-    if root.tag != "Workspace":
-        if template is not None and text is None:
-            raise ValueError(f"{path.name} has one set of gates for all files, so leave out template=.")
-        yield from [_gating_ml(root, path)] * len(files)
-    elif template is not None:
-        sample = _only(_named(root, {template}), root, path, f"template={template!r}")
-        yield from [SampleGates(_flowjo(sample, path), sample)] * len(files)
-    else:
-        for sample in [_own_sample(root, file, path) for file in files]:
-            yield SampleGates(_flowjo(sample, path), sample, _counts(sample), clock_rate=_clock_rate(sample))
-
-
-def as_template(gates: SampleGates, file: FileRecord) -> str:
-    """Write the gates of a file for new files, without the keywords and folders, which may name a patient."""
-    from lxml import etree
-
-    if gates.element.tag != "Sample":
-        root = copy.deepcopy(gates.element)
-        for info in root.findall(f".//{_DATA_TYPES}custom_info"):
-            for part in info.xpath("*[not(self::cytobank)] | cytobank/*[not(self::name)]"):
-                part.getparent().remove(part)
-            info.text = None
-        return etree.tostring(root, encoding="unicode")
-    root, sample = _alone(gates.element)
-    etree.strip_elements(root, "Keyword", "Graph")
-    sample.find("DataSet").attrib.clear()
-    sample.find("SampleNode").attrib.update({"name": TEMPLATE, "annotation": ""})
-    # Without the file's own matrix, the axes that are marked as compensated get that of each new file.
-    for matrix in sample.findall("{*}spilloverMatrix[@prefix='Comp-']"):
-        shares = list(map(float, matrix.xpath(".//@*[local-name() = 'value']")))
-        own = np.array(file.spillover.split(",")[-len(shares) :])
-        with suppress(ValueError):  # The file has no matrix of that size.
-            if np.allclose(shares, own.astype(float), atol=1e-4):
-                sample.remove(matrix)
-    return etree.tostring(root, encoding="unicode")
-
-
-def _alone(sample: Any) -> tuple[Any, Any]:
-    """Copy a sample into a workspace of its own. Give that, and the copy."""
-    root = sample.getroottree().getroot()
-    workspace = root.makeelement(root.tag, {"flowJoVersion": root.get("flowJoVersion", "")}, root.nsmap)
-    workspace.extend(root.makeelement(tag) for tag in ("Groups", "SampleList"))
-    workspace[1].append(sample := copy.deepcopy(sample))
-    return workspace, sample
-
-
-def _parse(path: Path, text: str | None) -> Any:
     if text is None and not path.is_file():
         raise FileNotFoundError(f"There is no file {path}. Name a workspace, or give conditions as keep=.")
     try:
         import flowkit  # noqa: F401
-        from lxml import etree
     except ImportError as error:
         raise ImportError(
             "Reading gates needs FlowKit, which is the extra 'gates'. In timeflow's folder, run "
             'pip install ".[gates]". Thresholds such as "CD45 > 1000" work without it.'
         ) from error
-    if text is None and (size := path.stat().st_size) > MAX_BYTES:
-        raise ValueError(
-            f"{path.name} has {size:,} bytes, and gates may have {MAX_BYTES:,}. Save fewer samples."
-        )
-    with path.open("rb") if text is None else io.BytesIO(text.encode()) as file, _blaming(path):
-        return etree.parse(file, etree.XMLParser(resolve_entities=False, remove_comments=True)).getroot()
-
-
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    # FlowKit meets what it does not expect with any kind of error.
-    try:
-        yield
-    except Exception as error:
-        raise ValueError(
-            f"The gates of {path.name} cannot be read: {str(error).rstrip('.')}. "
-            "Save them as a FlowJo 10 workspace (.wsp) or as Gating-ML 2.0."
-        ) from error
-
-
-def _as_file(root: Any) -> io.BytesIO:
-    from lxml import etree
-
-    return io.BytesIO(etree.tostring(root))
-
-
-def _gating_ml(root: Any, path: Path) -> SampleGates:
-    import flowkit
-
-    with _blaming(path):
-        if root.xpath("//@*[local-name() = 'matrix-inverted-already'][. = 'true' or . = '1']"):
-            raise NotImplementedError("its spillover matrix is stored inverted")
-        strategy = flowkit.parse_gating_xml(_as_file(root))
-    # Cytobank writes each shape, and after them each population, under a code. A population keeps the name.
-    named = ((gate.findtext(f"{_DATA_TYPES}custom_info/cytobank/name"), gate) for gate in root)
-    codes = {name: gate.get(f"{_GATING}id") for name, gate in named if name}
-    return SampleGates(strategy, root, titles={code: name for name, code in codes.items()})
-
-
-def _flowjo(sample: Any, path: Path) -> Any:
-    """Parse one sample alone. That is quick, and tells apart samples that have the same name."""
-    import flowkit
-
-    workspace, sample = _alone(sample)
-    # FlowKit reads a slash in a name as a step in the tree.
-    paths = {population: _path(population) for population in sample.iter(*_POPULATIONS)}
-    spelled = {"/".join(path): "/".join(map(keys.storable, path)) for path in paths.values()}
-    for population, (*_, name) in paths.items():
-        population.set("name", keys.storable(name))
-    for dependent in sample.iter("Dependent"):
-        dependent.set("name", spelled.get(dependent.get("name"), ""))
-    # It would also drop the prefix, and so compensate "PE-A" and give "Comp-PE-A" the axis of "PE-A".
-    for matrix in sample.iterfind("{*}spilloverMatrix"):
-        prefix, suffix = matrix.get("prefix", ""), matrix.get("suffix", "")
-        matrix.attrib.update({"prefix": "", "suffix": ""})
-        for element in matrix.iterfind(f".//{_DATA_TYPES}parameter"):
-            element.set(f"{_DATA_TYPES}name", prefix + element.get(f"{_DATA_TYPES}name", "") + suffix)
-        for element in matrix.iterfind(".//{*}coefficient"):
-            element.set(
-                f"{_DATA_TYPES}parameter", prefix + element.get(f"{_DATA_TYPES}parameter", "") + suffix
+    root = markup.read_xml(path, text)
+    if root.tag == "Gating-ML":
+        if template is not None:
+            raise ValueError(f"{path.name} has one set of gates for all files, so leave out template=.")
+        yield from [SampleGates(gating_ml.read_gating_ml(root), root)] * len(files)
+    elif text is not None:
+        sample = Sample(root)
+        yield from (_from_template(sample, None, file, sample.matrix) for file in files)
+    elif template is None:
+        for own in _Samples(root, path).of_all(files):
+            yield SampleGates(
+                own.gates(own.matrix, own_clock=True), own, own.matrix, own.counts, own.clock_rate
             )
-    with _blaming(path):
-        (parsed,) = flowkit.parse_wsp(_as_file(workspace))["samples"].values()
-    if compensation := parsed["compensation"]:
-        # From here on it is as in Gating-ML, where a gate names the dye and the matrix names its detector.
-        matrix = compensation["matrix"]
-        matrix.fluorochromes = compensation["detectors"]
-        matrix.detectors = [name.removeprefix(prefix).removesuffix(suffix) for name in matrix.detectors]
-    return parsed["gating_strategy"]
+    else:
+        samples = _Samples(root, path)
+        sample = samples.only(samples.named(template), f"template={template!r}")
+        is_shared = not _is_acquired(sample.matrix, files)
+        for file, found in zip(files, samples.of(files), strict=True):
+            matrix = sample.matrix if is_shared or not file.spillover else None
+            yield _from_template(sample, found if isinstance(found, Sample) else None, file, matrix)
 
 
-def _own_sample(root: Any, file: FileRecord, path: Path) -> Any:
-    name = PureWindowsPath(file.path).name or file.name
-    named = _named(root, {name, file.name})
-    same_size = [sample for sample in _samples(root) if _keyword(sample, "$TOT") == str(file.events)]
-    found = [sample for sample in named if sample in same_size or _keyword(sample, "$TOT") is None]
-    if named and not found:
+def _from_template(
+    sample: Sample, own: Sample | None, file: FileRecord, matrix: Element | None
+) -> SampleGates:
+    """Copy gates as FlowJo does: a file keeps its `own` sample's matrix, and its clock is stretched alike."""
+    matrix = matrix if own is None or own.matrix is None else own.matrix
+    rate = (own or sample).clock_rate
+    if own is None and rate != 1:
+        rate = file.clock_rate or rate
+    counts = sample.counts if own is sample else {}
+    return SampleGates(sample.gates(matrix, own_clock=own is sample), sample, matrix, counts, rate)
+
+
+def _is_marked(matrix: Element | None) -> bool:
+    """Tell whether the names of the gates' axes say by themselves which are compensated."""
+    return matrix is None or (matrix.get("prefix"), matrix.get("suffix", "")) == ("Comp-", "")
+
+
+def _is_acquired(matrix: Element | None, files: list[FileRecord]) -> bool:
+    """Tell whether a matrix only repeats what the cytometer wrote in one file."""
+    if matrix is None or not _is_marked(matrix):
+        return False
+    text = keyword_of(matrix)
+    return matrix.get("name") == "Acquisition-defined" or any(same_spillover(text, f.acquired) for f in files)
+
+
+def keyword_of(matrix: Element | None) -> str:
+    """Write a workspace's matrix as ``$SPILLOVER``. Blank if there is none, or if it is not square."""
+    found = "" if matrix is None else markup.or_fault(flowjo.spectra, matrix)
+    if isinstance(found, str) or sorted(found.dyes) != sorted(found.detectors):
+        return ""
+    return as_keyword(found.detectors, found.matrix[[found.dyes.index(name) for name in found.detectors]])
+
+
+def read_matrices(path: Path, files: list[FileRecord] | None = None) -> list[str]:
+    """Give the one matrix of a workspace or an ``.mtx`` file as ``$SPILLOVER``, or that of each file."""
+    root = markup.read_xml(path)
+    matrices = root.findall("SampleList/Sample/spilloverMatrix") or list(root.iter("spilloverMatrix"))
+    texts = {matrix: keyword_of(matrix) for matrix in matrices}
+    if not texts:
+        raise ValueError(f"{path.name} has no spillover matrix. Leave it out to use each file's own.")
+    if len(set(texts.values())) == 1:
+        used = matrices[:1] * len(files or [None])
+    elif files is None:
         raise ValueError(
-            f"{name} has {file.events:,} events, but the sample of that name in {path.name} has "
-            f"{_keyword(named[0], '$TOT')}. To apply its gates, pass template={_name(named[0])!r}."
+            f"{path.name} has several matrices. Give it to tf.pp.compensate, or export one as .mtx."
         )
-    if not named and len(same_size) == 1 and file.events % _STOP_COUNTS:
-        logger.warning("Taking %s for %s, which has as many events.", name, _name(same_size[0]))
-        return same_size[0]
-    return _only(found, root, path, name)
+    else:
+        samples = _Samples(root, path, "Export one of its matrices as .mtx to use it for all files.").of_all(
+            files
+        )
+        if lacking := [sample.name for sample in samples if sample.matrix is None]:
+            raise ValueError(f"{path.name} has no matrix for {lacking[0]}. Apply one to it in FlowJo.")
+        used = [sample.matrix for sample in samples if sample.matrix is not None]
+    if not all(texts[matrix] for matrix in used):
+        raise ValueError(
+            f"The matrix of {path.name} is damaged or spectral. Export the files compensated from FlowJo."
+        )
+    return [texts[matrix] for matrix in used]
 
 
-def _only(found: list[Any], root: Any, path: Path, wanted: str) -> Any:
-    if len(found) > 1:
-        raise ValueError(
-            f"{path.name} has {len(found)} samples for {wanted}. Rename or delete one in FlowJo."
-        )
-    if not found:
-        raise ValueError(
-            f"{path.name} has no sample for {wanted}. To give all files the gates of one sample, "
-            f"name it with template=. {suggest(wanted, map(_name, _samples(root)))}"
-        )
+class _Samples:
+    """Finds a workspace's samples by their files' names and folders, or else by the names in FlowJo."""
+
+    def __init__(
+        self,
+        root: Element,
+        path: Path,
+        cure: str = "To give all files the gates of one sample, name it with template=.",
+    ) -> None:
+        version = root.get("flowJoVersion", "").partition(".")[0]
+        if root.tag != "Workspace" or not version.isdecimal() or int(version) < 10:
+            raise ValueError(f"The gates of {path.name} cannot be read. {markup.SAVE_AGAIN}")
+        self._path, self._cure = path, cure
+        self._all = list(map(Sample, root.iterfind("SampleList/Sample[SampleNode]")))
+        self._by_file, self._by_name = defaultdict(list), defaultdict(list)
+        for sample in self._all:
+            self._by_file[_parts(unquote(sample.uri))[0]].append(sample)
+            self._by_name[_parts(sample.name)[0]].append(sample)
+
+    def named(self, path: str) -> list[Sample]:
+        """List the samples with this name that share the most folders with it."""
+        name = _parts(path)[0]
+        found = self._by_file.get(name) or self._by_name.get(name, [])
+        best = max((_likeness(sample, path) for sample in found), default=0)
+        return [sample for sample in found if _likeness(sample, path) == best]
+
+    def only(self, found: list[Sample], wanted: str) -> Sample:
+        """Refuse none, and several."""
+        if len(found) > 1:
+            places = ["/".join(PureWindowsPath(unquote(sample.uri)).parts[-2:]) for sample in found[:5]]
+            raise ValueError(
+                f"{self._path.name} has {len(found)} samples for {wanted}: {places}. Name the folders "
+                "as they are named there, or rename or delete samples in FlowJo."
+            )
+        if not found:
+            choices = suggest(wanted, (sample.name for sample in self._all))
+            raise ValueError(f"{self._path.name} has no sample for {wanted}. {self._cure} {choices}")
+        return found[0]
+
+    def of(self, files: list[FileRecord]) -> list[Sample | ValueError]:
+        """Find each file's sample by its name, or say why it has none. A sample goes to the likest file."""
+        found: list[Sample | ValueError] = []
+        best: dict[Sample | ValueError, int] = defaultdict(int)
+        for file in files:
+            try:
+                found.append(sample := self._own(file))
+                best[sample] = max(best[sample], _likeness(sample, _whereabouts(file)))
+            except ValueError as error:
+                found.append(error)
+        return [
+            ValueError(f"{self._path.name} has no sample for {file.path or file.name}. {self._cure}")
+            if isinstance(own, Sample) and _likeness(own, _whereabouts(file)) < best[own]
+            else own
+            for file, own in zip(files, found, strict=True)
+        ]
+
+    def of_all(self, files: list[FileRecord]) -> list[Sample]:
+        """Find each file's sample, also if the file was renamed."""
+        found = self.of(files)
+        spare = [sample for sample in self._all if sample not in found]
+        samples = []
+        for file, own in zip(files, found, strict=True):
+            renamed = (
+                None if isinstance(own, Sample) or self.named(_whereabouts(file)) else _renamed(file, spare)
+            )
+            if renamed:
+                spare.remove(renamed)
+            sample = renamed or own
+            if isinstance(sample, ValueError):
+                raise sample
+            samples.append(sample)
+        return samples
+
+    def _own(self, file: FileRecord) -> Sample:
+        name = PureWindowsPath(file.path).name or file.name
+        named = self.named(_whereabouts(file)) or self.named(file.name)
+        found = [sample for sample in named if _events(sample) in ("", str(file.events))]
+        if named and not found:
+            raise ValueError(
+                f"{name} has {file.events:,} events, but the sample of that name in {self._path.name} has "
+                f"{_events(named[0])}. {self._cure}"
+            )
+        return self.only(found, name)
+
+
+def _renamed(file: FileRecord, samples: list[Sample]) -> Sample | None:
+    """Find the one sample with as many events, and with the same ``$FIL`` unless that count says enough."""
+    same_size = [sample for sample in samples if _events(sample) == str(file.events)]
+    found = [
+        own for own in same_size if file.origin and name_digest(own.keywords.get("$FIL", "")) == file.origin
+    ]
+    if len(found := found or (same_size if file.events % _STOP_COUNTS else [])) != 1:
+        return None
+    logger.warning("Taking %s for %s, which has as many events.", file.name, found[0].name)
     return found[0]
 
 
-def _samples(root: Any) -> list[Any]:
-    return root.findall("SampleList/Sample[SampleNode]")
+def _events(sample: Sample) -> str:
+    return sample.keywords.get("$TOT", "").lstrip("0")
 
 
-def _named(root: Any, names: set[str]) -> list[Any]:
-    """Find samples by their files' names, or else by the names that FlowJo shows, which may be keywords."""
-    stems = {name.casefold().removesuffix(".fcs") for name in names}
-    for name_of in (_file_name, _name):
-        if found := [own for own in _samples(root) if name_of(own).casefold().removesuffix(".fcs") in stems]:
-            return found
-    return []
+def _whereabouts(file: FileRecord) -> str:
+    path = Path(file.path)
+    return os.path.normpath(path.absolute()) if path.is_file() else file.path or file.name
 
 
-def _name(sample: Any) -> str:
-    return sample.find("SampleNode").get("name", "")
+def _parts(path: str) -> list[str]:
+    """List a file's name without ``.fcs``, and then its folders, however a system spells them."""
+    parts = PureWindowsPath(composed(path).casefold().removeprefix("file:").removesuffix(".fcs")).parts
+    return list(reversed(parts)) or [""]
 
 
-def _file_name(sample: Any) -> str:
-    return PureWindowsPath(unquote(sample.xpath("string(DataSet/@uri)")).removeprefix("file:")).name
-
-
-def _keyword(sample: Any, name: str) -> str | None:
-    return (
-        sample.xpath("string(Keywords/Keyword[@name = $name]/@value)", name=name).strip().lstrip("0") or None
-    )
-
-
-def _path(population: Any) -> GatePath:
-    return tuple(each.get("name", "") for each in [population, *population.iterancestors(*_POPULATIONS)])[
-        ::-1
-    ]
-
-
-def _counts(sample: Any) -> dict[GatePath, int]:
-    counted = (each for each in sample.iter(*_POPULATIONS) if each.get("count", "").isdigit())
-    return {tuple(map(keys.storable, _path(each))): int(each.get("count")) for each in counted}
-
-
-def _clock_rate(sample: Any) -> float:
-    """FlowJo stretches the clock to run from ``$BTIM`` to ``$ETIM``, and stores its seconds per tick."""
-    gain = sample.xpath("string(Transformations/*[translate(*/@*, 'TIME', 'time') = 'time']/@gain)")
-    return 1.0 if float(gain or 1) == 1 else float(gain) / float(_keyword(sample, "$TIMESTEP") or 1)
+def _likeness(sample: Sample, path: str) -> int:
+    pairs = zip(_parts(unquote(sample.uri)), _parts(path), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))

@@ -86,6 +86,11 @@ def _files_1(stored: Stored, _: str) -> Stored:
     return {**stored, **{name: stored[name].assign(**added[name]) for name in added if name in stored}}
 
 
+def _files_2(stored: Stored, _: str) -> Stored:
+    added = {"workspace": "", "replaced": "", "origin": "", "clock_rate": 0.0}
+    return {**stored, "files": stored["files"].assign(**added)} if "files" in stored else stored
+
+
 def _flow_1(flow: Stored | None) -> Stored | None:
     """Give numbers to the linear layers, which had zuko's names. Its other buffers follow from the model."""
     if flow is None:
@@ -214,6 +219,7 @@ _STEPS: dict[tuple[str, int], Callable[[Stored, str], Stored]] = {
     (REFERENCE.name, 2): _reference_2,
     (SUMMARY.name, 1): _summary_1,
     (FILES.name, 1): _files_1,
+    (FILES.name, 2): _files_2,
     (SUMMARY_TABLE.name, 1): _summary_table_1,
     (RECORD.name, 1): _record_1,
     (RECORD.name, 2): _record_2,

@@ -253,7 +253,7 @@ PREPROCESSING = Format("record of preprocessing", version=1, schema={"order": [s
 # Two tables, and a row of each.
 FILES = Format(
     "record of files",
-    version=2,
+    version=3,
     schema={
         "files": {
             "name": str,
@@ -268,6 +268,10 @@ FILES = Format(
             "compensated": bool,
             "spillover": str,
             "moved": str,  # JSON: the detectors of the channels that this file has elsewhere, by name.
+            "workspace": str,  # The one whose matrix is in "spillover", if any.
+            "replaced": str,  # The file's own matrix in that case.
+            "origin": str,  # A digest of $FIL.
+            "clock_rate": float,
         },
         "channels": {
             "detector": str,
