@@ -86,6 +86,7 @@ CASES = {
     "get.names": lambda cells: tf.get.names(cells, cells.var_names[:2]),
     "get.short_names": lambda raw: tf.get.short_names(raw.var_names),
     "get.doubts": lambda ordered: tf.get.doubts(ordered),
+    "get.cuts": lambda raw: tf.get.cuts(tf.pp.clean(raw, copy=True)),
     "get.cleaning": lambda raw: tf.get.cleaning(tf.pp.clean(raw, copy=True)),
     "get.batches": lambda aligned: tf.get.batches(aligned),
     "get.pseudotime": lambda ordered: tf.get.pseudotime(ordered),

@@ -29,6 +29,7 @@ GATE = "timeflow_gate"  # obs
 GATES = "timeflow_gates"  # obsm
 GATING = "timeflow_gating"  # uns
 KEPT = "timeflow_kept"  # uns
+LOST = "timeflow_lost"  # obs: how many of the events that cleaning removed look like each cell
 QC = "timeflow_qc"  # obs: why each event is junk, if it is; uns: some events to draw
 SCANPY_STEPS = "timeflow_scanpy_steps"  # uns: what the command line did to raw counts
 CELL_SIZE = "cell_size"  # obs

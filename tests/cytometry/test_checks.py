@@ -3,19 +3,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from timeflow.cytometry.cleaning.checks import (
-    dead_events,
-    doped_events,
-    saturated,
-    small_events,
-    uniform_bright_events,
-    without_spillover,
-)
-from timeflow.cytometry.cleaning.doublets import wide_pulses
+from timeflow.cytometry.cleaning.checks import doped_events, saturated, uniform_bright_events
+from timeflow.cytometry.cleaning.cuts import Dead, Debris
+from timeflow.cytometry.cleaning.doublets import WidePulses
 from timeflow.cytometry.cleaning.modes import find_modes
 
 N = 5_000
-ALL = np.ones(N, bool)
+ONES, DARK = np.ones(N), np.zeros((N, 1))
+
+
+def junk(kind, *columns):
+    return kind.learn(columns, 150).flag(columns)
+
+
+def dead_events(dye, size=ONES * np.nan, side=ONES, signals=DARK):
+    return junk(Dead, dye, size, side, signals)
 
 
 def mixture(*parts, seed=0):
@@ -53,30 +55,30 @@ def test_only_piles_and_the_stated_top_are_saturated():
 @pytest.mark.parametrize("share", [0.002, 0.1, 0.7])
 def test_shrunken_dead_cells_go_however_many_they_are(share):
     dye, dead = mixture((1 - share, 100, 0.5), (share, 10_000, 0.4))
-    np.testing.assert_array_equal(dead_events(dye, ALL, 150, np.where(dead, 0.7, 1)), dead)
+    np.testing.assert_array_equal(dead_events(dye, np.where(dead, 0.7, 1)), dead)
 
 
 def test_bright_cells_that_are_large_or_the_majority_are_alive():
     dye, bright = mixture((0.85, 100, 0.4), (0.15, 1_500, 0.3))
-    assert not dead_events(dye, ALL, 150, 1.0 + bright, 1.0 + bright).any()
-    assert not dead_events(dye, ALL, 150, np.ones(N), 1.0 + 6 * bright).any()
+    assert not dead_events(dye, 1.0 + bright).any()
+    assert not dead_events(dye, np.ones(N), 1.0 + 6 * bright).any()
     calcein, live = mixture((0.2, 100, 0.4), (0.8, 20_000, 0.4))
-    assert not dead_events(calcein, ALL, 150, 0.7 + 0.3 * live).any()
+    assert not dead_events(calcein, 0.7 + 0.3 * live).any()
 
 
 def test_spillover_is_not_death():
     marker, positive = mixture((0.8, 100, 0.5), (0.2, 40_000, 0.4))
     dye, dead = mixture((0.95, 100, 0.5), (0.05, 10_000, 0.4), seed=1)
     measured = dye + 0.2 * marker
-    assert dead_events(measured, ALL, 150)[positive == 1].all()
-    flagged = dead_events(without_spillover(measured, marker[:, None], 150), ALL, 150)
+    assert dead_events(measured)[positive == 1].all()
+    flagged = dead_events(measured, signals=marker[:, None])
     assert np.mean(flagged == dead) > 0.999
 
 
 def test_fragments_go_and_small_cells_stay():
     size, part = mixture((0.6, 150, 0.12), (0.05, 40, 0.12), (0.35, 8, 0.5))
     signals = np.random.default_rng(0).lognormal(8, 0.3, (N, 3)) * np.where(part == 2, 0.05, 1)[:, None]
-    flagged = small_events(size, ALL, signals, 150)
+    flagged = junk(Debris, size, signals)
     assert flagged[part == 2].mean() > 0.9
     assert not flagged[part < 2].any()
 
@@ -84,7 +86,7 @@ def test_fragments_go_and_small_cells_stay():
 def test_small_cells_among_fragments_are_known_by_their_own_marker():
     size, part = mixture((0.78, 150, 0.12), (0.02, 35, 0.15), (0.2, 25, 0.4))
     signals = np.array([[20_000, 50], [50, 3_000], [2_000, 50]])[part] * mixture((1, 1, 0.3))[0][:, None]
-    flagged = small_events(size, ALL, signals, 150)
+    flagged = junk(Debris, size, signals)
     assert flagged[part == 2].mean() > 0.9
     assert flagged[part == 1].mean() < 0.02
 
@@ -92,7 +94,7 @@ def test_small_cells_among_fragments_are_known_by_their_own_marker():
 def test_doublets_go_and_large_cells_with_their_wider_pulses_stay():
     height, part = mixture((0.9, 60, 0.15), (0.09, 70, 0.15), (0.01, 200, 0.1))
     width = np.array([1, 1.7, 1.4])[part] * mixture((1, 1, 0.04), seed=1)[0]
-    np.testing.assert_array_equal(wide_pulses(height, width, ALL), part == 1)
+    np.testing.assert_array_equal(junk(WidePulses, height, width), part == 1)
 
 
 def test_beads_of_two_peaks_go_and_cells_that_are_bright_in_everything_stay():

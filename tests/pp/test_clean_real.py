@@ -24,7 +24,8 @@ def test_autofluorescent_monocytes_are_not_dead(data_dir):
     adata = tf.read(data_dir / "ungated" / "Donor2.fcs")
     reason, size = flagged(adata), adata.obs["FSC-A"]
     assert 0.01 < np.mean(reason == "dead") < 0.02
-    assert 0.03 < np.mean(reason == "margin") < 0.05
+    # The 4% that are off scale in scatter alone are cells too.
+    assert np.mean(reason == "margin") < 0.005
     assert np.mean(reason[size > 150_000] == "dead") < 0.005
 
 

@@ -36,5 +36,5 @@ def test_the_losses_of_cleaning_are_counted(tmp_path):
     junk.as_flow(cells, junk=0.6).write(tmp_path / "bad.fcs")
     cleaned = tf.pp.clean(tf.read(tmp_path), copy=True)
     (section,) = report.study_sections(cleaned)
-    assert [block["kind"] for block in section.blocks] == ["text", "figure", "table"]
+    assert [block["kind"] for block in section.blocks] == ["text", "figure", "table", "table"]
     assert f"Of 5,250 events, {5_250 - cleaned.n_obs:,} " in section.blocks[0]["text"]

@@ -82,10 +82,11 @@ def steps_to_uns(steps: Steps) -> dict[str, Any]:
 def same_record(one: Any, other: Any) -> bool:
     """Compare nested parameters, whether or not a round trip through h5ad has made arrays of lists.
 
-    What a step found in particular ``"files"``, their ``"workspace"``, and its ``"doubts"``, do not count.
+    What a step found in particular ``"files"`` or ``"learned"`` there, their ``"workspace"``, and its
+    ``"doubts"``, do not count.
     """
     if isinstance(one, Mapping) and isinstance(other, Mapping):
-        names = {*one, *other} - {"files", "workspace", "doubts"}
+        names = {*one, *other} - {"files", "learned", "workspace", "doubts"}
         return all(same_record(one.get(key), other.get(key)) for key in names)
     return np.asarray(one).tolist() == np.asarray(other).tolist()
 

@@ -25,3 +25,4 @@ from .ordering import tree as tree
 from .records import doubts as doubts
 from .steps import batches as batches
 from .steps import cleaning as cleaning
+from .steps import cuts as cuts

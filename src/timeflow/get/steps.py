@@ -9,14 +9,16 @@ from scipy.ndimage import gaussian_filter1d
 
 from timeflow.batches.step import before_and_after, read_alignment
 from timeflow.cytometry.cleaning.junk import PASS, REASONS
+from timeflow.cytometry.cleaning.oddities import CUT_COLUMNS
 from timeflow.cytometry.cleaning.step import read_views
 from timeflow.cytometry.units import Readings
 from timeflow.data.provenance import steps_done
 from timeflow.get.columns import without_strays
-from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.panel.matching import find_markers
 
 _BINS, _SMOOTHING = 120, 2.0
+_ROOM = 1.2  # beyond most cells, as a share of their reach: enough for their doublets
 
 
 def cleaning(adata: AnnData) -> pd.DataFrame:
@@ -30,8 +32,8 @@ def cleaning(adata: AnnData) -> pd.DataFrame:
     Returns
     -------
     A row for each ``file``, with its number of ``events``, how many of them ``pass``, and how many were
-    flagged for each reason. ``unchecked`` lists the reasons for which it has no channel. There are no rows if
-    the events were not cleaned.
+    flagged for each reason. ``unchecked`` lists the checks that were not chosen, or for which it has no
+    channel. There are no rows if the events were not cleaned.
 
     Examples
     --------
@@ -45,6 +47,35 @@ def cleaning(adata: AnnData) -> pd.DataFrame:
     """
     files = steps_done(adata).get("clean", {}).get("files")
     return pd.DataFrame(files, columns=["file", "events", PASS, *REASONS, "unchecked"]).set_index("file")
+
+
+def cuts(adata: AnnData) -> pd.DataFrame:
+    """Get where cleaning cut each file, in the instrument's units.
+
+    Parameters
+    ----------
+    adata
+        Events on which :func:`timeflow.pp.clean` has run.
+
+    Returns
+    -------
+    A row for each ``file`` and ``reason``, with the ``channel`` and the ``cut``. Debris lies below its cut,
+    and other junk above. The ``source`` is ``"shared"`` for the cut of the study or of its reference,
+    ``"own"`` where a file needed another, and ``"given"`` for the user's. A learned cut for doublets is no
+    single number, so it has a row only where it was a file's own.
+
+    Examples
+    --------
+    >>> import anndata, numpy, pandas
+    >>> events = numpy.random.default_rng(0).lognormal([11, 8], 0.2, (1_000, 2))
+    >>> adata = anndata.AnnData(events, var=pandas.DataFrame(index=["FSC-A", "CD3"]))
+    >>> tf.pp.clean(adata, cuts={"FSC-A": 40_000})
+    >>> tf.get.cuts(adata)
+        file  reason channel      cut source
+    0  adata  debris   FSC-A  40000.0  given
+    """
+    learned = steps_done(adata).get("clean", {}).get("learned", {})
+    return pd.DataFrame(learned.get("files"), columns=CUT_COLUMNS)
 
 
 def batches(adata: AnnData) -> pd.DataFrame:
@@ -113,19 +144,25 @@ def junk_views(adata: AnnData, file: str) -> dict[str, tuple[Readings, Readings,
     """Give some of a file's events in the two channels of each check, and their reasons' codes, or −1."""
     return {
         view.title: (
-            _viewed(view.x, view.points[:, 0], view.x_cofactor),
-            _viewed(view.y, view.points[:, 1], view.y_cofactor),
+            _viewed(view.x, view.points[:, 0], view.x_cofactor, view.codes == 0),
+            _viewed(view.y, view.points[:, 1], view.y_cofactor, view.codes == 0),
             view.codes.astype(int) - 1,
         )
         for view in read_views(adata, file)
     }
 
 
-def _viewed(name: str, values: Floats, cofactor: float) -> Readings:
+def _viewed(name: str, values: Floats, cofactor: float, passed: Mask) -> Readings:
     def arcsinh(values: Floats) -> Floats:
         return np.arcsinh(values / cofactor)
 
-    channel = (
-        Readings(name, arcsinh(values), (arcsinh,), is_intensity=True) if cofactor else Readings(name, values)
-    )
-    return without_strays(channel) if np.isfinite(values).any() else channel
+    if not np.isfinite(values).any():
+        return Readings(name, values)
+    if cofactor:
+        return without_strays(Readings(name, arcsinh(values), (arcsinh,), is_intensity=True))
+    # The cells must fill a linear axis, so far larger events pile up at its edge, as on an instrument.
+    cells = values[passed & np.isfinite(values)]
+    if len(cells):
+        low, high = np.quantile(cells, [0.05, 0.95])
+        values = values.clip(None, high + _ROOM * (max(high, 0) - min(low, 0)))
+    return without_strays(Readings(name, values))

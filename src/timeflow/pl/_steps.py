@@ -108,7 +108,8 @@ def qc(
     """Plot what :func:`~timeflow.pp.clean` removed and why, and batches before and after their alignment.
 
     The first panel has each file's share of junk. The next show a sample of one file's events, in the
-    channels that each check read. Grey events passed.
+    channels that each check read. Grey events passed, and dashed lines are the cuts of
+    :func:`timeflow.get.cuts`.
 
     Parameters
     ----------
@@ -143,8 +144,9 @@ def qc(
     if cleaning:
         names = _short_names(list(counts.index))
         _draw_shares(cleaning[0], counts.rename(index=names))
+        cuts = get.cuts(adata).drop_duplicates(["file", "reason"])
         for panel, (check, view) in zip(cleaning[1:], views.items(), strict=True):
-            _draw_view(panel, f"{check} in {names[file]}", *view)
+            _draw_view(panel, f"{check} in {names[file]}", *view, cuts[cuts["file"] == file])
         if found := {reason: color for reason, color in _COLORS.items() if counts[reason].any()}:
             # With two legends, each stands beside its own panels.
             legend(
@@ -207,11 +209,16 @@ def _draw_shares(panel: Axes, counts: pd.DataFrame) -> None:
     label(panel, x="junk", y=None if named else "files", title=f"{total:.1%} of all events")
 
 
-def _draw_view(panel: Axes, title: str, x: Readings, y: Readings, codes: Ints) -> None:
+def _draw_view(panel: Axes, title: str, x: Readings, y: Readings, codes: Ints, cuts: pd.DataFrame) -> None:
     draw_cells(panel, x.values, y.values, Coloring(codes, list(_COLORS.values()), list(_COLORS)))
     # A channel without a signal should look empty.
     panel.update_datalim([(_LEAST_RANGE, _LEAST_RANGE)], x.is_intensity, y.is_intensity)
     panel.autoscale_view()
+    # A cut far beyond all events must not widen the axes.
+    panel.set_autoscale_on(False)
+    for axis, draw in ((x, panel.axvline), (y, panel.axhline)):
+        for cut in cuts[(cuts["channel"] == axis.name) & np.isfinite(cuts["cut"])].itertuples():
+            draw(axis.stored([cut.cut])[0], color=_COLORS[cut.reason], linewidth=1, linestyle="--")
     graduate(panel.xaxis, x)
     graduate(panel.yaxis, y)
     label(panel, x=x.name, y=y.name, title=title)

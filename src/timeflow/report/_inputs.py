@@ -85,13 +85,18 @@ def _cleaning(adata: AnnData) -> Section:
     section.text(_junk(adata))
     if counts[reasons].any(axis=None):
         section.plot(
-            "The share of junk in each file, and some events of the file that had most. Grey events passed. "
-            "Check that no coloured cloud is a population of your cells.",
+            "The share of junk in each file, and some events of the file that had most. Grey events passed, "
+            "and dashed lines are the cuts. Check that no coloured cloud is a population of your cells.",
             tf.pl.qc,
             adata,
             batches=False,
         )
-    table = counts.reset_index().rename(columns={"pass": "passed", "unchecked": "could not be checked for"})
+    if len(cuts := tf.get.cuts(adata)):
+        shared = cuts.groupby(["reason", "channel", "cut", "source"], sort=False, dropna=False)["file"]
+        files = shared.agg(lambda own: "all" if own.nunique() == len(counts) else listed(list(own.unique())))
+        table = files.rename("files").reset_index()
+        section.table(table, "The cuts, in the instrument's units", folded=len(table) > _MOST_UNFOLDED)
+    table = counts.reset_index().rename(columns={"pass": "passed", "unchecked": "not checked for"})
     return section.table(table, "Events by file and reason", folded=len(table) > _MOST_UNFOLDED)
 
 

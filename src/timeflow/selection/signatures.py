@@ -6,7 +6,8 @@ import numpy as np
 from anndata import AnnData
 
 from timeflow.cytometry.cleaning.acquisitions import acquisitions
-from timeflow.cytometry.cleaning.junk import DEAD, find_junk
+from timeflow.cytometry.cleaning.junk import DEAD
+from timeflow.cytometry.cleaning.search import find_junk
 from timeflow.cytometry.units import Limit, Readings, is_mass_cytometry, read_channel
 from timeflow.data.provenance import read_panel
 from timeflow.data.slots import dense, stored_matrix
@@ -97,15 +98,10 @@ def _dead_level(adata: AnnData, channel: Readings) -> float | None:
     """For a viability dye, part as many cells as cleaning calls dead: live ones may have two peaks too."""
     if not any(own.name == channel.name and own.kind == VIABILITY for own in read_panel(adata)):
         return None
-    dead = [
-        (found.mean(), len(rows))
-        for _, rows, events in acquisitions(adata)
-        if (found := find_junk(events, [DEAD]).get(DEAD)) is not None
-    ]
-    if not dead:
+    verdicts = find_junk([events for _, _, events in acquisitions(adata)], [DEAD])
+    if not (dead := [verdict.found[DEAD] for verdict in verdicts if DEAD in verdict.found]):
         return None
-    shares, sizes = np.transpose(dead)
-    share = np.average(shares, weights=sizes)
+    share = np.concatenate(dead).mean()
     values = channel.values[np.isfinite(channel.values)]
     return float(np.quantile(values, 1 - share) if share else values.max() + 0.1)
 

@@ -138,6 +138,7 @@ def _gather(
         spilled=spilled,
         spillover=matrix,
         clipped="scale" in steps,
+        steering=tuple(channel for channel in in_x if channel.kind == channels.SCATTER),
     )
     return events if events.linear else _as_far_as_linear(events, file.scale == TRANSFORMED)
 

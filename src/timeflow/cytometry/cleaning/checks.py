@@ -1,17 +1,10 @@
-"""Find the events that are no live cells: margin events, beads, debris and dead cells."""
+"""Find the events that are off scale, and the beads."""
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from timeflow.cytometry.cleaning.modes import (
-    OUTLIER_SDS,
-    Mode,
-    deepest_dip,
-    evenly,
-    find_modes,
-    robust_sd,
-    sampled_events,
-)
+from timeflow.cytometry.cleaning.cuts import total
+from timeflow.cytometry.cleaning.modes import OUTLIER_SDS, evenly, robust_sd
 from timeflow.numerics.arrays import Floats, Ints, Mask
 
 # Margin events
@@ -22,6 +15,8 @@ _LAST_STEP = 1 / 1024  # of the coarsest range
 _PILE, _NEXT_VALUES = 4, 3
 _NEIGHBORS, _LANDMARKS, _SAMPLE = 10, 200, 5_000
 _FOLD = 64
+# Of cells that run off a scale, at least this many for each lie in its last tenth.
+_TAIL = 0.05
 
 # Beads
 _FEWEST_BEADS = 10
@@ -31,34 +26,6 @@ _ISOLATED = 1.1  # The events within one and a half radii of a cluster, over tho
 _SEEDS = 24
 # Beads are this much brighter than a channel's dimmest events, in this share of the channels.
 _BEADS_BRIGHTER, _BRIGHT_CHANNELS = np.log(3), 0.8
-
-# Debris
-_SIZE_BANDWIDTH = 0.12
-# Lymphocytes scatter a little over a third of the light that granulocytes do.
-_SMALLER, _FAR_SMALLER = np.log(3), np.log(8)
-# The sizes of one type of cell vary less than this, on a log scale. Fragments come in all sizes.
-_WIDEST_POPULATION = 0.3
-# Shares of the cells' total signal.
-_DIM, _UNSTAINED = 0.5, 0.1
-_FEWEST_CELLS, _MOST_BY_SIZE = 0.1, 0.3  # as shares of the events
-_HEAVY_TAIL = 0.25  # of the events under half the cells' size are under a quarter of it
-_BRIGHTEST = 0.99
-_DECADES = 3
-
-# Dead cells
-_DYE_BANDWIDTH = 0.2
-# How much brighter than nine tenths of the live cells a mode of dead cells is, and a lone dead cell.
-_BRIGHTER, _FAR_BRIGHTER = 4, 12
-_LIVE_QUANTILE = 0.9
-_FEWEST_LIVE = 0.1
-# Half of the cells in a valley are alive, so the cut lies this share of the way on to the dead cells' peak.
-_PAST_VALLEY = 0.3
-# Dying cells shrink, so a bright mode of larger cells is only more autofluorescent.
-_LARGER, _SHRUNKEN = 1.25, 0.9
-_BULKY = 1.5
-_RARE = 0.0005
-# Spillover is a fixed share of another dye. In its brightest events, that share varies less than this.
-_BRIGHTEST_EVENTS, _FIXED_SHARE = 20, 0.15
 
 
 def saturated(values: Floats, top: float) -> list[Ints]:
@@ -107,6 +74,15 @@ def off_scale_population(
     n_own = _NEIGHBORS * len(rows) / len(own)
     n_others = np.median(np.sum(cdist(others, own) <= radius, axis=0)) * len(signals) / len(others)
     return bool(n_own > share * (n_own + n_others))
+
+
+def are_clumps(size: Floats, rows: Ints, signals: Floats) -> bool:
+    """Tell whether the `rows` at the top of `size` lie beyond a gap, and hold several cells' dyes."""
+    near = np.count_nonzero(size > 0.9 * size[rows[0]]) - len(rows)
+    if near >= _TAIL * len(rows):
+        return False
+    own, usual = (signals[r][evenly(len(size[r]), _SAMPLE)] for r in (rows, slice(None)))
+    return bool(np.median(total(own)) > 2 * np.median(total(usual)))
 
 
 def uniform_bright_events(signals: Floats, noise: float) -> Mask:
@@ -166,113 +142,3 @@ def doped_events(metals: Floats, bare: Mask) -> Mask:
     stuck = ~bare & (np.abs(logs - np.median(beads, axis=0)) < OUTLIER_SDS * robust_sd(beads)).all(axis=1)
     # Few beads stick to a cell. Many such events are cells that are bright in these channels.
     return bare | stuck if stuck.sum() < bare.sum() else bare
-
-
-def small_events(size: Floats, left: Mask, signals: Floats, noise: float) -> Mask:
-    """Flag the far tail of `size`, and the fragments that lie beyond a dip below the cells.
-
-    A fragment holds less of each marker than a cell. So a small event that outshines the cells in one of the
-    linear `signals` is another type of cell, and among dim events the dip is easier to see.
-    """
-    rows = sampled_events(left, size, size=20_000)
-    if len(rows) == 0 or (unit := np.quantile(size[rows], 1 - _FEWEST_CELLS / 2)) <= 0:
-        return np.zeros(len(size), bool)
-    logs = np.log((size[rows] / unit).clip(10.0**-_DECADES, 10.0**_DECADES))
-    totals = _total(signals[rows])
-    cells = _smallest_cells(logs, totals)
-    # Objects near the detector's noise, such as bacteria, have no size to speak of.
-    if robust_sd(logs[cells.holds(logs)]) > 2 * _WIDEST_POPULATION:
-        return np.zeros(len(size), bool)
-
-    whole = logs > cells.peak - _SMALLER
-    dim = _DIM * np.median(totals[whole])
-    cut, dim_cut = unit * np.exp(cells.peak + _dips(logs - cells.peak, totals < dim))
-    flagged = size < float(unit * np.exp(cells.peak - _FAR_SMALLER))
-    doubtful = np.flatnonzero(left & ~flagged & (size < float(max(cut, dim_cut))))
-    brightest = np.quantile(signals[rows[whole][evenly(whole.sum(), 2_000)]], _BRIGHTEST, axis=0)
-    distinct = (signals[doubtful] > np.fmax(brightest, 3 * noise)).any(axis=1)
-    flagged[doubtful] = ~distinct & ((size[doubtful] < cut) | (_total(signals[doubtful]) < dim))
-    # So many events are not called fragments on their size alone.
-    if flagged[rows].mean() > _MOST_BY_SIZE and np.median(totals[flagged[rows]]) >= dim:
-        flagged[:] = False
-    return flagged
-
-
-def _dips(logs: Floats, dim: Mask) -> Floats:
-    """Find where fragments end among all events and among the dim ones, with the cells' log size at 0."""
-    dip = deepest_dip(logs, below=-_SMALLER, stop=-np.log(2), bandwidth=_SIZE_BANDWIDTH)
-    # Weakly stained cells are both small and dim, but they thin out quickly towards the smallest sizes.
-    if np.sum(logs < -np.log(4)) < _HEAVY_TAIL * np.sum(logs < -np.log(2)):
-        return np.array([dip, -np.inf])
-    return np.array([dip, deepest_dip(logs[dim], below=-_SMALLER, stop=-_SMALLER, bandwidth=_SIZE_BANDWIDTH)])
-
-
-def _smallest_cells(logs: Floats, totals: Floats) -> Mode:
-    """Start from the largest common cells, and go down through the modes that are cells too."""
-    modes = find_modes(logs, bandwidth=_SIZE_BANDWIDTH)
-    common = [mode for mode in modes if mode.share >= min(_FEWEST_CELLS, max(m.share for m in modes))]
-    cells = chief = max((m for m in common if common[-1].peak - m.peak < _SMALLER), key=lambda m: m.share)
-    for mode in reversed(modes[: modes.index(chief)]):
-        gap = chief.peak - mode.peak
-        if robust_sd(logs[mode.holds(logs)]) > _WIDEST_POPULATION or gap > _FAR_SMALLER:
-            continue
-        own, theirs = (np.median(totals[one.holds(logs)]) for one in (mode, chief))
-        if gap < _SMALLER or own > _DIM * theirs or (mode.share > chief.share and own >= _UNSTAINED * theirs):
-            cells = mode
-    return cells
-
-
-def _total(signals: Floats) -> Floats:
-    return np.fmax(signals, 0) @ np.ones(signals.shape[1], signals.dtype)
-
-
-def dead_events(
-    dye: Floats, left: Mask, noise: float, size: Floats | None = None, bulk: Floats | None = None
-) -> Mask:
-    """Flag the modes of a linear `dye` that lie far above the live cells, and the far tail.
-
-    `noise` is the level below which the detector tells nothing apart. Live cells bind dye and fluoresce in
-    proportion to their `bulk`, so bulky ones are allowed that much more.
-    """
-    rows = sampled_events(left, dye)
-    if len(rows) == 0:
-        return np.zeros(len(dye), bool)
-    if bulk is not None and (typical := np.median(np.nan_to_num(bulk[rows]))) > 0:
-        dye = dye / np.fmax(bulk / (_BULKY * float(typical)), 1)
-    level = _dead_level(dye[rows], noise, None if size is None else np.nan_to_num(size[rows]))
-    # Compensation spreads the cells that are bright in another dye as far above zero as below it.
-    return dye > max(level, -float(np.quantile(dye[rows], _RARE)))
-
-
-def _dead_level(dye: Floats, noise: float, size: Floats | None) -> float:
-    scaled = np.arcsinh(dye.clip(0) / noise)
-    modes = find_modes(scaled, bandwidth=_DYE_BANDWIDTH)
-    for mode in modes[1:]:
-        live = scaled < mode.start
-        if live.mean() < _FEWEST_LIVE:
-            continue
-        contrast = noise * np.sinh(mode.peak) / max(noise, np.quantile(dye[live], _LIVE_QUANTILE))
-        # That most of a sample is dead takes more evidence, since some dyes mark the live cells.
-        few = live.mean() > 0.5
-        if size is None:
-            dead = contrast > (_BRIGHTER if few else _FAR_BRIGHTER)
-        else:
-            largest = (_LARGER if few else _SHRUNKEN) * np.median(size[live])
-            dead = contrast > _BRIGHTER and np.median(size[mode.holds(scaled)]) < largest
-        if dead:
-            return float(noise * np.sinh(mode.start + _PAST_VALLEY * (mode.peak - mode.start)))
-    return _FAR_BRIGHTER * max(noise, float(np.quantile(dye, _LIVE_QUANTILE)))
-
-
-def without_spillover(dye: Floats, signals: Floats, noise: float) -> Floats:
-    """Subtract what is a fixed share of another signal, where a matrix was missing or too weak."""
-    rows = evenly(len(dye), 10_000)
-    sample = signals[rows]
-    if len(sample) <= _BRIGHTEST_EVENTS:
-        return dye
-    brightest = np.argpartition(-sample, _BRIGHTEST_EVENTS, axis=0)[:_BRIGHTEST_EVENTS]
-    seen, source = dye[rows][brightest], np.take_along_axis(sample, brightest, axis=0)
-    ratios = np.fmax(seen, noise) / np.fmax(source, noise)
-    shares = np.median(ratios, axis=0)
-    fixed = (robust_sd(np.log(ratios)) < _FIXED_SHARE) & (np.median(seen, axis=0) > 2 * noise) & (shares < 1)
-    return dye - signals[:, fixed] @ shares[fixed] if fixed.any() else dye

@@ -13,6 +13,7 @@ from scipy.signal import find_peaks
 from timeflow.numerics.arrays import Floats, Ints, Mask
 
 OUTLIER_SDS = 4  # Three in 100,000 normal values lie further above the mean.
+FEWEST_EVENTS = 50  # Fewer show no distribution to judge one of them by.
 _SAMPLE = 50_000
 _MAD_TO_SD = 1.4826
 _STEPS_PER_BANDWIDTH = 4
@@ -69,14 +70,21 @@ def find_modes(values: Floats, *, bandwidth: float) -> list[Mode]:
     ]
 
 
-def deepest_dip(values: Floats, *, below: float, stop: float, bandwidth: float) -> float:
-    """Find where, up to `stop`, the density has fallen furthest from its height `below`. -inf if nowhere."""
-    if not (values < below).any():
-        return -np.inf
-    grid, height = _root_density(values, bandwidth, max(stop, values.max()))
-    before = np.maximum.accumulate(np.where(grid <= below, height, 0))
-    depth = (before - height - _least_depth(before))[grid <= stop]
-    return float(grid[_middle_minimum(-depth)]) if depth.max() > 0 else -np.inf
+def deepest_dip(logs: Floats, *, below: float, stop: float, bandwidth: float) -> tuple[float, float]:
+    """Find where, up to `stop`, the density has fallen furthest from its height `below`, and by what share.
+
+    All are logarithms, but the density is that on a linear axis. Without a significant dip, it is at -inf.
+    """
+    grid, height = _root_density(logs, bandwidth, max(stop, logs.max()))
+    linear = np.exp(-grid / 2)
+    before = np.maximum.accumulate(np.where(grid <= below, (height - _least_depth(height)) * linear, 0))
+    depth = np.where(grid <= stop, before - height * linear, 0)
+    if (deepest := depth.max()) <= 0:
+        return -np.inf, 0
+    # Of the places within a standard error of the deepest, take the one where a change of gain matters least.
+    error = _SIGNIFICANT / 2 * linear[depth.argmax()]
+    dip = _middle_minimum(np.where(depth >= max(deepest - error, deepest / 2), height, np.inf))
+    return float(grid[dip]), float(1 - (1 - deepest / before[depth.argmax()]) ** 2)
 
 
 def _root_density(values: Floats, bandwidth: float, stop: float) -> tuple[Floats, Floats]:

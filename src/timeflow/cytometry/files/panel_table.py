@@ -17,9 +17,10 @@ from timeflow.data.provenance import obs_channels, read_files, var_channels
 from timeflow.data.values import marker_roles
 from timeflow.panel import channels
 from timeflow.panel.channels import Channel, spelling_key, without_compensation_mark
-from timeflow.panel.markers import ROLES, TYPE, is_one_antigen, marker_key
+from timeflow.panel.dyes import is_reporter
+from timeflow.panel.markers import ROLES, TYPE, is_one_antigen, marker_key, names_an_antigen
 from timeflow.panel.matching import suggest
-from timeflow.panel.roles import told_apart
+from timeflow.panel.roles import measured_kind, told_apart
 from timeflow.progress import logger
 
 PanelSource: TypeAlias = AnyPath | pd.DataFrame | Mapping[str, Sequence[str | float]]
@@ -33,6 +34,7 @@ _COLUMNS = {
     "cofactor": ("cofactor", "cofactors"),
 }
 _ROLES = {role.casefold(): role for role in ("", *ROLES, NONE, *sorted(channels.KINDS))} | {"marker": TYPE}
+_BY_STAIN = {channels.MARKER, channels.VIABILITY, channels.DNA, channels.BEADS, channels.UNSTAINED}
 
 
 @dataclass(frozen=True)
@@ -166,12 +168,14 @@ def _overruled(channel: Channel, row: PanelRow | None) -> Channel:
     elif row.role:
         kind = channels.MARKER if row.role in ROLES else row.role
         channel = replace(channel, kind=kind, evidence="the panel table says so")
-    elif (
-        row.marker
-        and channel.kind == channels.UNSTAINED
-        and marker_key(row.marker) != marker_key(channel.name)
-    ):
-        channel = replace(channel, kind=channels.MARKER, evidence="the panel table gives it a stain")
+    elif row.marker and channel.kind in _BY_STAIN and marker_key(row.marker) != marker_key(channel.name):
+        # As in a file, "CD69" on the detector "7-AAD-A" is a marker, and "Live/Dead" on any is none.
+        is_stain = (
+            channel.kind == channels.UNSTAINED or names_an_antigen(row.marker) or is_reporter(row.marker)
+        )
+        kind = measured_kind(row.marker) or (channels.MARKER if is_stain else channel.kind)
+        if kind in _BY_STAIN - {channel.kind}:
+            channel = replace(channel, kind=kind, evidence="the panel table gives it a stain")
     if row is None:
         return channel
     name = row.marker or channel.name
