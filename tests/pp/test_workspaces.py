@@ -11,7 +11,6 @@ from fcs_files import DYES, FLOW_PANEL, flow_events, write_fcs, write_spilled
 from hypothesis import given
 from hypothesis import strategies as st
 from workspaces import (
-    NAMESPACES,
     axis,
     boolean,
     dimension,
@@ -100,7 +99,8 @@ def test_workspaces_and_mtx_files_serve_as_a_matrix(tmp_path):
     assert_true_values(tf.pp.compensate(tf.read(tmp_path), path, copy=True), np.r_[a, b])
     with pytest.raises(ValueError, match="several matrices"):
         tf.io.read_spillover(path)
-    (tmp_path / "b.mtx").write_text(f"<gating:gatingML {NAMESPACES}>{second}</gating:gatingML>")
+    # FlowJo does not declare the prefixes in these files.
+    (tmp_path / "b.mtx").write_text(f"<gating:gatingML>{second}</gating:gatingML>")
     for source in (tmp_path / "b.mtx", write_workspace(path, sample("other.fcs", matrix=second))):
         assert_true_values(tf.pp.compensate(tf.read(tmp_path / "b.fcs"), source, copy=True), b)
     with pytest.raises(ValueError, match="has no spillover matrix"):
@@ -108,6 +108,15 @@ def test_workspaces_and_mtx_files_serve_as_a_matrix(tmp_path):
     (tmp_path / "b.mtx").write_text("%%MatrixMarket matrix coordinate integer general")
     with pytest.raises(ValueError, match=r"b\.mtx cannot be read as XML.*FlowJo 10"):
         tf.io.read_spillover(tmp_path / "b.mtx")
+
+
+def test_flowjo_writes_the_slash_of_a_detector_as_an_underscore(tmp_path):
+    write_fcs(tmp_path / "a.fcs", values := flow_events()[:, 2:4], {"B 530/30-A": "", "YG 586/15-A": ""})
+    matrix = spillover(["B 530_30-A", "YG 586_15-A"], [[1, 0.4], [0, 1]])
+    drawn_on = sample("a.fcs", population("CD4+", {"Comp-YG 586_15-A": (1_000, None)}), matrix=matrix)
+    adata = tf.pp.compensate(gated(tf.read(tmp_path), tmp_path, drawn_on), copy=True)
+    np.testing.assert_allclose(adata.X[:, 1], true := values @ [-0.4, 1], atol=0.01, rtol=1e-5)
+    assert np.array_equal(adata.obsm["timeflow_gates"]["CD4+"], true >= 1_000)
 
 
 def test_a_spectral_matrix_gates_but_does_not_compensate(tmp_path):

@@ -1,12 +1,11 @@
 """The XML that FlowJo's workspaces and Gating-ML have in common."""
 
-import io
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
-from xml.etree import ElementTree
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
 
 import numpy as np
 
@@ -25,14 +24,17 @@ def read_xml(path: Path, text: str | None = None) -> Element:
         raise FileNotFoundError(f"There is no file {path}.")
     if text is None and (size := path.stat().st_size) > MAX_BYTES:
         raise ValueError(f"{path.name} has {size:,} bytes, and may have {MAX_BYTES:,}. Save fewer samples.")
+    # ElementTree's own parser refuses prefixes that are not declared, as in FlowJo's .mtx files.
+    parser, tree = expat.ParserCreate(), TreeBuilder()
+    parser.StartElementHandler = lambda tag, attributes: tree.start(
+        tag.rpartition(":")[2], {name.rpartition(":")[2]: value for name, value in attributes.items()}
+    )
+    parser.EndElementHandler, parser.CharacterDataHandler = tree.end, tree.data
     try:
-        root = ElementTree.parse(path if text is None else io.StringIO(text)).getroot()
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        parser.Parse(path.read_bytes() if text is None else text, True)
+    except (expat.ExpatError, LookupError, ValueError) as error:
         raise ValueError(f"{path.name} cannot be read as XML: {error}. {SAVE_AGAIN}") from None
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2]
-        element.attrib = {name.rpartition("}")[2]: value for name, value in element.items()}
-    return root
+    return tree.close()
 
 
 def require_size(n_gates: int, depth: int) -> None:

@@ -158,8 +158,9 @@ class GateSignals:
 
     def _missing(self, name: str) -> ValueError:
         return ValueError(
-            f"The gates need the channel {name!r}, which {self._file.name} lacks. Gate before dropping "
-            f"channels, and check that the gates are of this panel: {[c.detector for c in self._panel]}."
+            f"The gates need the channel {name!r}, which {self._file.name} lacks. If it was derived in "
+            "FlowJo, export the files with it. Otherwise gate before dropping channels, and check that the "
+            f"gates are of this panel: {[c.detector for c in self._panel]}."
         )
 
 
