@@ -93,6 +93,7 @@ CASES = {
     "get.density": lambda ordered: tf.get.density(ordered),
     "get.training": lambda ordered: tf.get.training(ordered),
     "get.markers": lambda ordered: tf.get.markers(ordered),
+    "get.lineage_counts": lambda ordered: tf.get.lineage_counts(ordered),
     "get.lineages": lambda ordered: tf.get.lineages(ordered),
     "get.links": lambda ordered: tf.get.links(ordered),
     "get.tree": lambda ordered: tf.get.tree(ordered),
@@ -136,6 +137,7 @@ CASES = {
     "pl.convergence": lambda fitted: drawn("convergence", fitted),
     "pl.roughness": lambda fitted: drawn("roughness", fitted, genes=fitted.var_names),
     "timeflow inspect": lambda fcs: command("inspect", fcs),
+    "run": lambda fcs: tf.run(fcs, tf.Recipe(root=FCS_ROOT)),
     "timeflow run": lambda fcs, out: command("run", fcs, "--root", FCS_ROOT, "--out", out),
     "timeflow demo": lambda shape, out: command("demo", "--cells", shape.n_cells, "--out", out),
     "timeflow delorean": lambda course_folder, out: command(

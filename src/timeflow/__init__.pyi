@@ -6,6 +6,8 @@ from . import pl as pl
 from . import pp as pp
 from . import tl as tl
 from .io import read as read
+from .recipe import Recipe as Recipe
+from .recipe import run as run
 from .tl.reference import Reference as Reference
 
 __version__: str

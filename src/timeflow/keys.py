@@ -37,7 +37,8 @@ WARNINGS = "timeflow_warnings"  # uns: those of the command that wrote a result
 SUMMARY = "timeflow_summary"  # obsm and uns, where each row stands for a sample
 
 REFERENCE = "reference"  # The name of a reference's samples as the controls of a comparison.
-REFERENCE_FILE = "reference.tfref"  # In a folder of results.
+# In a folder of results.
+REFERENCE_FILE, RESULT_FILE, RECIPE_FILE = "reference.tfref", "result.h5ad", "recipe.toml"
 ALL_CELLS, UNPLACED = "all cells", "no pseudotime"  # Among the lineages of a comparison.
 SHARED = "shared"  # The lineage label of cells before their last branch point.
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import timeflow as tf
-from timeflow.cli._inputs import named_cells
+from timeflow.recipe._ordering import named_cells
 
 
 def test_help_imports_nothing_heavy():

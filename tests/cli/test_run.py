@@ -11,7 +11,16 @@ import pytest
 import timeflow as tf
 
 PSEUDOTIME = "timeflow_pseudotime"
-WRITTEN = ["cells.csv", "fcs", "fcs/=1+1.fcs", "fcs/a.fcs", "report.html", "result.h5ad"]
+WRITTEN = [
+    "cells.csv",
+    "fcs",
+    "fcs/=1+1.fcs",
+    "fcs/a.fcs",
+    "lineage_counts.csv",
+    "recipe.toml",
+    "report.html",
+    "result.h5ad",
+]
 
 
 def listing(folder):
@@ -24,11 +33,11 @@ def quick(monkeypatch, results):
     """Replace the slow parts of a run, for the tests of its files."""
     done = tf.read(results / "result.h5ad")
 
-    def order(adata, options, journal):
+    def order(adata, recipe, step, same_files):
         adata.obs[PSEUDOTIME] = done.obs[PSEUDOTIME]
         adata.uns |= done.uns
 
-    monkeypatch.setattr("timeflow.cli._run.order", order)
+    monkeypatch.setattr("timeflow.recipe._analysis.order_snapshot", order)
     monkeypatch.setattr("timeflow.report.ordering_sections", lambda *arguments, **options: [])
 
 

@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import spearmanr
 
 import timeflow as tf
-from timeflow.cli._inputs import named_stages
+from timeflow.cli._options import named_stages
 from timeflow.ordering.paths import results
 
 TIME, MASKS = "timeflow_pseudotime", "timeflow_branch_masks"
@@ -205,9 +205,9 @@ def test_bad_milestones_are_named(marrow, options, error, message):
     assert TIME not in marrow.obs
 
 
-def test_the_command_line_tells_thresholds_from_the_next_stage(marrow):
+def test_the_command_line_tells_thresholds_from_the_next_stage():
     text = "CD34 > 0.5, CD38 >= 1e-1 > stage=HSC>CD14 > 1k"
-    assert named_stages(marrow, text, "") == ["CD34 > 0.5, CD38 >= 1e-1", "stage=HSC", "CD14 > 1k"]
+    assert named_stages(text) == ("", ["CD34 > 0.5, CD38 >= 1e-1", "stage=HSC", "CD14 > 1k"])
 
 
 def test_sister_ends_in_one_sheet_are_not_on_each_others_lineage(data_dir):

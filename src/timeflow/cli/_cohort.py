@@ -6,14 +6,14 @@ import ctypes
 import platform
 from argparse import Namespace
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import timeflow as tf
 from timeflow import keys, report
-from timeflow.cli._inputs import READING, input_files
 from timeflow.cli._journal import Journal, stop_if_interrupted
 from timeflow.cli._options import given
-from timeflow.cli._output import REPORT, RESULT, OutputFolder, finished_page
+from timeflow.cli._output import COUNTS, REPORT, RESULT, OutputFolder, finished_page, side_files
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,13 +25,13 @@ _TABLES = ("effects", "contrasts", "findings", "tests", "curves", "samples")
 
 def project(options: Namespace, journal: Journal) -> None:
     """Place files on a reference, one by one. Run it again to go on after an interruption."""
-    files = input_files(options)
+    files = tf.io.list_files(options.inputs, exclude=side_files(options))
     if options.reference.is_dir():
         options.reference /= keys.REFERENCE_FILE
     reference = cast("tf.Reference", tf.Reference.load(options.reference))  # project_files refuses a course.
     # The overview covers the whole folder, and is made anew by every run.
     renewing = Namespace(**vars(options) | {"overwrite": True})
-    folder = OutputFolder(renewing, [_OVERVIEW, _OVERVIEW_PAGE], files.values())
+    folder = OutputFolder(renewing, [_OVERVIEW, _OVERVIEW_PAGE, COUNTS], files.values())
 
     def tell(rows: pd.DataFrame) -> None:
         journal.say("  {file}: {status}".format_map(rows.iloc[0]))
@@ -44,12 +44,13 @@ def project(options: Namespace, journal: Journal) -> None:
             files.values(),
             reference,
             folder.path,
-            clean=not options.no_cleaning,
+            clean=options.cleaning is not False,
             template=options.gate_template,
             list_earlier=True,
             client=client,
             on_file=tell,
-            **given(options, "align", "max_novelty", "gates", "keep", "overwrite", *READING),
+            **given(options, "align", "max_novelty", "gates", "keep", "overwrite"),
+            **given(options, "panel", "scale", "decimal", "data_set"),
         )
     table["error"] = table["error"].map(journal.without_folders)
     n_failed, n_files = (table["status"] == "failed").sum(), table["file"].nunique()
@@ -61,10 +62,23 @@ def project(options: Namespace, journal: Journal) -> None:
     ]
     with folder.draft() as draft:
         tf.io.write_table(table.set_index("file"), draft / _OVERVIEW)
-        finished_page("Projection", summary, sections, options, journal).save(draft / _OVERVIEW_PAGE)
+        tf.io.write_table(_lineage_counts(folder.path), draft / COUNTS)
+        folder.add_page(
+            finished_page("Projection", summary, sections, options, journal), draft, _OVERVIEW_PAGE
+        )
     if n_failed:
         raise ValueError(f"{n_failed:,} of {len(files):,} files failed. See {folder.path / _OVERVIEW_PAGE}")
     journal.say(f"Done. Open {folder.path / _OVERVIEW_PAGE}")
+
+
+def _lineage_counts(folder: Path) -> pd.DataFrame:
+    """Count the cells of each projected file, without reading their values."""
+    import anndata
+    import pandas as pd
+
+    files = sorted(folder.glob("cells/*.h5ad"))
+    counts = [tf.get.lineage_counts(anndata.read_h5ad(path, backed="r"), keys.FILE) for path in files]
+    return pd.concat(counts) if counts else pd.DataFrame()
 
 
 def _client(scheduler: str | None) -> AbstractContextManager[Any]:
@@ -104,7 +118,9 @@ def compare(options: Namespace, journal: Journal) -> None:
     design = given(options, "sample_key", "condition_key", "covariates", "pair_key", "each_sample")
     with journal.step("Comparing"):
         tf.tl.compare(
-            samples, rng=options.seed, **design | control | given(options, "markers", "lineages", "alpha")
+            samples,
+            rng=options.seed or 0,
+            **design | control | given(options, "markers", "lineages", "alpha"),
         )
     with journal.step("Drawing the report"):
         sizes, sections = tf.get.compare(samples, "samples")["cells"], report.comparison_sections(samples)
@@ -114,7 +130,7 @@ def compare(options: Namespace, journal: Journal) -> None:
             table = samples.uns[keys.Keys().compare][name]
             tf.io.write_table(table.set_index(table.columns[0]), draft / f"{name}.csv")
         tf.io.write_h5ad(samples, draft / RESULT)
-        finished_page("Comparison", summary, sections, options, journal).save(draft / REPORT)
+        folder.add_page(finished_page("Comparison", summary, sections, options, journal), draft)
     journal.say(f"Done. Open {folder.path / REPORT}")
 
 

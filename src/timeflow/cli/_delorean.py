@@ -7,16 +7,19 @@ from typing import TYPE_CHECKING
 
 import timeflow as tf
 from timeflow import keys, report
-from timeflow.cli import _inputs
 from timeflow.cli._journal import Journal
-from timeflow.cli._options import flag_of, given
+from timeflow.cli._options import flag_of
 from timeflow.cli._output import RESULT, Results, finished_page
+from timeflow.cli._run import analysis_of, follow, read
 
 if TYPE_CHECKING:
-    from anndata import AnnData
+    from timeflow.recipe import Analysis
 
-_OF_MODEL = ("genes", "n_genes", "sigma_tau", "length_scale", "period", "noise", "inference", "n_lineages")
-_OF_STUDY = ("batch_key", "condition_key", "control", "sample_key")
+# The rest, from the compensation to the model, is the reference's.
+_FOR_PLACING = {
+    *("panel", "scale", "decimal", "data_set", "labels", "layer", "capture_key", "seed"),
+    *("cleaning", "compensation", "gates", "gate_template", "keep"),
+}
 
 
 def delorean(options: Namespace, journal: Journal) -> None:
@@ -24,57 +27,43 @@ def delorean(options: Namespace, journal: Journal) -> None:
 
     With --condition-key, each condition gets a speed and a lag, and the control's time is the pseudotime.
     """
-    if not (options.capture_key or options.reference):
-        raise ValueError("Name the column of capture times with --capture-key, or a course with --reference.")
-    files = _inputs.input_files(options)
     if options.reference and options.reference.is_dir():
         options.reference /= RESULT
-    results = Results(options, files, journal)
-    adata = _inputs.load(files, options, journal)
+    analysis = analysis_of(options)
+    if not ((capture_key := analysis.recipe.capture_key) or options.reference):
+        raise ValueError("Name the column of capture times with --capture-key, or a course with --reference.")
+    results = Results(options, analysis, journal)
     if options.reference:
-        _place(adata, options, journal)
+        _place(analysis, options, journal)
+        adata = analysis.adata
         record, draw = adata.uns[keys.Keys(keys.DELOREAN).projection], report.placed_sections
         used = record["inputs"]["var"]
         summary = f"{adata.n_obs:,} cells, placed on a fitted course."
     else:
-        _fit(adata, options, journal, from_fcs=any(map(tf.io.is_fcs, files.values())))
+        adata = follow(analysis, journal)
         record, draw = adata.uns[keys.DELOREAN], report.time_course_sections
         used = adata.var_names[adata.var[keys.DeLoreanKeys().fitted]]
-        summary = f"{adata.n_obs:,} cells, ordered around their capture times in “{options.capture_key}”."
+        summary = f"{adata.n_obs:,} cells, ordered around their capture times in “{capture_key}”."
     with journal.step("Drawing the report"):
         sections = draw(adata) + report.study_sections(adata) + report.input_sections(adata, used)
-    page = finished_page("DeLorean report", summary, sections, options, journal, delorean=record["params"])
-    results.write(adata, page, keys.DELOREAN)
+    sections.append(report.methods_section(adata, key=keys.DELOREAN))
+    choices = analysis.completed
+    page = finished_page(
+        "DeLorean report", summary, sections, options, journal, choices, delorean=record["params"]
+    )
+    results.write(adata, page, keys.DELOREAN, choices)
 
 
-def _fit(adata: AnnData, options: Namespace, journal: Journal, *, from_fcs: bool) -> None:
-    # A table may hold RNA as well as cytometry, so it is transformed only on request.
-    prepared = not (from_fcs or _inputs.asks_for_preprocessing(options))
-    with journal.step("Preprocessing"):
-        # Without anchors, an alignment would also remove the time that lies between batches.
-        _inputs.preprocess(
-            adata, options, prepared=prepared, align=_inputs.asks_for_alignment(options), scale=False
-        )
-    with journal.step("Fitting"):
-        if options.cell_sizes:
-            tf.pp.cell_sizes(adata, options.capture_key)
-        terminals, settings = (
-            _inputs.lineage_cells(adata, options.terminals),
-            given(options, *_OF_MODEL, *_OF_STUDY),
-        )
-        tf.tl.delorean(adata, options.capture_key, terminals=terminals, rng=options.seed, **settings)
-
-
-def _place(adata: AnnData, options: Namespace, journal: Journal) -> None:
-    of_fit = (*_OF_MODEL, *_OF_STUDY, "terminals", "cell_sizes", "spillover", "transform", "cofactor")
-    if flags := [flag_of(name) for name in of_fit if vars(options)[name]]:
+def _place(analysis: Analysis, options: Namespace, journal: Journal) -> None:
+    if flags := [flag_of(name) for name in analysis.recipe.choices if name not in _FOR_PLACING]:
         raise ValueError(
             f"The reference sets the model and the preprocessing, so leave out {', '.join(flags)}."
         )
-    _inputs.preprocess(adata, options, prepared=True)
+    adata = read(analysis, journal)
+    analysis.prepare(only_choose=True)
     with journal.step("Placing"):
         if options.reference.name == RESULT:
             reference = tf.Reference.from_adata(tf.read(options.reference), key=keys.DELOREAN)
         elif isinstance(reference := tf.Reference.load(options.reference), tf.Reference):
             raise ValueError("This is the reference of a snapshot. Place cells on it with timeflow project.")
-        tf.tl.project(adata, reference, capture_key=options.capture_key)
+        tf.tl.project(adata, reference, capture_key=analysis.recipe.capture_key)

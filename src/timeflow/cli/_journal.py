@@ -31,6 +31,8 @@ class Journal(logging.Handler):
         self.command = shlex.join(map(self.without_folders, arguments))
         self.seconds: dict[str, float] = {}
         self.warnings: list[str] = []
+        self.doubts: set[str] = set()
+        """Those of the warnings that results and steps keep."""
         self._quiet = quiet
         self._terminal = sys.stderr
 
@@ -52,6 +54,8 @@ class Journal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         """Take the package's warnings."""
         self.warn(record.getMessage())
+        if hasattr(record, "is_doubt"):
+            self.doubts.add(record.getMessage())
 
     def warn(self, message: str) -> None:
         """Show a warning once, and keep it."""

@@ -24,13 +24,13 @@ class Command:
     changes: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-_READING = ["inputs", "reading", "choosing the cells"]
-_PREPARING = [*_READING, "--sample-sheet", "columns", "compensation", "transform", "batches"]
-_WRITING = ["--out", "--overwrite"]
-_ORDERING = [*_PREPARING, *_WRITING, "ordering", "lineages", "--seed"]
+_READING = ["inputs", "reading", "cells"]
+_PREPARING = [*_READING, "--sample-sheet", "--recipe", "columns", "unmixing", "transformation", "batches"]
+_WRITING = ["--out", "--overwrite", "--figures"]
+_ORDERING = [*_PREPARING, *_WRITING, "ordering", "lineages", "guides", "report", "--seed"]
 _COMPARING = [*_WRITING, "--sample-sheet", "--sample-key", "--condition-key", "--control", "--seed"]
 COMMANDS = {
-    "run": Command(_run.run, _ORDERING, {"--root": {"required": True}}),
+    "run": Command(_run.run, _ORDERING),
     "reference": Command(_run.reference, [*_ORDERING, "--sample-key", "--max-cells"]),
     "project": Command(
         _cohort.project,
@@ -44,7 +44,7 @@ COMMANDS = {
     ),
     "delorean": Command(
         _delorean.delorean,
-        [*_PREPARING, *_COMPARING, "--reference", "--capture-key", "model", "--terminals", "--n-lineages"],
+        [*_PREPARING, *_COMPARING, "--reference", "--capture-key", "model", "lineages"],
         {"--batch-key": {"help": "the column of batches; with --anchors, their staining is aligned too"}},
     ),
     "inspect": Command(_run.inspect, [*_PREPARING, "--markers", "--write-panel"]),

@@ -1,14 +1,17 @@
-"""Every option of the command line, each described once."""
+"""Every option of the command line: the choices of a recipe, and those that are the commands' own."""
 
 import argparse
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import Field, fields
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
-ROOT_FORMS = (
-    'markers ("CD34 high, CD38 < 500" or "CD34+CD38-"), a gate, a label ("stage=HSC"), "auto", '
-    "or the names of cells"
-)
+import timeflow as tf
+
+# A ">" before a bare number is a threshold, as in "CD10 > 500 > CD20 high".
+_NEXT_STAGE = re.compile(r">(?!=|\s*[-+]?[\d.^]+(?:[eE][-+]?\d+|[kKM])?\s*(?:[,>]|$))")
 
 
 class _Names(argparse.Action):
@@ -24,6 +27,17 @@ class _AllOf(argparse.Action):
 
     def __call__(self, _: object, options: argparse.Namespace, text: object, flag: str | None = None) -> None:
         options.keep = f"{options.keep}, {text}" if options.keep else text
+
+
+class _ByName(argparse.Action):
+    """Collect pairs of a name and its meaning, over any number of uses of an option."""
+
+    def __call__(self, _: object, options: argparse.Namespace, pairs: Any, flag: str | None = None) -> None:
+        pairs = [*(getattr(options, self.dest) or {}).items(), *pairs]
+        if len(dict(pairs)) < len(pairs):
+            names = [name for name, _ in pairs]
+            raise argparse.ArgumentError(self, f"A name occurs twice in {names}. Give each its own.")
+        setattr(options, self.dest, dict(pairs))
 
 
 def _seed(text: str) -> int:
@@ -53,67 +67,67 @@ def _named(text: str) -> tuple[str, str]:
     return name, meaning or name
 
 
-_FLAG = {"action": "store_true"}
-_KEY, _NAME, _TABLE = {"metavar": "KEY"}, {"metavar": "NAME"}, {"metavar": "TABLE"}
-_COUNT, _TIME = {"type": int, "metavar": "N"}, {"type": float, "metavar": "TIME"}
-_NAMES = {"nargs": "+", "action": _Names, "metavar": "NAME"}
-_PAIRS = {"nargs": "+", "action": "extend", "type": _named, "metavar": "NAME:CELLS"}
+def named_stages(text: str) -> tuple[str, list[str]]:
+    """Split ``"B: CD10 high > CD20 high"``. Without a name, the lineage will go by its markers."""
+    name, meaning = _named(text)
+    return name * (name != meaning), [stage.strip() for stage in _NEXT_STAGE.split(meaning)]
 
+
+_FLAG, _NAME = {"action": "store_true"}, {"metavar": "NAME"}
+_KEY, _COUNT = {"metavar": "KEY"}, {"type": int, "metavar": "N"}
+_NAMES = {"nargs": "+", "action": _Names, "metavar": "NAME"}
+_PAIRS = {"nargs": "+", "action": _ByName, "type": _named, "metavar": "NAME:CELLS"}
+# How each type of choice is typed, and then the choices that have a way of their own.
+_TYPED: dict[object, dict[str, Any]] = {
+    bool: {"action": argparse.BooleanOptionalAction},
+    int: _COUNT,
+    float: {"type": float, "metavar": "TIME"},
+    Path: {"type": Path, "metavar": "FILE"},
+    list[str]: _NAMES,
+    dict[str, str]: _PAIRS,
+    dict[str, list[str]]: _PAIRS | {"type": named_stages},
+}
+_OWN_WAY: dict[str, dict[str, Any]] = {
+    "keep": {"action": _AllOf, "metavar": "CELLS"},
+    "cofactor": {"type": _cofactors, "metavar": "C"},
+    "rename": {"metavar": "OLD:NEW"},
+    "seed": {"type": _seed},
+}
+_AS_IN = {
+    "root": "CD34 high, CD38 < 500",
+    "keep": "CD45 > 1000, not CD3 high",
+    "cofactor": "CD3=500, CD4=1200",
+    "anchors": "kind=control",
+    "milestones": "B: CD10 high > CD20 high",
+    "terminals": "B: CD20 high",
+    "rename": "CD19+ CD20+: B cells",
+}
+
+Options = dict[str, tuple[dict[str, Any], str]]
 # Each option's kind and help, under the heading that --help gives it.
-OPTIONS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
-    "input and output": {
-        "inputs": ({"nargs": "+", "metavar": "INPUT"}, "FCS, LMD, CSV, TSV, xlsx or h5ad files, or folders"),
-        "results": ({"type": Path, "metavar": "FOLDER"}, "the results of timeflow project or timeflow run"),
-        "--reference": (
-            {"type": Path, "metavar": "PATH"},
-            "place the cells on this .tfref file, or on the results in this folder",
-        ),
-        "--out": ({"type": Path, "metavar": "DIR", "required": True}, "the folder for the results"),
-        "--overwrite": (_FLAG, "replace earlier results; other files stay"),
-        "--write-panel": ({"metavar": "CSV"}, "write the channels' roles to a new file, to edit for --panel"),
-        "--cells": (_COUNT | {"default": 20_000}, "to simulate (default: %(default)s)"),
-        "--max-cells": (_COUNT | {"default": 50_000}, "to keep in the reference (default: %(default)s)"),
-    },
-    "design": {
-        "--sample-sheet": (_TABLE, "a row for each file, whose columns label its cells"),
-        "--capture-key": (_KEY, 'the column of capture times, such as 24 or "24h"'),
-        "--sample-key": (_KEY, 'the column of specimens, if some have several files (default: "sample")'),
-        "--condition-key": (_KEY, "the column of conditions, each of which is compared with the control"),
-        "--control": (
-            _NAME,
-            "the control condition (default: one with a name such as healthy, or the first)",
-        ),
-    },
-    "ordering": {
-        "--root": ({}, f"the earliest cells: {ROOT_FORMS}"),
-        "--milestones": (_PAIRS, 'stages that a lineage passes in order, as in "B: CD10 high > CD20 high"'),
-        "--loop": (_FLAG, "go once round a cycle"),
-        "--markers": (_NAMES, "the channels to order the cells by (default: the markers of cell type)"),
-        "--use-rep": (_KEY, "an obsm entry of an h5ad file to use, such as X_pca"),
-        "--method": ({"choices": ["consensus", "paper"], "default": "consensus"}, "default: %(default)s"),
-        "--no-checks": (_FLAG, "go on although samples or markers are unlike"),
-        "--stage-key": (_KEY, 'a label to show in the report; "sample" is the file'),
-        "--stages": (_NAMES, "those labels from earliest to latest, to score the ordering"),
-        "--plot-markers": (_NAMES, "the markers to draw (default: those that change most)"),
-    },
-    "lineages": {
-        "--terminals": (_PAIRS, 'their ends, as in "B: CD20 high"'),
-        "--n-lineages": (_COUNT, "default: as many as the data support"),
-        "--via": (_PAIRS, "cells that a named lineage must pass"),
-        "--avoid": (_PAIRS, "cells that it must not pass"),
-        "--groups": (_KEY, "a column of clusters for the tree to join"),
-        "--rename": (_PAIRS | {"metavar": "OLD:NEW"}, 'as in "CD19+ CD20+: B cells"'),
-    },
-    "model": {
-        "--genes": (_NAMES, "the genes or markers to fit"),
-        "--n-genes": (_COUNT, "else fit those that differ most (default: half)"),
-        "--cell-sizes": (_FLAG, "adjust the values for cell size first"),
-        "--sigma-tau": (_TIME, "how far cells stray from their capture; times are in the captures' units"),
-        "--length-scale": (_TIME, "the time over which profiles change"),
-        "--period": (_TIME, "make the profiles repeat"),
-        "--noise": ({"choices": ["auto", "shared", "independent"]}, "whether genes share noise"),
-        "--inference": ({"choices": ["auto", "mcmc", "variational"]}, "default: auto"),
-    },
+_FILES: Options = {
+    "inputs": (
+        {"nargs": "+", "metavar": "INPUT"},
+        "FCS, LMD, CSV, TSV, xlsx or h5ad files, their folders, or the folder of a run",
+    ),
+    "results": ({"type": Path, "metavar": "FOLDER"}, "the results of timeflow project or timeflow run"),
+    "--sample-sheet": ({"metavar": "TABLE"}, "a row for each file, whose columns label its cells"),
+    "--recipe": (
+        {"type": Path, "metavar": "PATH"},
+        "repeat the choices in this recipe.toml, except those that other options make",
+    ),
+    "--reference": (
+        {"type": Path, "metavar": "PATH"},
+        "place the cells on this .tfref file, or on the results in this folder",
+    ),
+    "--out": ({"type": Path, "metavar": "DIR", "required": True}, "the folder for the results"),
+    "--overwrite": (_FLAG, "replace earlier results; other files stay"),
+    "--figures": ({"choices": ["pdf", "svg"]}, "also write the report's figures in this format"),
+    "--write-panel": ({"metavar": "CSV"}, "write the channels' roles to a new file, to edit for --panel"),
+    "--cells": (_COUNT | {"default": 20_000}, "to simulate (default: %(default)s)"),
+    "--max-cells": (_COUNT | {"default": 50_000}, "to keep in the reference (default: %(default)s)"),
+}
+_LATER: dict[str, Options] = {
     "projection": {
         "--align": (
             {"action": argparse.BooleanOptionalAction, "default": True},
@@ -132,64 +146,47 @@ OPTIONS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "--lineages": (_NAMES, "the lineages to test (default: all)"),
         "--alpha": ({"type": float, "default": 0.05}, "the adjusted p-value of a finding (default: 0.05)"),
     },
-    "reading": {
-        "--panel": (_TABLE, "each channel's marker, role and cofactor; inspect writes one"),
-        "--scale": (
-            {"choices": ["linear", "transformed"]},
-            "what the values are (default: judged for each channel)",
-        ),
-        "--decimal": ({"choices": [".", ","], "metavar": "MARK"}, "the decimal mark of tables"),
-        "--data-set": (_COUNT, "which of an FCS file's data sets, from 0"),
-    },
-    "columns": {
-        "--labels": (_NAMES, "numeric columns that are no markers"),
-        "--layer": (_NAME, "the layer of an h5ad file that holds the values (default: X)"),
-    },
-    "choosing the cells": {
-        "--no-cleaning": (_FLAG, "keep debris, doublets, dead cells and the like"),
-        "--gates": ({"metavar": "FILE"}, "a FlowJo workspace or a Gating-ML file"),
-        "--gate-template": ({"metavar": "SAMPLE"}, "give all files the gates of this sample"),
-        "--keep": (
-            {"action": _AllOf, "metavar": "CELLS"},
-            'a gate, or conditions such as "CD45 > 1000, CD3 low"; cells must meet all',
-        ),
-    },
-    "compensation": {
-        "--spillover": ({"metavar": "CSV"}, "a matrix to use instead of each file's own"),
-        "--no-compensation": (_FLAG, "ignore the files' matrices"),
-    },
-    "transform": {
-        "--transform": (
-            {"choices": ["logicle", "arcsinh"]},
-            "default: logicle for flow cytometry, arcsinh for mass cytometry",
-        ),
-        "--cofactor": ({"type": _cofactors, "metavar": "C"}, 'for arcsinh: a number, or "CD3=500, CD4=1200"'),
-    },
-    "batches": {
-        "--batch-key": (_KEY, "align the staining of the batches in this column"),
-        "--anchors": ({"metavar": "LABEL"}, 'the control in every batch, such as "kind=control"'),
-        "--protect": (_NAMES, "columns of conditions, whose differences are to stay"),
-        "--target-batch": (_NAME, "bring the others to it (default: to their average)"),
-    },
     "running": {
-        "--seed": ({"type": _seed, "default": 0, "metavar": "N"}, "for all that is random (default: 0)"),
         "--quiet": (_FLAG, "show only warnings and errors"),
         "--debug": (_FLAG, "show the traceback of an error"),
     },
 }
 
 
+def _option(choice: Field[Any]) -> tuple[dict[str, Any], str]:
+    """Make an option of a choice. It has no default, so that only what is typed overrules a recipe."""
+    is_union = get_origin(choice.type) in (Union, UnionType)
+    kind = next(own for own in get_args(choice.type) if own is not NoneType) if is_union else choice.type
+    plain = _KEY if choice.name.endswith("_key") else {}
+    typed = {"choices": get_args(kind)} if get_origin(kind) is Literal else _TYPED.get(kind, plain)
+    example = f', as in "{_AS_IN[choice.name]}"' if choice.name in _AS_IN else ""
+    return typed | _OWN_WAY.get(choice.name, {}), choice.metadata["meaning"] + example
+
+
+def _choices() -> Iterator[Field[Any]]:
+    return (choice for choice in fields(tf.Recipe) if choice.metadata["heading"] != "record")
+
+
 def add_options(
     parser: argparse.ArgumentParser, wanted: Collection[str], changes: dict[str, dict[str, Any]]
 ) -> None:
     """Add the `wanted` options, by their flags or their headings, with `changes` to some settings."""
-    for heading, options in OPTIONS.items():
+    headings = {"input and output": _FILES}
+    for choice in _choices():
+        headings.setdefault(choice.metadata["heading"], {})[flag_of(choice.name)] = _option(choice)
+    for heading, options in (headings | _LATER).items():
         group: Any = parser.add_argument_group(heading)
-        if heading == "compensation" and heading in wanted:
+        if heading == "unmixing" and heading in wanted:
             group = group.add_mutually_exclusive_group()
         for flag, (kind, meaning) in options.items():
             if flag in wanted or heading in wanted:
                 group.add_argument(flag, **kind | {"help": meaning} | changes.get(flag, {}))
+
+
+def recipe_of(options: argparse.Namespace) -> tf.Recipe:
+    """Gather the choices: those that were typed, over those of --recipe."""
+    recipe = tf.Recipe.load(options.recipe) if vars(options).get("recipe") else tf.Recipe()
+    return recipe.replace(**given(options, *(choice.name for choice in _choices())))
 
 
 def flag_of(name: str) -> str:

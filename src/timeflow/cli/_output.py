@@ -12,15 +12,28 @@ from typing import TYPE_CHECKING, Any
 import timeflow as tf
 from timeflow import keys, report
 from timeflow.atomic import hidden_folder, record_of, require_results, spare_inputs, write_record
-from timeflow.cli._inputs import side_tables
 from timeflow.cli._journal import Journal, uninterrupted
-from timeflow.cli._options import flag_of
+from timeflow.cli._options import flag_of, given
+from timeflow.progress import logger
 
 if TYPE_CHECKING:
     import pandas as pd
     from anndata import AnnData
 
-RESULT, CELLS, REPORT, FCS = "result.h5ad", "cells.csv", "report.html", "fcs"
+    from timeflow.recipe import Analysis
+
+RESULT, CELLS, COUNTS, REPORT = keys.RESULT_FILE, "cells.csv", "lineage_counts.csv", "report.html"
+FCS, FIGURES = "fcs", "figures"
+
+
+def side_files(options: Namespace) -> list[Path]:
+    """List the files that options name. They hold no cells, even if they lie among the inputs."""
+    named = given(
+        options, "sample_sheet", "recipe", "panel", "spillover", "gates", "reference", "write_panel"
+    )
+    if "recipe" in named and named["recipe"].is_dir():
+        named["recipe"] /= keys.RECIPE_FILE
+    return list(map(Path, named.values()))
 
 
 class OutputFolder:
@@ -33,7 +46,7 @@ class OutputFolder:
         self.path: Path = options.out.expanduser()
         self._options = options
         self._names = list(names)
-        self._inputs = [*inputs, *side_tables(options)]
+        self._inputs = [*inputs, *side_files(options)]
         self._check()
 
     @contextmanager
@@ -51,6 +64,24 @@ class OutputFolder:
             self._check()
             with uninterrupted():
                 self._move_in(draft)
+
+    def add_page(self, page: report.Page, draft: Path, name: str = REPORT) -> None:
+        """Write a page into the draft, and its figures if they are wanted."""
+        page.save(draft / name)
+        if self._options.figures:
+            written = page.save_figures(draft / FIGURES, self._options.figures)
+            self._names += [f"{FIGURES}/{path.name}" for path in written]
+        if others := self._others(FIGURES, "*"):
+            logger.warning("%s holds figures of an earlier run: %s", self.path / FIGURES, ", ".join(others))
+
+    def add_recipe(self, recipe: tf.Recipe, draft: Path) -> None:
+        """Write a recipe into the draft."""
+        (draft / keys.RECIPE_FILE).write_text(recipe.text(self.path), encoding="utf-8")
+
+    def _others(self, folder: str, pattern: str) -> list[str]:
+        """Name the files in a folder of results that will not be replaced."""
+        others = set(self.path.glob(f"{folder}/{pattern}")) - {self.path / name for name in self._names}
+        return sorted(path.stem for path in others)
 
     def _check(self) -> None:
         targets = [self.path / name for name in self._names]
@@ -90,31 +121,36 @@ def _nearest_existing(path: Path) -> Path:
 
 
 class Results(OutputFolder):
-    """The folder for cells that were ordered from these `files`, with a copy of each FCS file."""
+    """The folder for the cells of an `analysis`, with a copy of each FCS file."""
 
-    def __init__(self, options: Namespace, files: dict[str, Path], journal: Journal) -> None:
-        self._files, self._journal = files, journal
-        self._copies = [f"{FCS}/{sample}.fcs" for sample, path in files.items() if tf.io.is_fcs(path)]
-        super().__init__(options, [RESULT, CELLS, *self._copies, REPORT], files.values())
-        others = set(self.path.glob(f"{FCS}/*.fcs")) - {self.path / name for name in self._copies}
-        if others:
+    def __init__(self, options: Namespace, analysis: Analysis | None, journal: Journal) -> None:
+        files, self._data_set = (analysis.files, analysis.recipe.data_set) if analysis else ({}, None)
+        inputs = [*files.values(), *(analysis.side_files if analysis else [])]
+        if analysis and analysis.earlier_run:  # Its copies stand in for the files that it read.
+            files = {path.stem: path for path in sorted(analysis.earlier_run.glob(f"{FCS}/*.fcs"))}
+            inputs, self._data_set = [*inputs, *files.values()], None
+        self._sources = {sample: path for sample, path in files.items() if tf.io.is_fcs(path)}
+        self._journal = journal
+        copies = [f"{FCS}/{sample}.fcs" for sample in self._sources]
+        super().__init__(options, [RESULT, CELLS, COUNTS, keys.RECIPE_FILE, *copies, REPORT], inputs)
+        if others := self._others(FCS, "*.fcs"):
             journal.warn(
                 f"{len(others)} file(s) in {self.path / FCS} are not from this run, so their times are on "
-                f"another scale: {', '.join(sorted(path.stem for path in others)[:20])}"
+                f"another scale: {', '.join(others[:20])}"
             )
 
-    def write(self, adata: AnnData, page: report.Page, key: str) -> None:
+    def write(self, adata: AnnData, page: report.Page, key: str, recipe: tf.Recipe) -> None:
         """Write all files or none. `key` is the prefix of the results."""
         with self._journal.step("Writing"), self.draft() as draft:
             blocks = [block for section in page.sections for block in section.blocks]
             adata.uns[keys.WARNINGS] = [block["text"] for block in blocks if block["kind"] == "warning"]
             tf.io.write_h5ad(adata, draft / RESULT)
             tf.io.write_table(_cell_table(adata), draft / CELLS)
-            if self._copies:
-                tf.io.write_fcs(
-                    adata, self._files.values(), draft / FCS, key=key, data_set=self._options.data_set
-                )
-            page.save(draft / REPORT)
+            tf.io.write_table(tf.get.lineage_counts(adata, key=key), draft / COUNTS)
+            if self._sources:
+                tf.io.write_fcs(adata, self._sources.values(), draft / FCS, key=key, data_set=self._data_set)
+            self.add_recipe(recipe, draft)
+            self.add_page(page, draft)
         self._journal.say(f"Done. Open {self.path / REPORT}")
 
 
@@ -138,13 +174,16 @@ def finished_page(
     sections: list[report.Section],
     options: Namespace,
     journal: Journal,
+    recipe: tf.Recipe | None = None,
     **tools: Any,
 ) -> report.Page:
     """Add the run's warnings to the doubts, and end with its steps, its options and its `tools`' settings."""
+    typed = {name: value for name, value in vars(options).items() if value}
+    stated = {name: value for name, value in (recipe.choices if recipe else {}).items() if name != "panel"}
     chosen = {
         flag_of(name): journal.without_folders(str(value)) if isinstance(value, str | Path) else value
-        for name, value in vars(options).items()
-        if name not in ("command", "inputs", "results") and value
+        for name, value in (stated | typed).items()
+        if name not in ("command", "inputs", "results")
     }
     warnings = report.doubt_section(map(journal.without_folders, journal.warnings))
     record = report.record_section(journal.command, journal.seconds, chosen | tools)

@@ -37,4 +37,4 @@ def doubt_table(doubts: Iterable[Doubt]) -> pd.DataFrame:
 def log_doubts(doubts: Iterable[Doubt]) -> None:
     """Warn of each. A doubt about several lineages has a row for each, and one message."""
     for message in dict.fromkeys(doubt.message for doubt in doubts):
-        logger.warning("%s", message)
+        logger.warning("%s", message, extra={"is_doubt": True})

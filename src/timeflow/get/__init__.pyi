@@ -18,6 +18,7 @@ from .curves import ranking as ranking
 from .curves import trends as trends
 from .ordering import density as density
 from .ordering import fates as fates
+from .ordering import lineage_counts as lineage_counts
 from .ordering import lineages as lineages
 from .ordering import pseudotime as pseudotime
 from .ordering import training as training

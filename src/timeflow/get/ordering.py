@@ -12,7 +12,7 @@ from scipy.special import entr
 
 from timeflow import keys
 from timeflow.data.pseudotimes import read_pseudotime
-from timeflow.data.records import find_record, read_record, writer_of
+from timeflow.data.records import find_record, read_record, require_fresh, writer_of
 from timeflow.data.slots import column_names, entry
 from timeflow.data.values import read_features
 from timeflow.get.descriptions import described
@@ -130,6 +130,48 @@ def lineages(adata: AnnData, *, key: str = keys.TIMEFLOW) -> pd.DataFrame:
     terminals = read_record(adata, slots.lineages, "lineages")["terminals"]
     sizes = adata.obs[slots.lineage].value_counts().reindex(terminals.index, fill_value=0)
     return terminals.assign(n_cells=sizes).reset_index(names="lineage")
+
+
+@described
+def lineage_counts(
+    adata: AnnData, sample_key: str = keys.SAMPLE, *, key: str = keys.TIMEFLOW
+) -> pd.DataFrame:
+    """Count each sample's cells in each lineage.
+
+    Parameters
+    ----------
+    adata
+        Cells with a pseudotime.
+    sample_key
+        The column of samples. Cells without it are one sample, ``"all"``.
+    {key}
+
+    Returns
+    -------
+    A row for each sample. ``cells`` counts those that have a pseudotime. Each lineage's column counts those
+    that belong to it alone, and ``shared`` those before their last branch point. Any others are in
+    ``no lineage``.
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(1_000, n_lineages=1)
+    >>> tf.tl.pseudotime(adata, root=adata.uns["root"])
+    >>> tf.tl.lineages(adata)
+    >>> tf.get.lineage_counts(adata).to_numpy().tolist()
+    [[1000, 1000]]
+    """
+    slots, obs = keys.Keys(key), adata.obs
+    times = entry(obs, slots.pseudotime, "obs")
+    require_fresh(adata, ("obs", slots.pseudotime), ("obs", slots.lineage))
+    is_one = sample_key == keys.SAMPLE and sample_key not in obs
+    samples = pd.Series("all", obs.index, name=sample_key) if is_one else entry(obs, sample_key, "obs")
+    table = times.groupby(samples, observed=True).count().to_frame("cells")
+    if slots.lineage not in obs:
+        return table
+    counts = times.groupby([samples, obs[slots.lineage]], observed=False).count().unstack()
+    counts = counts.loc[table.index].rename(columns=str)
+    others = (table["cells"] - counts.sum(axis=1)).rename("no lineage")
+    return pd.concat([table, counts, *([others] if others.any() else [])], axis=1)
 
 
 @described

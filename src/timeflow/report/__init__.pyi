@@ -4,6 +4,7 @@ from ._cohort import reference_section as reference_section
 from ._inputs import input_sections as input_sections
 from ._inputs import preprocessing_steps as preprocessing_steps
 from ._inputs import study_sections as study_sections
+from ._methods import methods_section as methods_section
 from ._ordering import ordering_sections as ordering_sections
 from ._ordering import placed_sections as placed_sections
 from ._ordering import time_course_sections as time_course_sections

@@ -3,6 +3,7 @@
 import base64
 import io
 import platform
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -13,10 +14,11 @@ import jinja2
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 _DOUBTS = "What to doubt"
 _PACKAGES = ("sc-timeflow", "anndata", "numpy", "scipy", "pandas", "numba", "torch", "zuko", "flowutils")
-_DPI = 180
+_DPI, _PRINT_DPI = 180, 300  # In vector files, only clouds of cells are pixels.
 _CSS_DPI = 120
 _MOST_ROWS = 2_000
 
@@ -65,7 +67,8 @@ class Section:
         finally:
             plt.close(figure)
         png = base64.b64encode(image.getvalue()).decode()
-        return self._add("figure", caption=caption, png=png, width=round(figure.get_figwidth() * _CSS_DPI))
+        width = round(figure.get_figwidth() * _CSS_DPI)
+        return self._add("figure", caption=caption, png=png, width=width, figure=figure)
 
     def _add(self, kind: str, **content: Any) -> Self:
         self.blocks.append({"kind": kind, **content})
@@ -109,6 +112,21 @@ class Page:
     def save(self, path: str | Path) -> None:
         """Write the page."""
         Path(path).write_text(self.html(), encoding="utf-8")
+
+    def save_figures(self, folder: str | Path, suffix: str = "pdf") -> list[Path]:
+        """Write each figure as a ``"pdf"`` or ``"svg"`` file, with editable text, named by its section."""
+        figures: dict[str, list[Figure]] = {}
+        for section in self.sections:
+            name = re.sub(r"\W+", "-", section.title.casefold()).strip("-")
+            figures.setdefault(name, []).extend(own["figure"] for own in section.blocks if "figure" in own)
+        Path(folder).mkdir(exist_ok=True)
+        written = []
+        with plt.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
+            for name, own in figures.items():
+                for number, figure in enumerate(own, 1):
+                    written.append(Path(folder, f"{name}-{number}.{suffix}"))
+                    figure.savefig(written[-1], dpi=_PRINT_DPI)
+        return written
 
 
 def doubt_section(messages: Iterable[str], opening: str = "") -> Section:

@@ -1,0 +1,97 @@
+"""Take the cells that were read to values that can be ordered."""
+
+import numpy as np
+from anndata import AnnData
+
+import timeflow as tf
+from timeflow import keys
+from timeflow.recipe._recipe import Recipe
+
+_PAST_COMPENSATION = {"compensate", "transform", "scale", "align", "align_genes", "cell_sizes"}
+_FEWEST_CELLS, _VARIABLE_GENES, _Z_LIMIT = 3, 2_000, 10
+
+
+def is_prepared(adata: AnnData) -> bool:
+    """Tell whether this is an h5ad file that its owner has prepared, whose values are used as they are."""
+    return (
+        keys.FILES not in adata.uns
+        or tf.get.files(adata).query("format != 'h5ad' or scale != 'transformed'").empty
+    )
+
+
+def preprocess(adata: AnnData, recipe: Recipe, *, prepared: bool) -> None:
+    """Take each step that the cells still lack. Values that are `prepared` are only chosen and aligned."""
+    done, is_course = set(adata.uns.get(keys.PREPROCESSING, {}).get("order", [])), bool(recipe.capture_key)
+    if not prepared:
+        if recipe.spillover or (recipe.compensation and not done & _PAST_COMPENSATION):
+            tf.pp.compensate(adata, recipe.spillover)
+        if "clean" not in done:
+            tf.pp.clean(adata, remove=recipe.cleaning)
+        if recipe.given("transform", "cofactor") or not done & {"transform", "scale"}:
+            tf.pp.transform(adata, recipe.transform, cofactor=recipe.cofactor)
+    if recipe.keep:
+        tf.pp.gate(adata, keep=recipe.keep)
+    # Without anchors, an alignment would also remove the time that lies between a course's batches.
+    if recipe.batch_key and (recipe.asks_for_alignment or not is_course):
+        tf.pp.align(adata, recipe.batch_key, target=recipe.target_batch, **recipe.given("anchors", "protect"))
+    if not (is_course or prepared or "scale" in done):
+        tf.pp.scale(adata)
+
+
+def form(adata: AnnData) -> str | None:
+    """Tell what ``X`` holds. Cells that are ordered by an embedding may have none."""
+    return None if adata.X is None else tf.get.form(adata)
+
+
+def preprocess_genes(adata: AnnData, recipe: Recipe) -> list[str]:
+    """Take scanpy's standard steps, and word each. The counts stay in a layer."""
+    import scanpy as sc
+
+    if recipe.asks_for_alignment:
+        raise ValueError("Anchors, protected columns and a target are for cytometry. Leave them out for RNA.")
+    if recipe.keep:
+        tf.pp.gate(adata, keep=recipe.keep)
+    n_cells, n_genes = adata.shape
+    adata.var_names_make_unique()
+    # Beside normalised values, the owner's layer has the true counts.
+    if form(adata) == "counts" or keys.COUNTS not in adata.layers:
+        adata.layers[keys.COUNTS] = adata.X.copy()
+    sc.pp.filter_genes(adata, min_cells=_FEWEST_CELLS)
+    sc.pp.filter_cells(adata, min_counts=1)
+    adata.uns.pop("log1p", None)
+    sc.pp.normalize_total(adata)
+    sc.pp.log1p(adata)
+    steps = [
+        f"sc.pp.filter_genes: kept {adata.n_vars:,} of {n_genes:,} genes, each in {_FEWEST_CELLS}+ cells",
+        f"sc.pp.filter_cells: kept the {adata.n_obs:,} of {n_cells:,} cells that have counts",
+        "sc.pp.normalize_total: scaled each cell to the median number of counts",
+        f"sc.pp.log1p: the counts stay in layers[{keys.COUNTS!r}]",
+    ]
+    return steps if recipe.use_rep or recipe.markers else steps + _add_components(adata, recipe.batch_key)
+
+
+def _add_components(adata: AnnData, batch_key: str | None) -> list[str]:
+    """Scale a copy of the variable genes, so that ``X`` stays sparse, and keep its components."""
+    import scanpy as sc
+
+    sc.pp.highly_variable_genes(adata, n_top_genes=min(_VARIABLE_GENES, adata.n_vars))
+    chosen = adata.var["highly_variable"].to_numpy()
+    variable = sc.AnnData(adata[:, chosen].to_df().astype("float32"), adata.obs.copy())
+    steps = [f"sc.pp.highly_variable_genes: chose {variable.n_vars:,} genes"]
+    if batch_key:
+        tf.pp.align_genes(variable, batch_key)
+        steps.append(
+            f"tf.pp.align_genes: removed the differences between the batches in {batch_key!r}, for the "
+            "ordering only"
+        )
+    sc.pp.scale(variable, max_value=_Z_LIMIT)
+    sc.pp.pca(variable)
+    adata.obsm[keys.PCA], adata.uns["pca"] = variable.obsm[keys.PCA], variable.uns["pca"]
+    n_components = variable.varm["PCs"].shape[1]
+    adata.varm["PCs"] = np.zeros((adata.n_vars, n_components))
+    adata.varm["PCs"][chosen] = variable.varm["PCs"]
+    return [
+        *steps,
+        f"sc.pp.scale: to z-scores of at most {_Z_LIMIT}, for the ordering only",
+        f"sc.pp.pca: computed {n_components} components",
+    ]
