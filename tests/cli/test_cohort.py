@@ -148,6 +148,18 @@ def test_the_folder_of_a_run_is_compared(study, tmp_path, timeflow):
     assert "no reference" in timeflow("compare", tmp_path / "run", "--out", tmp_path / "other")[2]
 
 
+def test_a_trend_with_repeated_samples_and_one_left_out(study, tmp_path):
+    sheet = pd.DataFrame({"file": [f"P{i}" for i in range(6)], "dose": [1, 2, 3] * 2, "mouse": [*"aaabbb"]})
+    sheet.to_csv(tmp_path / "sheet.csv", index=False)
+    design = ["--condition-key", "dose", "--trend", "--subject-key", "mouse", "--exclude", "P5"]
+    options = ["--sample-sheet", tmp_path / "sheet.csv", *design, "--correction", "fdr"]
+    assert run("compare", study / "projected", *options, "--out", tmp_path / "out") == 0
+    page = (tmp_path / "out" / "report.html").read_text("utf-8")
+    for words in ("In 5 samples", "a steady change with “dose”", "was “mouse”", "false discovery rate"):
+        assert words in page
+    assert len(pd.read_csv(study / "projected" / "lineage_counts.csv")) == 6
+
+
 def test_the_reference_can_be_the_control(study, tmp_path):
     design = ["--sample-sheet", study / "sheet.csv", "--condition-key", "group", "--control", "reference"]
     assert (

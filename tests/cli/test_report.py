@@ -47,7 +47,7 @@ def test_the_report_in_chromium_without_a_network(results, tmp_path):
     assert page["figures"] == len(page["images"]) >= 7
     assert min(page["images"]) > 300
     assert {"<b>CD4</b>", "=1+1", "<img src=x>"} <= set(page["cells"])
-    assert page["headings"][-2:] == ["Input and preprocessing", "Steps, settings and versions"]
+    assert page["headings"][-3:] == ["Input and preprocessing", "Methods", "Steps, settings and versions"]
     assert (page["foreign"], page["deadLinks"], page["requests"], page["overflows"]) == (0, 0, [], False)
 
 

@@ -34,7 +34,7 @@ def quick(monkeypatch, results):
     done = tf.read(results / "result.h5ad")
 
     def order(adata, recipe, step, same_files):
-        adata.obs[PSEUDOTIME] = done.obs[PSEUDOTIME]
+        adata.obs, adata.obsm = done.obs, dict(done.obsm)
         adata.uns |= done.uns
 
     monkeypatch.setattr("timeflow.recipe._analysis.order_snapshot", order)
@@ -136,7 +136,7 @@ def test_earlier_results_come_back_if_one_is_locked(timeflow, tubes, results, tm
     ("arguments", "message"),
     [
         (["--root", "CD99 high"], "There is no marker 'CD99'. Choose from ['CD34'"),
-        (["--root", "stem cells"], "--root 'stem cells' is not understood"),
+        (["--root", "stem cells"], "The root 'stem cells' is not understood"),
         (["--root", "gate=HSC"], "has no gates"),
         (["--root", "kind=HSC"], "'kind' is not in obs"),
         (["--root", "sample=HSC"], "'HSC'"),

@@ -65,7 +65,7 @@ def test_the_report_opens_with_the_result_and_ends_with_the_training(out):
     page = (out / "report.html").read_text(encoding="utf-8")
     headings = re.findall("<h2>(.*)</h2>", page)
     assert headings[:3] == ["Result", "What to doubt", "Root"]
-    assert headings[-6:-2] == ["Cleaning", "Gates", "Batches", "Paths and density"]
+    assert headings[-7:-3] == ["Cleaning", "Gates", "Batches", "Paths and density"]
     assert "The cells form 2 lineages" in page
     assert "left out" not in page
 

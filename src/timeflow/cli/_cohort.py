@@ -97,6 +97,8 @@ def compare(options: Namespace, journal: Journal) -> None:
     Without --condition-key, each sample is scored against the reference. With --control reference, its
     samples are the controls.
     """
+    for name, values in given(options, "condition_key", "control").items():
+        setattr(options, name, values if len(values) > 1 else values[0])
     cells, reference = options.results / RESULT, options.results / keys.REFERENCE_FILE
     of_run = cells.is_file() and not (options.results / "summaries").is_dir()
     inputs = [cells] if of_run else [reference, *options.results.glob("summaries/*")]
@@ -115,15 +117,13 @@ def compare(options: Namespace, journal: Journal) -> None:
         raise ValueError(
             "A run has no reference to compare with. Name --condition-key, and a --control among its values."
         )
-    design = given(options, "sample_key", "condition_key", "covariates", "pair_key", "each_sample")
+    design = given(options, "sample_key", "condition_key", "subject_key", "pair_key", "covariates", "trend")
+    tests = given(options, "exclude", "each_sample", "markers", "lineages", "alpha", "correction")
     with journal.step("Comparing"):
-        tf.tl.compare(
-            samples,
-            rng=options.seed or 0,
-            **design | control | given(options, "markers", "lineages", "alpha"),
-        )
+        tf.tl.compare(samples, rng=options.seed or 0, **design | control | tests)
     with journal.step("Drawing the report"):
         sizes, sections = tf.get.compare(samples, "samples")["cells"], report.comparison_sections(samples)
+        sections.append(report.methods_section(samples))
     summary = f"{len(sizes):,} samples, with {sizes.sum():,} cells."
     with folder.draft() as draft:
         for name in _TABLES:
@@ -138,6 +138,8 @@ def _against_reference(samples: AnnData, options: Namespace) -> bool:
     """Tell whether the reference's samples are the controls. A condition of that name goes first."""
     if options.condition_key is None:
         return options.control in (None, keys.REFERENCE)
+    if isinstance(options.condition_key, list):
+        return False
     if options.condition_key not in samples.obs:
         raise ValueError(
             f"The samples have no {options.condition_key!r}. Give it in a --sample-sheet, or choose from "

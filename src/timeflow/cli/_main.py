@@ -40,7 +40,11 @@ COMMANDS = {
     "compare": Command(
         _cohort.compare,
         [*_COMPARING, "results", "--markers", "tests"],
-        {"--markers": {"help": "the markers to test (default: all)"}},
+        {
+            "--markers": {"help": "the markers to test (default: all)"},
+            "--condition-key": {"action": "append", "help": "the column of conditions; two interact"},
+            "--control": {"action": "append"},
+        },
     ),
     "delorean": Command(
         _delorean.delorean,

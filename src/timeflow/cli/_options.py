@@ -142,6 +142,16 @@ _LATER: dict[str, Options] = {
     "tests": {
         "--covariates": (_NAMES, "columns to allow for, such as batch, sex or age"),
         "--pair-key": (_KEY, "the column of donors, in a paired design"),
+        "--subject-key": (_KEY, "the column of patients or animals, if some gave several samples"),
+        "--trend": (
+            {"nargs": "?", "const": True, "choices": ["linear", "log", "rank"]},
+            "test for a steady change with a dose or a time, on this scale (default: the more even one)",
+        ),
+        "--exclude": (_NAMES, "samples to leave out"),
+        "--correction": (
+            {"choices": ["fwer", "fdr"]},
+            "bound the chance of any false finding (the default), or the share of false ones",
+        ),
         "--each-sample": (_FLAG, "score each sample against the controls' range"),
         "--lineages": (_NAMES, "the lineages to test (default: all)"),
         "--alpha": ({"type": float, "default": 0.05}, "the adjusted p-value of a finding (default: 0.05)"),

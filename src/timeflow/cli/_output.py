@@ -132,7 +132,7 @@ class Results(OutputFolder):
         self._sources = {sample: path for sample, path in files.items() if tf.io.is_fcs(path)}
         self._journal = journal
         copies = [f"{FCS}/{sample}.fcs" for sample in self._sources]
-        super().__init__(options, [RESULT, CELLS, COUNTS, keys.RECIPE_FILE, *copies, REPORT], inputs)
+        super().__init__(options, [RESULT, CELLS, COUNTS, *copies, keys.RECIPE_FILE, REPORT], inputs)
         if others := self._others(FCS, "*.fcs"):
             journal.warn(
                 f"{len(others)} file(s) in {self.path / FCS} are not from this run, so their times are on "

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from anndata import AnnData
 
@@ -17,7 +18,12 @@ Record = Mapping[str, Any]
 
 def methods_section(adata: AnnData, *, key: str = keys.TIMEFLOW) -> Section:
     """Describe the steps and the tools that the cells have had. `key` is that of their ordering."""
-    sentences = [*_input(adata), *_steps(adata), *_tools(adata, key)]
+    if keys.SUMMARY in adata.uns:
+        sentences = ["Each file's cells were placed on the trajectory of a reference."]
+    else:
+        sentences = [*_input(adata), *_steps(adata), *_tools(adata, key)]
+    if compared := adata.uns.get(keys.Keys(key).compare):
+        sentences += _comparison(compared)
     sentences.append(f"The analysis used the Python package sc-timeflow {tf.__version__}.")
     return Section("Methods").text(" ".join(sentences))
 
@@ -155,3 +161,26 @@ def _lineages(table: pd.DataFrame) -> str:
         return f"The cells formed {len(table)} lineages: {listed(list(table['lineage']))}."
     named = [f"{row.lineage} ({row.support:.0%})" for row in table.itertuples()]
     return f"There were {len(table)} lineages (with their support in resampled trees): {listed(named)}."
+
+
+def _comparison(record: Record) -> Iterator[str]:
+    params = record["params"]
+    columns = [f"“{name}”" for name in np.atleast_1d(params.get("condition_key", []))]
+    if len(columns) > 1:
+        question = f"an interaction of {listed(columns)}"
+    elif params.get("trend"):
+        question = f"a steady change with {columns[0]}"
+    else:
+        question = f"differences {f'by {columns[0]} ' if columns else ''}from {params['control']}"
+    yield (
+        f"In {_count(len(record['samples']), 'sample')}, the shares of the lineages, the spread of their "
+        f"cells along pseudotime and the markers' curves were tested for {question}."
+    )
+    unit = params.get("subject_key") or params.get("pair_key") or params["sample_key"]
+    covariates = list(params.get("covariates", []))
+    allowing = f", and we allowed for {listed(covariates)}" if covariates else ""
+    yield f"The unit of replication was “{unit}”{allowing}."
+    if left_out := list(params.get("exclude", [])):
+        yield f"We left out {listed(left_out)}."
+    rate = "false discovery rate" if params.get("correction") == "fdr" else "family-wise error rate"
+    yield f"The {rate} over all times, markers and lineages was held at {params['alpha']:g}."
