@@ -89,8 +89,8 @@ def real_batches():
 
 def figure():
     """Draw the manual's figure."""
-    adata = tf.pp.align(real_batches(), anchors={"anchor": True}, copy=True)
-    axes = tf.pl.batches(adata[~adata.obs["anchor"]], ["CD45", "CD16", "CD11b", "CD3"], show=False)
+    adata = tf.pp.align(real_batches(), anchors={"anchor": True}, remove_anchors=True, copy=True)
+    axes = tf.pl.batches(adata, ["CD45", "CD16", "CD11b", "CD3"], show=False)
     axes[0].figure.savefig(Path(__file__).parents[1] / "docs" / "images" / "batches.png", dpi=110)
 
 

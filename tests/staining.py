@@ -38,5 +38,25 @@ def line(rng, n_cells=1_000, shift=0.0):
     return adata
 
 
+def blood(n_batches, n_cells=600):
+    """Five types of cells in the arcsinh of ion counts. Type 1 is the CD8 T cell."""
+    rng, n = np.random.default_rng(0), n_batches * n_cells
+    positive = np.eye(6, dtype=bool)[1:]
+    positive[:2, 0] = True
+    kind = rng.integers(0, 5, n)
+    ions = np.where(positive[kind], rng.lognormal(4.8, 0.5, (n, 6)), rng.gamma(0.5, 2, (n, 6)))
+    adata = anndata.AnnData(np.arcsinh(rng.poisson(ions) / 5).astype(np.float32))
+    adata.obs["type"], adata.obs["batch"] = kind, (np.arange(n) // n_cells).astype(str)
+    adata.var_names = ["CD3", "CD4", "CD8", "CD19", "CD14", "CD56"]
+    return adata
+
+
+def failed_stain(values, gain=0):
+    """Dim a marker of `blood`, or with no gain leave only its background."""
+    if gain:
+        return np.arcsinh(gain * np.sinh(values))
+    return np.random.default_rng(0).choice(values[values < 2], len(values))
+
+
 def error(values, truth):
     return float(np.sqrt(np.mean((values - truth) ** 2)))

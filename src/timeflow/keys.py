@@ -24,6 +24,7 @@ FILES = "timeflow_files"  # uns
 UNRECORDED = "timeflow_files_unrecorded"  # uns: the cells never had that record, and did not lose it
 PREPROCESSING = "timeflow_pp"  # uns
 UNALIGNED = "timeflow_unaligned"  # layers
+ANCHOR = "timeflow_anchor"  # obs
 BATCH = "batch"  # obs, as anndata and scanpy name it
 GATE = "timeflow_gate"  # obs
 GATES = "timeflow_gates"  # obsm

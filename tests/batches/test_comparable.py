@@ -1,7 +1,7 @@
 import anndata
 import numpy as np
 import pytest
-from staining import SLOPES, joined, line, marrow, stained
+from staining import SLOPES, blood, failed_stain, joined, line, marrow, stained
 
 import timeflow as tf
 from timeflow.batches.comparable import require_comparable
@@ -60,6 +60,44 @@ def test_batches_are_found_among_many_small_samples_of_other_mixes():
 def test_a_shift_that_does_not_split_the_cells_is_a_doubt():
     (doubt,) = check(joined([line(0), line(1, shift=0.04)], "sample"))
     assert "tf.pp.align" in doubt.message
+
+
+def samples_of_blood(n_samples):
+    adata = blood(n_samples)
+    adata.obs = adata.obs.rename(columns={"batch": "sample"})
+    return adata
+
+
+@pytest.mark.parametrize(
+    ("change", "finding"),
+    [
+        (failed_stain, "'CD8' has lost its signal in '3'."),
+        (lambda values: np.arcsinh(np.sinh(values) / 5), "'CD8' is dimmer in '3'."),
+        (lambda values: values + 1, "'CD8' is brighter in '3'."),
+    ],
+)
+def test_one_files_odd_stain_is_named_without_an_alignment(change, finding):
+    adata = samples_of_blood(6)
+    assert not check(adata)
+    odd = (adata.obs["sample"] == "3").to_numpy()
+    adata.X[odd, 2] = change(adata.X[odd, 2])
+    (doubt,) = check(adata)
+    assert finding in doubt.message
+
+
+@pytest.mark.parametrize("n_stimulated", [1, 3])
+def test_a_stimulated_group_is_not_refused(n_stimulated):
+    adata = samples_of_blood(6)
+    adata.X[: 600 * n_stimulated, 5] += 3
+    assert all("'CD56'" in doubt.message for doubt in check(adata))
+
+
+def test_a_real_failed_stain_is_named(data_dir):
+    adata = tf.pp.transform(tf.read(data_dir / "cohort"), copy=True)
+    column = adata.var_names.get_loc("DL800.SA.Bio.Ly6G")
+    adata.X[:10_000, column] = np.random.default_rng(0).choice(np.sort(adata.X[:, column])[:30_000], 10_000)
+    (doubt,) = check(adata)
+    assert "Ly6G' has lost its signal in 'Bone marrow_Mock 1" in doubt.message
 
 
 def test_aligned_cells_pass():

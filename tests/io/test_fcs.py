@@ -132,6 +132,29 @@ def test_a_file_with_no_end_offset_is_still_known_to_be_truncated(tmp_path):
         tf.read(tmp_path / "cut.fcs")
 
 
+@given(st.integers(-200, 200).filter(bool), st.booleans(), st.sampled_from("FI"))
+def test_of_two_starts_that_whose_values_fit_is_read(tmp_path_factory, error, in_header, kind):
+    events, wrong = np.abs(flow_events()).round(), (8192 + error, 8191 + error + 28 * 300)
+    keywords = {f"$P{n}R": 262144 for n in range(1, 8)}
+    keywords |= {} if in_header else dict(zip(["$BEGINDATA", "$ENDDATA"], wrong, strict=True))
+    content = fcs_bytes(events, FLOW_PANEL, keywords, kind=kind) + b"0" * 100
+    if in_header:
+        content = content[:26] + b"%8d%8d" % wrong + content[42:]
+    (path := tmp_path_factory.mktemp("starts") / "a.fcs").write_bytes(content)
+    np.testing.assert_array_equal(tf.read(path).X, events[:, 2:4])
+
+
+def test_two_starts_that_fit_alike_or_a_cut_file_are_refused(tmp_path):
+    content = fcs_bytes(np.ones(600), TWO, {"$BEGINDATA": 8200, "$ENDDATA": 8199 + 2400})
+    (tmp_path / "alike.fcs").write_bytes(content + content[-8:])
+    with pytest.raises(ValueError, match=r"two places.*equally well"):
+        tf.read(tmp_path / "alike.fcs")
+    content = fcs_bytes(flow_events(), FLOW_PANEL, {"$BEGINDATA": 8000, "$ENDDATA": 7999 + 28 * 300})
+    (tmp_path / "cut.fcs").write_bytes(content[:-100])
+    with pytest.raises(ValueError, match="truncated"):
+        tf.read(tmp_path / "cut.fcs")
+
+
 @pytest.mark.parametrize("length", [0, 5, 30, 100, 8192, -1, -29])
 def test_truncated_files_are_refused_by_name(tmp_path, length):
     (tmp_path / "cut.fcs").write_bytes(fcs_bytes(flow_events(), FLOW_PANEL)[:length])
@@ -146,7 +169,6 @@ def test_truncated_files_are_refused_by_name(tmp_path, length):
         ({"$TOT": 10**7, "$ENDDATA": 8191 + 28 * 10**7}, "truncated: it claims 10,000,000 events"),
         ({"$TOT": 3}, "has room for 300"),
         ({"$PAR": 10**9}, "limit"),
-        ({"$BEGINDATA": 8000, "$ENDDATA": 7999 + 28 * 300}, "two places"),
         ({"$DATATYPE": "A"}, "export it as FCS 3"),
         ({"$BYTEORD": "3,4,1,2"}, "byte order"),
         ({"$MODE": "U"}, "list mode"),

@@ -252,3 +252,9 @@ def test_a_partly_transformed_source_refuses_files_that_are_all_raw(data_dir):
     source = tf.pp.transform(tf.read(data_dir / "instruments" / "lsr2_comp_trans.fcs"), copy=True)
     with pytest.raises(ValueError, match=r"only one had B515-A, .* transformed already"):
         tf.pp.replay(tf.read(data_dir / "ungated" / "111.fcs"), source)
+
+
+def test_real_barcodes_that_are_named_by_mass_are_set_aside(data_dir):
+    adata = tf.read(data_dir / "reported" / "cytof_barcodes_by_mass.fcs")
+    assert adata.n_vars == 40
+    assert (tf.get.channels(adata)["kind"] == "beads or barcode").sum() == 6

@@ -15,7 +15,7 @@ KINDS = {
     "pulse shape": "Event_length|Center|Residual|Width|PE-W|Trigger Pulse Width",
     "DNA": "191Ir_DNA1|191Ir|Ir193Di|193-DNA|Hoechst 33342",
     "viability": "LIVE/DEAD|LiveDead.Blue|Zombie NIR-A|7-AAD|195Pt_Cisplatin|L/D",
-    "beads or barcode": "140Ce_EQ|BCKG190Di|102Pd_BC1|CD45BC3",
+    "beads or barcode": "140Ce_EQ|BCKG190Di|102Pd_BC1|CD45BC3|BC102|BC_113|Pd104_BC104|105BC",
     "unstained": "PE-Cy7-A|Qdot525-A|Comp.V.750.A|FL3-H|Nd142Di|142Nd|YG582-A|B1-A|ArAr80Di|530/30 Blue|AF-A",
     "label": "cluster|FlowSOM_metacluster|UMAP_1|tSNE2|sample_id|timeflow_pseudotime|day|Mouse|timepoint",
     "instrument data": "Sort Result Bits|PlateLocationX|Event Info|Drop Phase",
@@ -53,6 +53,42 @@ def test_kinds(kind):
 )
 def test_one_measure_of_each_detector_is_kept(detectors, kept):
     assert markers(*detectors.split("|")) == kept.split("|")
+
+
+def pulses(seed, n=500):
+    """Give one detector's width, height and area."""
+    rng = np.random.default_rng(seed)
+    area = rng.normal(0, 50, n) + (rng.random(n) < 0.3) * rng.lognormal(9, 0.6, n)
+    width = rng.normal(70_000, 4_000, n)
+    return [width, 45_000 * area / width + rng.normal(40, 20, n), area]
+
+
+@pytest.mark.parametrize("form", ["FL{}-{}", "FL{}{}", "CD{}_{}", "Zq{} ({})"])
+@pytest.mark.parametrize("measures", [(0, 1, 2), (2, 1), (0, 2)])
+def test_measures_under_unknown_suffixes_are_told_by_their_values(form, measures):
+    names = [form.format(n, ["Dur", "Top", "Tot"][m]) for n in (3, 4, 8) for m in measures]
+    sample = np.column_stack([pulses(n)[m] for n in (3, 4, 8) for m in measures])
+    found = [name for name, kind in zip(names, kinds(*names, sample=sample), strict=True) if kind == "marker"]
+    assert found == [form.format(n, "Tot") for n in (3, 4, 8)]
+
+
+@pytest.mark.parametrize(
+    ("names", "seeds"),
+    [
+        ("PE|PE-Dazzle|APC|APC-Cy7", (0, 0, 1, 1)),
+        ("HLA-DR|HLA-DP|CD45RA|CD45RO", (0, 0, 1, 1)),
+        ("Zq-x|Zq-y|Zr-x|Zr-y", (0, 1, 2, 3)),
+        ("Zq-x|Zq-y|Zr|Zs", (0, 0, 2, 3)),
+    ],
+)
+def test_tandems_families_and_unrelated_values_are_no_measures(names, seeds):
+    noise = np.random.default_rng(0).normal(0, 100, (500, 4))
+    sample = np.column_stack([pulses(seed)[2] for seed in seeds]) + noise
+    assert "duplicate" not in kinds(*names.split("|"), sample=sample)
+
+
+def test_a_stain_that_only_repeats_the_mass_is_none():
+    assert kinds(Column("(Pd102)Di", "102"), Column("(Sm154)Di", "CD3")) == ["unstained", "marker"]
 
 
 def test_keywords_outrank_names():

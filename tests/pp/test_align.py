@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 from scipy import sparse
 from scipy.stats import mannwhitneyu, spearmanr, wasserstein_distance
-from staining import error, joined, line, marrow, stained
+from staining import blood, error, failed_stain, joined, line, marrow, stained
 
 import timeflow as tf
 
@@ -101,6 +101,68 @@ def test_anchors_correct_each_population_and_keep_the_condition():
         abs(np.mean(adata.X - adata.layers["truth"], axis=0, where=erythroid.to_numpy()[:, None])[1]) < 0.03
     )
     np.testing.assert_array_equal(adata.X[:6_000], adata.layers["truth"][:6_000])
+
+
+def test_anchors_are_set_aside_but_still_drawn_and_choose_no_new_cells():
+    raw = anchored()
+    adata = tf.pp.align(raw, anchors={"kind": "control"}, remove_anchors=True, copy=True)
+    kept = tf.pp.align(raw, anchors={"kind": "control"}, copy=True)
+    np.testing.assert_array_equal(kept.obs["timeflow_anchor"], raw.obs["kind"] == "control")
+    assert set(adata.obs["kind"]) == {"patient"}
+    np.testing.assert_array_equal(adata.X, kept[adata.obs_names].X)
+    np.testing.assert_array_equal(tf.pp.align(adata, anchors={"kind": "control"}, copy=True).X, adata.X)
+    np.testing.assert_allclose(tf.pp.replay(raw, adata).X, kept.X, atol=1e-6)
+    before, after = (
+        np.abs(np.subtract(*(line.get_ydata() for line in panel.lines if line.get_ydata().min() < 0))).sum()
+        for panel in tf.pl.batches(adata[:, 1:], "CD38", show=False)
+    )
+    assert after < before / 2
+
+
+def test_anchors_that_are_all_the_cells_stay():
+    adata = two_batches()
+    tf.pp.align(adata, anchors=np.ones(4_000, bool), remove_anchors=True)
+    assert adata.n_obs == 4_000
+
+
+def test_anchors_give_no_root_no_healthy_range_and_no_samples():
+    adata = tf.datasets.simulated_marrow(3_000, n_lineages=1)
+    sample = np.arange(3_000) % 6
+    adata.obs["sample"], adata.obs["batch"] = sample.astype(str), (sample % 2).astype(str)
+    adata.obs["group"] = np.array(["anchor", "healthy", "ill"])[sample // 2]
+    tf.pp.align(adata, anchors={"group": "anchor"})
+    tf.tl.pseudotime(adata, root={"stage": "HSC"})
+    assert set(adata.obs["group"].loc[adata.uns["timeflow"]["roots"]]) == {"healthy", "ill"}
+    assert tf.Reference.from_adata(adata).samples == ["2", "3", "4", "5"]
+    tf.tl.compare(adata, "sample", "group")
+    assert tf.get.compare(adata, "contrasts")["contrast"].tolist() == ["ill"]
+
+
+@pytest.mark.parametrize("options", [{}, {"anchors": {"kind": "control"}}, {"target": "2"}])
+@pytest.mark.parametrize("gain", [0, 0.01])
+def test_a_failed_stain_is_named_and_drags_no_other_batch(gain, options):
+    adata = blood(3, 2_000)
+    adata.X[adata.obs["batch"] == "0", 2] *= 1.15
+    adata.X[adata.obs["batch"] == "2", 0] *= 1.15
+    failed = (adata.obs["batch"] == "2").to_numpy()
+    adata.X[failed, 2] = failed_stain(adata.X[failed, 2], gain)
+    adata.obs["kind"] = np.resize(["control", "case"], adata.n_obs)
+    aligned = tf.pp.align(adata, copy=True, **options)
+    (doubt,) = tf.get.doubts(aligned).itertuples()
+    assert "'CD8' seems to have failed in batch '2'" in doubt.message
+    levels = aligned.to_df()[aligned.obs["type"] == 1].groupby(aligned.obs["batch"], observed=True).median()
+    np.testing.assert_allclose(levels["CD8"][:2], 3.88 * 1.075, atol=0.1)
+    others = tf.pp.align(adata[:, adata.var_names != "CD8"].copy(), copy=True, **options)
+    np.testing.assert_allclose(aligned[:, others.var_names].X, others.X, atol=0.05)
+    own = aligned[aligned.obs["batch"] == "2", "CD8"]
+    np.testing.assert_array_equal(own.X, own.layers[UNALIGNED])
+    assert list(aligned.var.query("role != 'type'").index) == ["CD8"]
+
+
+def test_a_batch_that_lacks_the_positive_cells_has_no_failed_stain():
+    adata = blood(3, 2_000)
+    adata = adata[(adata.obs["batch"] != "2") | (adata.obs["type"] != 1)].copy()
+    assert tf.get.doubts(tf.pp.align(adata, copy=True)).empty
 
 
 @pytest.mark.parametrize("scale_first", [False, True])

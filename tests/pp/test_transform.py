@@ -135,3 +135,22 @@ def test_constant_and_almost_constant_markers():
     values[:3, 1] = 2.5
     scaled = tf.pp.scale(AnnData(values), copy=True)
     assert scaled.X.sum(axis=0).tolist() == [0, 3]
+
+
+@pytest.mark.parametrize(
+    ("noise", "method"),
+    [
+        (lambda rng, amount: rng.poisson(amount), "arcsinh"),
+        (lambda rng, amount: rng.poisson(amount) - rng.random(amount.shape), "arcsinh"),
+        (lambda rng, amount: rng.poisson(amount) + rng.normal(0, 1, amount.shape), "arcsinh"),
+        (lambda rng, amount: rng.normal(20 * amount, 50), "logicle"),
+        (lambda rng, amount: rng.normal(20 * amount, 50).clip(0), "logicle"),
+    ],
+)
+def test_a_table_of_ion_counts_with_few_zeros_gets_arcsinh(tmp_path, noise, method):
+    rng = np.random.default_rng(0)
+    time = rng.random((2_000, 1))
+    amount = [60, 1, 40, 1] * np.array([0.02, 100, 40, 300]) ** time * rng.lognormal(0, 0.6, (2_000, 4))
+    pd.DataFrame(noise(rng, amount), columns=["CD34", "CD19", "CD38", "CD20"]).to_csv(tmp_path / "a.csv")
+    adata = tf.pp.transform(tf.read(tmp_path / "a.csv"), copy=True)
+    assert adata.uns["timeflow_pp"]["transform"]["method"] == method

@@ -23,7 +23,7 @@ from timeflow.batches.staining import (
     StainedPopulations,
     garrote,
 )
-from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.numerics.outliers import clip_outliers
 from timeflow.numerics.rows import shuffled_rows
 from timeflow.numerics.threads import in_threads, kernel
@@ -54,6 +54,10 @@ class Batch:
         most = int(np.clip(_CELLS_IN_ALL // len(rows), _LEAST_CELLS_PER_BATCH, _CELLS_PER_BATCH))
         chosen = [own[shuffled_rows(values[own], most)] for own in rows]
         return [Batch(clip_outliers(values[own]), strata[own]) for own in chosen]
+
+    def only(self, markers: Mask) -> Self:
+        """Keep some markers."""
+        return replace(self, cells=self.cells.compress(markers, axis=1))
 
 
 @dataclass(frozen=True)
@@ -112,14 +116,16 @@ class Alignment:
 
     @classmethod
     def by_like_cells(
-        cls, batches: list[Batch], groups: list[list[int]], goal: int | None
+        cls, batches: list[Batch], groups: list[list[int]], goal: int | None, same_mix: bool = False
     ) -> tuple[Self, Floats]:
         """Align the batches within each of the linked `groups`. Also give each one's support."""
         curves: dict[int, QuantileMaps] = {}
         support = np.full(len(batches), np.inf)
         for group in groups:
             own_goal = group.index(goal) if goal in group else None
-            found, support[group] = match_batches([batches[b] for b in group], goal=own_goal)
+            found, support[group] = match_batches(
+                [batches[b] for b in group], goal=own_goal, same_mix=same_mix
+            )
             curves |= dict(zip(group, found, strict=True))
         return cls._of([curves[b] for b in range(len(batches))]), support
 
@@ -133,6 +139,26 @@ class Alignment:
     @classmethod
     def _of(cls, curves: list[QuantileMaps]) -> Self:
         return cls(np.array([own.source for own in curves]), np.array([own.target for own in curves]))
+
+    def with_failed(self, batches: list[Batch], failed: Mask, goal: int | None) -> Self:
+        """Add the markers that were left out because they `failed` in some batches, which stay as they are.
+
+        In such a marker the other batches are aligned with each other, by one curve for all populations.
+        """
+        sound, arrays = failed.sum(axis=0) == 0, self.to_arrays()
+        for name in arrays.keys() & PER_MARKER:
+            # Zeros move nothing, and centres at zero have no say in a cell's population.
+            wide = np.full((len(sound), *arrays[name].shape[1:]), float(name == "span"))
+            wide[sound] = arrays[name]
+            arrays[name] = wide
+        for marker in np.flatnonzero(~sound & ~failed.all(axis=0)):
+            good, used = np.flatnonzero(~failed[:, marker]).tolist(), sound.copy()
+            used[marker] = True
+            own, own_goal = [batches[b].only(used) for b in good], good.index(goal) if goal in good else None
+            curves, _ = self.by_like_cells(own, linked_groups(own), own_goal, self.by_population is not None)
+            for name in ("source", "target"):
+                arrays[name][marker, good] = getattr(curves, name)[:, used[:marker].sum()]
+        return self.from_arrays(arrays) if failed.any() else self
 
     def apply(self, cells: Floats, batch: int) -> Floats:
         """Give an aligned copy of some cells of one batch."""

@@ -1,4 +1,4 @@
-"""Refuse values whose distances would follow one marker's units, or the staining of the samples."""
+"""Refuse values whose distances would follow units or the staining of samples, and name odd stains."""
 
 from collections.abc import Iterator
 
@@ -7,8 +7,9 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.batches.separation import SPLIT, find_parallel_copies
-from timeflow.batches.step import read_alignment, rows_of
+from timeflow.batches.odd_stains import find_odd_stains
+from timeflow.batches.separation import SPLIT, find_parallel_copies, in_few_markers
+from timeflow.batches.step import MAX_MARKERS, read_alignment, rows_of
 from timeflow.data.design import read_labels
 from timeflow.data.doubts import Doubt
 from timeflow.data.values import Features
@@ -23,13 +24,11 @@ _NAMED = 3
 def require_comparable(adata: AnnData, markers: Features) -> list[Doubt]:
     """Raise if a few `markers` dwarf the others, or if staining parts the samples. Doubt a lesser shift."""
     _require_like_ranges(markers)
-    if read_alignment(adata) is not None:
-        return []
-    return [
-        doubt
-        for key, samples in _groupings(adata)
-        if (doubt := _require_like_staining(markers, key, samples))
-    ]
+    aligned, groupings = read_alignment(adata), dict(_groupings(adata))
+    named = set(aligned.failed if aligned else [])
+    odd = list(_odd_stains(markers, groupings, named))
+    shifts = [] if aligned else [_require_like_staining(markers, *pair, named) for pair in groupings.items()]
+    return [*filter(None, shifts), *odd]
 
 
 def _require_like_ranges(markers: Features) -> None:
@@ -67,7 +66,9 @@ def _groupings(adata: AnnData) -> Iterator[tuple[str, pd.Categorical]]:
                 yield key, read_labels(adata, key)
 
 
-def _require_like_staining(markers: Features, key: str, samples: pd.Categorical) -> Doubt | None:
+def _require_like_staining(
+    markers: Features, key: str, samples: pd.Categorical, odd: set[str]
+) -> Doubt | None:
     copies = find_parallel_copies(markers.values, rows_of(samples))
     if copies is None:
         return None
@@ -81,12 +82,38 @@ def _require_like_staining(markers: Features, key: str, samples: pd.Categorical)
         f"tf.pp.align(adata, batch_key={key!r}) removes such a shift (--batch-key on the command line). "
         "Name the column of batches if there is one, and the conditions to keep in protect=."
     )
-    if copies.mixing >= SPLIT:
-        return Doubt("staining", f"{finding} {cure}")
+    # A stimulus changes a few markers in all cells too.
+    if copies.mixing >= SPLIT or (key != keys.BATCH and in_few_markers(copies.shift)):
+        is_named = in_few_markers(copies.shift) and shifted[0] in odd
+        return None if is_named else Doubt("staining", f"{finding} {cure}")
     raise ValueError(
         f"{finding} The two would become separate lineages, and one could run backwards. {cure} "
         "If the shift is biology, order the samples one by one, or pass check_input=False."
     )
+
+
+def _odd_stains(markers: Features, groupings: dict[str, pd.Categorical], named: set[str]) -> Iterator[Doubt]:
+    """Name the batches, or else the samples, in which a marker is odd, and add it to those `named`."""
+    if (
+        not groupings
+        or len(markers.names) > MAX_MARKERS
+        or _are_components(markers.values[inspected_rows(len(markers.values))])
+    ):
+        return
+    for key, samples in groupings.items():
+        odd, findings = find_odd_stains(markers.values, rows_of(samples)), []
+        ways = {"has lost its signal": odd.failed, "is brighter": odd.shift > 0, "is dimmer": odd.shift < 0}
+        for way, flags in ways.items():
+            for marker, own in zip(markers.names, flags.T, strict=True):
+                if own.any() and marker not in named:
+                    findings.append((marker, f"{marker!r} {way} in {_listed(list(samples.categories[own]))}"))
+        if findings:
+            named |= {marker for marker, _ in findings}
+            yield Doubt(
+                "odd stain",
+                f"Beside like cells of the rest of obs[{key!r}], {'; '.join(text for _, text in findings)}. "
+                "Unless a treatment explains that, check the staining, and drop the sample or the marker.",
+            )
 
 
 def _listed(names: list[str]) -> str:

@@ -86,9 +86,13 @@ def _staining(one: Floats, other: Floats, before: float) -> Floats | None:
 
 def _could_be_gates(shift: Floats, cells: Floats) -> bool:
     """Tell whether only a few markers differ, or one is negative in one set and positive in the other."""
-    n_shifted = np.sum(shift**2) ** 2 / max(float(np.sum(shift**4)), 1e-300)
     widest = np.ptp(np.quantile(cells, [0.01, 0.99], axis=0), axis=0).max()
-    return bool(n_shifted <= _MARKERS_OF_A_GATE or np.abs(shift).max() > widest / 2)
+    return bool(in_few_markers(shift) or np.abs(shift).max() > widest / 2)
+
+
+def in_few_markers(shift: Floats) -> bool:
+    """Tell whether a shift lies in as few markers as set neighbouring gates apart."""
+    return bool(np.sum(shift**2) ** 2 <= _MARKERS_OF_A_GATE * np.sum(shift**4))
 
 
 def _draw(cells: Floats) -> Floats:

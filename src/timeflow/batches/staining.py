@@ -28,10 +28,10 @@ MIN_CELLS = 200
 N_KNOTS = 16
 N_POPULATIONS, CELLS_PER_POPULATION = 32, 40
 _REFERENCE_CELLS, _KMEANS_CELLS, _SAMPLE_CELLS = 40_000, 8_000, 3_000
-_FEWEST_IN_POPULATION = 3
+FEWEST_IN_POPULATION = 3
 _MOST_ROUNDS = 20
 # A sorted population that is rare in the reference has less, and a stained sample of one lineage has more.
-_LEAST_SUPPORT = 0.55
+LEAST_OVERLAP = 0.55
 _CHANCE = 5.0  # The evidence for a curve that two samples of the same cells give.
 
 # These are in marker ranges.
@@ -122,7 +122,7 @@ class StainedPopulations:
         """Estimate a sample's staining. With too few like cells, the shift is NaN and nothing moves."""
         cells = clip_outliers(cells[shuffled_rows(cells, _SAMPLE_CELLS)].astype(np.float32))
         enough = min(len(cells), self.quantiles.counts.sum()) >= MIN_CELLS
-        if not enough or self.support(cells, curves := self.fit(cells)) < _LEAST_SUPPORT:
+        if not enough or self.support(cells, curves := self.fit(cells)) < LEAST_OVERLAP:
             unmoved = np.outer([1, 0, np.nan], np.ones(cells.shape[1]))
             return Staining(QuantileMaps.identity(self.partition.knots), *unmoved)
         excess = (cells - curves.apply(cells)).astype(float)
@@ -177,7 +177,7 @@ class StainedPopulations:
 
         Also give each marker's evidence: the weighted sum of squares that its curve explains.
         """
-        shared = np.minimum(found.counts, self.quantiles.counts) >= _FEWEST_IN_POPULATION
+        shared = np.minimum(found.counts, self.quantiles.counts) >= FEWEST_IN_POPULATION
         n_markers, span = len(moves), self.partition.span[:, None, None]
         if not shared.any():
             return np.zeros_like(moves), np.zeros(n_markers)

@@ -11,6 +11,7 @@ from typing_extensions import override
 
 from timeflow import keys
 from timeflow.batches.alignment import LEAST_SUPPORT, PER_MARKER, Alignment, Batch, linked_groups
+from timeflow.batches.odd_stains import find_odd_stains
 from timeflow.batches.staining import MIN_CELLS
 from timeflow.data.design import read_labels
 from timeflow.data.doubts import Doubt
@@ -18,13 +19,16 @@ from timeflow.data.provenance import steps_done
 from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.steps import Draft, Step
 from timeflow.data.value_scale import require_scale
-from timeflow.data.values import Features, Values
+from timeflow.data.values import Features, Values, marker_roles
 from timeflow.numerics.arrays import Floats, Ints
-from timeflow.panel.matching import suggest
+from timeflow.panel.markers import STATE, TYPE
+from timeflow.panel.matching import listed, suggest
 from timeflow.panel.value_scale import TRANSFORMED
+from timeflow.progress import logger
 from timeflow.selection.cells import Cells, select_cells
 
 _CELLS_SHOWN = 20_000
+_ANCHOR_LEVELS = (np.arange(400) + 0.5) / 400  # Their quantiles stand in for the anchors, which may be gone.
 MAX_CONDITIONS = 100
 MAX_MARKERS = 200
 
@@ -44,6 +48,7 @@ class AlignedBatches:
     protected: list[str]
     linked: bool
     goal: str  # The batch that stayed as it was, or "" if all went to their average.
+    failed: list[str]  # The markers whose stain has failed in a batch.
 
     @property
     def anchored(self) -> bool:
@@ -53,12 +58,12 @@ class AlignedBatches:
     @classmethod
     def from_uns(cls, stored: Mapping[str, Any]) -> Self:
         """Read the parameters of :class:`Align`."""
-        batches, markers, protected = (
-            list(map(str, stored[key])) for key in ("batches", "markers", "protected")
+        batches, markers, protected, failed = (
+            list(map(str, stored.get(key, []))) for key in ("batches", "markers", "protected", "failed")
         )
         alignment = Alignment.from_arrays(stored)
         batch_key, linked, goal = str(stored["batch_key"]), bool(stored["linked"]), str(stored["goal"])
-        return cls(batch_key, batches, markers, alignment, protected, linked, goal)
+        return cls(batch_key, batches, markers, alignment, protected, linked, goal, failed)
 
     def rows(self, adata: AnnData) -> list[Ints]:
         """Find the cells of each of these batches. Cells of other batches, or of none, are left out."""
@@ -120,6 +125,15 @@ def before_and_after(adata: AnnData) -> BeforeAndAfter | None:
     return BeforeAndAfter(markers, before, after) if before else None
 
 
+def anchors_before_and_after(adata: AnnData) -> BeforeAndAfter | None:
+    """Give the quantiles of each batch's anchors, whether or not they were set aside."""
+    if "anchors" not in (step := steps_done(adata).get("align", {})):
+        return None
+    batches, stages = list(map(str, step["batches"])), np.transpose(step["anchors"], (1, 2, 3, 0))
+    before, after = (dict(zip(batches, own, strict=True)) for own in stages)
+    return BeforeAndAfter(list(map(str, step["markers"])), before, after)
+
+
 def as_measured(adata: AnnData) -> AnnData:
     """Give the cells with ``X`` as it was stained, unless anchors aligned it. All else is shared."""
     if (alignment := read_alignment(adata)) is None or alignment.anchored:
@@ -132,7 +146,7 @@ def as_measured(adata: AnnData) -> AnnData:
 class Align(Step):
     """Correct the cells of each known batch. Those of other batches stay as they were measured."""
 
-    name, per_marker = "align", PER_MARKER
+    name, per_marker = "align", (*PER_MARKER, "anchors")
 
     @classmethod
     def fit(
@@ -144,8 +158,9 @@ class Align(Step):
         anchors: Cells | None,
         protected: list[str],
         target: str,
+        remove_anchors: bool,
     ) -> Self:
-        """Find the corrections, from the `anchors` or else from like cells."""
+        """Find the corrections, from the `anchors` or else from like cells. Set those anchors aside."""
         if len(features.names) > MAX_MARKERS:
             raise ValueError(
                 f"{len(features.names):,} markers are more than the limit of {MAX_MARKERS}. Choose some with "
@@ -157,30 +172,39 @@ class Align(Step):
         goal = names.index(target) if target else None
         conditions = _read_conditions(draft.adata, protected)
         if anchors is None:
-            alignment, doubts = _by_like_cells(features, names, rows, conditions, protected, goal)
+            _require_cells(names, rows, "cells", "Join it to a batch that was stained with it, or drop it.")
         else:
             chosen = select_cells(draft.adata, anchors, features.values, None, "set of anchors")
-            rows = [np.intersect1d(own, chosen, assume_unique=True) for own in rows]
+            rows, conditions = (
+                [np.intersect1d(own, chosen, assume_unique=True) for own in rows],
+                0 * conditions,
+            )
             _require_cells(
                 names, rows, "anchor cells", "Leave out anchors= to match like cells, or drop that batch."
             )
-            alignment, doubts = (
-                Alignment.by_anchors(_draw(features, names, rows, np.zeros_like(conditions)), goal),
-                [],
-            )
+        drawn = _draw(features, names, rows, conditions)
+        failed = find_odd_stains(features.values, rows, conditions, shifts=False).failed
+        sound = [batch.only(failed.sum(axis=0) == 0) for batch in drawn]
+        if anchors is None:
+            alignment, doubts = _by_like_cells(sound, names, protected, goal)
+        else:
+            alignment, doubts = Alignment.by_anchors(sound, goal), []
+        alignment = alignment.with_failed(drawn, failed, goal)
         draft.doubts += doubts
-        design = {
+        parameters = alignment.to_arrays() | {
             "batch_key": batch_key,
             "batches": names,
             "protected": protected,
             "linked": not doubts,
             "goal": target,
+            "markers": features.names,
+            "after_scale": "scale" in draft.steps,
+            "failed": _stop_steering(draft, pd.DataFrame(failed, names, features.names)),
         }
-        return cls(
-            design
-            | alignment.to_arrays()
-            | {"markers": features.names, "after_scale": "scale" in draft.steps}
-        )
+        if anchors is not None:
+            parameters["anchors"] = _anchor_quantiles(drawn, alignment)
+            parameters["set_aside"] = _set_aside(draft, chosen, remove_anchors)
+        return cls(parameters)
 
     @override
     def adapted(self, draft: Draft) -> Self | None:
@@ -217,17 +241,50 @@ def _read_conditions(adata: AnnData, protected: list[str]) -> Ints:
     return conditions
 
 
+def _stop_steering(draft: Draft, failed: pd.DataFrame) -> list[str]:
+    """Name the stains that `failed`, as batches × markers. They would make a lineage of their batch."""
+    markers = list(failed.columns[failed.any()])
+    for marker in markers:
+        where = listed(list(map(repr, failed.index[failed[marker]])))
+        message = (
+            f"The stain of {marker!r} seems to have failed in batch {where}: cells that are bright in the "
+            "other batches are dim there. It was left out of that batch's "
+            "alignment, and does not steer the ordering unless markers= names it. Do not trust a test of it, "
+            "or drop the batch. If the difference is biology, name the condition in protect=."
+        )
+        draft.doubts.append(Doubt("failed stain", message))
+    if markers:
+        roles = np.array(draft.var.get(keys.ROLE, marker_roles(draft.adata)), object)
+        draft.var[keys.ROLE] = np.where(draft.adata.var_names.isin(markers) & (roles == TYPE), STATE, roles)
+    return markers
+
+
+def _anchor_quantiles(anchors: list[Batch], alignment: Alignment) -> Floats:
+    """Give markers × (before, after) × batches × levels."""
+    before = [batch.cells for batch in anchors]
+    after = [alignment.apply(cells, batch) for batch, cells in enumerate(before)]
+    found = [[np.quantile(cells, _ANCHOR_LEVELS, axis=0) for cells in stage] for stage in (before, after)]
+    return np.transpose(found, (3, 0, 1, 2)).astype(np.float32)
+
+
+def _set_aside(draft: Draft, anchors: Ints, remove: bool) -> int:
+    """Flag or remove the anchors and count them, unless there are no other cells."""
+    if len(anchors) == draft.adata.n_obs:
+        return 0
+    if remove:
+        draft.kept[anchors] = False
+    else:
+        draft.obs[keys.ANCHOR] = np.isin(np.arange(draft.adata.n_obs), anchors)
+    logger.info(
+        "The %s anchor cells are set aside: they give no root and are not tested.", f"{len(anchors):,}"
+    )
+    return len(anchors)
+
+
 def _by_like_cells(
-    features: Features,
-    names: list[str],
-    rows: list[Ints],
-    conditions: Ints,
-    protected: list[str],
-    goal: int | None,
+    batches: list[Batch], names: list[str], protected: list[str], goal: int | None
 ) -> tuple[Alignment, list[Doubt]]:
     """Fit the alignment, and doubt it unless shared conditions link all the batches."""
-    _require_cells(names, rows, "cells", "Join it to a batch that was stained with it, or drop it.")
-    batches = _draw(features, names, rows, conditions)
     groups = linked_groups(batches)
     if len(groups) == len(batches):
         raise ValueError(

@@ -93,14 +93,16 @@ def viewing_cofactor(values: Floats, mass_cytometry: bool) -> float:
 def decade_ticks(place: Callable[[Floats], Floats], low: float, high: float) -> tuple[Floats, Floats]:
     """Choose the intensities to label, and those to mark, on an axis that runs from `low` to `high`.
 
-    `place` puts an intensity on the axis. Decades that crowd around zero get marks alone.
+    `place` puts an intensity on the axis. Decades that crowd around zero get marks alone. An axis that has
+    fewer than two gets labels at 2 and 5 times each as well.
     """
-    labelled: list[float] = []
-    for number in [0, *_DECADES, *-_DECADES]:
-        here, *others = place(np.array([number, *labelled]))
-        if low <= here <= high and all(abs(here - other) >= _LEAST_GAP * (high - low) for other in others):
-            labelled.append(number)
+    labelled: dict[float, float] = {}
+    for numbers in (np.r_[0, _DECADES, -_DECADES], np.outer([5, 2, -5, -2], _DECADES).ravel()):
+        for number, here in zip(numbers, place(numbers), strict=True) if len(labelled) < 2 else ():
+            gaps = np.abs(here - np.array(list(labelled.values())))
+            if low <= here <= high and (gaps >= _LEAST_GAP * (high - low)).all():
+                labelled[number] = here
     marked = np.multiply.outer(np.r_[-9:0, 1:10], _DECADES).ravel()
     places = place(marked)
     shown = (low <= places) & (places <= high) & (np.abs(places - place(np.zeros(1))) > (high - low) / 100)
-    return np.sort(labelled), np.sort(marked[shown])
+    return np.sort(list(labelled)), np.sort(marked[shown])

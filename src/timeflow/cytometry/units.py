@@ -1,9 +1,11 @@
 """Read a channel from ``X`` or ``obs``, and relate its values to the units of the instrument."""
 
+import json
 import operator
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -14,9 +16,10 @@ from timeflow.cytometry.compensation import Compensate, own_spillover
 from timeflow.cytometry.transforms import Logicle, viewing_cofactor
 from timeflow.data.provenance import MASS, FileRecord, Steps, read_files, read_panel, steps_done, var_channels
 from timeflow.data.pseudotimes import read_numbers
+from timeflow.data.records import writer_of
 from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.steps import Draft
-from timeflow.data.values import MAX_FEATURES, Values
+from timeflow.data.values import MAX_FEATURES, Values, is_scaled
 from timeflow.numerics.arrays import Floats, Mask
 from timeflow.panel.channels import SIGNALS, Channel
 from timeflow.panel.matching import find_markers, matching_markers
@@ -102,6 +105,59 @@ class Readings:
         return Readings(self.name, arcsinh(linear), (arcsinh,), is_intensity=True, is_transformed=True)
 
 
+@dataclass(frozen=True)
+class Units:
+    """The `parameters` that took each marker from the instrument's units to its stored values.
+
+    A marker that came transformed goes back to the values of its file. Genes have none, and stay as they are.
+    """
+
+    parameters: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, values: Values | None) -> Self:
+        """Describe ``X``, or a layer that a projection wrote. Of other values nothing is known."""
+        if values is None or values.are_genes or values.from_raw:
+            return cls()
+        adata = values.adata
+        if values.layer is not None:
+            writer = writer_of(adata, ("layers", values.layer))
+            return cls.from_text(writer and writer.entry.get("units"))
+        # scanpy's scaling leaves no record of when it was done.
+        return cls() if is_scaled(adata.var) else cls.of_steps(steps_done(adata), _spellings(adata))
+
+    @classmethod
+    def of_steps(cls, steps: Steps, markers: Mapping[str, Iterable[str]]) -> Self:
+        """Describe `markers`, each of which the `steps` know by one of some names."""
+        if steps.get("cell_sizes", {}).get("adjust"):
+            return cls()
+        return cls({marker: own for marker, names in markers.items() if (own := _parameters(steps, names))})
+
+    @classmethod
+    def from_text(cls, text: object) -> Self:
+        """Read what :attr:`text` gave. A result that lacks it has no units."""
+        return cls(json.loads(str(text or "{}")))
+
+    @property
+    def text(self) -> str:
+        """JSON, which every stored format can hold, and which survives a join of like samples."""
+        return json.dumps(self.parameters)
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        """Give some markers other names."""
+        return type(self)({str(names.get(name, name)): own for name, own in self.parameters.items()})
+
+    def readings(self, marker: str, values: Floats | None = None) -> Readings:
+        """Describe a marker's stored `values`, or just its axis."""
+        bare = Readings(marker, np.empty(0) if values is None else values)
+        return _mapped(bare, self.parameters.get(marker, {}))
+
+    def least_bright(self, marker: str) -> float:
+        """Give the end of the transform's linear region, where noise makes a ratio meaningless."""
+        own = self.parameters.get(marker, {})
+        return own["t"] * 10 ** (2 * own["w"] - own["m"]) if "t" in own else own.get("cofactor", np.inf)
+
+
 def read_channel(adata: AnnData, name: str, layer: str | None = None) -> Readings:
     """Read a marker, a channel that was set aside or any numeric ``obs`` column, by stain or detector."""
     name = str(name)
@@ -151,40 +207,53 @@ def read_columns(adata: AnnData, values: Floats, columns: Iterable[int], layer: 
     if layer is not None or adata.n_vars > MAX_FEATURES:
         return [Readings(str(adata.var_names[c]), own) for c, own in zip(columns, values.T, strict=True)]
     steps, channels, files = steps_done(adata), var_channels(adata), cache(partial(read_files, adata))
-    # A marker may have been renamed since the steps.
-    recorded = {channel.detector: channel.name for channel in reversed(read_panel(adata))}
-    found = []
+    spellings, found = _spellings(adata), []
     for channel, own in zip([channels[column] for column in columns], values.T, strict=True):
-        names, is_signal = (
-            (channel.name, recorded.get(channel.detector, channel.name)),
-            channel.kind in SIGNALS,
-        )
+        names, is_signal = spellings[channel.name], channel.kind in SIGNALS
         still_linear = is_signal and "transform" not in steps and _was_linear(files(), steps, channel)
         readings = Readings(channel.name, own, (), still_linear, is_signal and not still_linear)
-        readings = _through_transform(readings, steps.get("transform", {}), names)
-        found.append(_through_scale(readings, steps.get("scale", {}), names))
+        readings = _mapped(readings, _parameters(steps, names))
+        found.append(_with_extremes(readings, steps.get("scale", {}), names))
     return found
 
 
-def _through_transform(readings: Readings, transform: dict, names: Iterable[str]) -> Readings:
-    if (row := _row(transform, *names)) is None:
-        return readings
-    readings = replace(readings, is_intensity=True, is_transformed=True)
-    if transform["method"] == "arcsinh":
-        cofactor = transform["cofactor"][row]
-        return replace(readings, maps=(partial(_arcsinh, cofactor),), cofactor=cofactor)
-    logicle = Logicle(*(np.asarray(transform[key])[[row]] for key in "twma"))
-    return replace(readings, maps=(partial(_logicle, logicle),))
+def _spellings(adata: AnnData) -> dict[str, tuple[str, ...]]:
+    """Give the names by which the steps may know each marker. It may have been renamed since."""
+    recorded = {channel.detector: channel.name for channel in reversed(read_panel(adata))}
+    return {c.name: (c.name, recorded.get(c.detector, c.name)) for c in var_channels(adata)}
 
 
-def _through_scale(readings: Readings, scale: dict, names: Iterable[str]) -> Readings:
+def _parameters(steps: Steps, names: Iterable[str]) -> dict[str, float]:
+    """Gather those of one marker's transform and scaling."""
+    return {
+        key: float(steps[step][key][row])
+        for step, wanted in (("transform", ("cofactor", *"twma")), ("scale", ("low", "high")))
+        if (row := _row(steps.get(step, {}), *names)) is not None
+        for key in wanted
+        if key in steps[step]
+    }
+
+
+def _mapped(readings: Readings, parameters: Mapping[str, float]) -> Readings:
+    maps: list[Map] = []
+    if cofactor := parameters.get("cofactor", 0):
+        maps.append(partial(_arcsinh, cofactor))
+    if "t" in parameters:
+        maps.append(partial(_logicle, Logicle(*(np.array([parameters[key]]) for key in "twma"))))
+    if maps:
+        readings = replace(readings, is_intensity=True, is_transformed=True, cofactor=cofactor)
+    if "low" in parameters:
+        maps.append(partial(_scaled, parameters["low"], parameters["high"]))
+    return replace(readings, maps=tuple(maps))
+
+
+def _with_extremes(readings: Readings, scale: dict, names: Iterable[str]) -> Readings:
     if (row := _row(scale, *names)) is None:
         return readings
-    scaled = partial(_scaled, scale["low"][row], scale["high"][row])
     clipped = scale["clip"] and "high_extreme" in scale
     ends = [scale[end][row] for end in (("low_extreme", "high_extreme") if clipped else ("low", "high"))]
-    least, greatest = scaled(np.array(ends, np.float32))
-    return replace(readings, maps=(*readings.maps, scaled), extremes=(min(least, 0), max(greatest, 1)))
+    least, greatest = readings.maps[-1](np.array(ends, np.float32))
+    return replace(readings, extremes=(min(least, 0), max(greatest, 1)))
 
 
 def _row(parameters: dict, *names: str) -> int | None:

@@ -29,6 +29,12 @@ _FIRST_ROWS = 1_000
 _DOSE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([^\d\s.,].*)?")
 
 
+def are_anchors(adata: AnnData) -> Mask:
+    """Flag the cells that were run only to align the batches, unless there are no others."""
+    flags = adata.obs.get(keys.ANCHOR, pd.Series(False, adata.obs_names)).isin([True]).to_numpy()
+    return flags & ~flags.all()
+
+
 def read_labels(adata: AnnData, key: str, order: Sequence[str] | None = None) -> pd.Categorical:
     """Read any column as text. With an `order`, these are the categories, and other cells have none."""
     column = pd.Categorical(entry(adata.obs, key, "obs"))

@@ -138,7 +138,8 @@ def judged(record: FileRecord, sample: Floats, panel: Sequence[channels.Channel]
     named_mass = record.instrument == MASS or names_mass_cytometry(panel)
     verdict = value_scale.judge_scale(sample, named_mass)
     unknown = not (named_mass or record.instrument or record.spillover) and sample.size > 0
-    instrument = MASS if named_mass or (unknown and value_scale.looks_like_ion_counts(sample)) else FLOW
+    could_be_mass = unknown and all(channel.kind != channels.SCATTER for channel in panel)
+    instrument = MASS if named_mass or (could_be_mass and value_scale.looks_like_ion_counts(sample)) else FLOW
     is_table = not record.format.startswith("FCS")
     if unknown and is_table and value_scale.looks_like_counts(sample) and lacks_signs_of_cytometry(panel):
         instrument = RNA

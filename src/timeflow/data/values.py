@@ -211,7 +211,7 @@ class Values:
 
     def _unscaled(self) -> Self:
         """``sc.pp.scale`` notes each gene's mean and std. If values were also regressed out, those fail."""
-        if not self.are_genes or not _is_scaled(self.var) or (glance := _glance(self.matrix)).min() >= 0:
+        if not self.are_genes or not is_scaled(self.var) or (glance := _glance(self.matrix)).min() >= 0:
             return self
         restored = unscaled(glance, self.var["mean"].to_numpy(), self.var["std"].to_numpy())
         return replace(self, form="z-scores") if restored.min() >= 0 else self._counts_layer() or self
@@ -284,12 +284,13 @@ def _scaling(adata: AnnData, steps: Steps) -> tuple[Floats | int, Floats | int]:
         ends = pd.DataFrame({end: steps["scale"][end] for end in ("low", "high")}, steps["scale"]["markers"])
         low, high = ends.reindex(adata.var_names).fillna({"low": 0, "high": 1}).to_numpy(np.float32).T
         return low, np.where(high > low, high - low, 1)
-    if _is_scaled(adata.var):
+    if is_scaled(adata.var):
         return adata.var["mean"].to_numpy(np.float32), adata.var["std"].to_numpy(np.float32)
     return 0, 1
 
 
-def _is_scaled(var: pd.DataFrame) -> bool:
+def is_scaled(var: pd.DataFrame) -> bool:
+    """Tell whether ``sc.pp.scale`` has left its columns."""
     return {"mean", "std"} <= set(var)
 
 

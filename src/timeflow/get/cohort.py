@@ -9,14 +9,17 @@ from anndata import AnnData
 from scipy import stats
 
 from timeflow import keys
+from timeflow.cytometry.units import Units
 from timeflow.data.records import Record, read_current, read_record, stale
 from timeflow.data.slots import column_names
+from timeflow.get._units import UnitChoice, measured_effects, wants_instrument
 from timeflow.get.descriptions import described
 from timeflow.get.records import doubts_along
 from timeflow.keys import ALL_CELLS
 from timeflow.numerics.arrays import Floats
 from timeflow.panel.matching import find_markers, suggest
 from timeflow.stats.cohorts.profiles import GRID
+from timeflow.stats.cohorts.tables import CURVE
 
 _MOST_LINEAGES, _MOST_LEVELS = 12, 6
 
@@ -59,6 +62,7 @@ def compare(
     adata: AnnData,
     table: Literal["effects", "findings", "tests", "curves", "contrasts", "samples"] = "findings",
     *,
+    units: UnitChoice = "transformed",
     key: str = keys.TIMEFLOW,
 ) -> pd.DataFrame:
     """Get a table of a comparison.
@@ -69,6 +73,10 @@ def compare(
         The cells or summaries on which :func:`timeflow.tl.compare` has run, all of them.
     table
         One of the tables that :func:`timeflow.tl.compare` describes.
+    units
+        ``"instrument"`` undoes the scaling and the transform. The four tables of curves then hold each side's
+        typical intensity as ``control`` and ``case``, their difference as ``effect``, and their ``ratio``,
+        unless a side is as dim as the noise. A slope or an interaction is taken at the controls' level.
     {key}
 
     Returns
@@ -85,7 +93,14 @@ def compare(
     >>> tf.get.compare(adata, "contrasts")["cases"].tolist()
     [3]
     """
-    return _table(read_current(adata, keys.Keys(key).compare, "compare"), table)
+    record = read_current(adata, keys.Keys(key).compare, "compare")
+    stored = _table(record, table)
+    if not wants_instrument(units) or "effect" not in stored:
+        return stored
+    if "control" not in stored:
+        point = [*CURVE, "time"]
+        stored = stored.merge(record["curves"][[*point, "control"]], "left", point)
+    return measured_effects(stored, Units.from_text(record.entry.get("units")))
 
 
 def _table(record: Record, name: str) -> pd.DataFrame:
@@ -98,13 +113,14 @@ def _table(record: Record, name: str) -> pd.DataFrame:
 class Contrast:
     """The rows of one contrast in the tables of a comparison. Abundance goes by the marker name ``""``."""
 
-    def __init__(self, adata: AnnData, key: str, contrast: str | None) -> None:
+    def __init__(self, adata: AnnData, key: str, contrast: str | None, units: UnitChoice) -> None:
         stored = read_current(adata, keys.Keys(key).compare, "compare")
         sizes = stored["contrasts"].set_index("contrast")
         self.name = str(sizes.index[0] if contrast is None and len(sizes) == 1 else contrast)
         if self.name not in sizes.index:
             raise KeyError(f"Name one of the comparisons with contrast=. {suggest(self.name, sizes.index)}")
         self.params, self.sizes = stored.params, sizes.loc[self.name]
+        self.units = Units.from_text(wants_instrument(units) and stored.entry.get("units"))
         self.control = str(np.ravel(self.params["control"])[0])
         self.meaning = self.sizes.get("meaning", f"{self.name} − {self.control}")
         self.conditions = column_names(self.params.get("condition_key"))
@@ -147,6 +163,11 @@ class Contrast:
         """Give a row for each time of the grid, empty where there were too few cells."""
         rows = self._curves[(self._curves["lineage"] == lineage) & (self._curves["marker"] == marker)]
         return self._judged(rows.set_index("time").reindex(self.grid))
+
+    def effect(self, lineage: str, marker: str) -> list[Floats]:
+        """Give the effect at each time in the chosen units, and the ends of its band."""
+        curve = measured_effects(self.curve(lineage, marker), self.units)
+        return [curve[name].to_numpy() for name in ("effect", "lower", "upper")]
 
     def sides(self, lineage: str, marker: str) -> Iterator[tuple[Floats, Floats]]:
         """Give each arm's mean with the ends of its band, and its samples' curves. Controls come first."""

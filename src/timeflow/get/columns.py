@@ -14,7 +14,7 @@ from timeflow import keys
 from timeflow.batches.step import rows_of
 from timeflow.cytometry.gating.stored import find_gate, gate_names, in_gates
 from timeflow.cytometry.transforms import decade_ticks
-from timeflow.cytometry.units import Readings, as_compensated, is_mass_cytometry, read_channel
+from timeflow.cytometry.units import Readings, Units, as_compensated, is_mass_cytometry, read_channel
 from timeflow.data.design import read_labels
 from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.records import require_fresh
@@ -52,14 +52,20 @@ def read_column(
     layer: str | None = None,
     use_raw: bool | None = None,
     gene_symbols: str | None = None,
-) -> pd.Categorical | Floats:
+) -> pd.Categorical | Readings:
     """Read the labels or numbers of an ``obs`` column, or else a marker."""
     if holds_labels(adata, key):
         return read_labels(adata, key)
     if key not in adata.obs:
         with suppress(KeyError):  # The error below lists the columns of obs.
-            return Values.read(adata, layer, use_raw).features(key, gene_symbols).values[:, 0]
-    return read_numbers(adata, key)
+            return in_units(Values.read(adata, layer, use_raw), key, gene_symbols)[0]
+    return Readings(key, read_numbers(adata, key))
+
+
+def in_units(values: Values, markers: str | Iterable[str], gene_symbols: str | None = None) -> list[Readings]:
+    """Read some markers, with the way back to the instrument's units."""
+    features = values.features(markers, gene_symbols)
+    return list(map(Units.of(values).readings, features.names, features.values.T))
 
 
 def stored_palette(adata: AnnData, key: str) -> tuple[list[str], Sequence[str]]:
@@ -70,11 +76,18 @@ def stored_palette(adata: AnnData, key: str) -> tuple[list[str], Sequence[str]]:
 
 @dataclass(frozen=True)
 class Plane:
-    """Two coordinates for each cell, and their names."""
+    """Two coordinates for each cell, and their names. Unless they are an embedding, they are `channels`."""
 
     points: Floats
     names: Sequence[str]
-    has_units: bool = False
+    channels: Sequence[Readings] = ()
+
+    @classmethod
+    def of_channels(cls, channels: Sequence[Readings]) -> Self:
+        """Set one channel against another."""
+        return cls(
+            np.column_stack([own.values for own in channels]), [own.name for own in channels], channels
+        )
 
     @classmethod
     def of(cls, adata: AnnData, basis: str | None, markers: Sequence[str] | None, layer: str | None) -> Self:
@@ -82,8 +95,7 @@ class Plane:
         if markers is not None:
             if basis is not None or isinstance(markers, str) or len(markers) != 2:
                 raise ValueError("Pass either basis= or markers=, with two markers.")
-            features = Values.stored(adata, layer).features(markers)
-            return cls(features.values, features.names, has_units=True)
+            return cls.of_channels(in_units(Values.stored(adata, layer), markers))
         basis = basis or next((name for name in _EMBEDDINGS if name in adata.obsm), None)
         if basis is None:
             if not 2 <= adata.n_vars <= MAX_FEATURES:
@@ -159,7 +171,7 @@ def without_strays(channel: Readings) -> Readings:
 
 
 def decades(channel: Readings, low: float, high: float) -> tuple[pd.Series, Floats]:
-    """Place an intensity's powers of ten between two of its values, and the steps between them."""
+    """Place an intensity's round numbers between two of its values, and the steps between them."""
     labelled, marked = decade_ticks(channel.stored, low, high)
     return pd.Series(channel.stored(labelled), labelled), channel.stored(marked)
 

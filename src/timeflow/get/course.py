@@ -13,7 +13,8 @@ from timeflow.course.stored import fitted_captures, read_fit
 from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.records import read_record
 from timeflow.data.slots import entry
-from timeflow.data.values import Features, Values
+from timeflow.data.values import Values
+from timeflow.get.columns import Readings, in_units
 from timeflow.get.descriptions import described
 from timeflow.get.records import cell_table, doubts_along
 from timeflow.numerics.arrays import Floats, Mask
@@ -165,7 +166,7 @@ class Course:
         if period := self.params.get("period"):
             self.time = self.grid[0] + (self.time - self.grid[0]) % period
 
-    def expression(self, genes: str | Iterable[str] | None, n_top: int) -> Features:
+    def expression(self, genes: str | Iterable[str] | None, n_top: int) -> list[Readings]:
         """Read some genes, or the `n_top` whose profiles vary most against their noise."""
         adata, slots = self._adata, self._slots
         if genes is None:
@@ -173,7 +174,7 @@ class Course:
             signal = means[:, supported(self.grid, self.time, self.params.get("period"))]
             ratio = signal.reshape(adata.n_vars, -1).var(axis=1) / adata.var[slots.omega].replace(0, np.nan)
             genes = ratio.dropna().nlargest(n_top).index
-        return Values.stored(adata, self.params.get("layer")).features(genes)
+        return in_units(Values.stored(adata, self.params.get("layer")), genes)
 
     def curves(self, gene: str) -> dict[str, pd.DataFrame]:
         """Give a gene's :func:`profiles` in each lineage, as far as that has cells."""

@@ -9,12 +9,14 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.cytometry.units import Units
 from timeflow.data.checksums import has_slot
 from timeflow.data.design import read_labels
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.records import Record, find_record, is_current, read_current, read_record, writer_of
 from timeflow.data.slots import entry
 from timeflow.data.values import marker_roles
+from timeflow.get._units import UnitChoice, measured, measured_spread, wants_instrument
 from timeflow.get.descriptions import described
 from timeflow.get.records import doubts_along
 from timeflow.get.staging import StageChoice, Staging
@@ -86,6 +88,10 @@ class Fitted:
         return doubts_along(
             self.adata, self.settings.pseudotime_key, (trend.lineage for trend in self.trends)
         )
+
+    def units(self, choice: UnitChoice) -> Units:
+        """Tell how to take the markers to the chosen units. Columns of ``obs`` stay as they are."""
+        return Units.of(self.signals.source if wants_instrument(choice) else None)
 
     def most_changed(self, n: int) -> list[int]:
         """Give the positions of the signals that change most in any trend."""
@@ -205,6 +211,7 @@ def trends(
     layer: str | None = None,
     use_raw: bool | None = None,
     gene_symbols: str | None = None,
+    units: UnitChoice = "transformed",
     key: str = keys.TIMEFLOW,
 ) -> pd.DataFrame:
     """Get the markers' curves along pseudotime.
@@ -217,6 +224,9 @@ def trends(
     {curves_input}
     {curve_settings}
     {symbols_in_table}
+    units
+        ``"instrument"`` undoes the scaling and the transform. A curve is then a typical intensity, like
+        a geometric mean, and its band is no longer even about it. Genes stay as they are.
     {curves_key}
 
     Returns
@@ -258,7 +268,11 @@ def trends(
         "lower": lower,
         "upper": upper,
     }
-    return _with_symbols(adata, pd.DataFrame(table), gene_symbols)
+    stored, known = pd.DataFrame(table), fitted.units(units)
+    if known.parameters:
+        levels = {name: measured(stored, stored[name], known) for name in ("mean", "lower", "upper")}
+        stored = stored.assign(**levels, se=measured_spread(stored, stored["mean"], stored["se"], known))
+    return _with_symbols(adata, stored, gene_symbols)
 
 
 @described

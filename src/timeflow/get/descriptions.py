@@ -44,6 +44,10 @@ use_raw
     "layer": """\
 layer
     The layer with the markers' values, instead of ``X``.""",
+    "axis_units": """\
+units
+    ``"instrument"`` labels a marker's axis in the units of its files, with decades as in FlowJo, and keeps
+    the transformed spacing. ``"transformed"`` gives the numbers in ``X``, which genes always get.""",
     "plane": """\
 basis
     An ``obsm`` entry, with or without its ``X_``. By default UMAP, t-SNE, our map or PCA, whichever is

@@ -10,6 +10,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import metrics
+from timeflow.cytometry.units import Readings, Units
 from timeflow.data.design import only, read_labels
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.signals import read_signals
@@ -148,12 +149,13 @@ def pseudotimes(adata: AnnData, names: str | Sequence[str] | None) -> pd.DataFra
 
 def marker_columns(
     adata: AnnData, markers: str | Iterable[str] | None, layer: str | None, pseudotime_key: str
-) -> dict[str, Floats]:
+) -> list[Readings]:
     """Read some markers or numeric ``obs`` columns, or none."""
     if markers is None:
-        return {}
+        return []
     signals = read_signals(adata, markers, layer, pseudotime_key)
-    return {signals.names[position]: signals.values(position) for position in signals.asked}
+    units = Units.of(signals.source)
+    return [units.readings(signals.names[position], signals.values(position)) for position in signals.asked]
 
 
 def score_tables(

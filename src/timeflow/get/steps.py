@@ -1,17 +1,18 @@
 """Tables of the steps of preprocessing."""
 
 from collections.abc import Iterable
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy.ndimage import gaussian_filter1d
 
-from timeflow.batches.step import before_and_after, read_alignment
+from timeflow.batches.step import anchors_before_and_after, before_and_after, read_alignment
 from timeflow.cytometry.cleaning.junk import PASS, REASONS
 from timeflow.cytometry.cleaning.oddities import CUT_COLUMNS
 from timeflow.cytometry.cleaning.step import read_views
-from timeflow.cytometry.units import Readings
+from timeflow.cytometry.units import Readings, Units
 from timeflow.data.provenance import steps_done
 from timeflow.get.columns import without_strays
 from timeflow.numerics.arrays import Floats, Ints, Mask
@@ -115,29 +116,38 @@ def was_removed(adata: AnnData) -> bool:
 def batch_histograms(
     adata: AnnData, markers: str | Iterable[str] | None, n_top: int
 ) -> tuple[str, dict[str, pd.DataFrame]]:
-    """Name the column of batches, and give each marker's shares of cells, as bins × (stage, batch).
+    """Name the column of batches, and give each marker's shares of cells, as bins × (cells, stage, batch).
 
-    By default the markers are the `n_top` that moved most. Without an alignment there are none.
+    The cells are ``"samples"`` or ``"anchors"``. By default the markers are the `n_top` that moved most.
+    Without an alignment there are none.
     """
     cells, aligned = before_and_after(adata), read_alignment(adata)
     if cells is None or aligned is None:
         return "", {}
     if markers is None:
         markers = (cells.shifts() ** 2).mean().nlargest(n_top).index
-    samples = {
-        (stage, name): own for stage in ("before", "after") for name, own in getattr(cells, stage).items()
-    }
-    tables = {}
-    for column in find_markers(markers, cells.markers):
-        low, high = np.quantile(
-            np.concatenate([own[:, column] for own in samples.values()]), [0.0005, 0.9995]
-        )
+    sets, tables = {"samples": cells, "anchors": anchors_before_and_after(adata)}, {}
+    for marker in (cells.markers[column] for column in find_markers(markers, cells.markers)):
+        samples = {
+            (kind, stage, batch): values[:, own.markers.index(marker)]
+            for kind, own in sets.items()
+            if own is not None
+            for stage in ("before", "after")
+            for batch, values in getattr(own, stage).items()
+        }
+        low, high = np.quantile(np.concatenate(list(samples.values())), [0.0005, 0.9995])
         margin = 0.05 * (high - low or 1)
         edges = np.linspace(low - margin, high + margin, _BINS + 1)
-        shares = {name: np.histogram(own[:, column], edges)[0] / len(own) for name, own in samples.items()}
+        shares = {name: np.histogram(own, edges)[0] / len(own) for name, own in samples.items()}
         table = pd.DataFrame(shares, (edges[1:] + edges[:-1]) / 2)
-        tables[cells.markers[column]] = table.apply(gaussian_filter1d, sigma=_SMOOTHING)
+        tables[marker] = table.apply(gaussian_filter1d, sigma=_SMOOTHING)
     return aligned.batch_key, tables
+
+
+def unaligned_units(adata: AnnData) -> Units:
+    """Describe the markers as they were when they were aligned."""
+    steps = dict(takewhile(lambda step: step[0] != "align", steps_done(adata).items()))
+    return Units.of_steps(steps, {name: [name] for name in adata.var_names})
 
 
 def junk_views(adata: AnnData, file: str) -> dict[str, tuple[Readings, Readings, Ints]]:

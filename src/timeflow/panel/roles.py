@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel import channels, dyes
 from timeflow.panel.channels import MARKER, Channel, spelling_key, without_compensation_mark
 from timeflow.panel.markers import is_one_antigen, names_an_antigen, short_name
+from timeflow.panel.measures import lesser_measures, split_suffix
 from timeflow.panel.value_scale import LARGEST_TRANSFORMED
 
 _BARCODE = re.compile(r"barcod|mcb|bc")
@@ -56,7 +58,7 @@ _MEASURED = _table({
     channels.DNA: r"^dna ?\d?(?! ?pk)|dna ?\d?$|intercalator|iridium|hoechst\d*|dapi"
     r"|draq ?5|(?:dye|fx) ?cycle",
     channels.BEADS: r"beads?\d*|beaddist|eq\d?|\d*bckg\w*|background|barcod(?:e|ing)\d*|mcb\d*"
-    r"|^(?:cd45 ?|cd298 ?|b2m ?)?bc ?\d\d?$|^bc$|^bc (?:separation|neg|pos)|mahalanobis",
+    r"|^(?:cd45 ?|cd298 ?|b2m ?|\d+ ?)?bc ?\d{1,3}$|^\d* ?bc$|^bc (?:separation|neg|pos)|mahalanobis",
     channels.UNSTAINED: r"^af\d?$|auto ?fluo\w*|^(?:empty|blank|unstained|unused|none|na|n a|fmo) ?\d*$"
     # A mass cytometer watches for contaminants on these.
     r"|environ\w*|contam\w*|^(?:xenon|argon|tin|iodine|cesium|caesium|barium|lead)$",
@@ -222,7 +224,7 @@ class Column:
     @property
     def title(self) -> str:
         """What the channel was called, if that is more than its detector's name."""
-        stain = "" if self.stain == self.detector else self.stain
+        stain = "" if self.stain in (self.detector, str(dyes.isotope_mass(self.detector))) else self.stain
         return self.analyte if self.analyte and (not stain or dyes.names_a_detector(stain)) else stain
 
     @property
@@ -266,7 +268,7 @@ def describe_channels(columns: Sequence[Column], sample: Floats | None = None) -
         _own_verdict(column, by_values, detectors_marked)
         for column, by_values in zip(columns, kinds_by_values(sample), strict=True)
     ]
-    for set_aside in (_second_measures, _raw_detectors, _unstained):
+    for set_aside in (_second_measures, partial(_unnamed_measures, sample), _raw_detectors, _unstained):
         markers = {i: column for i, column in enumerate(columns) if verdicts[i][0] == MARKER}
         for position, verdict in set_aside(markers, columns, verdicts).items():
             verdicts[position] = verdict
@@ -357,6 +359,23 @@ def _second_measures(
             if columns[position].bare != best.bare:
                 found[position] = (channels.PULSE, f"{best.bare} measures the same pulse")
     return found
+
+
+def _unnamed_measures(
+    sample: Floats, markers: dict[int, Column], columns: Sequence[Column], verdicts: list[Verdict]
+) -> dict[int, Verdict]:
+    """Keep one of the measures that only their values give away. Channels with other stains are no copies."""
+    vouched = {i for i, column in markers.items() if column.is_stained or column.in_matrix or column.measure}
+    lesser = lesser_measures({i: column.bare for i, column in markers.items()}, sample, vouched)
+    return {
+        i: (channels.DUPLICATE, f"by its values, {columns[best].bare} measures the same pulse")
+        for i, best in lesser.items()
+        if not columns[i].in_matrix and (not columns[i].is_stained or _same_stain(columns[i], columns[best]))
+    }
+
+
+def _same_stain(one: Column, other: Column) -> bool:
+    return split_suffix(one.title)[0] == split_suffix(other.title)[0]
 
 
 def _drawbacks(column: Column, lesser_measure: str) -> tuple[bool, ...]:

@@ -21,6 +21,7 @@ LARGEST_CHANNEL_NUMBER = 4096
 # least that a raw channel reaches beside them. Raw channels that are dim fill the gap.
 LARGEST_ARCSINH = 12.0
 _GAP = (LARGEST_ARCSINH, 100.0)
+_FEW_IONS = 5
 _FEWEST_EVENTS = 100  # Fewer may all lack a marker by chance.
 
 
@@ -53,8 +54,17 @@ def looks_linear(sample: Floats) -> bool:
 
 
 def looks_like_ion_counts(sample: Floats) -> bool:
-    """Tell whether values have the many zeros, and no strongly negative values, of mass cytometry."""
-    return bool(sample.size and sample.min() >= -1 and np.mean(sample <= 0) > 0.15)
+    """Tell whether the values rest on a floor at zero, as in mass cytometry, and have no noise far below it.
+
+    Many zeros say so. Where the panel is bright and they are fewer, raw values still crowd the first few
+    counts, which the noise of a flow cytometer spreads over dozens. Software may add some jitter.
+    """
+    if not sample.size:
+        return False
+    zeros, least = np.mean(sample <= 0), sample.min()
+    crowded = zeros > 0.01 and np.mean((sample > 0) & (sample <= _FEW_IONS)) > 0.05
+    is_raw = least >= -_FEW_IONS and crowded and reach(sample) > LARGEST_TRANSFORMED
+    return bool(is_raw or (least >= -1 and zeros > 0.15))
 
 
 def has_noise_below_zero(sample: Floats) -> bool:

@@ -27,7 +27,7 @@ from timeflow.pl._figure import (
     literal,
     panels,
 )
-from timeflow.pl._scatter import Coloring, draw_plane, equal_bins, graduate
+from timeflow.pl._scatter import Coloring, draw_plane, equal_bins
 
 MAX_PATHS = 500
 _DENSITY_BINS = 100
@@ -86,13 +86,13 @@ def cells(
     if (x is None) != (y is None) or (x is not None and basis is not None):
         raise ValueError("Name two channels, as in tf.pl.cells(adata, 'CD34', 'CD38'), or else a basis=.")
     if shown := [channels.read(name) for name in (x, y) if name is not None]:
-        plane = Plane(np.column_stack([own.values for own in shown]), [own.name for own in shown], True)
+        plane = Plane.of_channels(shown)
     else:
         plane = Plane.of(adata, basis, None, layer)
     title, shading = (
         ("", Readings("", _crowding(plane.points))) if color is None else channels.color(color, key)
     )
-    coloring = Coloring.of(adata, title, shading.values if isinstance(shading, Readings) else shading)
+    coloring = Coloring.of(adata, title, shading)
     roots, terminals = landmarks(adata, key)
 
     (panel,) = axes = panels(1, ax, size=(3.6, 3.4))
@@ -102,12 +102,8 @@ def cells(
         stars = plane.points[roots]
         _mark(panel, stars if len(roots) <= _MOST_STARS else np.nanmedian(stars, axis=0), 130, "*")
     _name_ends(panel, {name: plane.points[cell] for name, cell in terminals.items()})
-    for axis, channel in zip((panel.xaxis, panel.yaxis), shown, strict=False):
-        graduate(axis, channel)
     if color is not None:
         coloring.explain(axes, ax)
-    if coloring.scale and coloring.scale.colorbar:
-        graduate(coloring.scale.colorbar.ax.yaxis, shading)
     return finish(axes, ax, show, save, "cells")
 
 

@@ -14,7 +14,7 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.patches import Patch, StepPatch
 
 from timeflow import keys
-from timeflow.get.cohort import Contrast
+from timeflow.get.cohort import Contrast, UnitChoice
 from timeflow.get.columns import stored_palette
 from timeflow.get.descriptions import described
 from timeflow.pl._figure import (
@@ -37,6 +37,7 @@ from timeflow.pl._figure import (
     panels,
     time_label,
 )
+from timeflow.pl._scatter import graduate
 
 _SHADE = "#f4e9c1"
 _MOST_MAP_ROWS = 40
@@ -51,6 +52,7 @@ def compare(
     contrast: str | None = None,
     lineages: str | Iterable[str] | Literal[False] | None = None,
     n_top: int = 3,
+    units: UnitChoice = "instrument",
     key: str = keys.TIMEFLOW,
     save: bool | str | None = None,
     ax: AxesLike | None = None,
@@ -77,6 +79,7 @@ def compare(
         differ most clearly.
     n_top
         How many markers to draw, if none are named, or how many effects in a summary.
+    {axis_units}
     key
         The ``key_added`` of the comparison.
     {output}
@@ -93,7 +96,7 @@ def compare(
     """
     if kind not in ("curves", "summary", "effects", "map", "shares"):
         raise ValueError(f'kind must be "curves", "summary", "effects", "map" or "shares", not {kind!r}.')
-    view = _View(adata, key, contrast)
+    view = _View(adata, key, contrast, units)
     if kind == "shares":
         axes = view.draw_shares(ax)
     elif kind == "summary":
@@ -117,8 +120,8 @@ def compare(
 class _View(Contrast):
     """A contrast, and the ways to draw it."""
 
-    def __init__(self, adata: AnnData, key: str, contrast: str | None) -> None:
-        super().__init__(adata, key, contrast)
+    def __init__(self, adata: AnnData, key: str, contrast: str | None, units: UnitChoice) -> None:
+        super().__init__(adata, key, contrast, units)
         bounded = "FDR" if self.params.get("correction") == "fdr" else "adjusted p"
         self.drawn, self.verdict = {""}, f"{bounded} ≤ {self.params['alpha']:g}"
         self.x = time_label(self.params["pseudotime_key"])
@@ -215,12 +218,11 @@ class _View(Contrast):
         panel.add_artist(findings)
         if effects:
             panel.axhline(0, color=GUIDE, linewidth=0.6)
-            draw_curve(
-                panel, self.grid, curve["effect"], curve["lower"], curve["upper"], color=self.colors[1]
-            )
+            draw_curve(panel, self.grid, *self.effect(lineage, marker), color=self.colors[1])
             label(panel, y=f"{marker}, difference" if marker else "abundance, log₂ ratio")
         else:
             self._draw_sides(panel, lineage, marker)
+            graduate(panel.yaxis, self.units.readings(marker))
             label(panel, y=marker or "abundance")
         if curve["effect"].isna().all():
             panel.set_yticks([])

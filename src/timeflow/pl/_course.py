@@ -29,7 +29,7 @@ from timeflow.pl._figure import (
     palette,
     panels,
 )
-from timeflow.pl._scatter import Coloring, draw_cells
+from timeflow.pl._scatter import Coloring, draw_cells, graduate
 
 _DEFAULT_GENES = 8
 _OUTLINE = [withStroke(linewidth=2.4, foreground="white")]  # Curves have the colours of their cells.
@@ -82,11 +82,11 @@ def profiles(
         shades, coloring = coloring.by_name, coloring.with_grey(keys.SHARED)
     if color is not None:
         coloring = Coloring.of(adata, color, read_column(adata, color, course.params.get("layer")))
-    curves = list(map(course.curves, shown.names))
+    curves = [course.curves(gene.name) for gene in shown]
 
     axes = panels(len(curves), ax, ncols=ncols)
-    for panel, gene, values, own in zip(axes, shown.names, shown.values.T, curves, strict=True):
-        draw_cells(panel, course.time, values, coloring)
+    for panel, gene, own in zip(axes, shown, curves, strict=True):
+        draw_cells(panel, course.time, gene.values, coloring)
         for name, curve in own.items():
             time, mean, sd = curve[["pseudotime", "mean", "sd"]].to_numpy().T
             draw_curve(
@@ -98,7 +98,8 @@ def profiles(
                 color=shades.get(name, INK),
                 path_effects=_OUTLINE * course.branched,
             )
-        label(panel, x=course.axis, title=gene)
+        label(panel, x=course.axis, title=gene.name)
+        graduate(panel.yaxis, gene)
         mark_doubts(panel, course.doubts, own)
         if course.params.get("period"):
             panel.set_xlim(course.grid[[0, -1]])

@@ -1,6 +1,7 @@
 """Markers and modules along pseudotime, as curves or as a heat map."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -11,7 +12,7 @@ from matplotlib.lines import Line2D
 
 from timeflow import get, keys
 from timeflow.get.columns import holds_labels, read_column
-from timeflow.get.curves import Fitted, Trend, band, module_curves
+from timeflow.get.curves import Fitted, Trend, UnitChoice, band, module_curves
 from timeflow.get.descriptions import described
 from timeflow.get.records import doubts_along
 from timeflow.get.staging import LineageChoice, StageChoice, count_in_bins
@@ -33,7 +34,7 @@ from timeflow.pl._figure import (
     same_limits,
     time_label,
 )
-from timeflow.pl._scatter import Coloring, draw_cells
+from timeflow.pl._scatter import Coloring, draw_cells, graduate
 from timeflow.pl._stages import draw_strip, shade_stages
 
 _MARKERS_IN_GRID, _MARKERS_IN_ROWS, _MARKERS_IN_MAP = 8, 4, 40
@@ -59,6 +60,7 @@ def trends(
     layer: str | None = None,
     use_raw: bool | None = None,
     gene_symbols: str | None = None,
+    units: UnitChoice = "instrument",
     key: str = keys.TIMEFLOW,
     ncols: int = 4,
     save: bool | str | None = None,
@@ -89,6 +91,7 @@ def trends(
         a stage's stretch holds as many cells as the stage has.
     {curve_settings}
     {gene_symbols}
+    {axis_units}
     {curves_key}
     ncols
         The number of panels in a row, unless lineages or groups have rows of their own.
@@ -123,7 +126,7 @@ def trends(
         fitted.trends,
         fitted.doubts,
     )
-    coloring = None
+    coloring, known = None, fitted.units(units)
     if color is not None:
         shading = (
             staging.labels
@@ -131,6 +134,7 @@ def trends(
             else read_column(adata, color, settings.layer, settings.use_raw, gene_symbols)
         )
         coloring = Coloring.of(adata, color, shading)
+        coloring = coloring if known.parameters else replace(coloring, channel=None)
 
     positions = fitted.most_changed(_MARKERS_IN_GRID) if markers is None else signals.asked
     in_rows = positions[: _MARKERS_IN_ROWS if markers is None else None]
@@ -166,6 +170,8 @@ def trends(
             label(panel, y=name, title=title)
         same_limits(own)
         _limit_to_values(own, values)
+        for panel in own:
+            graduate(panel.yaxis, known.readings(signals.names[position]))
     for panel in axes[-ncols:] if ax is None else axes:
         label(panel, x=time_label(settings.pseudotime_key))
     if overlaid:

@@ -1,6 +1,7 @@
 """The tree of lineages along pseudotime, and the markers that tell what they are."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -93,9 +94,9 @@ def lineages(
         counts = tree.counts(coloring.codes)
     else:
         # The scale is spent on the means that are drawn, and not on the far wider range of single cells.
-        means, limits = tree.means(values)
-        coloring = Coloring.of_numbers(means.ravel(), str(color), limits)
-        counts = tree.counts(np.full(len(values), -1))
+        means, limits = tree.means(values.values)
+        coloring = replace(Coloring.of_numbers(means.ravel(), str(color), limits), channel=values)
+        counts = tree.counts(np.full(len(values.values), -1))
     sizes = counts.sum(axis=2)
     widths = _WIDEST * np.sqrt(sizes / sizes.max())
 

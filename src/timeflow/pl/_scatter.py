@@ -37,10 +37,13 @@ class Coloring:
     names: Sequence[str] = ()
     scale: ScalarMappable | None = None
     title: str = ""
+    channel: Readings | None = None  # whose units label the scale
 
     @classmethod
-    def of(cls, adata: AnnData, key: str, values: pd.Categorical | Floats) -> Self:
+    def of(cls, adata: AnnData, key: str, values: pd.Categorical | Readings | Floats) -> Self:
         """Colour by the labels or numbers that were read for `key`."""
+        if isinstance(values, Readings):
+            return replace(cls.of_numbers(values.values, key), channel=values)
         if not isinstance(values, pd.Categorical):
             return cls.of_numbers(values, key)
         if len(values.categories) > MAX_LABELS:
@@ -74,6 +77,8 @@ class Coloring:
         """Add the colour bar, or the legend of the labels that some cell has."""
         if self.scale is not None:
             colorbar(axes, ax, self.scale, self.title)
+            if self.channel and self.scale.colorbar:
+                graduate(self.scale.colorbar.ax.yaxis, self.channel)
         elif self.names:
             present = np.flatnonzero(np.bincount(self.codes + 1)[1:]).tolist()
             legend(axes, ax, {self.names[code]: self.colors[code] for code in present}, self.title)
@@ -83,27 +88,34 @@ def draw_plane(panel: Axes, plane: Plane, coloring: Coloring) -> None:
     """Draw the cells in a plane, and name its axes. An embedding's get no ticks."""
     draw_cells(panel, plane.points[:, 0], plane.points[:, 1], coloring)
     label(panel, x=plane.names[0], y=plane.names[1])
-    if not plane.has_units:
+    for axis, channel in zip((panel.xaxis, panel.yaxis), plane.channels, strict=False):
+        graduate(axis, channel)
+    if not plane.channels:
         panel.set(xticks=[], yticks=[])
 
 
 def graduate(axis: Axis, channel: Readings) -> None:
     """Label an axis as a cytometer would: in decades for intensities, and in thousands for scatter."""
     low, high = axis.get_view_interval()
-    if channel.is_intensity:
-        labelled, marked = decades(channel, low, high)
+    labelled, marked = decades(channel, low, high) if channel.is_intensity else (pd.Series(), np.empty(0))
+    if len(labelled) > 1:
         axis.set_ticks(labelled, map(_power_of_ten, labelled.index))
         axis.set_ticks(marked, minor=True)
         axis.set_tick_params(which="minor", color=INK, length=1.5, width=0.4)
+    elif channel.maps:
+        # The marker came transformed, or the axis spans too little of a decade.
+        first, last = channel.measured(np.array([low, high]))
+        numbers = np.array(MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(first, last))
+        numbers = np.extract((first <= numbers) & (numbers <= last), numbers)
+        axis.set_ticks(channel.stored(numbers), [f"{n:z,.7g}".replace("-", "−") for n in numbers.round(9)])
     elif high >= 10_000:
         axis.set(major_locator=MaxNLocator(6, steps=[1, 2, 5, 10]), major_formatter=EngFormatter(sep=""))
 
 
 def _power_of_ten(number: float) -> str:
     size = f"{abs(number):.0f}"
-    return "−" * bool(number < 0) + (
-        size if len(size) < 3 else "10" + str(len(size) - 1).translate(_SUPERSCRIPTS)
-    )
+    power = f"{size[0]}×10".removeprefix("1×") + str(len(size) - 1).translate(_SUPERSCRIPTS)
+    return "−" * bool(number < 0) + (size if len(size) < 3 else power)
 
 
 def draw_cells(

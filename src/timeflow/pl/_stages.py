@@ -41,7 +41,7 @@ from timeflow.pl._figure import (
     panels,
     time_label,
 )
-from timeflow.pl._scatter import Coloring, draw_cells
+from timeflow.pl._scatter import Coloring, draw_cells, graduate
 
 
 @described
@@ -253,9 +253,10 @@ def methods(
     for column, key in enumerate(times):
         own, time = axes[column:n_panels:n], times[key].to_numpy()
         staging, coloring = stagings.get(key), colorings.get(key)
-        for panel, (name, marker) in zip(own, values.items(), strict=False):
-            draw_cells(panel, time, marker, coloring)
-            label(panel, x=time_label(key), y=name)
+        for panel, marker in zip(own, values, strict=False):
+            draw_cells(panel, time, marker.values, coloring)
+            graduate(panel.yaxis, marker)
+            label(panel, x=time_label(key), y=marker.name)
         _draw_histogram(
             own[len(values)], adata, key, count_in_bins(time, staging and staging.labels), coloring
         )

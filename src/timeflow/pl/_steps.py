@@ -13,7 +13,7 @@ from matplotlib.ticker import PercentFormatter
 from timeflow import get, keys
 from timeflow.get.columns import Readings
 from timeflow.get.descriptions import described
-from timeflow.get.steps import PASS, REASONS, batch_histograms, junk_views, was_removed
+from timeflow.get.steps import PASS, REASONS, batch_histograms, junk_views, unaligned_units, was_removed
 from timeflow.numerics.arrays import Ints
 from timeflow.pl._figure import (
     PALETTE,
@@ -48,6 +48,7 @@ def batches(
 
     Aligned batches have their peaks in the same places. The heights of the peaks may still differ, since
     they follow each batch's mix of populations. Heights are on a square-root scale, so that small peaks show.
+    Anchors hang below the line, also if they were set aside. After the alignment they should coincide.
 
     Parameters
     ----------
@@ -85,11 +86,15 @@ def _draw_batches(
 ) -> dict[str, str]:
     """Draw on two panels for each marker. Give the legend's entries, unless they are too many."""
     for i, (marker, shares) in enumerate(histograms.items()):
-        heights, colors = np.sqrt(shares), palette(adata, batch_key, shares["before"])
+        heights, colors = np.sqrt(shares), palette(adata, batch_key, shares.columns.unique(2))
+        top, signs = 1.05 * heights.max(axis=None), {"samples": 1, "anchors": -1}
         for panel, stage in zip(axes[i :: len(histograms)], ("before", "after"), strict=True):
-            for batch, color in colors.items():
-                panel.plot(heights[stage, batch], color=color, linewidth=1)
-            panel.set(xlim=shares.index[[0, -1]], ylim=(0, 1.05 * heights.max(axis=None)), yticks=[])
+            for (kind, batch), own in heights.xs(stage, axis=1, level=1).items():
+                panel.plot(signs[kind] * own, color=colors[batch], linewidth=1)
+            panel.set(xlim=shares.index[[0, -1]], ylim=(-top * ("anchors" in shares), top), yticks=[])
+            if "anchors" in shares and not i:
+                panel.set_yticks([sign * top / 2 for sign in signs.values()], list(signs))
+            graduate(panel.xaxis, unaligned_units(adata).readings(marker))
             label(panel, y=None if i else f"cells, {stage}")
         label(axes[i], title=marker)
     return colors if len(colors) <= len(PALETTE) else {}

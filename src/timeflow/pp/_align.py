@@ -19,6 +19,7 @@ def align(
     batch_key: str = keys.BATCH,
     *,
     anchors: Cells | None = None,
+    remove_anchors: bool = False,
     protect: str | Iterable[str] | None = None,
     target: str | int | None = None,
     markers: str | Iterable[str] | None = None,
@@ -30,6 +31,9 @@ def align(
     curve that makes them agree. A batch that has another mix of populations, or lacks some, is not moved for
     that. Run it after :func:`transform` and before :func:`scale`. A second call changes nothing.
 
+    A stain that has failed in a batch is named in a doubt, and left out of that batch's alignment. The marker
+    gets the role ``"state"``, so that it does not steer the ordering.
+
     Parameters
     ----------
     adata
@@ -39,6 +43,9 @@ def align(
     anchors
         The cells of a control that was run in every batch, such as ``{"kind": "control"}``, or a boolean
         mask. Only these are then compared, and each population gets its own correction, as in CytoNorm.
+        They are then set aside: they supply no root and no healthy range, and are not tested as samples.
+    remove_anchors
+        Remove the anchors, instead of flagging them.
     protect
         One or more ``obs`` columns, such as the diagnosis. Cells are compared only with those of the same
         condition, so that differences between conditions stay. Anchors protect all conditions by themselves.
@@ -52,7 +59,8 @@ def align(
     Returns
     -------
     Replaces ``X``, keeps the values from before in ``layers["timeflow_unaligned"]``, and writes the
-    corrections to ``uns["timeflow_pp"]["align"]``.
+    corrections to ``uns["timeflow_pp"]["align"]``. ``obs["timeflow_anchor"]`` flags the anchors. Set it to
+    ``False`` for those that are samples of the study too.
 
     Examples
     --------
@@ -81,6 +89,6 @@ def align(
         return skip(adata, f"obs[{batch_key!r}] names only one batch.", copy)
     with logged("align"):
         draft = Draft(adata)
-        step = Align.fit(draft, features, batches, batch_key, anchors, protected, goal)
+        step = Align.fit(draft, features, batches, batch_key, anchors, protected, goal, remove_anchors)
         draft.layers[keys.UNALIGNED] = draft.values.copy()
         return draft.apply(step).commit(copy)

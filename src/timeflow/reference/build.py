@@ -9,7 +9,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.batches.step import as_measured
-from timeflow.data.design import Design
+from timeflow.data.design import Design, are_anchors
 from timeflow.data.formats.schemas import FLOW, conformed
 from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.records import find_record, follows, read_record, require_fresh, stale
@@ -56,6 +56,7 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
 
     # The healthy samples are projected too, so that they are measured just as patients will be.
     samples = Design(adata).samples(sample_key)
+    samples = samples.set_categories(samples[~are_anchors(adata)].remove_unused_categories().categories)
     if len(samples.categories) > MOST_SAMPLES:
         logger.warning("The healthy range is that of the %d samples with the most cells.", MOST_SAMPLES)
         samples = samples.set_categories(samples.value_counts().nlargest(MOST_SAMPLES).index)

@@ -9,6 +9,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.batches.step import AlignedBatches
+from timeflow.cytometry.units import Units
 from timeflow.data.checksums import Inputs
 from timeflow.data.doubts import Doubt
 from timeflow.data.provenance import kind_of, steps_done, steps_to_uns, value_steps
@@ -82,6 +83,12 @@ class Panel:
     def is_stained(self) -> bool:
         """Whether the features are markers, whose staining can differ, and no embedding."""
         return self.use_rep is None
+
+    @property
+    def units(self) -> Units:
+        """What took the markers from the instrument's units to the reference's values."""
+        steps = steps_done(self.preprocessing) if self.preprocessing else {}
+        return Units.of_steps(steps, {name: [name] for name in self.markers})
 
     def as_measured(self, *, clean: bool = True, keep: bool = True) -> Self:
         """Leave out an alignment without anchors, and the cleaning and the gates unless they are wanted."""

@@ -13,6 +13,7 @@ from timeflow import keys
 from timeflow.batches.step import read_alignment
 from timeflow.cytometry.files.sample_sheet import describe_samples
 from timeflow.cytometry.files.sources import AnyPath
+from timeflow.cytometry.units import Units
 from timeflow.data.checksums import Inputs
 from timeflow.data.formats.archive import read_archive, write_archive
 from timeflow.data.formats.migrations import upgraded
@@ -47,6 +48,7 @@ class Samples:
     aligned: bool  # whether the staining was matched before the cells got their times
     may_be_staining: bool = True  # whether they are markers, and no anchor samples have corrected them
     batch_key: str | None = None  # the batches that were aligned without anchors, and are still in the values
+    units: str = ""  # of the markers, as `Units.text`
 
 
 def summarise_cells(
@@ -93,7 +95,8 @@ def summarise_cells(
     batch_key = aligned_batches(adata)
     aligned = bool(batch_key or read_alignment(adata) or projection.get("aligned"))
     corrected = source is not None and (source.are_genes or (source.is_aligned and batch_key is None))
-    return Samples(summary, inputs, ordering, checks, aligned, not corrected, batch_key)
+    units = Units.of(source).renamed(dict(zip(inputs.var, names, strict=False))).text
+    return Samples(summary, inputs, ordering, checks, aligned, not corrected, batch_key, units)
 
 
 def _read_values(
@@ -138,11 +141,13 @@ def _checks_of_cells(
     return shares.join(table.reset_index(drop=True).map(lambda text: "" if pd.isna(text) else text))
 
 
-def summaries_to_adata(summary: Summary, obs: pd.DataFrame, reference: str, aligned: bool) -> AnnData:
+def summaries_to_adata(
+    summary: Summary, obs: pd.DataFrame, reference: str, aligned: bool, units: str = ""
+) -> AnnData:
     """Store each sample's sums in its row, so that samples can be dropped or labelled as cells are."""
     sums = {f"{keys.SUMMARY}_{name}": getattr(summary, name).reshape(len(obs), -1) for name in SUMS}
     layout = {"lineages": summary.lineages, "markers": summary.markers, "reference": reference}
-    layout_entry = layout | {"aligned": aligned, "version": SUMMARY_TABLE.version}
+    layout_entry = layout | {"aligned": aligned, "units": units, "version": SUMMARY_TABLE.version}
     obs = obs.assign(**{keys.Keys().ordering: pd.Categorical([reference] * len(obs))})
     return AnnData(obs=obs, obsm=sums, uns={keys.SUMMARY: layout_entry})
 
@@ -173,6 +178,7 @@ def stored_summaries(
         ordering or str(layout["reference"]),
         _pooled_checks(stored["checks"], sums["cells"], samples.codes),
         bool(stored["layout"]["aligned"]),
+        units=str(layout.get("units", "")),
     )
 
 
@@ -214,6 +220,7 @@ class FileSummary:
     checks: dict[str, Any]  # columns, with a row for each sample
     warnings: list[str]
     summary: Summary
+    units: str | None = None
 
     def save(self, path: Path) -> None:
         """Write the file whole or not at all."""
@@ -297,4 +304,5 @@ def read_summaries(folder: AnyPath, *, sample_sheet: AnyPath | pd.DataFrame | No
         obs = with_sample_sheet(obs, sample_sheet, {name: file.source for name, file in files.items()})
     obs.index = pd.Index(np.arange(len(obs)).astype(str))
     summary = Summary.stack([file.summary for file in files.values()])
-    return summaries_to_adata(summary, obs, first.reference, first.settings["projection"]["align"])
+    units = next((file.units for file in files.values() if file.units), "")
+    return summaries_to_adata(summary, obs, first.reference, first.settings["projection"]["align"], units)

@@ -22,7 +22,8 @@ _SENTENCES = {
 
 def comparison_sections(adata: AnnData) -> list[Section]:
     """Open with what differs, and go on to the contrasts that have the most effects and to the design."""
-    contrasts, effects = tf.get.compare(adata, "contrasts"), tf.get.compare(adata, "effects")
+    contrasts = tf.get.compare(adata, "contrasts")
+    effects = tf.get.compare(adata, "effects", units="instrument")
     params = adata.uns[keys.Keys().compare]["params"]
     of = {name: effects[effects["contrast"] == name] for name in contrasts["contrast"]}
     contrasts["effects"] = list(map(len, of.values()))
@@ -139,7 +140,8 @@ def _contrast(adata: AnnData, contrast: Any, effects: pd.DataFrame, brief: bool)
     section = Section(_wording(contrast, params)[0])
     if len(effects):
         section.table(_effect_table(effects), f"Effects: {len(effects):,}", folded=len(effects) > 15)
-    tests = tf.get.compare(adata, "tests").query("contrast == @name").drop(columns="contrast")
+    tests = tf.get.compare(adata, "tests", units="instrument")
+    tests = tests[tests.pop("contrast") == name]
     if (tests["measure"] == "share").all():
         return section.text("There are too few cells with a pseudotime for any curve.")
     lines = "Each thin line is a sample, and the stretches that differ are shaded."
@@ -167,7 +169,8 @@ def _effect_table(effects: pd.DataFrame) -> pd.DataFrame:
     def size(row: Any) -> str:
         numbers = np.array([row.effect, row.lower, row.upper])
         if row.measure == "marker":
-            return "{:+.2g} ({:+.2g} to {:+.2g})".format(*numbers)
+            change = "{:+,g} ({:+,g} to {:+,g})".format(*(float(f"{number:.2g}") for number in numbers))
+            return change if np.isnan(row.ratio) else f"{change}, {_fold(np.log2(row.ratio))}-fold"
         return "{}-fold ({} to {})".format(*map(_fold, numbers))
 
     rows = [
@@ -191,8 +194,8 @@ def _design(adata: AnnData, contrasts: pd.DataFrame, params: Mapping[str, Any]) 
     section = Section("Design").text(
         "Each sample gives one curve, and counts for less only if its few cells add noise. A finding is a "
         f"stretch of pseudotime with {bound} of at most {params['alpha']:g}, which allows for "
-        "all times, markers and lineages. A marker's effect is a difference of the measured values, after "
-        "the transform and scaling. findings.csv lists the findings of every lineage."
+        "all times, markers and lineages. A marker's effect is a difference of typical values in the "
+        "files' units, and is tested after the transform. findings.csv lists every lineage's findings."
     )
     if "subject_key" in params:
         section.text(

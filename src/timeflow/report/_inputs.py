@@ -113,6 +113,8 @@ def _junk(adata: AnnData) -> str:
 def _batches(adata: AnnData, step: Mapping[str, Any], shifts: pd.DataFrame) -> Section:
     if "moves" in step:
         method = "their anchor samples, population by population."
+        if n_anchors := step.get("set_aside"):
+            method += f" The anchors' {n_anchors:,} cells were then set aside."
     elif len(step["protected"]):
         method = f"matching like cells of the same {' and '.join(step['protected'])}."
     else:

@@ -9,7 +9,7 @@ from anndata import AnnData
 
 from timeflow.cytometry.gating.stored import find_gate, gate_names, in_gates
 from timeflow.cytometry.units import read_channel
-from timeflow.data.design import read_labels
+from timeflow.data.design import are_anchors, read_labels
 from timeflow.data.values import Values
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.panel.matching import suggest
@@ -40,11 +40,13 @@ FORMS = """\
 
 
 def select_cells(adata: AnnData, cells: Cells, points: Floats, layer: str | None, role: str) -> Ints:
-    """Find the sorted positions of `cells`. A signature gives its most typical match in `points`."""
+    """Find the sorted positions of `cells`. A signature gives its most typical match, and anchors yield."""
     if conditions := _conditions(adata, cells):
         levels = [condition for condition in conditions if _is_level(adata, *condition)]
         others = [condition for condition in conditions if not _is_level(adata, *condition)]
         chosen = _meeting(adata, _with_thresholds(adata, others, layer), layer, role)
+        if (of_study := chosen & ~are_anchors(adata)).any():
+            chosen = of_study
         if levels:
             return np.array([typical_cell(adata, levels, chosen, points, layer, role)])
         return np.flatnonzero(chosen)

@@ -12,7 +12,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.data.design import Design, TrendScale, read_labels
+from timeflow.data.design import Design, TrendScale, are_anchors, read_labels
 from timeflow.data.doubts import Doubt
 from timeflow.data.pseudotimes import own_pseudotime
 from timeflow.data.records import Result, store
@@ -94,7 +94,7 @@ def compare(
         A covariate that coincides with the condition is refused. After :func:`timeflow.pp.align` without
         anchors, the measured values are tested, and its batches are added if they cross the conditions.
     exclude
-        The names of samples to leave out.
+        The names of samples to leave out. The anchors of :func:`timeflow.pp.align` always are.
     reference
         The reference on which `adata` was projected. Its samples are then the controls.
     each_sample
@@ -206,7 +206,7 @@ def compare(
         n_joint = 1 if each_sample else len(contrasts)
         plan = Plan(contrasts, n_joint, alpha, correction == "fdr", read.may_be_staining, read.aligned)
         content, of_tests = compare_summaries(summary, plan, np.random.default_rng(rng))
-        content["samples"] = table
+        content |= {"samples": table, "units": read.units}
         doubts += _staining(content["effects"], allowed, read.aligned)
 
         used = [sample_key, *columns, *filter(None, [donor_key]), *allowed]
@@ -237,15 +237,16 @@ def compare(
 def _without(
     adata: AnnData, sample_key: str, exclude: str | Iterable[str] | None
 ) -> tuple[AnnData, list[str]]:
-    """Give a view of the other samples, and the names of those that are left out."""
+    """Give a view of the other samples, without anchors, and the names of those that are left out."""
+    anchors = are_anchors(adata)
     if exclude is None:
-        return adata, []
+        return adata[~anchors] if anchors.any() else adata, []
     names = list(map(str, [exclude] if np.isscalar(exclude) else exclude))
     samples = read_labels(adata, sample_key)
     for name in names:
         if name not in samples.categories:
             raise KeyError(f"obs[{sample_key!r}] has no sample {name!r}. {suggest(name, samples.categories)}")
-    if (left_out := samples.isin(names)).all():
+    if (left_out := samples.isin(names) | anchors).all():
         raise ValueError("exclude= names every sample. Leave some in.")
     return adata[~left_out], names
 

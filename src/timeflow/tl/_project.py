@@ -162,6 +162,9 @@ def place(
     }
     params = {"align": align, "max_novelty": float(max_novelty), "sample_key": sample_key}
     content |= {"layer": layer} if layer else {}
+    if "layers" in placed:
+        own_names = dict(zip(query.names, adata.var_names[query.columns], strict=True))
+        content["units"] = panel.units.renamed(own_names).text
     doubts += projection_caveats(found.samples, align)
     return [Result("project", slots.projection, query.inputs, placed, content, params, doubts), *lineages]
 

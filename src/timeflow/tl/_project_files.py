@@ -142,7 +142,16 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
         adata, Design(adata).samples(None).set_categories(checks["sample"]), slots.pseudotime
     ).summary
     sums = sums.narrowed(sums.lineages, reference.panel.markers)
-    summary = FileSummary(job.source.name, checksum, reference.identity, job.settings, checks, warnings, sums)
+    summary = FileSummary(
+        job.source.name,
+        checksum,
+        reference.identity,
+        job.settings,
+        checks,
+        warnings,
+        sums,
+        reference.panel.units.text,
+    )
 
     targets["summary"].unlink(missing_ok=True)
     with recording(job.out, targets["h5ad"], COMMAND) as draft:

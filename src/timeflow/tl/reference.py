@@ -128,6 +128,16 @@ class Reference:
         return {c["lineage"]: pd.DataFrame(c["mean"], self.panel.markers, c["time"]) for c in self.curves}
 
     @property
+    def measured_trends(self) -> dict[str, pd.DataFrame]:
+        """The same curves in the instrument's units."""
+        return {
+            lineage: curves.apply(
+                lambda own: self.panel.units.readings(own.name).measured(own), axis=1, result_type="broadcast"
+            )
+            for lineage, curves in self.trends.items()
+        }
+
+    @property
     def doubts(self) -> list[str]:
         """What speaks against using it."""
         few = len(self.samples) < MIN_SAMPLES

@@ -2,13 +2,16 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from timeflow.cytometry.files.tables import decode
+from timeflow.panel.channels import TIME
+from timeflow.panel.roles import noted_kind
+from timeflow.progress import logger
 
 HEADER_BYTES = 58
 SIGNATURE = re.compile(rb"FCS[23]\.\d")
@@ -19,6 +22,9 @@ _MAX_DATA_SETS = 10_000
 _FLOAT_BITS = {"F": 32, "D": 64}
 # Writers that pad the DATA segment fill up a block of at most this many bytes.
 _MOST_PADDING = 4096
+_EVENTS_JUDGED = 1_000  # at each end of the segment
+# Compensation takes floats beyond their range, but not this many times. Misread bytes give any exponent.
+_FURTHEST, _NEAREST_ZERO = 100, 1e-15
 
 
 @dataclass(frozen=True)
@@ -150,28 +156,44 @@ class DataSet:
         return [number(text, "$PnR") if is_number(text) else 0 for text in self.channel_keywords("R")]
 
     @np.errstate(invalid="ignore")  # Broken floats stay NaN.
-    def stored_values(self) -> np.ndarray:
+    def stored_values(self, rows: slice | np.ndarray = slice(None), *, masked: bool = True) -> np.ndarray:
         """Decode events × channels, before amplification is undone. The result may map the file."""
-        data = self._event_bytes()
+        data = self._event_bytes()[rows]
         widths = [math.ceil(bits / 8) for bits in self.bits]
         if not any(self.integers) and len(set(widths)) == 1:
             return data.view(f"{self.byte_order}f{widths[0]}")
         unsigned = np.dtype(np.uint32 if max(widths) <= 4 else np.uint64)
         # Bits above a channel's range are the instrument's own, and the standard says to mask them.
-        used = [(math.ceil(top) - 1).bit_length() if top > 1 else 64 for top in self.ranges()]
+        used = [(math.ceil(top) - 1).bit_length() if top > 1 and masked else 64 for top in self.ranges()]
         masks = np.array([2 ** min(n, bits) - 1 for n, bits in zip(used, self.bits, strict=True)], unsigned)
         if all(self.integers) and len(set(widths)) == 1 and widths[0] in (1, 2, 4, 8):
             return data.view(f"{self.byte_order}u{widths[0]}") & masks
-        values = np.empty((self.n_events, len(widths)), unsigned if all(self.integers) else np.float64)
+        values = np.empty((len(data), len(widths)), unsigned if all(self.integers) else np.float64)
         for channel, (end, width) in enumerate(zip(np.cumsum(widths), widths, strict=True)):
             stored = data[:, end - width : end]
             if self.integers[channel]:
-                padded = np.zeros((self.n_events, unsigned.itemsize), np.uint8)
+                padded = np.zeros((len(data), unsigned.itemsize), np.uint8)
                 padded[:, :width] = stored if self.byte_order == "<" else stored[:, ::-1]
                 values[:, channel] = padded.view(unsigned.newbyteorder("<"))[:, 0] & masks[channel]
             else:
                 values[:, channel] = stored.view(f"{self.byte_order}f{width}")[:, 0]
         return values
+
+    @property
+    def data_end(self) -> int:
+        """The byte after the last event."""
+        return self.data_start + math.ceil(self.n_events * sum(self.bits) / 8)
+
+    @np.errstate(invalid="ignore")
+    def misfits(self) -> int:
+        """Count the values at both ends that cannot lie in their ranges, and the clock's steps back."""
+        last = max(_EVENTS_JUDGED, self.n_events - _EVENTS_JUDGED)
+        rows = np.r_[: min(_EVENTS_JUDGED, self.n_events), last : max(last, self.n_events)]
+        values = self.stored_values(rows, masked=False).astype(np.float64)
+        is_clock = np.array([noted_kind(name) == TIME for name in self.channel_keywords("N")])
+        tops = np.array(self.ranges()) * np.where(self.integers, 1, _FURTHEST)
+        fits = (values == 0) | ((np.abs(values) > _NEAREST_ZERO) & ((np.abs(values) <= tops) | (tops == 0)))
+        return int(np.sum(~fits) + np.sum(np.diff(values[:, is_clock], axis=0) < 0))
 
     def _event_bytes(self) -> np.ndarray:
         """Map the DATA segment as events × bytes. Values that are packed get whole bytes first."""
@@ -209,16 +231,35 @@ def open_data_set(path: Path, index: int = 0) -> DataSet:
         # The standard packs values of 10 bits end to end, and Coulter gives each two bytes.
         padded = [8 * math.ceil(n / 8) for n in bits]
         try:
-            start, n_events = _locate_events(file, text, sum(padded), base, size)
+            starts, n_events = _locate_events(file, text, sum(padded), base, size)
             bits = padded
         except ValueError:
             if bits == padded:
                 raise
-            start, n_events = _locate_events(file, text, sum(bits), base, size)
+            starts, n_events = _locate_events(file, text, sum(bits), base, size)
     keywords = with_first_data_set(text.keywords, first.keywords) if index == 1 else text.keywords
-    return DataSet(
-        path, text.version, keywords, n_events, base + start, bits, integers, _byte_order(keywords)
-    )
+    data = DataSet(path, text.version, keywords, n_events, base, bits, integers, _byte_order(keywords))
+    return _best_reading([replace(data, data_start=base + start) for start in starts], size)
+
+
+def _best_reading(readings: list[DataSet], size: int) -> DataSet:
+    """Of two starts, take that whose values fit better. One that is cut off yields only to a flawless one."""
+    best = readings[0]
+    if len(readings) > 1:
+        misfits = [own.misfits() if own.data_end <= size else 0.5 for own in readings]
+        places = f"two places for its events, bytes {[own.data_start for own in readings]}"
+        if misfits[0] == misfits[1]:
+            raise ValueError(f"It gives {places}, and their values fit equally well. Export it again.")
+        best = readings[int(np.argmin(misfits))]
+        logger.warning(
+            "%s gives %s. Its values fit best from %d on.", best.path.name, places, best.data_start
+        )
+    if best.data_end > size:
+        raise ValueError(
+            f"It is truncated: it claims {best.n_events:,} events, but holds "
+            f"{8 * max(0, size - best.data_start) // sum(best.bits):,}. Copy or export it again."
+        )
+    return best
 
 
 def _value_types(keywords: dict[str, str]) -> tuple[list[int], list[bool]]:
@@ -246,8 +287,10 @@ def _byte_order(keywords: dict[str, str]) -> str:
     raise ValueError(f"Its byte order {keywords.get('$BYTEORD')!r} cannot be read. Export it as FCS 3.1.")
 
 
-def _locate_events(file: BinaryIO, text: Text, event_bits: int, base: int, size: int) -> tuple[int, int]:
-    """Find the first byte and the number of the events, where only one reading fits the file."""
+def _locate_events(
+    file: BinaryIO, text: Text, event_bits: int, base: int, size: int
+) -> tuple[list[int], int]:
+    """Find the one or two bytes at which the events can start, and their number."""
     spans = _data_spans(text, size - base)
     # Writers often miss the last byte by one, so a segment need only hold the right count.
     rooms = {(start, end): 8 * (end - start + 1) // event_bits for start, end in spans}
@@ -259,7 +302,7 @@ def _locate_events(file: BinaryIO, text: Text, event_bits: int, base: int, size:
             f"It claims {n_events:,} events, but its data segment holds {room:,}. Copy or export it again."
         )
     if room == 0:
-        return 0, 0
+        return [0], 0
     n_bytes = math.ceil(n_events * event_bits / 8)
     starts = {start for (start, _), held in rooms.items() if held == n_events} or {
         start
@@ -268,15 +311,7 @@ def _locate_events(file: BinaryIO, text: Text, event_bits: int, base: int, size:
     }
     if not starts:
         raise ValueError(f"It claims {n_events:,} events, but has room for {room:,}. Export it again.")
-    if len(starts) > 1:
-        raise ValueError(f"It gives two places for its events, bytes {sorted(starts)}. Export it again.")
-    start = starts.pop()
-    if base + start + n_bytes > size:
-        raise ValueError(
-            f"It is truncated: it claims {n_events:,} events, but holds "
-            f"{8 * max(0, size - base - start) // event_bits:,}. Copy or export it again."
-        )
-    return start, n_events
+    return sorted(starts), n_events
 
 
 def _data_spans(text: Text, size: int) -> set[tuple[int, int]]:

@@ -211,6 +211,7 @@ SUMMARY = Format(
         "checks": CHECKS,
         "warnings": [str],  # All that were given while the file was read, preprocessed and projected.
         "summary": _SUMS,
+        "units": Optional(str),  # JSON: each marker's parameters of the transform and the scaling.
     },
 )
 
@@ -242,7 +243,7 @@ RECORD = Format(
 SUMMARY_TABLE = Format(
     "table of summaries",
     version=2,
-    schema={"lineages": [str], "markers": [str], "reference": str, "aligned": bool},
+    schema={"lineages": [str], "markers": [str], "reference": str, "aligned": bool, "units": Optional(str)},
 )
 
 
