@@ -33,7 +33,13 @@ def preprocess(adata: AnnData, recipe: Recipe, *, prepared: bool) -> None:
         tf.pp.gate(adata, keep=recipe.keep)
     # Without anchors, an alignment would also remove the time that lies between a course's batches.
     if recipe.batch_key and (recipe.asks_for_alignment or not is_course):
-        tf.pp.align(adata, recipe.batch_key, target=recipe.target_batch, **recipe.given("anchors", "protect"))
+        tf.pp.align(
+            adata,
+            recipe.batch_key,
+            target=recipe.target_batch,
+            remove_anchors=True,
+            **recipe.given("anchors", "protect"),
+        )
     if not (is_course or prepared or "scale" in done):
         tf.pp.scale(adata)
 
