@@ -29,7 +29,8 @@ def preprocess(adata: AnnData, recipe: Recipe, *, prepared: bool) -> None:
             tf.pp.clean(adata, remove=recipe.cleaning)
         if recipe.given("transform", "cofactor") or not done & {"transform", "scale"}:
             tf.pp.transform(adata, recipe.transform, cofactor=recipe.cofactor)
-    if recipe.keep:
+    keeps_last = _drops_anchors(adata, recipe)
+    if recipe.keep and not keeps_last:
         tf.pp.gate(adata, keep=recipe.keep)
     # Without anchors, an alignment would also remove the time that lies between a course's batches.
     if recipe.batch_key and (recipe.asks_for_alignment or not is_course):
@@ -40,8 +41,19 @@ def preprocess(adata: AnnData, recipe: Recipe, *, prepared: bool) -> None:
             remove_anchors=True,
             **recipe.given("anchors", "protect"),
         )
+    if keeps_last:
+        tf.pp.gate(adata, keep=recipe.keep)
     if not (is_course or prepared or "scale" in done):
         tf.pp.scale(adata)
+
+
+def _drops_anchors(adata: AnnData, recipe: Recipe) -> bool:
+    """Tell whether `keep` would leave the anchors out before they have aligned the batches."""
+    column, _, label = (part.strip() for part in (recipe.anchors or "").partition("="))
+    if not recipe.keep or column not in adata.obs:
+        return False
+    kept = tf.pp.gate(adata, keep=recipe.keep, copy=True)
+    return kept is not None and label.lstrip("= ") not in set(kept.obs[column].astype(str))
 
 
 def form(adata: AnnData) -> str | None:
