@@ -5,12 +5,16 @@ import zipfile
 
 import anndata
 import numpy as np
+import pandas as pd
 import pytest
 from cohorts import TIME, healthy, patient, reference
+from fcs_files import write_fcs
 from hypothesis import given
 from hypothesis import strategies as st
 
 import timeflow as tf
+from timeflow.batches.staining import StainedPopulations
+from timeflow.reference.build import aligned_as_new
 
 
 @pytest.fixture(scope="module")
@@ -134,3 +138,45 @@ def test_a_density_transfers_with_the_preprocessing(saved):
     assert raw.obs[TIME].corr(raw.obs["true_time"]) > 0.85
     with pytest.raises(ValueError, match="leave out model="):
         tf.tl.density(raw, reference=saved, steps=5)
+
+
+def activated(rng, n_cells=1_500):
+    """A simulated file, whose detectors only a panel names. Just the CD4 cells become fully active."""
+    helper = rng.random(n_cells) < 0.5
+    time = rng.beta(1, 2, n_cells) * np.where(helper, 1, 0.4)
+    logs = np.column_stack([np.where(helper, 4, 1.5), 2 + 2 * time, 2.3 + 2.2 * time**2, 4.4 - 2 * time])
+    return 10 ** rng.normal(logs, 0.12) + rng.normal(0, 30, logs.shape)
+
+
+def test_healthy_files_get_the_references_panel_and_gate_and_do_not_differ_from_it(tmp_path):
+    rng, panel = np.random.default_rng(0), {"B1-A": "CD4", "B2-A": "CD69", "B3-A": "CD44", "B4-A": "CD62L"}
+    files, events = [tmp_path / f"{number}.fcs" for number in range(8)], [activated(rng) for _ in range(8)]
+    for file, own in zip(files, events, strict=True):
+        write_fcs(file, own, dict.fromkeys(panel, ""))
+    cells = tf.read(files[:4], panel=pd.DataFrame(panel.items(), columns=["channel", "marker"]))
+    tf.pp.gate(cells, keep="CD4 > 2000")
+    tf.pp.transform(cells)
+    tf.pp.scale(cells)
+    tf.tl.density(cells, markers=["CD69", "CD44", "CD62L"], steps=1)
+    tf.tl.pseudotime(cells, "CD62L high, CD69 low", markers=["CD69", "CD44", "CD62L"])
+    gated, new = tf.Reference.from_adata(cells), tf.read(files[4:])
+    tf.tl.project(new, gated)
+    tf.tl.compare(new, reference=gated)
+    assert tf.get.projection(new)["cells"].tolist() == [(own[:, 0] > 2000).sum() for own in events[4:]]
+    assert tf.get.compare(new).empty
+
+
+def test_donors_are_aligned_to_the_mean_of_all_and_as_roughly_as_new_samples():
+    rng, donors = np.random.default_rng(0), np.repeat(np.arange(3), 800)
+    rows, own, new = np.arange(len(donors)), [], []
+    for _ in range(12):
+        values, others = np.split(np.arcsinh(activated(rng, 2 * len(donors))[:, 1:] / 150) / 7, 2)
+        own.append(np.mean((aligned_as_new(values, donors, rows) - values) ** 2))
+        populations = StainedPopulations.of(values)
+        new += [
+            np.mean((populations.match(cells).apply(cells) - cells) ** 2) for cells in np.split(others, 3)
+        ]
+    # A sample strays from a mean that includes it by 1 − 1/n of its variance, and a new one by 1 + 1/n.
+    assert np.mean(own) / np.mean(new) == pytest.approx(0.5, abs=0.15)
+    aligned = aligned_as_new(values + 0.03 * (donors[:, None] - 1), donors, rows)
+    np.testing.assert_allclose((aligned - values).reshape(3, -1).mean(axis=1), 0, atol=0.005)

@@ -8,6 +8,7 @@ import numpy as np
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.batches.staining import MIN_CELLS, StainedPopulations
 from timeflow.batches.step import as_measured
 from timeflow.data.design import Design, are_anchors
 from timeflow.data.formats.schemas import FLOW, conformed
@@ -15,7 +16,7 @@ from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.records import find_record, follows, read_record, require_fresh, stale
 from timeflow.data.values import Features, Source, read_cells
 from timeflow.keys import ALL_CELLS
-from timeflow.numerics.arrays import Floats
+from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.rows import fingerprint
 from timeflow.ordering.density.estimate import fit_density
 from timeflow.progress import logger
@@ -60,7 +61,8 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
     if len(samples.categories) > MOST_SAMPLES:
         logger.warning("The healthy range is that of the %d samples with the most cells.", MOST_SAMPLES)
         samples = samples.set_categories(samples.value_counts().nlargest(MOST_SAMPLES).index)
-    found = Placer(atlas, panel.features).place(features.values, panel.features, samples, panel.is_stained, 1)
+    own = aligned_as_new(features.values, samples.codes, rows) if panel.is_stained else features.values
+    found = Placer(atlas, panel.features).place(own, panel.features, samples, False, 1)
     placed, lineages = landmarks.inherit(found.neighbors, found.foreign, slots, adata.obs_names)
     weights = projected_weights(lineages[0].slots["obsm"], slots) if lineages else {}
     donors = samples.codes, weights, values, panel.markers, [0.0, 1.0], len(samples.categories)
@@ -82,6 +84,21 @@ def gather(adata: AnnData, sample_key: str | None, slots: keys.Keys, max_cells: 
         ),
         "flow": flow | {"varying": np.pad(flow["varying"], (0, len(source.background)))},
     }
+
+
+def aligned_as_new(values: Floats, donors: Ints, rows: Ints) -> Floats:
+    """Match each donor's staining to the other donors' among the reference's `rows`.
+
+    Matched to its own cells, a donor would escape the chance errors of alignment, and the healthy range would
+    be too narrow for new samples. It moves by the others' share of the way, which ends at the mean of all.
+    """
+    aligned = values.copy()
+    for donor in np.unique(donors[donors >= 0]):
+        if len(others := rows[donors[rows] != donor]) >= MIN_CELLS:
+            cells = values[donors == donor]
+            move = StainedPopulations.of(values[others]).match(cells).apply(cells) - cells
+            aligned[donors == donor] += move * (len(others) / len(rows))
+    return aligned
 
 
 def _flow(adata: AnnData, slots: keys.Keys, features: Features) -> dict[str, Any]:

@@ -95,8 +95,10 @@ def most_precise(contrasts: Sequence[Contrast], summary: Summary) -> Contrast:
     """Choose the stratum that loses least to the best one, on average over all curves."""
     if len(contrasts) == 1:
         return contrasts[0]
-    least = pd.DataFrame([least_effects(summary.of_samples(own.rows), own.layout) for own in contrasts])
-    return contrasts[(least / least.min()).mean(axis=1).fillna(np.inf).argmin()]
+    least = np.ma.masked_invalid(
+        [least_effects(summary.of_samples(own.rows), own.layout) for own in contrasts]
+    )
+    return contrasts[(least / least.min(axis=0)).mean(axis=1).argmin()]
 
 
 class _Stratum:
