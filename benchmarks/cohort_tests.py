@@ -273,12 +273,31 @@ def power():
 
 @kept
 def gated(source):
-    """Project many cells, and tell which are in a gate that holds about a tenth of them."""
-    cells = ordered(source)[1] or tf.datasets.simulated_marrow(60_000, patient=1, rng=1)
-    tf.tl.project(cells, reference(source))
+    """Order or project many cells, and tell which are in a known gate."""
+    if source == "T cells":
+        cells = t_cells()
+        inside = cells.obs.pop("CD69+").to_numpy()
+        tf.tl.pseudotime(cells, "CD69 low, CD44 low", markers=["CD69", "CD44", "Va2"])
+        tf.tl.lineages(cells)
+    else:
+        cells = ordered(source)[1] or tf.datasets.simulated_marrow(60_000, patient=1, rng=1)
+        inside = (cells.obs["stage"] == GATES[source]).to_numpy()
+        tf.tl.project(cells, reference(source))
     weights = projected_weights(cells.obsm, tf.keys.Keys())
-    inside = (cells.obs["stage"] == GATES[source]).to_numpy()
     return cells.obs[TIME].to_numpy(), weights, np.array(cells.X), list(cells.var_names), inside
+
+
+def t_cells():
+    """Read activated CD4 T cells of mice."""
+    folder = data_folder() / "activation"
+    cells = tf.read(sorted(folder.glob("*.fcs")), panel=folder / "panel.csv")
+    tf.pp.compensate(cells)
+    tf.pp.clean(cells)
+    tf.pp.gate(cells, keep="CD4 > 1000, Va2 > 3000")
+    cells.obs["CD69+"] = cells.obs_vector("CD69") > 1_000
+    tf.pp.transform(cells)
+    tf.pp.scale(cells)
+    return cells
 
 
 def dose_run(source, rise, spread, rng):
@@ -300,7 +319,7 @@ def dose_run(source, rise, spread, rng):
 
 def doses():
     """Count the runs in which a rise is found, beside regressions of the very gate's share."""
-    for source, spread, rise in product(GATES, (0, 0.1), (1.25, 1.5, 2, 3)):
+    for source, spread, rise in product(["T cells", *GATES], (0, 0.1), (1.25, 1.5, 2, 3)):
         rng = np.random.default_rng(0)
         rates = np.mean([dose_run(source, rise, spread, rng) for _ in range(options.runs // 4)], axis=0)
         print(
