@@ -1,4 +1,4 @@
-"""Measure the errors and the power of tf.tl.compare. Name any of: nulls, designs, power, doses, mice.
+"""Measure the errors and the power of tf.tl.compare. Name any of: nulls, designs, power, doses, healthy, mice.
 
 Each sample is projected once, and a run draws its samples from those. `nulls` takes about a quarter of an
 hour. With --cache FOLDER the projections are kept for the next call.
@@ -329,6 +329,29 @@ def doses():
         )
 
 
+def healthy():
+    """Deal real cells into four donors and ten new samples, and count those that leave the donors' range."""
+    rng, flagged = np.random.default_rng(0), []
+    for source, cells, root in (
+        ("T cells", t_cells(), "CD69 low, CD44 low"),
+        ("marrow", ordered("marrow")[1], "CD34 high"),
+    ):
+        for _ in range(options.runs // 20):
+            samples = np.arange(min(cells.n_obs, 20_000)) % 14
+            dealt = anndata.AnnData(cells.X[rng.permutation(cells.n_obs)[: len(samples)]], var=cells.var[[]])
+            dealt.obs["sample"] = pd.Categorical(samples)
+            donors, new = dealt[samples < 4].copy(), dealt[samples >= 4].copy()
+            tf.tl.density(donors, steps=1)  # A reference needs a flow, which a comparison does not use.
+            tf.tl.pseudotime(donors, root)
+            tf.tl.project(new, own := tf.Reference.from_adata(donors))
+            tf.tl.compare(new, reference=own)
+            flagged += list(tf.get.compare(new, "contrasts")["p_adjusted"] <= 0.05)
+        print(
+            f"{source}: {np.mean(flagged):.1%} of {len(flagged)} samples of {len(samples) // 14} cells differ"
+        )
+        flagged.clear()
+
+
 def plain_differences(cells, marker, weights):
     """Compare the groups' weighted means within bins of time, and regardless of time."""
     sums = pd.DataFrame({"cells": weights, "total": weights * cells.to_df("timeflow_markers")[marker]})
@@ -371,7 +394,7 @@ def mice():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (nulls, designs, power, doses, mice)}
+    parts = {part.__name__: part for part in (nulls, designs, power, doses, healthy, mice)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--runs", type=int, default=400)

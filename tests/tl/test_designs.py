@@ -268,3 +268,14 @@ def test_lineages_in_a_nested_list_are_told_what_is_offered():
         tf.tl.drivers(
             adata, pseudotime_key="true_time", fate_key="true_branch_masks", lineages=["A", ["B", "C"]]
         )
+
+
+def test_a_slight_shift_of_all_cells_is_found_over_a_wide_window_and_a_sharp_block_over_a_narrow_one():
+    adata = study(n_cells=1_000, dose=[0, 1, 10, 100] * 2)
+    steps, time = np.log10(10 * adata.obs["dose"].clip(lower=0.1)), adata.obs["time"]
+    blocked = time.mask((steps > 1) & (np.arange(adata.n_obs) % 8 == 0), 0.3)
+    for changed, is_wide in (time + 0.07 * steps * time * (1 - time), True), (blocked, False):
+        adata.obs["time"] = changed
+        curve = compare(adata, "dose", trend=True, markers=[])["curves"].query("measure == 'abundance'")
+        assert curve["p_adjusted"].min() <= 0.05
+        assert (curve["smoothing"].unique().item() > 0.05) == is_wide

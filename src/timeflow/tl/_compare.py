@@ -110,7 +110,7 @@ def compare(
         The adjusted p-value up to which a difference is a finding.
     correction
         What the adjusted p-values bound: the chance of any false finding (``"fwer"``), or the share of false
-        ones among the curves that differ (``"fdr"``), which finds more among many genes.
+        ones among the markers' curves that differ (``"fdr"``), which finds more among many genes.
     key_added
         The prefix of the slot written.
     rng
@@ -134,7 +134,8 @@ def compare(
     ``"tests"``
         Each curve at its clearest time, with ``p_value`` and ``p_adjusted``.
     ``"curves"``
-        Each curve at each time that has enough cells, with the mean and spread of both sides.
+        Each curve at each time that has enough cells, with the mean and spread of both sides. ``smoothing``
+        is the width of its window, which is larger for an abundance that differs only broadly.
     ``"contrasts"``
         The ``meaning`` of each comparison's effects, its numbers of subjects, whether it was made
         ``within_subjects``, its test and its least ``p_adjusted``. ``outside`` is the share of

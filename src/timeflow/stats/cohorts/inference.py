@@ -63,6 +63,7 @@ class Measured:
 
     profiles: Profiles
     difference: Difference
+    widths: Floats  # over which each curve of the difference is smoothed
     least_p: float
 
 
@@ -83,9 +84,16 @@ def compare_measures(
     for name, curves in measures.items():
         factor = n_joint * sum(_MEASURES[own][1] for own in measures) / _MEASURES[name][1]
         n_draws = int(np.clip(_DRAWS_IN_TAIL * factor / alpha, _FEWEST_DRAWS, _MOST_DRAWS))
-        found = difference(curves.averaged(layout.units, layout.weights), layout.design, n_draws, rng, fdr)
+        means = curves.averaged(layout.units, layout.weights)
+        found = difference(means, layout.design, n_draws, rng, fdr and name == "marker")
         found = replace(found, p_adjusted=np.minimum(factor * found.p_adjusted, 1))
-        results[name] = Measured(curves, found, factor / (n_draws + 1))
+        # Each curve is told at the narrowest width that has a finding, which places it best.
+        differs = (found.p_adjusted <= alpha).any(axis=1)
+        differs = differs.reshape(len(profiles.WIDTHS) if name == "abundance" else 1, -1)
+        width, n_curves = differs.argmax(axis=0), differs.shape[1]
+        found = Difference(*(own[width * n_curves + np.arange(n_curves)] for own in vars(found).values()))
+        least_p = factor / (n_draws + 1)
+        results[name] = Measured(curves.part(slice(n_curves)), found, profiles.WIDTHS[width], least_p)
     return results
 
 
@@ -105,8 +113,11 @@ def shared_within(summary: Summary, layout: Layout, groupings: list[Ints]) -> li
     design, parts = layout.design, []
     for curves in curves_of(summary, layout).values():
         curves = curves.averaged(layout.units, layout.weights)
-        weights = variance_components(curves, design).weights(curves.noise)
-        parts += [(np.sqrt(weights) * fit(design, curves.values, weights).residuals)[:, curves.supported]]
+        components = variance_components(curves, design)
+        weights = components.weights(curves.noise)
+        # Points count as far as samples differ there beyond the noise of their cells.
+        scale = np.sqrt(weights * components.between[:, None] * weights.mean(axis=0))
+        parts += [(scale * fit(design, curves.values, weights).residuals)[:, curves.supported]]
 
     def fitted(*factors: Ints) -> DesignMatrix:
         return DesignMatrix.of(

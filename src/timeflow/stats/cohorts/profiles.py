@@ -14,8 +14,11 @@ from timeflow.numerics.groups import group_sums
 from timeflow.trajectory.summary import N_BINS, Summary
 
 GRID = np.arange(1, 100, 2) / 100
-_WIDTH = 0.025
-_WINDOWS = np.exp(-0.5 * ((GRID - (np.arange(N_BINS)[:, None] + 0.5) / N_BINS) / _WIDTH) ** 2)  # bins × times
+WIDTHS = np.array([0.025, 0.075, 0.2])
+"""Markers are smoothed over the first. A broad, low change in abundance stands out only over the others."""
+_GAPS = GRID - (np.arange(N_BINS)[:, None] + 0.5) / N_BINS
+_ALL_WINDOWS = np.exp(-0.5 * (_GAPS / WIDTHS[:, None, None]) ** 2)  # widths × bins × times
+_WINDOWS = _ALL_WINDOWS[0]
 FEWEST_CELLS = 10
 """With fewer cells on a side, their own spread is no guide to the error of their mean."""
 _PSEUDOCOUNT = 2  # With this, the logarithm of a Poisson count is unbiased to 0.06, whatever its mean.
@@ -68,14 +71,22 @@ class Profiles:
 
 
 def abundance(summary: Summary, arms: Ints) -> Profiles:
-    """Give the log₂ density of each lineage's cells along time. It is 0 for cells that are spread evenly."""
-    return _log_shares(
-        summary.counts @ _WINDOWS,
-        summary.squared_weights @ _WINDOWS**2,
+    """Give the log₂ density of each lineage's cells along time, for each of the `WIDTHS` in turn.
+
+    It is 0 for cells that are spread evenly.
+    """
+    wholes, squared, parts = (
         summary.counts.sum(axis=2, keepdims=True),
-        arms,
-        unit=_WINDOWS.mean(axis=0),
+        summary.squared_weights.sum(axis=0),
+        [],
     )
+    for windows in _ALL_WINDOWS:
+        counts = summary.counts @ windows
+        variance = np.einsum("lb,lbt->lt", squared, (windows - _usual(counts, wholes)[:, None]) ** 2)
+        parts.append(vars(_log_shares(counts, variance + 1, wholes, arms, windows.mean(axis=0))))
+    joined = {name: np.concatenate([part[name] for part in parts], axis=-2) for name in parts[0]}
+    # A wide window would reach to times at which a lineage has no cells.
+    return Profiles(**joined | {"supported": np.tile(parts[0]["supported"], (len(WIDTHS), 1))})
 
 
 def undecided(summary: Summary) -> Mask:
@@ -90,20 +101,25 @@ def shares(summary: Summary, arms: Ints) -> Profiles:
     wholes[:, 0, 0] = summary.cells
     squared[:, 0] = np.maximum(wholes[:, 0] - counts[:, 0], 0)
     counts[:, 0] = squared[:, 0] + _UNPLACED_FLOOR * wholes[:, 0]
-    return _log_shares(counts, squared, wholes, arms, unit=1.0)
+    # A binomial sum of weights, each of 1 at most, varies less than a Poisson count of the same mean.
+    variance = (squared.sum(axis=0) + 1) * np.maximum(1 - _usual(counts, wholes), 0.05)
+    return _log_shares(counts, variance, wholes, arms, unit=1.0)
+
+
+def _usual(counts: Floats, wholes: Floats) -> Floats:
+    return np.maximum(counts.sum(axis=0), _TINY) / np.maximum(wholes.sum(axis=0), 1)
 
 
 def _log_shares(
-    counts: Floats, variances: Floats, wholes: Floats, arms: Ints, unit: Floats | float
+    counts: Floats, variance: Floats, wholes: Floats, arms: Ints, unit: Floats | float
 ) -> Profiles:
     """Give log₂(counts / wholes / unit), without the bias that the logarithm has for few cells.
 
     For a count k with the expected value λ, the logarithm of k / λ is taken as
     (1 + a/λ) · log((k + a) / (λ + a)) + 1 / 2(λ + a). That has a mean of 0 and a slope of 1 for any λ.
+    `variance` is that of all samples' counts together.
     """
-    usual = np.maximum(counts.sum(axis=0), _TINY) / np.maximum(wholes.sum(axis=0), 1)
-    # A binomial sum of weights, each of 1 at most, varies less than a Poisson count of the same mean.
-    dispersion = (variances.sum(axis=0) + 1) / (counts.sum(axis=0) + 1) * np.maximum(1 - usual, 0.05)
+    usual, dispersion = _usual(counts, wholes), variance / (counts.sum(axis=0) + 1)
     observed, expected = counts / dispersion, np.maximum(usual * wholes / dispersion, _NO_CELLS)
     padded = expected + _PSEUDOCOUNT
     ratio = (observed + _PSEUDOCOUNT) / padded

@@ -219,6 +219,7 @@ def _points(result: Measured, measure: str, summary: Summary, first: int, contra
     }
     curve, step = np.nonzero(supported)
     places = {"contrast": np.full(len(step), contrast), "curve": first + curve, "step": step}
+    places["smoothing"] = result.widths[curve] * (np.nan if measure == "share" else np.ptp(summary.span))
     return places | {name: values[supported] for name, values in columns.items()}
 
 
