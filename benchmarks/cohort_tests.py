@@ -1,4 +1,4 @@
-"""Measure the errors and the power of tf.tl.compare. Name any of: nulls, designs, power, doses, healthy, mice.
+"""Measure the errors and power of tf.tl.compare. Name any of: nulls, designs, power, doses, healthy, mice.
 
 Each sample is projected once, and a run draws its samples from those. `nulls` takes about a quarter of an
 hour. With --cache FOLDER the projections are kept for the next call.

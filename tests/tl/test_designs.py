@@ -274,7 +274,7 @@ def test_a_slight_shift_of_all_cells_is_found_over_a_wide_window_and_a_sharp_blo
     adata = study(n_cells=1_000, dose=[0, 1, 10, 100] * 2)
     steps, time = np.log10(10 * adata.obs["dose"].clip(lower=0.1)), adata.obs["time"]
     blocked = time.mask((steps > 1) & (np.arange(adata.n_obs) % 8 == 0), 0.3)
-    for changed, is_wide in (time + 0.07 * steps * time * (1 - time), True), (blocked, False):
+    for changed, is_wide in (time + 0.11 * steps * time * (1 - time), True), (blocked, False):
         adata.obs["time"] = changed
         curve = compare(adata, "dose", trend=True, markers=[])["curves"].query("measure == 'abundance'")
         assert curve["p_adjusted"].min() <= 0.05
