@@ -133,6 +133,7 @@ def test_subjects_can_be_compared_with_a_reference():
     [
         ([0, 1, 10, 100], True, [0, 1, 2, 3], "per tenfold rise in dose"),
         (["0", "0.5 nM", "5 nM", "50 nM"], True, [0, 1, 2, 3], "per tenfold rise in dose"),
+        (["DMSO", "10 nM", "0.1 uM", "1 µM"], "linear", [0, 10, 100, 1_000], "per nM of dose"),
         ([0, 1, 2, 4], True, [0, 1, 2, 4], "per unit of dose"),
         ([0, 1, 2, 4], "rank", [0, 1, 2, 3], "per step of dose"),
         ([0, 1, 10, 100], "linear", [0, 1, 10, 100], "per unit of dose"),

@@ -19,7 +19,8 @@ from timeflow.progress import logger
 MAX_SAMPLES, MAX_BATCHES, MAX_CONDITIONS = 10_000, 500, 50
 TrendScale: TypeAlias = Literal["linear", "log", "rank"]
 _USUAL_CONTROL = re.compile(
-    r"controls?|ctrl|healthy|normal|mock|sham|vehicle|untreated|unstim\w*|wt|wild.?type|baseline|pre|before",
+    r"controls?|ctrl|healthy|normal|mock|sham|vehicle|dmso|untreated|unstim\w*|wt|wild.?type|baseline|pre"
+    r"|before",
     re.IGNORECASE,
 )
 # Values cannot tell three doses from three batches, but a word of the column's name usually does.
@@ -27,6 +28,7 @@ _QUANTITY = re.compile(r"age|dos(e|age)|conc(entration)?|weight|bmi|counts?|tota
 _GROUPING = re.compile(r"batch|run|plate|lane|chip|pool|site|rep(licate)?|sample|donor|patient|subject|id")
 _FIRST_ROWS = 1_000
 _DOSE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([^\d\s.,].*)?")
+_PREFIXES = {"p": -12, "n": -9, "u": -6, "µ": -6, "μ": -6, "m": -3}
 
 
 def are_anchors(adata: AnnData) -> Mask:
@@ -86,7 +88,7 @@ class Design:
         return _spelled_alike(self._labels(key, "condition", "conditions", most), key)
 
     def amounts(self, key: str, scale: TrendScale | None = None) -> Amounts:
-        """Read what a trend follows: numbers, times, doses with one unit, or ordered categories."""
+        """Read what a trend follows: numbers, times, doses with units, or ordered categories."""
         labels = self.conditions(key, MAX_SAMPLES)
         numbers, unit = _numbers(labels, key)
         if not np.isfinite(numbers).all() or len(set(numbers)) < 2:
@@ -210,13 +212,20 @@ def _numbers(labels: pd.Categorical, key: str) -> tuple[Floats, str | None]:
     names = labels.categories
     if not (plain := pd.to_numeric(names, errors="coerce")).hasnans:
         return plain.to_numpy(float), ""
-    if all(doses := [_DOSE.fullmatch(name.strip()) for name in names]):
-        numbers = np.array([dose[1] for dose in doses if dose], float)
-        # Zero needs no unit.
-        if len(units := {dose[2] for dose in doses if dose and float(dose[1])}) == 1:
-            return numbers, units.pop() or ""
+    doses = [_DOSE.fullmatch("0" if _USUAL_CONTROL.fullmatch(name) else name.strip()) for name in names]
+    if all(doses) and (found := _in_one_unit([(float(dose[1]), dose[2] or "") for dose in doses if dose])):
+        return found
     times, _, unit = category_times(names, np.arange(len(names)) if labels.ordered else None, key)
     return times, unit if unit or are_times(names) else None
+
+
+def _in_one_unit(doses: list[tuple[float, str]]) -> tuple[Floats, str] | None:
+    """Convert doses such as 10 nM and 1 µM to their smallest unit. Zero needs none."""
+    powers = {unit: _PREFIXES.get(unit[0], 0) if len(unit) > 1 else 0 for number, unit in doses if number}
+    if len({unit[1:] if power else unit for unit, power in powers.items()}) != 1:
+        return None
+    least = min(powers, key=lambda unit: powers[unit])
+    return np.array([number * 10 ** (powers.get(unit, 0) - powers[least]) for number, unit in doses]), least
 
 
 def _steps(numbers: Floats, scale: TrendScale | None, unit: str | None, key: str) -> tuple[Floats, str]:
