@@ -6,6 +6,8 @@ The comparisons with PeacoQC need `pip install peacoqc-rs polars`, and are left 
 import argparse
 import sys
 import tempfile
+from collections import Counter
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -122,43 +124,96 @@ def real_files():
         print(f"{name} loses {1 - tf.pp.clean(adata, copy=True).n_obs / adata.n_obs:.2%}")
 
 
-def peer(adata, frame, channels, ranges):
+def peer(adata, files):
     """Do with PeacoQC what it can of the same work: margins, doublets and the flow, then drop the events."""
     import peacoqc
 
-    good = np.array(peacoqc.run_qc(frame, channels, ranges).good_cells)
-    if "FSC-A" in frame.columns:
-        good &= np.array(peacoqc.remove_margins(frame, [*channels, "FSC-A", "SSC-A"], ranges).mask)
-        good &= np.array(peacoqc.remove_doublets(frame, ranges).mask)
-    adata._inplace_subset_obs(good)
+    kept = []
+    for frame, channels, ranges in files:
+        good = np.array(peacoqc.run_qc(frame, channels, ranges).good_cells)
+        if "FSC-A" in frame.columns:
+            good &= np.array(peacoqc.remove_margins(frame, [*channels, "FSC-A", "SSC-A"], ranges).mask)
+            good &= np.array(peacoqc.remove_doublets(frame, ranges).mask)
+        kept.append(good)
+    adata._inplace_subset_obs(np.concatenate(kept))
 
 
-def speed(order):
+def million_events(instrument, n_files):
     cells, _, detectors = junk.simulated_cells(750_000)
-    simulations = {
-        "flow": junk.as_flow(cells),
-        "mass": junk.as_mass(junk.with_mass_channels(cells), detectors),
-    }
-    for instrument, simulated in simulations.items():
-        adata = read_simulated(simulated)
-        calls = {"flag": (tf.pp.clean, (), {"remove": False}), "flag and remove": (tf.pp.clean, (), {})}
+    with tempfile.TemporaryDirectory() as folder:
+        for i in range(n_files):
+            own = cells[i::n_files].reset_index(drop=True)
+            if instrument == "flow":
+                simulated = junk.as_flow(own, seed=i)
+            else:
+                simulated = junk.as_mass(junk.with_mass_channels(own, i), detectors, seed=i)
+            simulated.write(Path(folder, f"{i:03}.fcs"))
+        return tf.read(folder)
+
+
+def speed(order, n_files=1):
+    for instrument in ("flow", "mass"):
+        adata = million_events(instrument, n_files)
+        calls = {"flag": lambda own: tf.pp.clean(own, remove=False), "flag and remove": tf.pp.clean}
         if find_spec("peacoqc"):
             import peacoqc
 
-            inputs = peacoqc_inputs(adata)
-            calls["PeacoQC's flow check"] = (lambda _, *given: peacoqc.run_qc(*given), inputs, {})
-            calls["all of PeacoQC, and remove"] = (peer, inputs, {})
-        seconds = {
-            name: min(timed(call, adata.copy(), *arguments, **options)[0] for _ in range(3))
-            for name, (call, arguments, options) in calls.items()
-        }
+            rows = adata.obs.groupby("sample", observed=True).indices
+            files = [peacoqc_inputs(adata[own]) for own in rows.values()]
+            calls["PeacoQC's flow check"] = lambda _, files=files: [peacoqc.run_qc(*file) for file in files]
+            calls["all of PeacoQC, and remove"] = partial(peer, files=files)
+        seconds = {name: min(timed(call, adata.copy())[0] for _ in range(3)) for name, call in calls.items()}
         if order:
             flagged = prepared(tf.pp.clean(adata, remove=False, copy=True))
             seconds["ordering"] = timed(tf.tl.pseudotime, flagged, int(flagged.X[:, 0].argmax()))[0]
         print(
-            f"{instrument}, {adata.n_obs:,} events: "
+            f"{instrument}, {adata.n_obs:,} events in {n_files} files: "
             + "; ".join(f"{k} {v:.2f} s" for k, v in seconds.items())
         )
+
+
+def activation():
+    folder = data_folder() / "activation"
+    return tf.read(sorted(folder.glob("*.fcs")), panel=folder / "panel.csv")
+
+
+def study():
+    """Cut the debris of four files of one run, together and each alone."""
+    events = activation()
+    files = [events[events.obs["sample"] == name].copy() for name in events.obs["sample"].cat.categories]
+    for name, parts in {"together": [events], "alone": files}.items():
+        cleaned = [tf.pp.clean(part, remove=False, copy=True) for part in parts]
+        obs = pd.concat([adata.obs for adata in cleaned])
+        passed, debris, size = obs["timeflow_qc"] == "pass", obs["timeflow_qc"] == "debris", obs["FSC-A"]
+        shares = {
+            "small of those that stay": (size < 28_000)[passed],
+            "debris of the large": debris[size > 35_000],
+        }
+        table = 100 * pd.DataFrame(shares, dtype=float).groupby(obs["sample"].astype(str)).mean()
+        cuts = pd.concat(map(tf.get.cuts, cleaned)).pivot(index="file", columns="reason", values="cut")
+        print(f"{name}\n{table.round(2).join(cuts.round())}")
+
+
+def duplicates(n_runs=20):
+    """Deal the events of real files out to eight tubes, clean these as files, and compare four with four."""
+    events, folder = activation(), data_folder()
+    sources = {name: events[events.obs["sample"] == name] for name in events.obs["sample"].cat.categories}
+    sources |= {name: tf.read(folder / "ungated" / f"{name}.fcs") for name in ("Bcells1", "111", "Donor1")}
+    for name, source in sources.items():
+        findings, doubts = 0, Counter()
+        for run in range(n_runs):
+            rng = np.random.default_rng(run)
+            adata = source[np.sort(rng.permutation(source.n_obs)[:24_000])].copy()
+            tube = rng.integers(8, size=adata.n_obs)
+            adata.obs["timeflow_file"] = adata.obs["sample"] = pd.Categorical(tube.astype(str))
+            adata.obs["group"] = np.where(tube < 4, "control", "case")
+            for step in (tf.pp.clean, tf.pp.transform, tf.pp.scale):
+                step(adata)
+            tf.tl.pseudotime(adata, int(adata.X.sum(axis=1).argmin()))
+            tf.tl.compare(adata, "sample", "group", rng=run)
+            findings += len(adata.uns["timeflow_compare"]["findings"]) > 0
+            doubts.update(set(tf.get.doubts(adata).query("tool in ['clean', 'compare']")["kind"]))
+        print(f"{name}: findings in {findings} of {n_runs} comparisons; doubts {dict(doubts)}", flush=True)
 
 
 def figure():
@@ -172,6 +227,7 @@ def figure():
 
 if __name__ == "__main__":
     parts = {"removal": removal, "files": real_files, "ordering": ordering, "figure": figure}
+    parts |= {"study": study, "duplicates": duplicates, "many": lambda: speed(order=False, n_files=100)}
     parts |= {"speed": lambda: speed(order=True), "peer": lambda: speed(order=False)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default, removal, files and peer")

@@ -50,6 +50,9 @@ def clean(
     ``obs["timeflow_qc"]``
         ``"pass"``, or the first of these reasons that holds: ``"unstable flow"``, ``"bead"``, ``"margin"``,
         ``"dead"``, ``"debris"`` and ``"doublet"``.
+    ``obs["timeflow_lost"]``
+        If junk was removed, how many of those events look like each cell. It is estimated from a sample, so
+        only sums over many cells mean something.
     ``uns["timeflow_pp"]["clean"]``
         Any ``checks`` and ``cuts`` that were given, what was ``learned``, and the counts of the ``files``.
         See :func:`timeflow.get.cuts` and :func:`timeflow.get.cleaning`.

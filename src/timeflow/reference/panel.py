@@ -9,6 +9,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.batches.step import AlignedBatches
+from timeflow.cytometry.cleaning.lost import file_shares
 from timeflow.cytometry.units import Units
 from timeflow.data.checksums import Inputs
 from timeflow.data.doubts import Doubt
@@ -89,6 +90,11 @@ class Panel:
         """What took the markers from the instrument's units to the reference's values."""
         steps = steps_done(self.preprocessing) if self.preprocessing else {}
         return Units.of_steps(steps, {name: [name] for name in self.markers})
+
+    def junk_shares(self, samples: Sequence[str]) -> Floats:
+        """Give the share that cleaning removed from each sample. It is NaN unless a file has that name."""
+        steps = {} if self.preprocessing is None else steps_done(self.preprocessing)
+        return file_shares(steps).reindex(samples).to_numpy()
 
     def as_measured(self, *, clean: bool = True, keep: bool = True) -> Self:
         """Leave out an alignment without anchors, and the cleaning and the gates unless they are wanted."""

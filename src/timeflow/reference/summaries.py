@@ -1,6 +1,6 @@
 """Summaries of samples: of cells, in a small file for each, and in an AnnData with a row for each."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,10 +11,12 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.batches.step import read_alignment
+from timeflow.cytometry.cleaning.lost import lost_ends
 from timeflow.cytometry.files.sample_sheet import describe_samples
 from timeflow.cytometry.files.sources import AnyPath
 from timeflow.cytometry.units import Units
 from timeflow.data.checksums import Inputs
+from timeflow.data.doubts import Doubt
 from timeflow.data.formats.archive import read_archive, write_archive
 from timeflow.data.formats.migrations import upgraded
 from timeflow.data.formats.schemas import CHECKS, SUMMARY, SUMMARY_TABLE
@@ -49,6 +51,7 @@ class Samples:
     may_be_staining: bool = True  # whether they are markers, and no anchor samples have corrected them
     batch_key: str | None = None  # the batches that were aligned without anchors, and are still in the values
     units: str = ""  # of the markers, as `Units.text`
+    doubts: Sequence[Doubt] = ()  # of what cleaning did to the trajectory
 
 
 def summarise_cells(
@@ -95,8 +98,9 @@ def summarise_cells(
     batch_key = aligned_batches(adata)
     aligned = bool(batch_key or read_alignment(adata) or projection.get("aligned"))
     corrected = source is not None and (source.are_genes or (source.is_aligned and batch_key is None))
+    doubts = lost_ends(adata, time, weights)
     units = Units.of(source).renamed(dict(zip(inputs.var, names, strict=False))).text
-    return Samples(summary, inputs, ordering, checks, aligned, not corrected, batch_key, units)
+    return Samples(summary, inputs, ordering, checks, aligned, not corrected, batch_key, units, doubts)
 
 
 def _read_values(

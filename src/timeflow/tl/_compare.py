@@ -12,6 +12,7 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.cytometry.cleaning.lost import junk_shares
 from timeflow.data.design import Design, TrendScale, are_anchors, read_labels
 from timeflow.data.doubts import Doubt
 from timeflow.data.pseudotimes import own_pseudotime
@@ -25,6 +26,7 @@ from timeflow.reference.caveats import file_caveats, projection_caveats
 from timeflow.reference.summaries import Samples, stored_summaries, summarise_cells
 from timeflow.stats.cohorts.contrasts import Contrast, dependent_groupings, most_precise, strata
 from timeflow.stats.cohorts.inference import shared_within
+from timeflow.stats.cohorts.losses import unequal_losses
 from timeflow.stats.cohorts.questions import Condition, Question, only_a_trend
 from timeflow.stats.cohorts.tables import Plan, compare_summaries
 from timeflow.tl.reference import Reference, as_reference
@@ -195,7 +197,9 @@ def compare(
             allowed = _with_batches(design, allowed, read.batch_key, questions, subjects, paired)
         known = design.covariates(allowed, [read.batch_key])
         contrasts = [most_precise(strata(own, known, subjects, paired), summary) for own in questions]
-        doubts += _overlap(contrasts, allowed)
+        junk = junk_shares(cells, samples)
+        junk = junk if healthy is None else np.r_[junk, healthy.panel.junk_shares(healthy.samples)]
+        doubts += [*_overlap(contrasts, allowed), *unequal_losses(contrasts, junk, alpha), *read.doubts]
         _name_the_unused(contrasts, labels.get("subject", labels.get("pair")))
         if not each_sample:
             doubts += _dependence(

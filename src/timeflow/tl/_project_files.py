@@ -16,6 +16,7 @@ from anndata import AnnData
 
 from timeflow import io, keys, pp
 from timeflow.atomic import checksum_of, recording, require_results, spare_inputs
+from timeflow.cytometry.cleaning.lost import JUNK_SHARE, junk_shares
 from timeflow.cytometry.files.fcs_writer import lineage_channels, write_results
 from timeflow.cytometry.files.panel_table import plain_panel
 from timeflow.cytometry.files.sources import FCS, TABLE, AnyPath, file_format, sample_name
@@ -43,7 +44,7 @@ if TYPE_CHECKING:
 COMMAND = "project"
 DONE_BEFORE = "done before"
 # Raise it when projection changes so much that earlier results must not be compared with new ones.
-METHOD = 2
+METHOD = 3
 
 
 @dataclass(frozen=True)
@@ -137,11 +138,12 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
         results = place(adata, reference, slots, align, max_novelty, clean=projection["clean"], chosen=chosen)
         of_cohort.update(doubt.message for doubt in projection_caveats(results[0].content["samples"], align))
         store(adata, *results, copy=False)
-    checks = {name: c.to_numpy() for name, c in adata.uns[slots.projection]["samples"].items()}
-    sums = summarise_cells(
-        adata, Design(adata).samples(None).set_categories(checks["sample"]), slots.pseudotime
-    ).summary
-    sums = sums.narrowed(sums.lineages, reference.panel.markers)
+        checks = {name: c.to_numpy() for name, c in adata.uns[slots.projection]["samples"].items()}
+        samples = Design(adata).samples(None).set_categories(checks["sample"])
+        read = summarise_cells(adata, samples, slots.pseudotime)
+        log_doubts(read.doubts)
+    checks[JUNK_SHARE] = junk_shares(adata, samples)
+    sums = read.summary.narrowed(read.summary.lineages, reference.panel.markers)
     summary = FileSummary(
         job.source.name,
         checksum,
@@ -272,7 +274,8 @@ def project_files(
     Returns
     -------
     A row for each sample of each file, with its ``status`` (``"projected"``, ``"done before"`` or
-    ``"failed"``), the columns of ``uns["timeflow_projection"]["samples"]``, and the ``error``.
+    ``"failed"``), the columns of ``uns["timeflow_projection"]["samples"]``, the ``junk_share`` that cleaning
+    left out, and the ``error``.
 
     Examples
     --------

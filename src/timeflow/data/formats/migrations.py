@@ -53,6 +53,11 @@ def _summary_1(stored: Stored, _: str) -> Stored:
     }
 
 
+def _summary_2(stored: Stored, _: str) -> Stored:
+    unknown = np.full(len(stored["checks"]["sample"]), np.nan)
+    return {**stored, "checks": {**stored["checks"], "junk_share": unknown}}
+
+
 def _summary_table_1(stored: Stored, _: str) -> Stored:
     shape = len(stored["checks"]), len(stored["layout"]["lineages"]), -1
     sums = {name: stored["sums"][name].reshape(shape) for name in ("counts", "scatter")}
@@ -218,6 +223,7 @@ _STEPS: dict[tuple[str, int], Callable[[Stored, str], Stored]] = {
     (REFERENCE.name, 1): _reference_1,
     (REFERENCE.name, 2): _reference_2,
     (SUMMARY.name, 1): _summary_1,
+    (SUMMARY.name, 2): _summary_2,
     (FILES.name, 1): _files_1,
     (FILES.name, 2): _files_2,
     (SUMMARY_TABLE.name, 1): _summary_table_1,

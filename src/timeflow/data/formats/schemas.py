@@ -120,6 +120,7 @@ CHECKS = {
     "novel_markers": Labels("samples"),
     "foreign_share": Array("samples"),
     "foreign_markers": Labels("samples"),
+    "junk_share": Array("samples"),
     "shift": Array("samples"),
     "shifted_markers": Labels("samples"),
     "lacking_markers": Labels("samples"),
@@ -202,7 +203,7 @@ COURSE_REFERENCE = Format(
 
 SUMMARY = Format(
     "timeflow summary",
-    version=2,
+    version=3,
     schema={
         "source": str,  # The file's name, without its folder.
         "checksum": str,
