@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -40,6 +41,7 @@ _MOST_CHANNELS = 1_000
 _FEWEST_IN_PART = 500
 # Mass cytometry is transformed with this cofactor all but everywhere, and then its maximum is in this range.
 _USUAL_COFACTOR, _USUAL_MAXIMUM = 5, (2, 12)
+_parsed = lru_cache(1)(Spillover.from_keyword)  # The files of a run share their matrix.
 
 
 def acquisitions(
@@ -145,12 +147,13 @@ def _gather(
 
 def _obs_columns(adata: AnnData, rows: Ints | slice, in_obs: list[Channel]) -> dict[Channel, Floats]:
     """Leave out labels, and the channels that only other files have. A clock outgrows 32 bits."""
-    columns = {c: adata.obs[c.name].iloc[rows] for c in in_obs if c.kind != channels.LABEL}
-    return {
-        channel: column.to_numpy(float if channel.kind == channels.TIME else np.float32, na_value=np.nan)
-        for channel, column in columns.items()
-        if column.dtype.kind in "fiu" and column.notna().any()
+    stored = {c: adata.obs[c.name] for c in in_obs if c.kind != channels.LABEL}
+    columns = {
+        c: column.array[rows].to_numpy(float if c.kind == channels.TIME else np.float32, na_value=np.nan)
+        for c, column in stored.items()
+        if column.dtype.kind in "fiu"
     }
+    return {channel: column for channel, column in columns.items() if not np.isnan(column).all()}
 
 
 def _before_transform(values: Floats, names: list[str], steps: Steps) -> Floats:
@@ -176,7 +179,7 @@ def _spillover(
 ) -> tuple[tuple[Channel, ...], Floats | None]:
     """Find the channels that spill into each other, and the matrix if there is a usable one."""
     with suppress(ValueError):
-        if (own := given or Spillover.from_keyword(file.spillover)) is None:
+        if (own := given or _parsed(file.spillover)) is None:
             return (), None
         found = [find_detector(name, panel) for name in own.detectors]
         if None not in found:

@@ -19,6 +19,7 @@ _SIZE_BANDWIDTH = 0.12
 _SMALLER, _FAR_SMALLER = 3, 8
 # The sizes of one type of cell vary less than this, on a log scale. Fragments come in all sizes.
 _WIDEST_POPULATION = 0.3
+_PLAIN_DIP = 0.25  # as a share of the density
 # Shares of the cells' total signal.
 _DIM, _UNSTAINED = 0.5, 0.1
 _FEWEST_CELLS, _MOST_BY_SIZE = 0.1, 0.3  # as shares of the events
@@ -66,11 +67,11 @@ class Cut(ABC):
 
 @dataclass(frozen=True)
 class Threshold(Cut):
-    """A `level` in one channel. It is `clear` if there is twice the evidence for it that it needs."""
+    """A `level` in one channel. The `evidence` of a population beyond it is 1 if it just suffices."""
 
     level: float
     cells: float
-    clear: bool
+    evidence: float
 
     @property
     @override
@@ -97,13 +98,13 @@ class Debris(Threshold):
         size, signals = (column[on_scale] for column in columns)
         unit, unbounded = np.quantile(size, 1 - _FEWEST_CELLS / 2), np.full(signals.shape[1], np.inf)
         if unit <= 0:
-            return cls(-np.inf, np.nan, False, unbounded)
+            return cls(-np.inf, np.nan, 0, unbounded)
         logs, totals = np.log(size.clip(unit / 1_000, unit * 1_000)), total(signals)
         chief, mode = _cell_modes(logs, totals)
         cells = float(np.exp(mode.peak))
         # Objects near the detector's noise, such as bacteria, have no size to speak of.
         if robust_sd(logs[mode.holds(logs)]) > 2 * _WIDEST_POPULATION:
-            return cls(-np.inf, cells, False, unbounded)
+            return cls(-np.inf, cells, 0, unbounded)
         # Fragments thin out towards the cells on a linear axis. A logarithmic one piles them up there.
         stop = max(mode.peak - np.log(2), min(mode.start, chief.peak - np.log(2)))
         below = stop + np.log(2 / _SMALLER)
@@ -112,9 +113,9 @@ class Debris(Threshold):
         small, whole = size < level, np.flatnonzero(size > cells / 2)
         # So many events are not called fragments on their size alone.
         if small.mean() > _MOST_BY_SIZE and np.median(totals[small]) >= _DIM * np.median(totals[whole]):
-            return cls(-np.inf, cells, False, unbounded)
+            return cls(-np.inf, cells, 0, unbounded)
         brightest = np.quantile(signals[whole[evenly(len(whole), len(size) // 8 + 1)]], 0.99, axis=0)
-        return cls(level, cells, depth > 1 / 2, np.fmax(brightest, 3 * noise))
+        return cls(level, cells, depth / _PLAIN_DIP, np.fmax(brightest, 3 * noise))
 
     @override
     def flag(self, columns: Columns) -> Mask:
@@ -170,15 +171,20 @@ class Dead(Threshold):
         typical = float(np.median(np.nan_to_num(size * side)))
         bulky, shares = _BULKY * typical if typical > 0 else np.inf, _fixed_shares(dye, signals, noise)
         dye = np.nan_to_num(_own_dye(columns, bulky, shares))
-        level, clear = cls._level(dye, np.nan_to_num(size), noise)
+        scaled = np.arcsinh(dye.clip(0) / noise)
+        modes = find_modes(scaled, bandwidth=_DYE_BANDWIDTH)
+        level, evidence = cls._level(dye, scaled, modes, np.nan_to_num(size), noise)
         # Compensation spreads the cells that are bright in another dye as far above zero as below it.
-        rare, *dim = np.quantile(dye[dye <= level], [_RARE, 0.02, 0.2])
-        return cls(float(max(level, -rare)), float(max(noise, *np.abs(dim))), clear, bulky, shares)
+        rare, low = -np.quantile(dye[dye <= level], [_RARE, 0.02])
+        dimmest = next((mode for mode in modes if mode.share >= _FEWEST_CELLS), modes[0])
+        cells = max(noise, low, np.median(dye[dimmest.holds(scaled)]))
+        return cls(float(max(level, rare)), float(cells), evidence, bulky, shares)
 
     @classmethod
-    def _level(cls, dye: Floats, size: Floats, noise: float) -> tuple[float, bool]:
-        scaled = np.arcsinh(dye.clip(0) / noise)
-        for mode in find_modes(scaled, bandwidth=_DYE_BANDWIDTH)[1:]:
+    def _level(
+        cls, dye: Floats, scaled: Floats, modes: list[Mode], size: Floats, noise: float
+    ) -> tuple[float, float]:
+        for mode in modes[1:]:
             live = scaled < mode.start
             if live.mean() < _FEWEST_CELLS:
                 continue
@@ -190,10 +196,8 @@ class Dead(Threshold):
                 noise, np.quantile(dye[live], 0.9)
             )
             if (peak := noise * np.sinh(mode.peak)) > needed:
-                return noise * np.sinh(mode.start + _PAST_VALLEY * (mode.peak - mode.start)), bool(
-                    peak > 2 * needed
-                )
-        return _FAR_BRIGHTER * max(noise, float(np.quantile(dye, 0.9))), False
+                return noise * np.sinh(mode.start + _PAST_VALLEY * (mode.peak - mode.start)), peak / needed
+        return _FAR_BRIGHTER * max(noise, float(np.quantile(dye, 0.9))), 0
 
     @override
     def flag(self, columns: Columns) -> Mask:

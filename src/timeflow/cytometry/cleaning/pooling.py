@@ -12,7 +12,9 @@ from timeflow.numerics.arrays import Ints
 _PROBED = 5_000
 # A file keeps the study's cut, wherever its own would lie, if that changes the fate of no more of its events.
 _TRIFLING_SHARE, _TRIFLING_COUNT = 0.02, 20
-_MISSED = 1 / 2
+_CLEAR = 2  # times the evidence that a cut needs
+# How much of a file's own junk a cut may miss: of a clear population, and of one that others show clearly.
+_MISSED, _ALL_BUT_MISSED = 1 / 3, 0.9
 
 
 @dataclass(frozen=True)
@@ -41,16 +43,7 @@ def shared_cuts(kind: type[Cut], files: Sequence[Measured], known: Cut | None = 
     own = {i: kind.learn(sample, files[i].noise) for i, sample in samples.items()}
 
     def refuses(i: int, cut: Cut) -> bool:
-        if i not in own:
-            return False
-        mine, moved = own[i], not own[i].is_like(cut)
-        if not (moved or (isinstance(mine, Threshold) and mine.clear)):
-            return False
-        junk, flagged = mine.flag(samples[i]), cut.flag(samples[i])
-        disputed = int(np.sum(junk != flagged if moved else junk & ~flagged))
-        return disputed > max(
-            _TRIFLING_COUNT, _TRIFLING_SHARE * len(junk), 0 if moved else _MISSED * int(junk.sum())
-        )
+        return i in own and _refuses(own[i], cut, samples[i])
 
     cuts = [known] * len(files)
     waiting = [i for i in range(len(files)) if known is None or refuses(i, known)]
@@ -62,6 +55,19 @@ def shared_cuts(kind: type[Cut], files: Sequence[Measured], known: Cut | None = 
             cuts[i] = cut
         waiting = [i for i in waiting if cut is not None and i != typical and refuses(i, cut)]
     return cuts
+
+
+def _refuses(own: Cut, cut: Cut, sample: Columns) -> bool:
+    junk, flagged = own.flag(sample), cut.flag(sample)
+    trifle = max(_TRIFLING_COUNT, _TRIFLING_SHARE * len(junk))
+    if not own.is_like(cut):
+        return bool(np.sum(junk != flagged) > trifle)
+    if not (isinstance(own, Threshold) and isinstance(cut, Threshold)):
+        return False
+    if own.evidence < (1 if cut.evidence > _CLEAR else _CLEAR):
+        return False
+    share = _MISSED if own.evidence > _CLEAR else _ALL_BUT_MISSED
+    return bool(np.sum(junk & ~flagged) > max(trifle, share * junk.sum()))
 
 
 def _learned(kind: type[Cut], files: list[Measured]) -> Cut | None:

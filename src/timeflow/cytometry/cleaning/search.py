@@ -187,18 +187,20 @@ def _for_debris(events: Acquisition, signals: Floats, left: Mask) -> tuple[Colum
 
 
 def _for_dead(events: Acquisition, signals: Floats, left: Mask) -> tuple[Columns, int] | None:
-    if (dye := events.viability) is None:
+    if events.mass or (dye := events.viability) is None:
         return None
-    unknown, dark = (
-        np.broadcast_to(np.float32(np.nan), len(dye)),
-        np.broadcast_to(np.float32(0), signals.shape),
-    )
-    if events.mass:
-        return (dye, unknown, unknown, dark), 1
     size, side = events[events.roles.size], events[events.roles.granularity]
-    size = unknown if size is None else size
-    side = np.ones_like(size) if side is None else side
-    return (dye, size, side, signals if events.linear and not events.spilled else dark), 1
+    size = np.full_like(dye, np.nan) if size is None else size
+    side = np.ones_like(dye) if side is None else side
+    unmixed = events.linear and not events.spilled
+    return (dye, size, side, signals if unmixed else np.broadcast_to(np.float32(0), signals.shape)), 1
+
+
+def _for_dead_by_metal(events: Acquisition, signals: Floats, left: Mask) -> tuple[Columns, int] | None:
+    if not events.mass or (dye := events.viability) is None:
+        return None
+    unknown = np.broadcast_to(np.float32(np.nan), len(dye))
+    return (dye, unknown, unknown, signals[:, :0]), 1
 
 
 def _for_pulses(events: Acquisition, signals: Floats, left: Mask) -> tuple[Columns, int] | None:
@@ -215,8 +217,8 @@ def _for_clouds(events: Acquisition, signals: Floats, left: Mask) -> tuple[Colum
 
 _CUTS: tuple[tuple[str, type[Cut], Reader], ...] = (
     (MARGIN, Aggregates, _for_aggregates),
-    (DEAD, Dead, lambda events, *rest: None if events.mass else _for_dead(events, *rest)),
-    (DEAD, DeadByMetal, lambda events, *rest: _for_dead(events, *rest) if events.mass else None),
+    (DEAD, Dead, _for_dead),
+    (DEAD, DeadByMetal, _for_dead_by_metal),
     # Dead cells shrink, and would hide where debris ends.
     (DEBRIS, Debris, _for_debris),
     (DOUBLET, WidePulses, _for_pulses),
@@ -225,14 +227,16 @@ _CUTS: tuple[tuple[str, type[Cut], Reader], ...] = (
 
 
 def _margins(verdicts: list[Verdict], off_scale: list[str]) -> None:
-    """Flag the events at the top of a range, except in channels where some file shows them to be cells."""
+    """Flag the events at the top of a range, except in channels whose largest pile is of cells."""
     piles = [_piles(verdict.events) for verdict in verdicts]
-    for verdict, own in zip(verdicts, piles, strict=True):
-        off_scale += [
-            channel.name
-            for channel, rows in (own or {}).items()
-            if len(rows) and channel.name not in off_scale and _are_cells(verdict.events, channel, rows)
-        ]
+    found = [
+        (verdict.events, channel, rows)
+        for verdict, own in zip(verdicts, piles, strict=True)
+        for channel, rows in (own or {}).items()
+        if len(rows) and channel.name not in off_scale
+    ]
+    largest = {pile[1].name: pile for pile in sorted(found, key=lambda pile: len(pile[2]))}
+    off_scale += [name for name, pile in largest.items() if _are_cells(*pile)]
     for verdict, own in zip(verdicts, piles, strict=True):
         if own is not None:
             flagged = np.zeros(len(verdict.events), bool)
