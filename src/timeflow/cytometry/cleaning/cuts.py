@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 import numpy as np
 from typing_extensions import override
 
-from timeflow.cytometry.cleaning.modes import Mode, deepest_dip, evenly, find_modes, robust_sd
+from timeflow.cytometry.cleaning.modes import Mode, evenly, find_modes, last_dip, robust_sd
 from timeflow.numerics.arrays import Floats, Mask
 
 Columns = tuple[Floats, ...]
@@ -107,9 +107,9 @@ class Debris(Threshold):
             return cls(-np.inf, cells, 0, unbounded)
         # Fragments thin out towards the cells on a linear axis. A logarithmic one piles them up there.
         stop = max(mode.peak - np.log(2), min(mode.start, chief.peak - np.log(2)))
-        below = stop + np.log(2 / _SMALLER)
-        dip, depth = deepest_dip(logs, below=below, stop=stop, bandwidth=_SIZE_BANDWIDTH)
-        level = max(float(np.exp(dip)), cells / _FAR_SMALLER)
+        start, below = mode.peak - np.log(_FAR_SMALLER), stop + np.log(2 / _SMALLER)
+        dip, depth = last_dip(logs, start=start, below=below, stop=stop, bandwidth=_SIZE_BANDWIDTH)
+        level = float(np.exp(max(dip, start)))
         small, whole = size < level, np.flatnonzero(size > cells / 2)
         # So many events are not called fragments on their size alone.
         if small.mean() > _MOST_BY_SIZE and np.median(totals[small]) >= _DIM * np.median(totals[whole]):
@@ -135,6 +135,10 @@ def _cell_modes(logs: Floats, totals: Floats) -> tuple[Mode, Mode]:
     for mode in reversed(modes[: modes.index(chief)]):
         gap = np.exp(chief.peak - mode.peak)
         if gap > _FAR_SMALLER or robust_sd(logs[mode.holds(logs)]) > _WIDEST_POPULATION:
+            continue
+        # A shoulder of the fragments is a peak on a logarithmic axis only.
+        valley, top = (np.sum(np.abs(logs - at) < _SIZE_BANDWIDTH) for at in (mode.start, mode.peak))
+        if valley + 2 * np.sqrt(valley) > top * np.exp(mode.start - mode.peak):
             continue
         own, theirs = (np.median(totals[one.holds(logs)]) for one in (mode, chief))
         if gap < _SMALLER or own > _DIM * theirs or (mode.share > chief.share and own >= _UNSTAINED * theirs):

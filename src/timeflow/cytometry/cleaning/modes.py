@@ -70,21 +70,26 @@ def find_modes(values: Floats, *, bandwidth: float) -> list[Mode]:
     ]
 
 
-def deepest_dip(logs: Floats, *, below: float, stop: float, bandwidth: float) -> tuple[float, float]:
-    """Find where, up to `stop`, the density has fallen furthest from its height `below`, and by what share.
+def last_dip(
+    logs: Floats, *, start: float, below: float, stop: float, bandwidth: float
+) -> tuple[float, float]:
+    """Find the last place up to `stop` where the density has fallen from one between `start` and `below`.
 
-    All are logarithms, but the density is that on a linear axis. Without a significant dip, it is at -inf.
+    Also give the share by which it fell. All are logarithms, but the density is that on a linear axis.
+    Without a significant dip, it is at -inf.
     """
     grid, height = _root_density(logs, bandwidth, max(stop, logs.max()))
-    linear = np.exp(-grid / 2)
-    before = np.maximum.accumulate(np.where(grid <= below, (height - _least_depth(height)) * linear, 0))
-    depth = np.where(grid <= stop, before - height * linear, 0)
-    if (deepest := depth.max()) <= 0:
-        return -np.inf, 0
-    # Of the places within a standard error of the deepest, take the one where a change of gain matters least.
-    error = _SIGNIFICANT / 2 * linear[depth.argmax()]
-    dip = _middle_minimum(np.where(depth >= max(deepest - error, deepest / 2), height, np.inf))
-    return float(grid[dip]), float(1 - (1 - deepest / before[depth.argmax()]) ** 2)
+    linear, found = np.exp(-grid / 2), (-np.inf, 0.0)
+    while True:
+        within = (grid > max(start, found[0])) & (grid <= below)
+        before = np.maximum.accumulate(np.where(within, (height - _least_depth(height)) * linear, 0))
+        depth = np.where(grid <= stop, before - height * linear, 0)
+        if depth[deepest := depth.argmax()] <= 0:
+            return found
+        # Of the places within a standard error of the deepest, take the one where a gain matters least.
+        error = min(_SIGNIFICANT / 2 * linear[deepest], depth[deepest] / 2)
+        dip = _middle_minimum(np.where(depth >= depth[deepest] - error, height, np.inf))
+        found = float(grid[dip]), float(1 - (1 - depth[deepest] / before[deepest]) ** 2)
 
 
 def _root_density(values: Floats, bandwidth: float, stop: float) -> tuple[Floats, Floats]:

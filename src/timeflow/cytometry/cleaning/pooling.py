@@ -14,7 +14,7 @@ _PROBED = 5_000
 _TRIFLING_SHARE, _TRIFLING_COUNT = 0.02, 20
 _CLEAR = 2  # times the evidence that a cut needs
 # How much of a file's own junk a cut may miss: of a clear population, and of one that others show clearly.
-_MISSED, _ALL_BUT_MISSED = 1 / 3, 0.9
+_MISSED, _ALL_BUT_MISSED = 0.5, 0.9
 
 
 @dataclass(frozen=True)
