@@ -69,3 +69,25 @@ def test_cleaned_marrow_is_ordered_like_the_clean_file(data_dir, tmp_path):
     assert (adata.obs["stage"] == "junk").groupby(
         adata.obs["timeflow_lineage"], observed=True
     ).mean().max() < 0.15
+
+
+def test_files_of_one_run_all_lose_their_debris(data_dir):
+    folder = data_dir / "activation"
+    events = tf.read(sorted(folder.glob("*.fcs")), panel=folder / "panel.csv")
+    for adata in (events, events[events.obs["sample"] == "Activation_13"].copy()):
+        reason, size = flagged(adata), adata.obs["FSC-A"]
+        assert (size < 28_000)[reason == "pass"].groupby(
+            adata.obs["sample"], observed=True
+        ).mean().max() < 0.01
+        assert "debris" not in reason[size > 35_000]
+
+
+@pytest.mark.parametrize("name", ["ungated/Bcells1.fcs", "instruments/influx.fcs"])
+def test_tubes_that_share_one_files_events_share_its_cuts(data_dir, name):
+    adata = tf.read(data_dir / name)[:24_000].copy()
+    adata.obs["timeflow_file"] = adata.obs["sample"] = (np.arange(adata.n_obs) % 4).astype(str)
+    assert set(tf.get.cuts(tf.pp.clean(adata, copy=True))["source"]) == {"shared"}
+
+
+def test_yeast_that_is_off_scale_in_scatter_stays(data_dir):
+    assert np.sum(flagged(tf.read(data_dir / "reported" / "attune_yeast.fcs")) == "margin") < 10

@@ -25,9 +25,9 @@ _DIM, _UNSTAINED = 0.5, 0.1
 _FEWEST_CELLS, _MOST_BY_SIZE = 0.1, 0.3  # as shares of the events
 
 # Dead cells
-_DYE_BANDWIDTH = 0.2
-# How much brighter than nine tenths of the live cells a lone dead cell is.
-_FAR_BRIGHTER = 12
+# How much brighter than nine tenths of the live cells a mode of dead cells is, and a lone dead cell.
+_BRIGHTER, _FAR_BRIGHTER = 4, 12
+_SMALL_PEAK = 0.15  # as a share of the events
 # Half of the cells in a valley are alive, so the cut lies this share of the way on to the dead cells' peak.
 _PAST_VALLEY = 0.3
 # Dying cells shrink, so a bright mode of larger cells is only more autofluorescent.
@@ -161,8 +161,9 @@ class Dead(Threshold):
     """
 
     tolerance = 2
-    contrast: ClassVar[float] = 4
-    """How much brighter than nine tenths of the live cells a mode of dead cells is."""
+    bandwidth: ClassVar[float] = 0.2
+    contrast: ClassVar[float] = _BRIGHTER
+    """How much brighter a small peak must be. A large one may be a type of cell that binds more dye."""
     bulky: float
     shares: Floats
 
@@ -176,7 +177,7 @@ class Dead(Threshold):
         bulky, shares = _BULKY * typical if typical > 0 else np.inf, _fixed_shares(dye, signals, noise)
         dye = np.nan_to_num(_own_dye(columns, bulky, shares))
         scaled = np.arcsinh(dye.clip(0) / noise)
-        modes = find_modes(scaled, bandwidth=_DYE_BANDWIDTH)
+        modes = find_modes(scaled, bandwidth=cls.bandwidth)
         level, evidence = cls._level(dye, scaled, modes, np.nan_to_num(size), noise)
         # Compensation spreads the cells that are bright in another dye as far above zero as below it.
         rare, low = -np.quantile(dye[dye <= level], [_RARE, 0.02])
@@ -196,9 +197,9 @@ class Dead(Threshold):
             few, usual = live.mean() > 0.5, np.median(size[live])
             if usual > 0 and np.median(size[mode.holds(scaled)]) >= (_LARGER if few else _SHRUNKEN) * usual:
                 continue
-            needed = (cls.contrast if few or usual > 0 else _FAR_BRIGHTER) * max(
-                noise, np.quantile(dye[live], 0.9)
-            )
+            contrast = _BRIGHTER if few or usual > 0 else _FAR_BRIGHTER
+            dimmer = max(noise, float(np.quantile(dye[live], 0.9)))
+            needed = dimmer * (cls.contrast if live.mean() > 1 - _SMALL_PEAK else contrast)
             if (peak := noise * np.sinh(mode.peak)) > needed:
                 return noise * np.sinh(mode.start + _PAST_VALLEY * (mode.peak - mode.start)), peak / needed
         return _FAR_BRIGHTER * max(noise, float(np.quantile(dye, 0.9))), 0
@@ -209,9 +210,9 @@ class Dead(Threshold):
 
 
 class DeadByMetal(Dead):
-    """A mass cytometer sees no autofluorescence, so a peak of its own need only clear the live cells."""
+    """A mass cytometer sees no autofluorescence, so a small peak need only clear the live cells."""
 
-    contrast = 2
+    bandwidth, contrast = 0.12, 2
 
 
 def _own_dye(columns: Columns, bulky: float, shares: Floats) -> Floats:
