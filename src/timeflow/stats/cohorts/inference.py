@@ -88,9 +88,8 @@ def compare_measures(
         found = difference(means, layout.design, n_draws, rng, fdr and name == "marker")
         found = replace(found, p_adjusted=np.minimum(factor * found.p_adjusted, 1))
         # Each curve is told at the narrowest width that has a finding, which places it best.
-        differs = (found.p_adjusted <= alpha).any(axis=1)
-        differs = differs.reshape(len(profiles.WIDTHS) if name == "abundance" else 1, -1)
-        width, n_curves = differs.argmax(axis=0), differs.shape[1]
+        n_curves = len(summary.lineages if name == "abundance" else found.effect)
+        width = (found.p_adjusted <= alpha).any(axis=1).reshape(-1, n_curves).argmax(axis=0)
         found = Difference(*(own[width * n_curves + np.arange(n_curves)] for own in vars(found).values()))
         least_p = factor / (n_draws + 1)
         results[name] = Measured(curves.part(slice(n_curves)), found, profiles.WIDTHS[width], least_p)

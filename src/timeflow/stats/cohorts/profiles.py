@@ -73,20 +73,21 @@ class Profiles:
 def abundance(summary: Summary, arms: Ints) -> Profiles:
     """Give the log₂ density of each lineage's cells along time, for each of the `WIDTHS` in turn.
 
-    It is 0 for cells that are spread evenly.
+    It is 0 for cells that are spread evenly. An interaction gets the first width alone: two effects that
+    multiply at each time no longer do in a wide window's sum, which would pass for their interaction.
     """
     wholes, squared, parts = (
         summary.counts.sum(axis=2, keepdims=True),
         summary.squared_weights.sum(axis=0),
         [],
     )
-    for windows in _ALL_WINDOWS:
+    for windows in _ALL_WINDOWS[: 1 if arms.max() > 1 else None]:
         counts = summary.counts @ windows
         variance = np.einsum("lb,lbt->lt", squared, (windows - _usual(counts, wholes)[:, None]) ** 2)
         parts.append(vars(_log_shares(counts, variance + 1, wholes, arms, windows.mean(axis=0))))
     joined = {name: np.concatenate([part[name] for part in parts], axis=-2) for name in parts[0]}
     # A wide window would reach to times at which a lineage has no cells.
-    return Profiles(**joined | {"supported": np.tile(parts[0]["supported"], (len(WIDTHS), 1))})
+    return Profiles(**joined | {"supported": np.tile(parts[0]["supported"], (len(parts), 1))})
 
 
 def undecided(summary: Summary) -> Mask:
