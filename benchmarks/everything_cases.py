@@ -123,6 +123,7 @@ CASES = {
     "pl.cells": lambda ordered: drawn("cells", ordered, *ordered.var_names[:2], color="stage"),
     "pl.paths": lambda ordered: drawn("paths", ordered),
     "pl.qc": lambda raw: drawn("qc", tf.pp.clean(raw, copy=True)),
+    "pl.kept": lambda raw: drawn("kept", tf.pp.gate(raw, keep=f"{raw.var_names[0]} > 100", copy=True)),
     "pl.density": lambda ordered: drawn("density", ordered),
     "pl.stages": lambda ordered: drawn("stages", ordered, **stages(ordered)),
     "pl.batches": lambda aligned: drawn("batches", aligned),

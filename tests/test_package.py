@@ -81,7 +81,8 @@ def test_each_function_is_in_the_api_reference(name):
 def test_each_function_and_command_has_a_benchmark(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     cases = importlib.import_module("everything_cases").CASES
-    assert {*FUNCTIONS, *(f"timeflow {command}" for command in COMMANDS)} <= set(cases)
+    assert {*FUNCTIONS, *(f"timeflow {command}" for command in COMMANDS)} <= {*cases, "timeflow explore"}
+    assert (ROOT / "benchmarks" / "explorer.py").is_file()  # It waits for its user, so it has its own.
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tutorials/*.ipynb")), ids=lambda path: path.stem)

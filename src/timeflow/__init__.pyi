@@ -5,6 +5,7 @@ from . import metrics as metrics
 from . import pl as pl
 from . import pp as pp
 from . import tl as tl
+from .cli import explore as explore
 from .io import read as read
 from .recipe import Recipe as Recipe
 from .recipe import run as run

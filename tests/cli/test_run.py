@@ -33,11 +33,11 @@ def quick(monkeypatch, results):
     """Replace the slow parts of a run, for the tests of its files."""
     done = tf.read(results / "result.h5ad")
 
-    def order(adata, recipe, step, same_files):
-        adata.obs, adata.obsm = done.obs, dict(done.obsm)
-        adata.uns |= done.uns
+    def order(analysis, step):
+        analysis.adata.obs, analysis.adata.obsm = done.obs, dict(done.obsm)
+        analysis.adata.uns |= done.uns
 
-    monkeypatch.setattr("timeflow.recipe._analysis.order_snapshot", order)
+    monkeypatch.setattr("timeflow.recipe.Analysis.order", order)
     monkeypatch.setattr("timeflow.report.ordering_sections", lambda *arguments, **options: [])
 
 

@@ -127,7 +127,7 @@ def compare(options: Namespace, journal: Journal) -> None:
     summary = f"{len(sizes):,} samples, with {sizes.sum():,} cells."
     with folder.draft() as draft:
         for name in _TABLES:
-            table = samples.uns[keys.Keys().compare][name]
+            table = tf.get.compare(samples, cast(Any, name), units=options.units)
             tf.io.write_table(table.set_index(table.columns[0]), draft / f"{name}.csv")
         tf.io.write_h5ad(samples, draft / RESULT)
         folder.add_page(finished_page("Comparison", summary, sections, options, journal), draft)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import timeflow as tf
 from timeflow import keys, report
 from timeflow.cli._journal import Journal
-from timeflow.cli._options import flag_of
+from timeflow.cli._options import flag_of, recipe_of
 from timeflow.cli._output import RESULT, Results, finished_page
 from timeflow.cli._run import analysis_of, follow, read
 
@@ -30,17 +30,24 @@ def delorean(options: Namespace, journal: Journal) -> None:
     if options.reference and options.reference.is_dir():
         options.reference /= RESULT
     analysis = analysis_of(options)
-    if not ((capture_key := analysis.recipe.capture_key) or options.reference):
+    if not (analysis.recipe.capture_key or options.reference):
         raise ValueError("Name the column of capture times with --capture-key, or a course with --reference.")
     results = Results(options, analysis, journal)
     if options.reference:
         _place(analysis, options, journal)
-        adata = analysis.adata
+    else:
+        follow(analysis, journal)
+    write_course(results, analysis, options, journal)
+
+
+def write_course(results: Results, analysis: Analysis, options: Namespace, journal: Journal) -> None:
+    """Draw the report of a time course, or of cells that were placed on one, and write all its files."""
+    adata, capture_key = analysis.adata, analysis.recipe.capture_key
+    if vars(options).get("reference"):
         record, draw = adata.uns[keys.Keys(keys.DELOREAN).projection], report.placed_sections
         used = record["inputs"]["var"]
         summary = f"{adata.n_obs:,} cells, placed on a fitted course."
     else:
-        adata = follow(analysis, journal)
         record, draw = adata.uns[keys.DELOREAN], report.time_course_sections
         used = adata.var_names[adata.var[keys.DeLoreanKeys().fitted]]
         summary = f"{adata.n_obs:,} cells, ordered around their capture times in “{capture_key}”."
@@ -55,7 +62,7 @@ def delorean(options: Namespace, journal: Journal) -> None:
 
 
 def _place(analysis: Analysis, options: Namespace, journal: Journal) -> None:
-    if flags := [flag_of(name) for name in analysis.recipe.choices if name not in _FOR_PLACING]:
+    if flags := [flag_of(name) for name in recipe_of(options).choices if name not in _FOR_PLACING]:
         raise ValueError(
             f"The reference sets the model and the preprocessing, so leave out {', '.join(flags)}."
         )

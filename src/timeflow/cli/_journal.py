@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr
 from functools import reduce
 from io import StringIO
 from pathlib import Path
+from threading import current_thread, main_thread
 from typing import Any
 
 from timeflow.progress import clear_line, logger, progress_bar
@@ -28,6 +29,7 @@ class Journal(logging.Handler):
         folders = {f for path in typed if path.parent.is_dir() for f in (path.parent, path.absolute().parent)}
         # The longest first, since one may lie in another.
         self._folders = sorted((f"{f}{os.sep}" for f in folders if f.name), key=len, reverse=True)
+        self.arguments = arguments
         self.command = shlex.join(map(self.without_folders, arguments))
         self.seconds: dict[str, float] = {}
         self.warnings: list[str] = []
@@ -128,7 +130,7 @@ def uninterrupted() -> Iterator[None]:
 def _handled_by(handler: Any) -> Iterator[None]:
     with ExitStack() as restore:
         for number in (signal.SIGINT, signal.SIGTERM):
-            # A shell has its background jobs ignore Ctrl-C.
-            if signal.getsignal(number) != signal.SIG_IGN:
+            # A shell has its background jobs ignore Ctrl-C, and no signal reaches another thread.
+            if signal.getsignal(number) != signal.SIG_IGN and current_thread() is main_thread():
                 restore.callback(signal.signal, number, signal.signal(number, handler))
         yield

@@ -10,9 +10,9 @@ from typing import Any
 
 import timeflow as tf
 from timeflow.atomic import NoRoomError, lack_of_room
-from timeflow.cli import _cohort, _delorean, _run
+from timeflow.cli import _cohort, _delorean, _explore, _run
 from timeflow.cli._journal import Journal, interruptible
-from timeflow.cli._options import add_options, flag_of
+from timeflow.cli._options import EXPLORED, add_options, flag_of
 
 
 @dataclass
@@ -24,13 +24,33 @@ class Command:
     changes: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-_READING = ["inputs", "reading", "cells"]
-_PREPARING = [*_READING, "--sample-sheet", "--recipe", "columns", "unmixing", "transformation", "batches"]
+_READING = ["inputs", "reading", "--cleaning", "--gates", "--gate-template", "--keep"]
+_PREPARING = [
+    *_READING,
+    "cells",
+    "--sample-sheet",
+    "--recipe",
+    "columns",
+    "unmixing",
+    "transformation",
+    "batches",
+]
 _WRITING = ["--out", "--overwrite", "--figures"]
 _ORDERING = [*_PREPARING, *_WRITING, "ordering", "lineages", "guides", "report", "--seed"]
 _COMPARING = [*_WRITING, "--sample-sheet", "--sample-key", "--condition-key", "--control", "--seed"]
 COMMANDS = {
     "run": Command(_run.run, _ORDERING),
+    "explore": Command(
+        _explore.explore_files,
+        [*_ORDERING, "design", "model", "page"],
+        {
+            "--out": {
+                "required": False,
+                "default": EXPLORED,
+                "help": "where Save writes (default: %(default)s)",
+            }
+        },
+    ),
     "reference": Command(_run.reference, [*_ORDERING, "--sample-key", "--max-cells"]),
     "project": Command(
         _cohort.project,

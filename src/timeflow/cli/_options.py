@@ -10,6 +10,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import timeflow as tf
 
+EXPLORED = "timeflow-explored"  # Where an explorer saves, unless it is told otherwise.
 # A ">" before a bare number is a threshold, as in "CD10 > 500 > CD20 high".
 _NEXT_STAGE = re.compile(r">(?!=|\s*[-+]?[\d.^]+(?:[eE][-+]?\d+|[kKM])?\s*(?:[,>]|$))")
 
@@ -46,17 +47,20 @@ def _seed(text: str) -> int:
     return int(text)
 
 
-def _cofactors(text: str) -> float | dict[str, float]:
+def _levels(text: str) -> dict[str, float]:
     try:
-        if "=" not in text:
-            return float(text)
         return {
             name.strip(): float(value) for name, value in (term.rsplit("=", 1) for term in text.split(","))
         }
     except ValueError:
-        raise argparse.ArgumentTypeError(
-            f'{text!r} is neither a number nor like "CD3=500, CD4=1200"'
-        ) from None
+        raise argparse.ArgumentTypeError(f'{text!r} is not like "CD3=500, CD4=1200"') from None
+
+
+def _cofactors(text: str) -> float | dict[str, float]:
+    try:
+        return float(text)
+    except ValueError:
+        return _levels(text)
 
 
 def _named(text: str) -> tuple[str, str]:
@@ -90,6 +94,7 @@ _TYPED: dict[object, dict[str, Any]] = {
 _OWN_WAY: dict[str, dict[str, Any]] = {
     "keep": {"action": _AllOf, "metavar": "CELLS"},
     "cofactor": {"type": _cofactors, "metavar": "C"},
+    "cuts": {"type": _levels, "metavar": "CUTS"},
     "rename": {"metavar": "OLD:NEW"},
     "seed": {"type": _seed},
 }
@@ -97,6 +102,7 @@ _AS_IN = {
     "root": "CD34 high, CD38 < 500",
     "keep": "CD45 > 1000, not CD3 high",
     "cofactor": "CD3=500, CD4=1200",
+    "cuts": "FSC-A=30000",
     "anchors": "kind=control",
     "milestones": "B: CD10 high > CD20 high",
     "terminals": "B: CD20 high",
@@ -152,9 +158,17 @@ _LATER: dict[str, Options] = {
             {"choices": ["fwer", "fdr"]},
             "bound the chance of any false finding (the default), or the share of false ones",
         ),
+        "--units": (
+            {"choices": ["transformed", "instrument"], "default": "transformed"},
+            "of the markers in the CSV files (default: %(default)s)",
+        ),
         "--each-sample": (_FLAG, "score each sample against the controls' range"),
         "--lineages": (_NAMES, "the lineages to test (default: all)"),
         "--alpha": ({"type": float, "default": 0.05}, "the adjusted p-value of a finding (default: 0.05)"),
+    },
+    "page": {
+        "--port": (_COUNT | {"default": 0}, "the port on this machine (default: any free one)"),
+        "--browser": ({"action": argparse.BooleanOptionalAction, "default": True}, "open the page"),
     },
     "running": {
         "--quiet": (_FLAG, "show only warnings and errors"),

@@ -123,10 +123,10 @@ def _nearest_existing(path: Path) -> Path:
 class Results(OutputFolder):
     """The folder for the cells of an `analysis`, with a copy of each FCS file."""
 
-    def __init__(self, options: Namespace, analysis: Analysis | None, journal: Journal) -> None:
-        files, self._data_set = (analysis.files, analysis.recipe.data_set) if analysis else ({}, None)
-        inputs = [*files.values(), *(analysis.side_files if analysis else [])]
-        if analysis and analysis.earlier_run:  # Its copies stand in for the files that it read.
+    def __init__(self, options: Namespace, analysis: Analysis, journal: Journal) -> None:
+        files, self._data_set = analysis.files, analysis.recipe.data_set
+        inputs = [*files.values(), *analysis.side_files]
+        if analysis.earlier_run:  # Its copies stand in for the files that it read.
             files = {path.stem: path for path in sorted(analysis.earlier_run.glob(f"{FCS}/*.fcs"))}
             inputs, self._data_set = [*inputs, *files.values()], None
         self._sources = {sample: path for sample, path in files.items() if tf.io.is_fcs(path)}

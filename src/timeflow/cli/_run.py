@@ -67,22 +67,20 @@ def run(options: Namespace, journal: Journal) -> None:
     analysis = _snapshot(options)
     analysis.require_start()
     results = Results(options, analysis, journal)
-    adata, choices = follow(analysis, journal), analysis.completed
-    results.write(adata, _page("TimeFlow report", adata, choices, options, journal), keys.TIMEFLOW, choices)
+    follow(analysis, journal)
+    write_snapshot(results, analysis, options, journal)
 
 
 def demo(options: Namespace, journal: Journal) -> None:
     """Order a simulated bone marrow, to see what a run gives."""
-    results, choices = (
-        Results(options, None, journal),
-        tf.Recipe(root="CD34 high, CD38 low", stage_key="stage"),
-    )
     with journal.step("Simulating"):
         adata = tf.datasets.simulated_marrow(options.cells)
         tf.pp.scale(adata)
-    choices = choices.replace(rename=recipe.order_snapshot(adata, choices, journal.step))
-    page = _page("TimeFlow report on a simulated bone marrow", adata, choices, options, journal)
-    results.write(adata, page, keys.TIMEFLOW, choices)
+    analysis = recipe.Analysis(adata, tf.Recipe(root="CD34 high, CD38 low", stage_key="stage"))
+    results = Results(options, analysis, journal)
+    analysis.read()
+    analysis.order(journal.step)
+    write_snapshot(results, analysis, options, journal, "TimeFlow report on a simulated bone marrow")
 
 
 def reference(options: Namespace, journal: Journal) -> None:
@@ -91,11 +89,11 @@ def reference(options: Namespace, journal: Journal) -> None:
     Without --root, the input is the folder of a run, or an h5ad file that is ordered already.
     """
     analysis = _snapshot(options)
-    anew, inputs = bool(analysis.recipe.root), [*analysis.files.values(), *analysis.side_files]
+    anew, inputs = bool(recipe_of(options).root), [*analysis.files.values(), *analysis.side_files]
     folder = OutputFolder(options, [keys.REFERENCE_FILE, REPORT, *[keys.RECIPE_FILE] * anew], inputs)
     if anew:
         adata = follow(analysis, journal)
-    elif analysis.recipe.choices.keys() & _OF_ORDERING or analysis.recipe.asks_for_transform:
+    elif recipe_of(options).choices.keys() & _OF_ORDERING or analysis.recipe.asks_for_transform:
         raise ValueError("Without --root the input is used as it was ordered. Give --root to order it anew.")
     else:
         adata = read(analysis, journal)
@@ -170,11 +168,17 @@ def _input_sections(adata: AnnData) -> list[report.Section]:
     return [*report.input_sections(adata, used), report.methods_section(adata)]
 
 
-def _page(
-    title: str, adata: AnnData, choices: tf.Recipe, options: Namespace, journal: Journal
-) -> report.Page:
+def write_snapshot(
+    results: Results,
+    analysis: recipe.Analysis,
+    options: Namespace,
+    journal: Journal,
+    title: str = "TimeFlow report",
+) -> None:
+    """Draw the report of an ordered snapshot, and write all its files."""
+    adata, choices = analysis.adata, analysis.completed
     stored, density = adata.uns[keys.TIMEFLOW], adata.uns[keys.Keys().density]
-    return finished_page(
+    page = finished_page(
         title,
         f"{adata.n_obs:,} cells, ordered from the root “{choices.root}”.",
         _draw(adata, choices, journal) + _input_sections(adata),
@@ -185,3 +189,4 @@ def _page(
         pseudotime={name: stored[name] for name in ("method", "weights", "features", "params")}
         | {"roots": list(stored["roots"])},
     )
+    results.write(adata, page, keys.TIMEFLOW, choices)

@@ -101,8 +101,9 @@ class Readings:
         if not self.is_intensity:
             return replace(self, values=self.measured(self.values), maps=(), extremes=(0, 1))
         linear = self.measured(self.values)
-        arcsinh = partial(_arcsinh, viewing_cofactor(linear, mass_cytometry))
-        return Readings(self.name, arcsinh(linear), (arcsinh,), is_intensity=True, is_transformed=True)
+        cofactor = viewing_cofactor(linear, mass_cytometry)
+        arcsinh = partial(_arcsinh, cofactor)
+        return Readings(self.name, arcsinh(linear), (arcsinh,), True, is_transformed=True, cofactor=cofactor)
 
 
 @dataclass(frozen=True)

@@ -211,6 +211,8 @@ def store(adata: AnnData, *results: Result, copy: bool) -> AnnData:
     outdate(adata, earlier, (values.keys() - same) | {("uns", result.name) for result in results}, same)
     for result in results:
         slots = {place: dict(own) for place, own in result.slots.items() if own}
+        for key in adata.obs.columns.intersection(list(slots.get("obs", {}))):
+            del adata.obs[key]  # The order of a table's columns must not depend on earlier calls.
         write(adata, slots)
         write(adata, _record(adata, result, slots))
         log_doubts(result.doubts)

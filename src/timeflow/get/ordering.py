@@ -1,29 +1,24 @@
 """Tables of densities, orderings and lineages."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy.cluster.vq import kmeans, vq
-from scipy.ndimage import gaussian_filter1d
 from scipy.special import entr
 
 from timeflow import keys
-from timeflow.data.pseudotimes import read_pseudotime
 from timeflow.data.records import find_record, read_record, require_fresh, writer_of
 from timeflow.data.slots import column_names, entry
 from timeflow.data.values import read_features
 from timeflow.get.descriptions import described
-from timeflow.get.records import cell_table, doubts_along
+from timeflow.get.records import cell_table
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.panel.matching import suggest
 from timeflow.selection.cells import Cells, select_cells
-from timeflow.trajectory.topology import SUPPORTED
 
 _CANDIDATES = 5_000
-_BINS, _SMOOTHING = 200, 2.0
 
 
 @described
@@ -300,53 +295,3 @@ def _spread(points: Floats, candidates: Ints, n: int) -> Ints:
     sample = np.random.default_rng(0).choice(candidates, min(len(candidates), _CANDIDATES), replace=False)
     scaled = points[sample] / np.maximum(points[sample].std(axis=0), 1e-12)
     return np.unique(sample[vq(kmeans(scaled, scaled[:n])[0], scaled)[0]])
-
-
-class Branches:
-    """The `segments` of :func:`tree`, and their cells in each bin of a `grid` of times.
-
-    Each cell is on the segment that it has reached on the way to its likeliest fate.
-    """
-
-    def __init__(self, adata: AnnData, key: str) -> None:
-        slots = keys.Keys(key)
-        self.segments, self.terminals = tree(adata, key=key), lineages(adata, key=key).set_index("lineage")
-        self.leads_to = np.array([self.terminals.index.isin(names) for names in self.segments["lineages"]])
-        self.doubts = doubts_along(adata, slots.pseudotime, self.terminals.index)
-        # The rule of the rows on low support, which references and older results do not have.
-        self.unsupported = np.asarray(self.segments.get("support", np.ones(len(self.segments))) < SUPPORTED)
-        first, last = self.segments["start"].min(), self.segments["end"].max()
-        self.span = (0, 1) if first >= 0 and last <= 1 else (first, last)
-        self.grid = np.interp(np.arange(_BINS) + 0.5, [0, _BINS], self.span)
-
-        time = read_pseudotime(adata, slots.pseudotime)
-        probability, masks = (
-            entry(adata.obsm, k, "obsm") for k in (slots.fate_probabilities, slots.branch_masks)
-        )
-        weights = probability.to_numpy() * masks.to_numpy()
-        self._placed = weights.any(axis=1) & np.isfinite(time)
-        time, likeliest = time[self._placed], weights.argmax(axis=1)[self._placed]
-        self._bins = np.interp(time, self.span, [0, _BINS]).astype(np.intp).clip(max=_BINS - 1)
-        self._segments = np.zeros(len(time), np.intp)
-        for index, segment in enumerate(self.segments.itertuples()):  # Parents come before their children.
-            self._segments[
-                self.leads_to[index][likeliest] & ((time >= segment.start) | (segment.parent < 0))
-            ] = index
-
-    def counts(self, codes: Ints, weights: Any = None) -> Floats:
-        """Count cells by segment, bin and label, those without one first, smoothed along time."""
-        shape = len(self.segments), _BINS, codes.max() + 2
-        flat = np.ravel_multi_index((self._segments, self._bins, codes[self._placed] + 1), shape)
-        counts = np.bincount(flat, None if weights is None else weights[self._placed], np.prod(shape))
-        return gaussian_filter1d(counts.reshape(shape).astype(float), _SMOOTHING, axis=1, truncate=2)
-
-    def means(self, values: Floats) -> tuple[Floats, Floats]:
-        """Average by segment and bin, and give the range of the means that holds 99% of the cells."""
-        known, unlabelled = np.isfinite(values), np.full(len(values), -1)
-        sizes, sums = (self.counts(unlabelled, own)[..., 0] for own in (known, np.where(known, values, 0)))
-        if not sizes.any():
-            raise ValueError("No cell of the tree has a finite value of color=. Name another column.")
-        means = sums / np.where(sizes, sizes, np.nan)
-        return means, np.quantile(
-            means[sizes > 0], [0.005, 0.995], weights=sizes[sizes > 0], method="inverted_cdf"
-        )

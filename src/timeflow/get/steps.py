@@ -8,11 +8,12 @@ import pandas as pd
 from anndata import AnnData
 from scipy.ndimage import gaussian_filter1d
 
+from timeflow import keys
 from timeflow.batches.step import anchors_before_and_after, before_and_after, read_alignment
 from timeflow.cytometry.cleaning.junk import PASS, REASONS
 from timeflow.cytometry.cleaning.oddities import CUT_COLUMNS
 from timeflow.cytometry.cleaning.step import read_views
-from timeflow.cytometry.units import Readings, Units
+from timeflow.cytometry.units import Readings, Units, is_mass_cytometry
 from timeflow.data.provenance import steps_done
 from timeflow.get.columns import without_strays
 from timeflow.numerics.arrays import Floats, Ints, Mask
@@ -176,3 +177,14 @@ def _viewed(name: str, values: Floats, cofactor: float, passed: Mask) -> Reading
         low, high = np.quantile(cells, [0.05, 0.95])
         values = values.clip(None, high + _ROOM * (max(high, 0) - min(low, 0)))
     return without_strays(Readings(name, values))
+
+
+def kept_views(adata: AnnData) -> list[tuple[list[Readings], Floats, Mask]]:
+    """For each cut of ``keep=``, give some events on its channels, its marks, and which events stayed."""
+    views, mass = [], is_mass_cytometry(adata)
+    for _, cut in sorted(adata.uns.get(keys.KEPT, {}).get("cuts", {}).items()):
+        described = zip(cut["channels"], cut["events"].T, cut["is_intensity"], strict=True)
+        channels = [Readings(name, own, is_intensity=flag).viewed(mass) for name, own, flag in described]
+        marks = np.column_stack([own.stored(at) for own, at in zip(channels, cut["marks"].T, strict=True)])
+        views.append((list(map(without_strays, channels)), marks, cut["kept"]))
+    return views

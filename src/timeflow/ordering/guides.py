@@ -101,9 +101,11 @@ def stored_slots(adata: AnnData, ordering: Record, without: str = "") -> dict[st
     """Give the slots of a stored ordering, with the times that it had before any guides."""
     slots = keys.Keys(ordering.name)
     kept: dict[str, dict[str, Any]] = defaultdict(dict)
-    for place, key in sorted(ordering.outputs):
-        if place != "uns" and key not in (slots.unguided, keys.checksums(ordering.name), without):
-            kept[place][key] = getattr(adata, place)[key]
+    left_out = (slots.unguided, keys.checksums(ordering.name), without)
+    for place in sorted({place for place, _ in ordering.outputs} - {"uns"}):
+        for key, values in getattr(adata, place).items():  # In their order, which a saved table shows.
+            if (place, key) in ordering.outputs and key not in left_out:
+                kept[place][key] = values
     kept["obs"] |= {key: own.to_numpy() for key, own in unguided_times(adata.obs, adata.obsm, slots).items()}
     return kept
 

@@ -17,4 +17,5 @@ from ._stages import distribution as distribution
 from ._stages import methods as methods
 from ._stages import stages as stages
 from ._steps import batches as batches
+from ._steps import kept as kept
 from ._steps import qc as qc

@@ -7,9 +7,10 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.patheffects import withStroke
-from scipy.ndimage import gaussian_filter, gaussian_filter1d
+from scipy.ndimage import gaussian_filter1d
 
 from timeflow import get, keys
+from timeflow.get.branches import Branches
 from timeflow.get.columns import Channels, Plane, Readings, holds_labels, read_column
 from timeflow.get.descriptions import described
 from timeflow.get.ordering import Cells, fate_columns, landmarks, routes
@@ -27,10 +28,9 @@ from timeflow.pl._figure import (
     literal,
     panels,
 )
-from timeflow.pl._scatter import Coloring, draw_plane, equal_bins
+from timeflow.pl._scatter import Coloring, crowding, draw_plane, graduate, histograms
 
 MAX_PATHS = 500
-_DENSITY_BINS = 100
 _MOST_STARS = 10
 _NAME_SIZE = (0.4, 0.045)  # as shares of the panel
 
@@ -43,6 +43,7 @@ def cells(
     *,
     basis: str | None = None,
     color: str | None = None,
+    tree: bool = False,
     layer: str | None = None,
     use_raw: bool | None = None,
     gene_symbols: str | None = None,
@@ -51,7 +52,7 @@ def cells(
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
-    """Plot the cells on two channels or on an embedding, with the root and the terminal states.
+    """Plot the cells on two channels, on an embedding, or as histograms of one channel.
 
     Channels are labelled in the instrument's units, before and after preprocessing, so a threshold can be
     read off an axis. Raw files are shown compensated by their own matrix. Stray events lie on the edges.
@@ -62,13 +63,16 @@ def cells(
     adata
         Any cells.
     x, y
-        Two markers, channels that were set aside such as ``"FSC-A"``, or numeric ``obs`` columns.
+        Two markers, channels that were set aside such as ``"FSC-A"``, or numeric ``obs`` columns. With `x`
+        alone, each sample or each label of `color` gets a histogram.
     basis
         An ``obsm`` entry to draw on instead, with or without its ``X_``. By default a stored embedding,
         or else the first two principal components of the markers.
     color
         An ``obs`` column, a channel, a gate, or a lineage, which shows the probability of that fate.
         By default, how crowded the cells are in the plot.
+    tree
+        Draw the tree of lineages through the cells.
     {layer}
     {use_raw}
     {gene_symbols}
@@ -83,6 +87,8 @@ def cells(
     'CD34'
     """
     channels = Channels(adata, layer, use_raw, gene_symbols)
+    if x is not None and y is None and basis is None and not tree:
+        return finish(_histogram(channels, x, color, key, ax), ax, show, save, "cells")
     if (x is None) != (y is None) or (x is not None and basis is not None):
         raise ValueError("Name two channels, as in tf.pl.cells(adata, 'CD34', 'CD38'), or else a basis=.")
     if shown := [channels.read(name) for name in (x, y) if name is not None]:
@@ -90,31 +96,58 @@ def cells(
     else:
         plane = Plane.of(adata, basis, None, layer)
     title, shading = (
-        ("", Readings("", _crowding(plane.points))) if color is None else channels.color(color, key)
+        ("", Readings("", crowding(*plane.points.T))) if color is None else channels.color(color, key)
     )
     coloring = Coloring.of(adata, title, shading)
     roots, terminals = landmarks(adata, key)
+    ends = {name: plane.points[cell] for name, cell in terminals.items()}
+    lines = []
+    if tree:
+        branches = Branches(adata, key or keys.TIMEFLOW)
+        lines = branches.lines(plane.points)
+        ends = {
+            name: lines[tip][-1] for name, tip in zip(branches.terminals.index, branches.tips, strict=True)
+        }
 
     (panel,) = axes = panels(1, ax, size=(3.6, 3.4))
     draw_plane(panel, plane, coloring)
+    _draw_lines(panel, lines, 1.2)
     if len(roots):
         # A population of roots gets one star, in its middle.
         stars = plane.points[roots]
         _mark(panel, stars if len(roots) <= _MOST_STARS else np.nanmedian(stars, axis=0), 130, "*")
-    _name_ends(panel, {name: plane.points[cell] for name, cell in terminals.items()})
+    _name_ends(panel, ends)
     if color is not None:
         coloring.explain(axes, ax)
     return finish(axes, ax, show, save, "cells")
 
 
-def _crowding(points: Floats) -> Floats:
-    """Give the logarithm of the density in the plane, by which cytometry programs colour."""
-    shown = np.isfinite(points).all(axis=1)
-    across, up = (equal_bins(coordinate[shown], _DENSITY_BINS)[0] for coordinate in points.T)
-    counts = np.bincount(across * _DENSITY_BINS + up, minlength=_DENSITY_BINS**2).reshape(_DENSITY_BINS, -1)
-    density = np.full(len(points), np.nan)
-    density[shown] = np.log(gaussian_filter(counts.astype(float), 1.5)[across, up])
-    return density
+def _histogram(
+    channels: Channels, name: str, color: str | None, key: str | None, ax: AxesLike | None
+) -> list[Axes]:
+    adata, channel = channels.adata, channels.read(name)
+    color = color or (keys.SAMPLE if holds_labels(adata, keys.SAMPLE) else None)
+    groups = Coloring.of(adata, *channels.color(color, key)) if color else Coloring.plain(adata.n_obs)
+    if groups.scale is not None:
+        raise ValueError(f"A histogram is coloured by labels, and {color!r} is a number. Name a y for it.")
+    middles, shares = histograms(channel.values, groups.codes, len(groups.colors))
+    (panel,) = axes = panels(1, ax, size=(3.6, 2.4))
+    for own, shade in zip(shares, groups.colors, strict=True):
+        panel.plot(middles, own, color=shade, linewidth=1)
+    panel.set(yticks=[], ylim=(0, None))
+    label(panel, x=channel.name, y="share of the cells")
+    graduate(panel.xaxis, channel)
+    groups.explain(axes, ax)
+    return axes
+
+
+def _draw_lines(panel: Axes, lines: list[Floats], width: float) -> None:
+    if lines:
+        # A white edge keeps them in sight over dark cells.
+        panel.add_collection(
+            LineCollection(lines, colors="white", linewidths=width + 1.1, alpha=0.7, zorder=3)
+        )
+        panel.add_collection(LineCollection(lines, colors=INK, linewidths=width, zorder=3))
 
 
 def _mark(panel: Axes, points: Floats, area: float, marker: str = "o") -> None:
@@ -213,9 +246,7 @@ def paths(
 
     (panel,) = axes = panels(1, ax, size=(3.8, 3.6))
     draw_plane(panel, plane, coloring)
-    # A white edge keeps the paths in sight over dark cells.
-    panel.add_collection(LineCollection(lines, colors="white", linewidths=1.8, alpha=0.7, zorder=3))
-    panel.add_collection(LineCollection(lines, colors=INK, linewidths=0.7, zorder=3))
+    _draw_lines(panel, lines, 0.7)
     _mark(panel, ends, 10)
     _mark(panel, starts, 130, "*")
     coloring.explain(axes, ax)

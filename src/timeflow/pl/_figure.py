@@ -1,5 +1,6 @@
 """The panels, colours, lettering, legends and marks that all plots share. No ``rcParams`` are changed."""
 
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from textwrap import fill
 from typing import Any, TypeAlias
@@ -61,7 +62,9 @@ def panels(
     if ax is None:
         ncols = min(n, ncols)
         nrows = -(-n // ncols)
-        figure = plt.figure(figsize=(size[0] * ncols, size[1] * nrows), dpi=_DPI, layout="constrained")
+        # pyplot may open a window, which only the main thread can.
+        new_figure = plt.figure if threading.current_thread() is threading.main_thread() else Figure
+        figure = new_figure(figsize=(size[0] * ncols, size[1] * nrows), dpi=_DPI, layout="constrained")
         grid = figure.add_gridspec(nrows, ncols)
         axes = [figure.add_subplot(grid[i]) for i in range(n)]
     else:

@@ -13,9 +13,9 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from timeflow import get, keys
+from timeflow.get.branches import Branches
 from timeflow.get.columns import read_column
 from timeflow.get.descriptions import described
-from timeflow.get.ordering import Branches
 from timeflow.numerics.arrays import Floats
 from timeflow.pl._figure import (
     GUIDE,
@@ -35,11 +35,10 @@ from timeflow.pl._figure import (
 )
 from timeflow.pl._scatter import Coloring
 
-_WIDEST, _SHADE = 0.85, 0.95  # of the space between two lineages
+_SHADE = 0.95  # of the space between two lineages
 _PALE = 0.35
 _DOUBTED = "#fbeee0"
-# About the width of a letter, and how long a branch takes to leave its parent, as shares of the axis.
-_LETTER, _BEND = 0.018, 0.08
+_LETTER = 0.018  # About its width, as a share of the axis.
 _MARKERS = 40
 
 
@@ -86,7 +85,7 @@ def lineages(
     >>> ax = tf.pl.lineages(adata, color="stage", show=False)
     """
     tree, slots = Branches(adata, key), keys.Keys(key)
-    grid, leads_to, length = tree.grid, tree.leads_to, np.ptp(tree.span)
+    grid = tree.grid
     values = read_column(adata, color or slots.lineage, layer, use_raw, gene_symbols)
     if isinstance(values, pd.Categorical):
         coloring = Coloring.of(adata, color or slots.lineage, values)
@@ -97,24 +96,12 @@ def lineages(
         means, limits = tree.means(values.values)
         coloring = replace(Coloring.of_numbers(means.ravel(), str(color), limits), channel=values)
         counts = tree.counts(np.full(len(values.values), -1))
-    sizes = counts.sum(axis=2)
-    widths = _WIDEST * np.sqrt(sizes / sizes.max())
-
-    # Lineages take their rows in the order in which the tree reaches them.
-    is_tip = leads_to.sum(axis=1) == 1
-    order = leads_to[is_tip].argmax(axis=1)
-    ends = [grid[band > 0.008].max(initial=grid[0]) for band in widths[is_tip][np.argsort(order)]]
-    order = order[np.argsort(tree.terminals["weakly_attached"].to_numpy()[order], kind="stable")]
-    rows = -np.argsort(order).astype(float)
-    heights = leads_to @ rows / leads_to.sum(axis=1)
+    widths, rows, heights = tree.widths, tree.rows, tree.levels
+    ends = [grid[band > 0.008].max(initial=grid[0]) for band in widths[tree.tips]]
 
     (panel,) = axes = panels(1, ax, size=(5.6, max(2.2, 0.8 + 0.45 * len(rows))))
-    middles: list[Floats] = []
-    for i, segment in enumerate(tree.segments.itertuples()):
-        leaving = np.clip((grid - segment.start) / (_BEND * length), 0, 1)
-        before = heights[i] if segment.parent < 0 else np.interp(segment.start, grid, middles[segment.parent])
-        middles.append(middle := before + (heights[i] - before) * leaving**2 * (3 - 2 * leaving))
-        span = (grid >= segment.start - length / len(grid)) & (grid <= segment.end)
+    for i, (segment, middle) in enumerate(zip(tree.segments.itertuples(), tree.middles, strict=True)):
+        span = tree.spans[i]
         panel.plot(grid[span], middle[span], color=GUIDE, linewidth=0.7, zorder=1)
         low, style = middle - widths[i] / 2, {"alpha": _PALE if tree.unsupported[i] else 1, "zorder": 2}
         if coloring.scale is None:
@@ -123,7 +110,7 @@ def lineages(
             _shade(panel, grid, low, widths[i], coloring.scale.to_rgba(means[i]), **style)
         own = tree.doubts[tree.doubts["lineage"].isin(segment.lineages)]
         _shade_doubts(panel, own, segment.start, segment.end, heights[i])
-        if "resolved" in tree.segments and not is_tip[i]:
+        if "resolved" in tree.segments and i not in tree.tips:
             _mark_joint(panel, segment.end, np.interp(segment.end, grid, middle), segment.resolved)
 
     _name_tips(panel, tree, rows, ends)

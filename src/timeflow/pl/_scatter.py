@@ -13,13 +13,15 @@ from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_hex, to_rgba_array
 from matplotlib.ticker import EngFormatter, MaxNLocator
+from scipy.ndimage import gaussian_filter
 
 from timeflow.get.columns import MAX_LABELS, Plane, Readings, decades
 from timeflow.numerics.arrays import Floats, Ints
-from timeflow.pl._figure import COLORMAP, INK, UNLABELLED, AxesLike, colorbar, label, legend, palette
+from timeflow.pl._figure import COLORMAP, INK, PALETTE, UNLABELLED, AxesLike, colorbar, label, legend, palette
 
 MAX_DOTS = 20_000
 _BINS = (180, 130)
+_DENSITY_BINS = 100
 _RARE_DOTS = 1_500
 _SHADES = 64
 _OPACITIES = 12
@@ -53,6 +55,11 @@ class Coloring:
             )
         colors = palette(adata, key, values.categories)
         return cls(values.codes.astype(np.intp), list(colors.values()), list(colors), title=key)
+
+    @classmethod
+    def plain(cls, n_cells: int) -> Self:
+        """Give all cells one colour."""
+        return cls(np.zeros(n_cells, np.intp), PALETTE[:1])
 
     @classmethod
     def of_numbers(cls, values: Floats, title: str, limits: Any = None) -> Self:
@@ -94,22 +101,47 @@ def draw_plane(panel: Axes, plane: Plane, coloring: Coloring) -> None:
         panel.set(xticks=[], yticks=[])
 
 
-def graduate(axis: Axis, channel: Readings) -> None:
-    """Label an axis as a cytometer would: in decades for intensities, and in thousands for scatter."""
-    low, high = axis.get_view_interval()
+def ticks(channel: Readings, low: float, high: float) -> tuple[dict[float, str], Floats]:
+    """Place an axis's labels and marks as a cytometer would: in decades, or in thousands for scatter."""
     labelled, marked = decades(channel, low, high) if channel.is_intensity else (pd.Series(), np.empty(0))
     if len(labelled) > 1:
-        axis.set_ticks(labelled, map(_power_of_ten, labelled.index))
-        axis.set_ticks(marked, minor=True)
+        return dict(zip(map(float, labelled), map(_power_of_ten, labelled.index), strict=True)), marked
+    # It is no intensity, or the axis spans too little of a decade.
+    first, last = channel.measured(np.array([low, high]))
+    numbers = np.array(MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(first, last))
+    numbers = np.extract((first <= numbers) & (numbers <= last), numbers).round(9)
+    spelled = EngFormatter(sep="") if last >= 10_000 else lambda n: f"{n:z,.7g}".replace("-", "−")
+    return dict(zip(map(float, channel.stored(numbers)), map(spelled, numbers), strict=True)), np.empty(0)
+
+
+def graduate(axis: Axis, channel: Readings) -> None:
+    """Label an axis in the instrument's units. Small plain numbers keep matplotlib's ticks."""
+    low, high = axis.get_view_interval()
+    if channel.is_intensity or channel.maps or high >= 10_000:
+        labels, marks = ticks(channel, low, high)
+        axis.set_ticks(list(labels), list(labels.values()))
+        axis.set_ticks(marks, minor=True)
         axis.set_tick_params(which="minor", color=INK, length=1.5, width=0.4)
-    elif channel.maps:
-        # The marker came transformed, or the axis spans too little of a decade.
-        first, last = channel.measured(np.array([low, high]))
-        numbers = np.array(MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(first, last))
-        numbers = np.extract((first <= numbers) & (numbers <= last), numbers)
-        axis.set_ticks(channel.stored(numbers), [f"{n:z,.7g}".replace("-", "−") for n in numbers.round(9)])
-    elif high >= 10_000:
-        axis.set(major_locator=MaxNLocator(6, steps=[1, 2, 5, 10]), major_formatter=EngFormatter(sep=""))
+
+
+def crowding(x: Floats, y: Floats) -> Floats:
+    """Give the logarithm of the density in the plane, by which cytometry programs colour."""
+    shown = np.isfinite(x) & np.isfinite(y)
+    spots = equal_bins(x[shown], _DENSITY_BINS)[0] * _DENSITY_BINS + equal_bins(y[shown], _DENSITY_BINS)[0]
+    counts = np.bincount(spots, minlength=_DENSITY_BINS**2).reshape(_DENSITY_BINS, -1)
+    density = np.full(len(x), np.nan, np.float32)
+    density[shown] = np.log(gaussian_filter(counts.astype(float), 1.5).ravel()[spots])
+    return density
+
+
+def histograms(values: Floats, codes: Ints, n_groups: int) -> tuple[Floats, Floats]:
+    """Give the middles of some bins, and each group's smoothed share of its cells there. −1 is no group."""
+    shown = np.isfinite(values)
+    bins, ends = equal_bins(values[shown], _DENSITY_BINS)
+    counts = np.bincount((codes[shown] + 1) * _DENSITY_BINS + bins, minlength=(n_groups + 1) * _DENSITY_BINS)
+    counts = gaussian_filter(counts.reshape(-1, _DENSITY_BINS)[1:].astype(float), 1, axes=[1])
+    middles = np.interp(np.arange(_DENSITY_BINS) + 0.5, [0, _DENSITY_BINS], ends)
+    return middles, counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
 
 
 def _power_of_ten(number: float) -> str:

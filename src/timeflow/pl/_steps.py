@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from os.path import commonprefix
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,13 +12,24 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from timeflow import get, keys
-from timeflow.get.columns import Readings
+from timeflow.get.columns import Plane, Readings
 from timeflow.get.descriptions import described
-from timeflow.get.steps import PASS, REASONS, batch_histograms, junk_views, unaligned_units, was_removed
+from timeflow.get.steps import (
+    PASS,
+    REASONS,
+    batch_histograms,
+    junk_views,
+    kept_views,
+    unaligned_units,
+    was_removed,
+)
 from timeflow.numerics.arrays import Ints
+from timeflow.pl import _scatter
 from timeflow.pl._figure import (
+    INK,
     PALETTE,
     SMALL_TEXT_SIZE,
+    UNLABELLED,
     AxesLike,
     Drawn,
     finish,
@@ -27,7 +39,7 @@ from timeflow.pl._figure import (
     palette,
     panels,
 )
-from timeflow.pl._scatter import Coloring, draw_cells, graduate
+from timeflow.pl._scatter import Coloring, draw_cells, draw_plane, graduate
 
 _COLORS = dict(zip(REASONS, (PALETTE[i] for i in (4, 3, 1, 5, 2, 0)), strict=True))
 _MOST_NAMED, _LONGEST_NAME = 16, 18
@@ -227,3 +239,45 @@ def _draw_view(panel: Axes, title: str, x: Readings, y: Readings, codes: Ints, c
     graduate(panel.xaxis, x)
     graduate(panel.yaxis, y)
     label(panel, x=x.name, y=y.name, title=title)
+
+
+@described
+def kept(
+    adata: AnnData, *, save: bool | str | None = None, ax: AxesLike | None = None, show: bool | None = None
+) -> Drawn:
+    """Plot where the thresholds and polygons of ``keep=`` cut, on some of the events that there were before.
+
+    Grey events were left out, by this cut or by another.
+
+    Parameters
+    ----------
+    adata
+        Cells that :func:`timeflow.pp.gate` has kept.
+    {output}
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_marrow(1_000)
+    >>> tf.pp.gate(adata, keep="CD71 high")
+    >>> tf.pl.kept(adata, show=False).get_xlabel()
+    'CD71'
+    """
+    if not (cuts := kept_views(adata)):
+        raise ValueError("No threshold or polygon chose these cells. Give one to tf.pp.gate, as keep=.")
+    axes = panels(len(cuts), ax, ncols=_COLUMNS)
+    line: dict[str, Any] = {"color": INK, "linestyle": "--", "linewidth": 0.9}
+    for panel, (channels, marks, stayed) in zip(axes, cuts, strict=True):
+        x = channels[0]
+        if len(channels) > 1:
+            draw_plane(panel, Plane.of_channels(channels), Coloring(stayed - 1, PALETTE[:1]))
+            panel.plot(*np.r_[marks, marks[:1]].T, **line)
+            continue
+        middles, shares = _scatter.histograms(x.values, 1 - stayed, 2)
+        panel.stackplot(
+            middles, shares * [[stayed.sum()], [(~stayed).sum()]], colors=[PALETTE[0], UNLABELLED]
+        )
+        panel.vlines(marks[:, 0], 0, 1, transform=panel.get_xaxis_transform(), **line)
+        panel.set(yticks=[])
+        label(panel, x=x.name, y="events")
+        graduate(panel.xaxis, x)
+    return finish(axes, ax, show, save, "kept")

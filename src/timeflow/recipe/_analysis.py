@@ -1,11 +1,11 @@
 """Follow a recipe on some files, and complete it with what they turned out to be."""
 
 import os
-from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,18 +17,27 @@ from timeflow.atomic import checksum_of
 from timeflow.cytometry.files.panel_table import plain_panel
 from timeflow.cytometry.files.sample_sheet import describe_samples
 from timeflow.cytometry.files.sources import AnyPath
+from timeflow.numerics.arrays import Mask
 from timeflow.progress import logger
-from timeflow.recipe._ordering import Step, order_course, order_snapshot
-from timeflow.recipe._preparation import form, is_prepared, preprocess, preprocess_genes
+from timeflow.recipe._ordering import Ordering
+from timeflow.recipe._picked import packed, unpacked
+from timeflow.recipe._preparation import clean, form, is_prepared, preprocess, preprocess_genes
 from timeflow.recipe._recipe import Recipe, Row
 
 _SIDE_FILES = ("gates", "spillover")
-_INHERITED = ("root", "markers", "use_rep", "method", "checks", "batch_key", "stage_key", "seed")
+_INHERITED = (
+    *("root", "loop", "markers", "use_rep", "method", "checks", "rename", "batch_key", "stage_key", "seed"),
+    *("capture_key", "condition_key", "control", "sample_key", "genes", "n_genes", "period"),
+)
 _GUIDES = ("milestones", "terminals", "via", "avoid")
+
+Inputs: TypeAlias = AnyPath | Iterable[AnyPath] | AnnData
+Step = Callable[[str], AbstractContextManager[Any]]
+"""What announces a stage of the work, by its name."""
 
 
 def run(
-    paths: AnyPath | Iterable[AnyPath],
+    paths: Inputs,
     recipe: Recipe | AnyPath,
     *,
     sample_sheet: AnyPath | pd.DataFrame | None = None,
@@ -38,7 +47,8 @@ def run(
     Parameters
     ----------
     paths
-        The files or their folder, as for :func:`read`. The folder of a run stands for its cells.
+        The files or their folder, as for :func:`read`. The folder of a run stands for its cells. Of an
+        AnnData, a copy is ordered.
     recipe
         A :class:`Recipe`, its file, or the folder of the run that wrote it.
     sample_sheet
@@ -51,11 +61,8 @@ def run(
 
     Examples
     --------
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "marrow.h5ad")
-    ...     tf.io.write_h5ad(tf.datasets.simulated_marrow(500, n_lineages=1), path)
-    ...     adata = tf.run(path, tf.Recipe(root="CD34 high, CD38 low"))
+    >>> marrow = tf.datasets.simulated_marrow(500, n_lineages=1)
+    >>> adata = tf.run(marrow, tf.Recipe(root="CD34 high, CD38 low"))
     >>> len(tf.get.lineages(adata))
     1
     """
@@ -74,7 +81,7 @@ class Analysis:
 
     def __init__(
         self,
-        paths: AnyPath | Iterable[AnyPath],
+        paths: Inputs,
         recipe: Recipe,
         sample_sheet: AnyPath | pd.DataFrame | None = None,
         *,
@@ -84,14 +91,20 @@ class Analysis:
         named = [sample_sheet, *recipe.given("panel", *_SIDE_FILES).values(), *exclude]
         self.side_files = [Path(path) for path in named if isinstance(path, str | os.PathLike)]
         """The inputs that hold no cells, even if they lie among those that do."""
-        given = [
-            Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
-        ]
-        self.earlier_run = _folder_of_run(given)
+        self.earlier_run: Path | None = None
         """The folder of the run whose cells these are, if any."""
-        cells = [self.earlier_run / keys.RESULT_FILE] if self.earlier_run else given
-        self.files = tf.io.list_files(cells, exclude=self.side_files)
+        self.files: dict[str, Path] = {}
+        self._cells = paths if isinstance(paths, AnnData) else None
+        if self._cells is None:
+            given = [
+                Path(p).expanduser() for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)
+            ]
+            self.earlier_run = _folder_of_run(given)
+            cells = [self.earlier_run / keys.RESULT_FILE] if self.earlier_run else given
+            self.files = tf.io.list_files(cells, exclude=self.side_files)
         self._learned: dict[str, Any] = {}
+        self._inherited: set[str] = set()
+        self._inherit()
         for name, path in recipe.given(*_SIDE_FILES).items():
             if not path.is_file():
                 raise FileNotFoundError(f"There is no file {str(path)!r}. Say where it is with {name}=.")
@@ -107,25 +120,60 @@ class Analysis:
         known = self.recipe.checksums
         return not known or all(known.get(name) == self._checksums[name] for name in self.files)
 
-    @cached_property
-    def _earlier_recipe(self) -> Recipe:
+    def _inherit(self) -> None:
+        """Order a run's cells as that run did, unless the recipe says itself where time starts."""
         path = self.earlier_run and self.earlier_run / keys.RECIPE_FILE
-        return Recipe.load(path) if path and path.is_file() and not self.recipe.root else Recipe()
+        if path and path.is_file() and not (self.recipe.root or self.recipe.capture_key):
+            earlier = Recipe.load(path)
+            self._inherited = earlier.given(*_GUIDES, "rename").keys() - self.recipe.choices.keys()
+            self.recipe = self.recipe.replace(**earlier.given(*_INHERITED, *_GUIDES) | self.recipe.choices)
 
     def require_start(self) -> None:
         """Refuse a recipe that says neither where a snapshot starts nor when cells were captured."""
-        if not (self.recipe.root or self.recipe.capture_key or self._earlier_recipe.root):
+        if not (self.recipe.root or self.recipe.capture_key):
             raise ValueError('Name the earliest cells with root=, such as "CD34 high, CD38 low".')
 
     @property
     def completed(self) -> Recipe:
         """The recipe with the panel, the labels and the lineages' names of these files, and their record."""
-        return self.recipe.replace(timeflow=tf.__version__, checksums=self._checksums, **self._learned)
+        picked = {name: text for name, text in (self.recipe.picked or {}).items() if self.recipe.names(name)}
+        record = {"timeflow": tf.__version__, "checksums": self._checksums or None, "picked": picked or None}
+        return self.recipe.replace(**record | self._learned)
 
     def read(self) -> None:
         """Read the files, with their panel and their labels."""
-        recipe = self.recipe
         self._note_changes()
+        if self._cells is None:
+            self._read_files()
+        else:
+            self.adata = self._cells.to_memory(copy=True) if self._cells.isbacked else self._cells.copy()
+            self.adata.obs_names_make_unique()
+            if self._sheet is not None:
+                tf.io.add_sample_sheet(self.adata, self._sheet)
+        self._names = self.adata.obs_names
+        self.mark_picked()
+
+    def picked(self, cells: Mask) -> str:
+        """Spell some of the present cells, for the recipe's ``picked``."""
+        return packed(self._names, self._names.isin(self.adata.obs_names[cells]))
+
+    def mark_picked(self) -> None:
+        """Give each set of cells that was picked, and that a choice names, a column of flags."""
+        for name, text in (self.recipe.picked or {}).items():
+            if not self.recipe.names(name):
+                self.adata.obs.drop(columns=name, errors="ignore", inplace=True)
+            elif name in self.adata.obs:
+                continue
+            elif not self._same_files or (cells := unpacked(self._names, text)) is None:
+                raise ValueError(
+                    f"The cells of {name} were picked in other files, or their line is damaged. Choose them "
+                    "anew in timeflow explore, or describe them by their markers."
+                )
+            else:
+                self.adata.obs[name] = self.adata.obs_names.isin(cells)
+
+    def _read_files(self) -> None:
+        recipe = self.recipe
         samples = self._samples()
         sheet = None
         if samples is not None:
@@ -140,7 +188,7 @@ class Analysis:
         if panel is not None and is_inferred and panel != self._inferred_panel():
             self.adata, is_inferred = read(panel), False
         panel = self._inferred_panel() if is_inferred else panel
-        self._learned |= {"panel": panel, "panel_inferred": bool(is_inferred and panel), "samples": samples}
+        self._learned = {"panel": panel, "panel_inferred": bool(is_inferred and panel), "samples": samples}
 
     def _note_changes(self) -> None:
         if self.recipe.timeflow not in (None, tf.__version__):
@@ -216,6 +264,12 @@ class Analysis:
             is_raw = recipe.asks_for_transform or not is_prepared(adata)
             preprocess(adata, recipe, prepared=bool(recipe.use_rep) or not is_raw)
 
+    def mark_junk(self) -> None:
+        """Flag the events that :meth:`prepare` would clean away, and remove none."""
+        if self.recipe.gates or self.recipe.gate_template:
+            self._gate()
+        clean(self.adata, self.recipe, remove=False)
+
     def _gate(self) -> None:
         recipe = self.recipe
         try:
@@ -229,31 +283,48 @@ class Analysis:
             ):
                 raise
             # As from a reference, files that the workspace does not know get the gates of the first file.
-            self.recipe = recipe.replace(gate_template=next(iter(known)))
-            tf.pp.gate(self.adata, recipe.gates, template=self.recipe.gate_template)
-            logger.warning(
-                "The new files get the gates of %s. Check that they fit.", self.recipe.gate_template
-            )
+            template = next(iter(known))
+            self._learned = self._learned | {"gate_template": template}
+            tf.pp.gate(self.adata, recipe.gates, template=template)
+            logger.warning("The new files get the gates of %s. Check that they fit.", template)
+
+    @property
+    def stages(self) -> Ordering:
+        """The stages of :meth:`order`, to take them one by one."""
+        return Ordering(self.adata, self.recipe, self._same_files)
 
     def order(self, step: Step = nullcontext) -> None:
         """Order the cells. `step` is given the name of each stage of the work, and is entered for it."""
+        self._drop_idle_guides()
+        stages, strictly = self.stages, not (self.recipe.checksums or self.earlier_run)
         if self.recipe.capture_key:
-            order_course(self.adata, self.recipe, step, same_files=self._same_files)
+            with step("Fitting"):
+                stages.course()
+                self.rename(strictly=strictly)
             return
-        self._inherit()
-        self._learned["rename"] = order_snapshot(self.adata, self.recipe, step, same_files=self._same_files)
+        stages.check()
+        with step("Ordering the cells"):
+            stages.density()
+            stages.pseudotime()
+        with step("Finding lineages"):
+            stages.lineages()
+            self.rename(strictly=strictly)
+        with step("Fitting marker trends"):
+            stages.trends()
 
-    def _inherit(self) -> None:
-        """Order a run's cells as that run did, with the guides of those of its lineages that are left."""
-        earlier = self._earlier_recipe
-        if not earlier.root:
-            return
-        left, names = set(self.adata.obs[keys.Keys().lineage].unique()), earlier.rename or {}
-        guides = {
-            kind: {name: cells for name, cells in own.items() if names.get(name, name) in left} or None
-            for kind, own in earlier.given(*_GUIDES).items()
-        }
-        self.recipe = self.recipe.replace(**earlier.given(*_INHERITED) | guides | self.recipe.choices)
+    def rename(self, *, strictly: bool = False) -> None:
+        """Give the lineages the recipe's names, and note the name of each."""
+        self._learned = self._learned | {"rename": self.stages.rename(strictly=strictly)}
+
+    def _drop_idle_guides(self) -> None:
+        """Of what a run knew of its lineages, keep what is about those that are left."""
+        if self.earlier_run and (lineage := keys.Keys(self.recipe.key).lineage) in self.adata.obs:
+            left, names = set(self.adata.obs[lineage].unique()), self.recipe.rename or {}
+            guides = {
+                kind: {name: cells for name, cells in own.items() if names.get(name, name) in left} or None
+                for kind, own in self.recipe.given(*self._inherited).items()
+            }
+            self.recipe = self.recipe.replace(**guides)
 
 
 def _folder_of_run(paths: list[Path]) -> Path | None:

@@ -1,7 +1,6 @@
-"""Order prepared cells as a recipe says: a snapshot with TimeFlow, or a time course with DeLorean."""
+"""The stages in which prepared cells are ordered: a snapshot by TimeFlow, or a time course by DeLorean."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,8 +14,6 @@ from timeflow.recipe._preparation import form
 from timeflow.recipe._recipe import Recipe
 from timeflow.selection.cells import select_subset
 
-Step = Callable[[str], AbstractContextManager[Any]]
-"""What announces a stage of the work, by its name."""
 _OF_COURSE = (
     *("genes", "n_genes", "sigma_tau", "length_scale", "period", "noise", "inference", "n_lineages"),
     *("batch_key", "condition_key", "control", "sample_key"),
@@ -24,53 +21,107 @@ _OF_COURSE = (
 _MOST_STAGES = 200
 
 
-def order_snapshot(adata: AnnData, recipe: Recipe, step: Step, *, same_files: bool = True) -> dict[str, str]:
-    """Compute the density, the pseudotime, the lineages and the trends, and for genes what drives them.
+@dataclass(frozen=True)
+class Ordering:
+    """The stages of a `recipe` for some cells, which may not be those of the `same_files` as it ran on."""
 
-    Give the name of each lineage, by the name under which it was found.
-    """
-    # Mistakes show now, and not after the training.
-    cells = partial(named_cells, adata, same_files=same_files)
-    root = cells(recipe.root or "")
-    milestones = {
-        name: [cells(stage, f"The lineage {name!r}:") for stage in stages]
-        for name, stages in (recipe.milestones or {}).items()
-    }
-    guides = _guides(recipe, cells, "terminals", "via", "avoid")
-    _check_stages(adata, recipe)
-    tf.get.names(adata, [name for name in recipe.plot_markers or [] if name not in adata.obs])
-    with step("Ordering the cells"):
-        markers = recipe.markers and tf.get.names(adata, recipe.markers)
-        shared: dict[str, Any] = {"markers": markers, "use_rep": recipe.use_rep, "rng": recipe.seed}
-        tf.tl.density(adata, **shared)
-        shared |= recipe.given("loop", "method")
-        tf.tl.pseudotime(adata, root, milestones=milestones or None, check_input=recipe.checks, **shared)
-    with step("Finding lineages"):
-        tf.tl.lineages(adata, **recipe.given("n_lineages", "groups") | guides)
-        names = _rename(adata, recipe.rename or {}, strictly=not recipe.checksums)
-        tf.tl.embed(adata)
-    batch = recipe.batch_key if keys.SCANPY_STEPS in adata.uns else None
-    with step("Fitting marker trends"):
-        tf.tl.trends(adata, covariates=batch)
-    if form(adata) not in (None, "panel"):
-        with step("Finding drivers and modules"):
-            tools = [partial(tf.tl.drivers, covariates=batch)] if len(names) > 1 else []
-            for tool in [*tools, partial(tf.tl.modules)]:
-                try:
-                    tool(adata)
-                except ValueError as error:  # There is nothing to find.
-                    logger.warning("%s", error)
-    return names
+    adata: AnnData
+    recipe: Recipe
+    same_files: bool
 
+    def check(self) -> None:
+        """Let mistakes show now, and not after the training."""
+        self._cells(self.recipe.root or "")
+        self._milestones()
+        self._guides("terminals", "via", "avoid")
+        _check_stages(self.adata, self.recipe)
+        tf.get.names(
+            self.adata, [name for name in self.recipe.plot_markers or [] if name not in self.adata.obs]
+        )
 
-def order_course(adata: AnnData, recipe: Recipe, step: Step, *, same_files: bool) -> None:
-    """Fit a time course."""
-    assert recipe.capture_key is not None
-    with step("Fitting"):
+    def density(self) -> None:
+        """Train the flow."""
+        tf.tl.density(self.adata, **self._space())
+
+    def pseudotime(self) -> None:
+        """Order a snapshot."""
+        recipe = self.recipe
+        settings: dict[str, Any] = (
+            self._space() | recipe.given("loop", "method") | {"check_input": recipe.checks}
+        )
+        tf.tl.pseudotime(
+            self.adata, self._cells(recipe.root or ""), milestones=self._milestones(), **settings
+        )
+
+    def lineages(self) -> None:
+        """Split it into lineages."""
+        guides = self._guides("terminals", "via", "avoid")
+        tf.tl.lineages(self.adata, **self.recipe.given("n_lineages", "groups") | guides)
+
+    def course(self) -> None:
+        """Fit a time course."""
+        adata, recipe = self.adata, self.recipe
+        assert recipe.capture_key is not None
         if recipe.cell_sizes:
             tf.pp.cell_sizes(adata, recipe.capture_key)
-        guides = _guides(recipe, partial(named_cells, adata, same_files=same_files), "terminals")
-        tf.tl.delorean(adata, recipe.capture_key, rng=recipe.seed, **guides | recipe.given(*_OF_COURSE))
+        settings = self._guides("terminals") | recipe.given(*_OF_COURSE)
+        tf.tl.delorean(adata, recipe.capture_key, rng=recipe.seed, **settings)
+
+    def rename(self, *, strictly: bool) -> dict[str, str] | None:
+        """Rename lineages, and give each one's name by that under which it was found.
+
+        Unless that is done `strictly`, one may be found under other markers than before, or not at all.
+        """
+        adata, wanted, key = self.adata, self.recipe.rename or {}, self.recipe.key
+        if keys.Keys(key).lineages not in adata.uns:
+            return None
+        found = list(tf.get.lineages(adata, key=key)["lineage"])
+        names: dict[str, str] = {}
+        # The names that are still there go first.
+        for old, new in sorted(wanted.items(), key=lambda pair: pair[0] not in found):
+            if old == new:
+                continue
+            heir = old if old in found or strictly else _heir(adata, key, old, set(wanted) | set(names))
+            if heir is None:
+                logger.warning("No lineage is like %r now, so none is named %r.", old, new)
+            else:
+                names[heir] = new
+        if names:
+            tf.tl.rename_lineages(adata, names, key=key)
+        return {name: names.get(name, name) for name in found}
+
+    def trends(self) -> None:
+        """Map the cells of a snapshot and fit their trends, and for genes what drives the lineages."""
+        adata = self.adata
+        batch = self.recipe.batch_key if keys.SCANPY_STEPS in adata.uns else None
+        tf.tl.embed(adata)
+        tf.tl.trends(adata, covariates=batch)
+        if form(adata) in (None, "panel"):
+            return
+        tools = [partial(tf.tl.drivers, covariates=batch)] if len(tf.get.lineages(adata)) > 1 else []
+        for tool in [*tools, partial(tf.tl.modules)]:
+            try:
+                tool(adata)
+            except ValueError as error:  # There is nothing to find.
+                logger.warning("%s", error)
+
+    def _space(self) -> dict[str, Any]:
+        markers = self.recipe.markers and tf.get.names(self.adata, self.recipe.markers)
+        return {"markers": markers, "use_rep": self.recipe.use_rep, "rng": self.recipe.seed}
+
+    def _cells(self, text: str, lineage: str | None = None) -> str | list[str]:
+        what = "The root" if lineage is None else f"The lineage {lineage!r}:"
+        return named_cells(self.adata, text, what, same_files=self.same_files)
+
+    def _milestones(self) -> dict[str, list[Any]] | None:
+        lineages = (self.recipe.milestones or {}).items()
+        return {name: [self._cells(stage, name) for stage in stages] for name, stages in lineages} or None
+
+    def _guides(self, *kinds: str) -> dict[str, Any]:
+        return {
+            kind: {name: self._cells(text, name) for name, text in own.items()} or None
+            for kind, own in self.recipe.given(*kinds).items()
+        }
 
 
 def named_cells(
@@ -78,13 +129,14 @@ def named_cells(
 ) -> str | list[str]:
     """Check the text of a root or of a lineage's cells, and give it as the tools take it."""
     text, cells = text.strip(), [name.strip() for name in text.split(",")]
-    if text in adata.obs_names or all(name in adata.obs_names for name in cells):
+    is_cell = adata.obs_names.isin([text]).any()  # Looking it up would first hash all the names.
+    if is_cell or adata.obs_names.isin(cells).sum() >= len(set(cells)):
         if not same_files:
             raise ValueError(
                 f"{what} {text!r} names cells, but these are not the files of the recipe. Describe the cells "
                 'by their markers or their gate, as in "CD34 high".'
             )
-        return text if text in adata.obs_names else cells
+        return text if is_cell else cells
     if text != "auto" and not tf.io.read_conditions(text, adata):
         raise ValueError(
             f'{what} {text!r} is not understood. Give markers ("CD34 high, CD38 < 500" or "CD34+CD38-"), a '
@@ -93,39 +145,16 @@ def named_cells(
     return text
 
 
-def _guides(recipe: Recipe, cells: Callable[[str, str], Any], *kinds: str) -> dict[str, Any]:
-    return {
-        kind: {name: cells(text, f"The lineage {name!r}:") for name, text in own.items()} or None
-        for kind, own in recipe.given(*kinds).items()
-    }
-
-
-def _rename(adata: AnnData, wanted: dict[str, str], *, strictly: bool) -> dict[str, str]:
-    """Rename lineages. In new files one may be found under other markers, or not at all."""
-    found = list(tf.get.lineages(adata)["lineage"])
-    names: dict[str, str] = {}
-    # The names that are still there go first.
-    for old, new in sorted(wanted.items(), key=lambda pair: pair[0] not in found):
-        heir = old if old in found or strictly else _heir(adata, old, set(wanted) | set(names))
-        if old != new and heir is None:
-            logger.warning("No lineage of these files is like %r, so none is named %r.", old, new)
-        elif old != new and heir is not None:
-            names[heir] = new
-    if names:
-        tf.tl.rename_lineages(adata, names)
-    return {name: names.get(name, name) for name in found}
-
-
-def _heir(adata: AnnData, name: str, taken: set[str]) -> str | None:
+def _heir(adata: AnnData, key: str, name: str, taken: set[str]) -> str | None:
     """Find the one lineage whose last cells mostly have the markers that another run's lineage went by."""
-    lineage, time = adata.obs[keys.Keys().lineage], adata.obs[keys.PSEUDOTIME]
+    lineage, time = adata.obs[keys.Keys(key).lineage], adata.obs[keys.Keys(key).pseudotime]
     is_late = time >= time.groupby(lineage, observed=True).transform("median")
     try:
         alike, _ = select_subset(adata, name, "lineage")
     except (KeyError, ValueError):
         return None
     shares = pd.Series(alike, lineage.index)[is_late].groupby(lineage, observed=True).mean()
-    heirs = set(shares.index[shares > 0.5]) & set(tf.get.lineages(adata)["lineage"]) - taken
+    heirs = set(shares.index[shares > 0.5]) & set(tf.get.lineages(adata, key=key)["lineage"]) - taken
     return heirs.pop() if len(heirs) == 1 else None
 
 

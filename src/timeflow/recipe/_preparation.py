@@ -19,28 +19,36 @@ def is_prepared(adata: AnnData) -> bool:
     )
 
 
+def _done(adata: AnnData) -> set[str]:
+    return set(adata.uns.get(keys.PREPROCESSING, {}).get("order", []))
+
+
+def clean(adata: AnnData, recipe: Recipe, *, remove: bool) -> None:
+    """Compensate and clean raw events, as far as they lack that."""
+    if recipe.spillover or (recipe.compensation and not _done(adata) & _PAST_COMPENSATION):
+        tf.pp.compensate(adata, recipe.spillover)
+    if "clean" not in _done(adata):
+        tf.pp.clean(adata, remove=remove, checks=recipe.cleaning_checks, cuts=recipe.cuts)
+
+
 def preprocess(adata: AnnData, recipe: Recipe, *, prepared: bool) -> None:
     """Take each step that the cells still lack. Values that are `prepared` are only chosen and aligned."""
-    done, is_course = set(adata.uns.get(keys.PREPROCESSING, {}).get("order", [])), bool(recipe.capture_key)
+    done, is_course = _done(adata), bool(recipe.capture_key)
     if not prepared:
-        if recipe.spillover or (recipe.compensation and not done & _PAST_COMPENSATION):
-            tf.pp.compensate(adata, recipe.spillover)
-        if "clean" not in done:
-            tf.pp.clean(adata, remove=recipe.cleaning)
+        clean(adata, recipe, remove=recipe.cleaning)
         if recipe.given("transform", "cofactor") or not done & {"transform", "scale"}:
             tf.pp.transform(adata, recipe.transform, cofactor=recipe.cofactor)
     keeps_last = _drops_anchors(adata, recipe)
     if recipe.keep and not keeps_last:
         tf.pp.gate(adata, keep=recipe.keep)
     # Without anchors, an alignment would also remove the time that lies between a course's batches.
-    if recipe.batch_key and (recipe.asks_for_alignment or not is_course):
-        tf.pp.align(
-            adata,
-            recipe.batch_key,
-            target=recipe.target_batch,
-            remove_anchors=True,
-            **recipe.given("anchors", "protect"),
-        )
+    aligned_by = adata.uns.get(keys.PREPROCESSING, {}).get("align", {}).get("batch_key")
+    if recipe.batch_key and (recipe.asks_for_alignment or not (is_course or aligned_by == recipe.batch_key)):
+        settings = recipe.given("anchors", "protect")
+        settings["remove_anchors"] = not recipe.keep_anchors
+        tf.pp.align(adata, recipe.batch_key, target=recipe.target_batch, **settings)
+        if recipe.keep_anchors and keys.ANCHOR in adata.obs:
+            del adata.obs[keys.ANCHOR]
     if keeps_last:
         tf.pp.gate(adata, keep=recipe.keep)
     if not (is_course or prepared or "scale" in done):

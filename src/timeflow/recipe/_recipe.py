@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009  (_choice and _record make fields)
 
 import os
+import re
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -50,13 +51,21 @@ class Recipe:
     layer: str | None = _choice("columns", "the layer of an h5ad file that holds the values", "counts")
 
     cleaning: bool = _choice("cells", "whether to remove debris, doublets and the like", False, True)
+    cleaning_checks: list[str] | None = _choice(
+        "cells", "the kinds of junk (default: all)", ["dead", "doublet"]
+    )
+    cuts: dict[str, float] | None = _choice(
+        "cells", "levels for junk, instead of learned ones", {"FSC-A": 30000}
+    )
     gates: Path | None = _choice("cells", "a FlowJo workspace or a Gating-ML file", "analysis.wsp")
     gate_template: str | None = _choice("cells", "give all files the gates of this sample", "donor1")
     keep: str | None = _choice(
         "cells", "a gate, or conditions that cells must all meet", "CD45 > 1000, not CD3 high"
     )
 
-    spillover: Path | None = _choice("unmixing", "a matrix to use instead of each file's own", "matrix.csv")
+    spillover: Path | None = _choice(
+        "unmixing", "a table, .mtx or .wsp file whose matrix to use", "matrix.csv"
+    )
     compensation: bool = _choice("unmixing", "whether to remove the spillover", False, True)
     transform: Literal["logicle", "arcsinh"] | None = _choice(
         "transformation", "default: logicle for flow cytometry, arcsinh for mass cytometry", "arcsinh"
@@ -67,6 +76,7 @@ class Recipe:
 
     batch_key: str | None = _choice("batches", "align the staining of the batches in this column", "batch")
     anchors: str | None = _choice("batches", "the control in every batch", "kind=control")
+    keep_anchors: bool = _choice("batches", "whether they are samples of the study too", True, False)
     protect: list[str] | None = _choice(
         "batches", "columns of conditions, whose differences are to stay", ["diagnosis"]
     )
@@ -92,10 +102,10 @@ class Recipe:
 
     terminals: dict[str, str] | None = _choice("lineages", "their ends", {"B": "CD20 high"})
     n_lineages: int | None = _choice("lineages", "default: as many as the data support", 3)
+    rename: dict[str, str] | None = _choice("lineages", "new names for them", {"CD19+ CD20+": "B cells"})
     via: dict[str, str] | None = _choice("guides", "cells that a named lineage must pass", {"B": "CD10 high"})
     avoid: dict[str, str] | None = _choice("guides", "cells that it must not pass", {"B": "CD3 high"})
     groups: str | None = _choice("guides", "a column of clusters for the tree to join", "leiden")
-    rename: dict[str, str] | None = _choice("guides", "new names for lineages", {"CD19+ CD20+": "B cells"})
 
     stage_key: str | None = _choice("report", 'a label to show; "sample" is the file', "stage")
     stages: list[str] | None = _choice(
@@ -129,6 +139,9 @@ class Recipe:
 
     seed: int = _choice("randomness", "for all that is random (default: 0)", 1, 0)
 
+    picked: dict[str, str] | None = _record(
+        "cells that were picked in the explorer, and are in no other files"
+    )
     timeflow: str | None = _record("the version that ran it")
     panel_inferred: bool = _record("the panel above was inferred from the files, and not given", False)
     checksums: dict[str, str] | None = _record("SHA-256 of the files that it ran on, to know them again")
@@ -179,11 +192,21 @@ class Recipe:
         """Get those of some choices that are made, as the arguments of the same names."""
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
+    def names(self, column: str) -> bool:
+        """Tell whether a choice of cells names a column."""
+        cells = self.given("keep", "root", "milestones", "terminals", "via", "avoid")
+        return bool(re.search(rf"\b{re.escape(column)}\b", str(cells)))
+
     @property
     def choices(self) -> dict[str, Any]:
         """The choices that are not at their defaults."""
         stated = {own.name: own.default for own in fields(self) if own.metadata["heading"] != "record"}
         return {name: value for name, usual in stated.items() if (value := getattr(self, name)) != usual}
+
+    @property
+    def key(self) -> str:
+        """The prefix of its results."""
+        return keys.DELOREAN if self.capture_key else keys.TIMEFLOW
 
     @property
     def asks_for_transform(self) -> bool:

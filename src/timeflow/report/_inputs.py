@@ -32,6 +32,8 @@ def study_sections(adata: AnnData) -> list[Section]:
     sections = [_cleaning(adata)] if "clean" in steps else []
     if keys.KEPT in adata.uns:
         gates.table(spaced(adata.uns[keys.KEPT]["steps"]), "The cells that were kept")
+        if adata.uns[keys.KEPT].get("cuts"):
+            gates.plot("Where the conditions cut. Grey events were not kept.", tf.pl.kept, adata)
     if keys.GATING in adata.uns:
         counts = adata.uns[keys.GATING]["counts"].rename(columns={"flowjo_events": "in FlowJo"})
         gates.table(counts, "Each file's events in each gate, before cleaning", folded=True)

@@ -135,7 +135,9 @@ def _lineages(adata: AnnData) -> Section:
     section = Section("Lineages").text(
         "Unless you named them, lineages go by the markers of their last cells."
     )
-    section.plot("Each cell's lineage on the map.", tf.pl.cells, adata, color=_SLOTS.lineage)
+    section.plot(
+        "Each cell's lineage, and the tree, on the map.", tf.pl.cells, adata, color=_SLOTS.lineage, tree=True
+    )
     if len(tf.get.lineages(adata)) > 1:
         caption = "Each cell's probability of each fate. A high entropy means that its fate is still open."
         section.plot(caption, tf.pl.fates, adata)

@@ -17,6 +17,7 @@ from timeflow.selection.branches import is_lineage, on_lineages
 from timeflow.selection.conditions import (
     GATE,
     NOT,
+    POLYGON,
     Conditions,
     Names,
     parse_conditions,
@@ -24,6 +25,7 @@ from timeflow.selection.conditions import (
     read_level,
     read_limits,
 )
+from timeflow.selection.shapes import in_polygon
 from timeflow.selection.signatures import level_threshold, typical_cell
 
 Cells: TypeAlias = str | int | Sequence[str | int] | np.ndarray | pd.Series | pd.Index | Mapping[str, Any]
@@ -101,8 +103,9 @@ def select_terminals(
 
 
 def needs_values(adata: AnnData, cells: Cells) -> bool:
-    """Tell whether `cells` are chosen by a level or a threshold."""
-    return any(is_measured(adata, *condition) for condition in plain_conditions(_conditions(adata, cells)))
+    """Tell whether `cells` are chosen by a level, a threshold or a polygon."""
+    conditions = plain_conditions(_conditions(adata, cells))
+    return any(is_polygon(adata, key) or is_measured(adata, key, wanted) for key, wanted in conditions)
 
 
 def read_conditions(adata: AnnData, text: str) -> Conditions:
@@ -165,6 +168,8 @@ def meeting(adata: AnnData, key: str, wanted: Any, layer: str | None, *, to_go: 
     if key == NOT:
         parts = [meeting(adata, name, own, layer, to_go=not to_go) for name, own in wanted]
         return ~np.logical_and.reduce(parts)
+    if is_polygon(adata, key):
+        return in_polygon(adata, wanted, layer)
     if is_measured(adata, key, wanted):
         readings = read_channel(adata, key, layer)
         return np.logical_and.reduce([readings.within(limit) for limit in read_limits(wanted)])
@@ -192,6 +197,11 @@ def is_gate(adata: AnnData, key: str, wanted: Any) -> bool:
     return key == GATE and (key not in adata.obs or _are_gates(adata, _as_list(wanted)))
 
 
+def is_polygon(adata: AnnData, key: str) -> bool:
+    """Tell a polygon from the labels in a column of that name."""
+    return key == POLYGON and key not in adata.obs
+
+
 def _as_list(wanted: Any) -> list[Any]:
     return list(wanted) if pd.api.types.is_list_like(wanted) else [wanted]
 
@@ -216,6 +226,8 @@ def worded(conditions: Conditions) -> str:
     def words(key: str, wanted: Any) -> str:
         if key == NOT:
             return f"{NOT} ({text})" if "," in (text := worded(wanted)) else f"{NOT} {text}"
+        if key == POLYGON:
+            return f"{POLYGON}({wanted})"
         limits = ", ".join(f"{key} {limit}" for limit in read_limits(wanted))
         return limits or f"{key}={' or '.join(map(str, _as_list(wanted)))}"
 

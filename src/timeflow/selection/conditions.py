@@ -13,7 +13,7 @@ from timeflow.cytometry.units import COMPARISONS, Limit
 from timeflow.panel.matching import matching_markers
 
 Conditions: TypeAlias = list[tuple[str, Any]]
-GATE, LINEAGE, NOT = "gate", "lineage", "not"
+GATE, LINEAGE, NOT, POLYGON = "gate", "lineage", "not", "polygon"
 HIGH, LOW = "high", "low"
 _HIGH, _LOW = "high|hi|pos", "low|lo|neg"
 _SIGNS = str.maketrans({"≥": ">=", "≤": "<=", "−": "-"})
@@ -99,6 +99,8 @@ def _negated(text: str, names: Names) -> Conditions:
 def _condition(part: str, names: Names) -> Conditions:
     if part in names.flags:
         return [(part, True)]
+    if polygon := re.fullmatch(rf"{POLYGON}\s*\((.*)\)", part, re.IGNORECASE):
+        return [(POLYGON, polygon[1])]
     label = _label(part)
     if label and (label[0][0] in names.columns or label[0][0] == LINEAGE):
         return label

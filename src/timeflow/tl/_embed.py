@@ -5,8 +5,10 @@ import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
+from timeflow.cytometry.background import signal_space
 from timeflow.data.pseudotimes import read_pseudotime
-from timeflow.data.records import Result, read_record, store
+from timeflow.data.records import Result, find_record, read_record
+from timeflow.data.space import Space
 from timeflow.data.values import read_cells
 from timeflow.progress import logged
 from timeflow.trajectory.layout import cell_map
@@ -15,7 +17,7 @@ _STAGES = 10  # The stretches of pseudotime that each get their own share of the
 
 
 def embed(adata: AnnData, *, key_added: str = keys.TIMEFLOW, copy: bool = False) -> AnnData | None:
-    """Place ordered cells on a two-dimensional map, in seconds even for a million.
+    """Place cells on a two-dimensional map, in seconds even for a million.
 
     The map is a t-SNE of the markers that the ordering used, in which rare stages and lineages get more room
     than their share of the cells. As in any t-SNE, the distance between two islands means little.
@@ -23,7 +25,8 @@ def embed(adata: AnnData, *, key_added: str = keys.TIMEFLOW, copy: bool = False)
     Parameters
     ----------
     adata
-        Cells that :func:`pseudotime` has ordered, best with their :func:`lineages`.
+        Cells that :func:`pseudotime` has ordered, best with their :func:`lineages`. Others are mapped by the
+        markers that it would use, and each cell then counts alike.
     key_added
         The prefix of the slots written, and of the ordering.
     copy
@@ -43,12 +46,16 @@ def embed(adata: AnnData, *, key_added: str = keys.TIMEFLOW, copy: bool = False)
     """
     slots = keys.Keys(key_added)
     with logged("embed"):
-        source = read_record(adata, slots.prefix, "pseudotime").source
-        features, time = read_cells(adata, source), read_pseudotime(adata, slots.pseudotime)
-        lineage = (
-            pd.Categorical(adata.obs.get(slots.lineage, np.zeros(adata.n_obs))).codes.astype(np.intp) + 1
-        )
-        places = cell_map(features.values, lineage * (_STAGES + 1) + (time * _STAGES).astype(np.intp))
-        result = Result("embed", slots.map, source.inputs(features), {"obsm": {slots.map: places}})
-        adata = store(adata, result, copy=copy)
+        strata = np.zeros(adata.n_obs, np.intp)
+        if key_added == keys.TIMEFLOW and find_record(adata, key_added) is None:
+            space = signal_space(adata, None)
+        else:
+            source = read_record(adata, slots.prefix, "pseudotime").source
+            space = Space(source, read_cells(adata, source))
+            lineage = pd.Categorical(adata.obs.get(slots.lineage, strata)).codes.astype(np.intp) + 1
+            stage = (read_pseudotime(adata, slots.pseudotime) * _STAGES).astype(np.intp)
+            strata = lineage * (_STAGES + 1) + stage
+        places, inputs = cell_map(space.features.values, strata), space.source.inputs(space.features)
+        result = Result("embed", slots.map, inputs, {"obsm": {slots.map: places}})
+        adata = space.store(adata, result, copy=copy)
     return adata if copy else None

@@ -1,6 +1,9 @@
 """Build the graph, grow the paths, and lay the results out in their slots."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -21,10 +24,30 @@ from timeflow.ordering.paths.tree import PathTree, step_lengths
 from timeflow.ordering.tree.states import StateGraph
 
 MAX_LINKS = 1_000_000_000  # Listed from both ends, they must fit 32-bit indices.
+_kept: ContextVar[dict[Any, CellGraph] | None] = ContextVar("graph", default=None)
+
+
+@contextmanager
+def keeping_graph(shelf: dict[Any, CellGraph]) -> Iterator[None]:
+    """Keep the last graph on a `shelf`, so that the same cells can be ordered again without a search."""
+    token = _kept.set(shelf)
+    try:
+        yield
+    finally:
+        _kept.reset(token)
 
 
 def cell_graph(values: Floats, links: sparse.csr_matrix | None, k: int | None, method: Method) -> CellGraph:
     """Link the distinct cells to their neighbours, or as a stored graph does."""
+    if (shelf := _kept.get()) is None or links is not None:
+        return _cell_graph(values, links, k, method)
+    if (key := (hashlib.sha256(np.ascontiguousarray(values).data).digest(), k, id(method))) not in shelf:
+        shelf.clear()
+        shelf[key] = _cell_graph(values, None, k, method)
+    return shelf[key]
+
+
+def _cell_graph(values: Floats, links: sparse.csr_matrix | None, k: int | None, method: Method) -> CellGraph:
     values = clip_outliers(values)
     distinct = distinct_rows(values)
     if links is not None:
