@@ -159,6 +159,26 @@ def test_a_panel_is_replayed_only_on_channels_with_the_same_stain(tmp_path):
         tf.pp.replay(tf.read(other), source)
 
 
+def test_a_marker_that_only_the_panel_makes_one_is_replayed(tmp_path):
+    detectors = {"FSC-A": "", "SSC-A": "", "FITC-A": "", "PE-A": "", "7-AAD-A": "", "APC-A": "", "Time": ""}
+    path = write_fcs(tmp_path / "a.fcs", flow_events(), detectors)
+    panel = pd.DataFrame({"channel": ["FITC-A", "PE-A", "7-AAD-A"], "marker": ["CD3", "CD4", "CD69"]})
+    source = tf.read(path, panel=panel)
+    reference = reference_of(source, tmp_path)
+    assert "7-AAD-A" in tf.read(path).obs
+    assert np.array_equal(tf.pp.replay(tf.read(path), source).X, source.X)
+
+    expected = tf.tl.project(tf.read(path, panel=panel), reference, copy=True)
+    tf.tl.project(projected := tf.read(path), reference)
+    assert np.array_equal(projected[:, ["CD3", "CD4", "CD69"]].layers["timeflow_markers"], source.X)
+    pd.testing.assert_series_equal(projected.obs["timeflow_pseudotime"], expected.obs["timeflow_pseudotime"])
+
+    table = tf.tl.project_files(path, reference, tmp_path / "out", keep="CD69 > 1000", clean=False)
+    assert table[["cells", "lacking_markers"]].to_numpy().tolist() == [
+        [(flow_events()[:, 4] > 1000).sum(), ""]
+    ]
+
+
 def test_files_that_were_gated_apart_can_be_read_together(files, tmp_path):
     source, new, _, _ = files
     tf.pp.gate(source, keep="CD3 > 1000")

@@ -10,7 +10,7 @@ from timeflow.data.slots import dense
 from timeflow.data.steps import Draft
 from timeflow.panel.matching import find_markers, match_panel
 from timeflow.progress import logged
-from timeflow.reference.replay import read_source, replay_panel, replay_steps
+from timeflow.reference.replay import read_source, replay_panel, replay_steps, with_panel
 
 
 def replay(
@@ -48,7 +48,7 @@ def replay(
     """
     steps, panel = read_source(source)
     with logged("replay"):
-        replay_panel(draft := Draft(adata), steps)
+        replay_panel(draft := Draft(with_panel(adata, steps, panel)), steps)
         panel = panel or list(draft.names)
         names = panel if markers is None else [panel[i] for i in find_markers(markers, panel)]
         columns = np.array(match_panel(names, draft.names))

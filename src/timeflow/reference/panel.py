@@ -23,7 +23,7 @@ from timeflow.numerics.arrays import Floats, Ints, Mask, inspected_rows
 from timeflow.panel.channels import spelling_key
 from timeflow.panel.markers import marker_key
 from timeflow.panel.matching import match_panel, suggest
-from timeflow.reference.replay import read_source, replay_panel, replay_steps
+from timeflow.reference.replay import read_source, replay_panel, replay_steps, with_panel
 from timeflow.selection.keep import Keep
 
 _MOST_CARRIED = 200
@@ -90,6 +90,10 @@ class Panel:
         """What took the markers from the instrument's units to the reference's values."""
         steps = steps_done(self.preprocessing) if self.preprocessing else {}
         return Units.of_steps(steps, {name: [name] for name in self.markers})
+
+    def completed(self, adata: AnnData) -> AnnData:
+        """Give new cells as if they had been read as the reference's were."""
+        return with_panel(adata, steps_done(self.preprocessing) if self.preprocessing else {}, self.markers)
 
     def junk_shares(self, samples: Sequence[str]) -> Floats:
         """Give the share that cleaning removed from each sample. It is NaN unless a file has that name."""

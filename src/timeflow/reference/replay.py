@@ -1,8 +1,11 @@
 """Preprocess new cells exactly as others were."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from copy import deepcopy
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from anndata import AnnData
 
 from timeflow import keys
@@ -14,10 +17,20 @@ from timeflow.cytometry.compensation import Compensate
 from timeflow.cytometry.files.events import PanelTable
 from timeflow.cytometry.gating.step import Gate
 from timeflow.cytometry.scaling import Scale, Transform
-from timeflow.data.provenance import Steps, kind_of, same_record, steps_done, value_steps, var_channels
+from timeflow.data.provenance import (
+    Steps,
+    kind_of,
+    obs_channels,
+    same_record,
+    steps_done,
+    value_steps,
+    var_channels,
+)
+from timeflow.data.slots import dense
 from timeflow.data.steps import Draft, Step
 from timeflow.numerics.arrays import Ints
 from timeflow.panel.channels import SIGNALS
+from timeflow.panel.markers import TYPE, short_names
 from timeflow.progress import logger
 from timeflow.selection.keep import Keep
 
@@ -25,6 +38,39 @@ STEPS: dict[str, type[Step]] = {
     kind.name: kind
     for kind in (PanelTable, Gate, Keep, Clean, Compensate, Transform, Align, AlignGenes, Scale, CellSizes)
 }
+
+
+def with_panel(adata: AnnData, steps: Steps, markers: Collection[str]) -> AnnData:
+    """Give new cells as if they had been read with the source's panel table and `markers`, or else `adata`.
+
+    Reading sets scatter aside, and a marker on a detector that is named after a viability dye. Cells that
+    have gone past compensation stay as they are, since what was set aside has not.
+    """
+    done = steps_done(adata)
+    if value_steps(done).keys() - {Compensate.name} or adata.X is None or adata.isbacked:
+        return adata
+    if adata.raw is not None or adata.layers or adata.varm or adata.varp:
+        return adata
+    table = PanelTable(steps[PanelTable.name]) if PanelTable.name in steps.keys() - done.keys() else None
+    aside = [c for c in obs_channels(adata) if (table.row(c)[0] if table else c.name) in markers]
+    if not (aside or table):
+        return adata
+    names = [channel.name for channel in aside]
+    added = pd.DataFrame({keys.CHANNEL: [channel.detector for channel in aside], keys.ROLE: TYPE}, names)
+    cells = AnnData(
+        np.hstack([dense(adata.X), adata.obs[names].to_numpy(np.float32)]),
+        adata.obs.drop(columns=names),
+        pd.concat([adata.var, added.filter(adata.var.columns)]) if aside else adata.var.copy(),
+        deepcopy(dict(adata.uns)),
+        obsm=dict(adata.obsm),
+        obsp=dict(adata.obsp),
+    )
+    replay_panel(draft := Draft(cells), steps)
+    if table:
+        draft.commit(copy=False)
+    cells.var_names = cells.var[keys.MARKER] = draft.names
+    cells.var[keys.SHORT_NAME] = short_names(draft.names)
+    return cells
 
 
 def replay_panel(draft: Draft, steps: Steps) -> None:

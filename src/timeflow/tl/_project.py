@@ -33,8 +33,9 @@ def project(
     """Place cells on a reference's pseudotime and lineages, and score how unlike its cells they are.
 
     Markers are matched by name. They get those steps of the reference's preprocessing that they have not
-    had, so pass files as :func:`timeflow.read` gives them. ``X`` stays as it is. A sample may lack up to a
-    third of the markers. Warnings name the samples whose staining has shifted, and describe novel cells.
+    had, so pass files as :func:`timeflow.read` gives them. ``X`` keeps its values, but gets the names of
+    the reference's panel table, and any of its markers that were set aside. A sample may lack up to a third
+    of the markers. Warnings name the samples whose staining has shifted, and describe novel cells.
 
     On a time course, cells need all of its fitted genes, and get ``obs["delorean_pseudotime"]`` with its
     interval, their novelty and any lineages. `sample_key` and `align` do not apply.
@@ -107,7 +108,12 @@ def project(
             )
         else:
             slots = keys.Keys(key_added or keys.TIMEFLOW)
-            results = place(adata, reference, slots, align, max_novelty, sample_key, layer, use_rep)
+            cells = adata if layer or use_rep else reference.panel.completed(adata)
+            results = place(cells, reference, slots, align, max_novelty, sample_key, layer, use_rep)
+            if copy:
+                adata = cells
+            elif cells is not adata:
+                adata._init_as_actual(cells)
         adata = store(adata, *results, copy=copy)
         forget_folders(adata)
     return adata if copy else None

@@ -171,12 +171,7 @@ def _project_and_write(job: Job, checksum: str, reference: Reference) -> FileSum
 
 
 def _read(job: Job, reference: Reference) -> AnnData:
-    adata = io.read(job.source, **job.settings["reading"])
-    # The reference may use channels that are set aside by default, such as scatter.
-    if aside := [
-        name for name in reference.panel.markers if name in adata.obs and name not in adata.var_names
-    ]:
-        adata = io.read(job.source, markers=[*adata.var_names, *aside], **job.settings["reading"])
+    adata = reference.panel.completed(io.read(job.source, **job.settings["reading"]))
     # Among all files, this one may need its folder's name to be told apart.
     if list(adata.obs[keys.SAMPLE].unique()) == [sample_name(job.source)]:
         adata.obs[keys.SAMPLE] = pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), [job.name])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -92,17 +93,21 @@ class PanelTable(Step):
         """Record the table in the cells that were read with it."""
         adata.uns[keys.PREPROCESSING] = steps_to_uns(steps_done(adata) | {self.name: self.parameters})
 
+    @cached_property
+    def _rows(self) -> dict[tuple[str, str], list[str]]:
+        rows = zip(*(self.parameters[column] for column in _NOTED), strict=True)
+        return {(detector, keys.storable(stain)): row for detector, stain, *row in rows}
+
+    def row(self, channel: Channel) -> list[str]:
+        """Give the marker, the kind and the role of a channel that was read without the table."""
+        return self._rows.get(
+            (channel.detector, keys.storable(channel.name)), [channel.name, channel.kind, ""]
+        )
+
     @override
     def apply(self, draft: Draft) -> None:
         """Give channels that were read without the table its names, kinds and roles."""
-        adata, rows = draft.adata, zip(*(self.parameters[column] for column in _NOTED), strict=True)
-        table = {(detector, keys.storable(stain)): row for detector, stain, *row in rows}
-
-        def row(channel: Channel) -> list[str]:
-            return table.get(
-                (channel.detector, keys.storable(channel.name)), [channel.name, channel.kind, ""]
-            )
-
+        adata, row = draft.adata, self.row
         in_x = list(map(row, var_channels(adata)))
         draft.names = told_apart([marker for marker, _, _ in in_x], draft.names)
         draft.var[keys.ROLE] = [
