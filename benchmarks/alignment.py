@@ -19,6 +19,7 @@ from sklearn.cluster import KMeans
 from tasks import data_folder, timed
 
 import timeflow as tf
+from timeflow.batches.odd_stains import find_odd_stains
 
 SURFACE = ["CD45", "CD45RA", "CD19", "CD11b", "CD4", "CD8", "CD34", "CD20", "CD33", "CD123", "CD38", "CD90"]
 SURFACE += ["110_114-CD3"]
@@ -168,7 +169,40 @@ def speed():
     print(f"tl.pseudotime: {seconds:.1f} s")
 
 
-CASES = {"volunteers": volunteers, "gains": gains, "speed": speed, "figure": figure}
+def stain_studies():
+    """Real studies in which no stain is known to have failed."""
+    folder = data_folder()
+    yield "T cells", tf.read(folder / "activation", panel=folder / "activation" / "panel.csv")
+    yield "blood", tf.read(folder / "batches")
+    yield "mock-infected mice", tf.read(sorted((folder / "cohort").glob("*Mock*")))
+    yield "all mice", tf.read(folder / "cohort")
+    yield "two donors", tf.read([folder / "ungated" / f"Donor{n}.fcs" for n in (1, 2)])
+    yield "sorted marrow", tf.read(folder / "marrow_fcs")
+
+
+def stains(n_runs=20):
+    """Count the named stains: as measured, among cells dealt at random, and with one made to fail."""
+    for name, adata in stain_studies():
+        for step in (tf.pp.compensate, tf.pp.clean, tf.pp.transform, tf.pp.scale):
+            step(adata)
+        markers = adata[:, adata.var["role"] == "type"].to_df()
+        values, rng = markers.to_numpy(), np.random.default_rng(0)
+        rows = [own for own in adata.obs.groupby("sample", observed=True).indices.values() if len(own) >= 200]
+        odd, alarms, found = find_odd_stains(values, rows), 0, 0
+        for _ in range(n_runs):
+            dealt = find_odd_stains(values, np.array_split(rng.permutation(len(values))[:8_000], 8))
+            alarms += (dealt.failed | (dealt.shift != 0)).any()
+            sample, marker, spoiled = rng.integers(len(rows)), rng.integers(values.shape[1]), values.copy()
+            dimmest = np.sort(values[:, marker])[: len(values) // 10]
+            spoiled[rows[sample], marker] = rng.choice(dimmest, len(rows[sample]))
+            named = find_odd_stains(spoiled, rows)
+            found += named.failed[sample, marker] or named.shift[sample, marker] != 0
+        failed, shifted = (markers.columns[flags.nonzero()[1]].tolist() for flags in (odd.failed, odd.shift))
+        print(f"{name}, {odd.failed.shape} stains: failed {failed}, shifted {shifted}")
+        print(f"  of {n_runs} runs, {alarms} false alarms when dealt, and {found} made failures named")
+
+
+CASES = {"volunteers": volunteers, "gains": gains, "speed": speed, "figure": figure, "stains": stains}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

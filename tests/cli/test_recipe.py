@@ -126,7 +126,7 @@ def test_gates_move_with_their_recipe_and_serve_new_files(study, tmp_path, caplo
 def test_one_command_zooms_into_a_lineage(timeflow, study, first, tmp_path):
     name = tf.get.lineages(first)["lineage"][0]
     status, _, said = timeflow("run", study / "out", "--keep", f"lineage = {name}", "--out", tmp_path / "one")
-    assert status == 0, said
+    assert (status, "outdated" in said) == (0, False), said
     zoomed, on_it = tf.read(tmp_path / "one" / "result.h5ad"), first.obsm["timeflow_branch_masks"][name]
     assert list(zoomed.obs_names) == list(first.obs_names[on_it])
     assert zoomed.obs[TIME].corr(first.obs[TIME], method="spearman") > 0.95
@@ -144,7 +144,12 @@ def test_counts_figures_and_methods(study, first):
     page, figures = (study / "out" / "report.html").read_text(), list(study.glob("out/figures/*.svg"))
     assert len(figures) == page.count("<img")
     assert any(">CD34<" in path.read_text() for path in figures)
-    for fact in ("1,500 events from 2 files", "a cofactor of 150", f"sc-timeflow {tf.__version__}"):
+    for fact in (
+        "1,500 events from 2 files",
+        "a cofactor of 150",
+        f"chosen as “{ROOT}”",
+        f"sc-timeflow {tf.__version__}",
+    ):
         assert fact in page
 
 

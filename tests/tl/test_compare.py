@@ -5,6 +5,7 @@ import pytest
 from cohorts import BLOCKED, TIME, cohort, healthy, patient, projected, reference
 
 import timeflow as tf
+from timeflow import report
 
 
 def simple(levels, sizes=None, times=None):
@@ -177,8 +178,13 @@ def test_aligned_values_are_tested_only_if_anchors_made_them(alignment, n_batche
 
 
 def test_too_few_samples_give_effects_but_no_test(caplog):
-    result = compare(simple([0, 0, 0.3, 0.3]), "group")
+    tf.tl.compare(adata := simple([0, 0, 0.3, 0.3]), "sample", "group")
+    result, methods = (
+        adata.uns["timeflow_compare"],
+        report.Page("", "", [report.methods_section(adata)]).html(),
+    )
     assert "too few samples to test b (2 against 2)" in caplog.text
+    assert ("too few to test" in methods, "error rate" in methods) == (True, False)
     assert result["findings"].empty
     assert result["tests"]["p_adjusted"].isna().all()
     assert result["tests"].set_index("marker").loc["CD80", "effect"] == pytest.approx(0.3, abs=0.03)

@@ -20,6 +20,7 @@ from timeflow.data.values import Source, read_features
 from timeflow.numerics.arrays import inspected_rows
 from timeflow.progress import logger
 
+OUTDATED = "uns[%r] and its slots were outdated, and are removed. Run tf.tl.%s again."
 Slots = Mapping[str, Mapping[str, Any]]
 """Values by place and key, such as ``{"obs": {"timeflow_pseudotime": times}}``."""
 ORDERED_APART = (
@@ -234,11 +235,7 @@ def outdate(
         kept = set(rewritten).union(*(record.outputs for record in records))
         for record in gone:
             if not cause & record.outputs:
-                logger.warning(
-                    "uns[%r] and its slots were outdated, and are removed. Run tf.tl.%s again.",
-                    record.name,
-                    record.tool,
-                )
+                logger.warning(OUTDATED, record.name, record.tool)
             changed = changed | (own := record.outputs - kept)
             for place, key in [*own, *(("uns", keys.colors(key)) for place, key in own if place == "obs")]:
                 if has_slot(adata, (place, key)):

@@ -1,7 +1,10 @@
 """The stages in which prepared cells are ordered: a snapshot by TimeFlow, or a time course by DeLorean."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from logging import LogRecord
 from typing import Any
 
 import pandas as pd
@@ -9,6 +12,7 @@ from anndata import AnnData
 
 import timeflow as tf
 from timeflow import keys
+from timeflow.data.records import OUTDATED
 from timeflow.progress import logger
 from timeflow.recipe._preparation import form
 from timeflow.recipe._recipe import Recipe
@@ -19,6 +23,21 @@ _OF_COURSE = (
     *("batch_key", "condition_key", "control", "sample_key"),
 )
 _MOST_STAGES = 200
+_RENEWED = ((keys.TIMEFLOW, "pseudotime"), (keys.Keys().lineages, "lineages"), (keys.Keys().trends, "trends"))
+
+
+@contextmanager
+def _renewing() -> Iterator[None]:
+    """Do not ask for an earlier run's results to be computed again, if the next stages do that."""
+
+    def is_news(record: LogRecord) -> bool:
+        return record.msg != OUTDATED or record.args not in _RENEWED
+
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 @dataclass(frozen=True)
@@ -39,10 +58,12 @@ class Ordering:
             self.adata, [name for name in self.recipe.plot_markers or [] if name not in self.adata.obs]
         )
 
+    @_renewing()
     def density(self) -> None:
         """Train the flow."""
         tf.tl.density(self.adata, **self._space())
 
+    @_renewing()
     def pseudotime(self) -> None:
         """Order a snapshot."""
         recipe = self.recipe

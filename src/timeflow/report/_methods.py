@@ -67,6 +67,16 @@ def _clean(adata: AnnData, step: Record) -> Iterator[str]:
     if step["remove"] and junk.any():
         shares = [f"{reason} {count / n_events:.1%}" for reason, count in junk.items() if count]
         yield f"Automatic cleaning removed {junk.sum() / n_events:.1%} of the events ({', '.join(shares)})."
+        cuts = tf.get.cuts(adata)
+        levels = cuts[np.isfinite(cuts["cut"].astype(float))].groupby(["reason", "channel"])["cut"]
+        for (reason, channel), own in levels:
+            low, high = _level(own.min()), _level(own.max())
+            where = f"at {low}" if low == high else f"between {low} and {high}, depending on the file"
+            yield f"The cut for “{reason}” in {channel} lay {where}."
+
+
+def _level(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def _transform(_: AnnData, step: Record) -> Iterator[str]:
@@ -134,7 +144,9 @@ def _pseudotime(adata: AnnData, record: Record) -> Iterator[str]:
         f"{f' that follow the density of a normalising flow ({flow})' * bool(flow)}."
     )
     cycle = ", and went once round a cycle" if record.get("loop") else ""
-    yield f"Pseudotime started at {_count(len(record['roots']), 'root cell')}{cycle}."
+    chosen = "automatically" if "auto_root" in record else "root" in record and f"as “{record['root']}”"
+    how = f", chosen {chosen}" if chosen else ""
+    yield f"Pseudotime started at {_count(len(record['roots']), 'root cell')}{how}{cycle}."
     if len(guides := record.get("guides", [])):
         yield f"It was guided by {_count(len(guides), 'milestone')} that we named."
     if record.get("renewed"):
@@ -172,6 +184,9 @@ def _comparison(record: Record) -> Iterator[str]:
         question = f"a steady change with {columns[0]}"
     else:
         question = f"differences {f'by {columns[0]} ' if columns else ''}from {params['control']}"
+    if (record["contrasts"]["test"] == "none").all():
+        yield f"The samples were too few to test for {question}, so the effects have no p-values."
+        return
     yield (
         f"In {_count(len(record['samples']), 'sample')}, the shares of the lineages, the spread of their "
         f"cells along pseudotime and the markers' curves were tested for {question}."

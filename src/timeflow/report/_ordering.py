@@ -154,7 +154,7 @@ def _markers(adata: AnnData, stage_key: str | None, markers: Sequence[str] | Non
     )
     ranking = tf.get.ranking(adata).drop(columns=["smoothness", "p_value"])
     ranking = ranking.groupby(ranking.get("lineage", lambda _: 0), observed=True).head(_MOST_RANKED)
-    return section.table(ranking, "Markers by how much they change", folded=True)
+    return section.table(ranking, "Markers by how much their transformed values change", folded=True)
 
 
 def _drivers(adata: AnnData) -> Section:

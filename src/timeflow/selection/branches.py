@@ -30,7 +30,10 @@ def is_lineage(adata: AnnData, key: str, wanted: Sequence[Any]) -> bool:
 def on_lineages(adata: AnnData, key: str, wanted: Sequence[Any], *, only: bool) -> Mask:
     """Flag the cells that these lineages pass from the root on, or that `only` these pass."""
     if (table := _table(adata) if key == LINEAGE else key) is None:
-        raise KeyError("adata has no lineages, and obs has no column 'lineage'. Run tf.tl.lineages first.")
+        raise KeyError(
+            "adata has no lineages, and obs has no column 'lineage'. Run tf.tl.lineages first, or give the "
+            "folder of a run as the input."
+        )
     masks, names = adata.obsm[table], [keys.storable(str(name)) for name in wanted]
     if unknown := [name for name in names if name not in masks]:
         raise KeyError(f"There is no lineage {unknown[0]!r}. {suggest(unknown[0], masks.columns)}")

@@ -235,6 +235,8 @@ def pseudotime(
             "roots": adata.obs_names[roots].to_numpy(dtype=object),
             "n_bridged": int(ordered["obs"][slots.bridged].sum()),
         }
+        if isinstance(root, str) and root != adata.obs_names[roots[0]]:
+            content["root"] = root
         doubts += [*space.doubts, *ordering_doubts(ordered["obs"], content["has_trajectory"], slots)]
         inputs = source.inputs(features, [density_key])
         adata = space.store(

@@ -175,12 +175,14 @@ def _doubts(tables: dict[str, pd.DataFrame], least_p: float, alpha: float) -> It
             f"{row.contrast} ({row.cases} {f'against {row.controls}' if row.controls else 'in a trend'})"
             for row in untested.itertuples()
         )
+        has_sides = untested["controls"].any()
+        needed = f"{MIN_SAMPLES} subjects on one side" if has_sides else f"{2 * MIN_SAMPLES - 1} subjects"
+        pooled = " If the conditions are doses or times, trend=True draws on them all."
         yield Doubt(
             "few samples",
             f"There are too few samples to test {', '.join(named)}. The effects have no p-values. A test "
-            f"needs {MIN_SAMPLES} subjects on one side, or as many who are their own controls, and "
-            "covariates use some up. More cells or repeated samples do not make up for that. If the "
-            "conditions are doses or times, trend=True draws on them all.",
+            f"needs {needed}, or {MIN_SAMPLES} who are their own controls, and covariates use some up. More "
+            f"cells or repeated samples do not make up for that.{pooled * bool(has_sides)}",
         )
     timed = set(curves["contrast"][curves["time"].notna()].unique())
     if bare := [name for name in contrasts["contrast"] if name not in timed]:
