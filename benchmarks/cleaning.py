@@ -6,6 +6,7 @@ The comparisons with PeacoQC need `pip install peacoqc-rs polars`, and are left 
 import argparse
 import sys
 import tempfile
+import time
 from collections import Counter
 from functools import partial
 from importlib.util import find_spec
@@ -151,7 +152,7 @@ def million_events(instrument, n_files):
         return tf.read(folder)
 
 
-def speed(order, n_files=1):
+def speed(order, n_files=1, clock=time.perf_counter):
     for instrument in ("flow", "mass"):
         adata = million_events(instrument, n_files)
         calls = {"flag": lambda own: tf.pp.clean(own, remove=False), "flag and remove": tf.pp.clean}
@@ -162,7 +163,10 @@ def speed(order, n_files=1):
             files = [peacoqc_inputs(adata[own]) for own in rows.values()]
             calls["PeacoQC's flow check"] = lambda _, files=files: [peacoqc.run_qc(*file) for file in files]
             calls["all of PeacoQC, and remove"] = partial(peer, files=files)
-        seconds = {name: min(timed(call, adata.copy())[0] for _ in range(3)) for name, call in calls.items()}
+        seconds = {
+            name: min(timed(call, adata.copy(), clock=clock)[0] for _ in range(3))
+            for name, call in calls.items()
+        }
         if order:
             flagged = prepared(tf.pp.clean(adata, remove=False, copy=True))
             seconds["ordering"] = timed(tf.tl.pseudotime, flagged, int(flagged.X[:, 0].argmax()))[0]
@@ -227,7 +231,8 @@ def figure():
 
 if __name__ == "__main__":
     parts = {"removal": removal, "files": real_files, "ordering": ordering, "figure": figure}
-    parts |= {"study": study, "duplicates": duplicates, "many": lambda: speed(order=False, n_files=100)}
+    parts |= {"study": study, "duplicates": duplicates}
+    parts |= {"many": lambda: speed(order=False, n_files=100, clock=time.process_time)}
     parts |= {"speed": lambda: speed(order=True), "peer": lambda: speed(order=False)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default, removal, files and peer")

@@ -1,4 +1,4 @@
-"""Measure the errors and power of tf.tl.compare. Name any of: nulls, designs, power, doses, healthy, mice.
+"""Measure tf.tl.compare. Name any of: nulls, designs, power, doses, healthy, replayed, mice.
 
 Each sample is projected once, and a run draws its samples from those. `nulls` takes about a quarter of an
 hour. With --cache FOLDER the projections are kept for the next call.
@@ -362,6 +362,27 @@ def plain_differences(cells, marker, weights):
     return np.average(gaps, weights=infected["cells"][gaps.index]), overall[0] - overall[1]
 
 
+def replayed():
+    """Deal raw events into four donors and ten new samples, which get the donors' panel, cuts and gate."""
+    folder, rng, flagged = data_folder() / "activation", np.random.default_rng(0), []
+    paths = [folder / f"Activation_{n}.fcs" for n in (11, 12)]
+    named, raw = tf.read(paths, panel=folder / "panel.csv"), tf.read(paths)
+    for _ in range(options.runs // 20):
+        tube = rng.integers(14, size=raw.n_obs)
+        named.obs["sample"] = raw.obs["sample"] = pd.Categorical(tube)
+        donors, new = named[tube < 4].copy(), raw[tube >= 4].copy()
+        for step in (tf.pp.compensate, tf.pp.clean, tf.pp.transform):
+            step(donors)
+        tf.pp.gate(donors, keep="Va2 high, CD8 high")
+        tf.pp.scale(donors)
+        tf.tl.density(donors, steps=1)
+        tf.tl.pseudotime(donors, "CD69 low, CD44 low")
+        tf.tl.project(new, own := tf.Reference.from_adata(donors))
+        tf.tl.compare(new, reference=own)
+        flagged += list(tf.get.compare(new, "contrasts")["p_adjusted"] <= 0.05)
+    print(f"{np.mean(flagged):.1%} of {len(flagged)} samples of about {donors.n_obs // 4} gated cells differ")
+
+
 def mice():
     """Project all mice on the mock-infected ones, and compare what is found with what was measured."""
     adata = tf.read(data_folder() / "cohort")
@@ -394,7 +415,7 @@ def mice():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (nulls, designs, power, doses, healthy, mice)}
+    parts = {part.__name__: part for part in (nulls, designs, power, doses, healthy, replayed, mice)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--runs", type=int, default=400)

@@ -32,8 +32,8 @@ def ordering_tasks(names=None):
             yield path.stem, anndata.read_h5ad(path)
 
 
-def timed(function, *arguments, **options):
+def timed(function, *arguments, clock=time.perf_counter, **options):
     """Call a function, and give the seconds that it took and its result."""
-    start = time.perf_counter()
+    start = clock()
     result = function(*arguments, **options)
-    return time.perf_counter() - start, result
+    return clock() - start, result

@@ -217,6 +217,21 @@ def test_files_get_the_references_gate_unless_they_are_given_one(files, tmp_path
     assert "junk" not in caplog.text
 
 
+def test_healthy_files_do_not_differ_from_a_gated_reference_of_their_like():
+    def donors(seed):
+        cells = tf.datasets.simulated_marrow(4_000, n_lineages=2, rng=seed)
+        cells.obs["sample"] = pd.Categorical([f"{seed}-{n % 4}" for n in range(cells.n_obs)])
+        return cells
+
+    tf.pp.gate(source := donors(0), keep="CD34 > 0.3")
+    tf.tl.density(source, steps=1)
+    tf.tl.pseudotime(source, root={"stage": "HSC"})
+    tf.tl.project(new := donors(1), reference := tf.Reference.from_adata(source))
+    tf.tl.compare(new, reference=reference)
+    assert new.obs["timeflow_pseudotime"].notna().mean() < 0.7
+    assert tf.get.compare(new, "contrasts")["p_adjusted"].gt(0.05).tolist() == [True] * 4
+
+
 def test_samples_that_were_gated_apart_make_one_reference():
     parts = [tf.datasets.simulated_marrow(600, rng=seed) for seed in range(2)]
     tf.pp.gate(parts[0], keep="CD71 < 0.9")

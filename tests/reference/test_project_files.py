@@ -1,4 +1,6 @@
+import gc
 import os
+import weakref
 from unittest.mock import Mock, patch
 
 import anndata
@@ -61,6 +63,21 @@ def test_a_run_resumes_after_an_interruption(files, local, tmp_path):
     status = tf.tl.project_files(files, reference(), tmp_path)["status"]
     assert status.tolist() == ["done before", "projected", "done before", *["projected"] * 3]
     assert contents(tmp_path) == contents(local)
+
+
+def test_one_file_is_in_memory_at_a_time(files, tmp_path):
+    earlier, read = [], tf.io.read
+
+    def read_alone(*arguments, **options):
+        gc.collect()
+        alive.append(sum(values() is not None for values in earlier))
+        earlier.append(weakref.ref((adata := read(*arguments, **options)).X))
+        return adata
+
+    alive = []
+    with patch("timeflow.io.read", read_alone):
+        tf.tl.project_files(sorted(files.iterdir())[:3], reference(), tmp_path)
+    assert alive == [0, 0, 0]
 
 
 def test_bad_files_do_not_stop_the_others(files, tmp_path):
