@@ -32,6 +32,7 @@ def stages(tmp_path_factory):
         ("CD34+, CD38-", [("gate", "CD34+"), ("CD38", "low")]),
         ("Q1: CD4- , CD8+, day=3", [("gate", "Q1: CD4- , CD8+"), ("day", "3")]),
         ("gate = T/NK or CD34+", [("gate", ["T/NK", "CD34+"])]),
+        ("day\xa0=\xa01\xa0or\xa02", [("day", ["1", "2"])]),
         ("clusters == Ductal, day=='1' or '2'", [("clusters", "Ductal"), ("day", ["1", "2"])]),
         ("not CD3 high, day != 3", [("not", [("CD3", "high")]), ("not", [("day", "3")])]),
         ("NOT Q1: CD4- , CD8+, CD38-", [("not", [("gate", "Q1: CD4- , CD8+")]), ("CD38", "low")]),

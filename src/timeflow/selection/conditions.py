@@ -24,6 +24,7 @@ _LIMIT = re.compile(rf"({_COMPARISON})\s*({_NUMBER})")
 _THRESHOLD = re.compile(
     rf"(?:(?P<other>{_NUMBER})\s*(?P<mirrored>{_COMPARISON}))?(?P<name>[^<>=]+)(?P<limit>{_LIMIT.pattern})"
 )
+_OR = re.compile(r"\sor\s")
 _LABEL = re.compile(r"(?P<key>[^=≠]*?)(?P<sign>!=|≠|==?)(?P<label>.*)", re.DOTALL)
 # A hyphen that runs on into a word may be part of a name, as in HLA-DR. Only the panel can tell.
 _TERM = re.compile(
@@ -109,7 +110,7 @@ def _condition(part: str, names: Names) -> Conditions:
 
 def _gates(text: str, gates: Collection[str]) -> Conditions:
     text = re.sub(rf"^{GATE}\s*==?\s*", "", text)
-    for names in ([text], text.split(" or ")):
+    for names in ([text], _OR.split(text)):
         if all(find_gate(name, gates) for name in names):
             return [(GATE, names if len(names) > 1 else text)]
     return []
@@ -119,7 +120,7 @@ def _label(part: str) -> Conditions:
     if not (match := _LABEL.fullmatch(part)) or match["sign"][0] != "=":
         return []
     key = match["key"].strip()
-    labels = [re.sub(r"""^(['"])(.*)\1$""", r"\2", own.strip()) for own in match["label"].split(" or ")]
+    labels = [re.sub(r"""^(['"])(.*)\1$""", r"\2", own.strip()) for own in _OR.split(match["label"])]
     if not key or key.endswith(("<", ">")) or not all(labels):
         return []
     return [(key, labels if len(labels) > 1 else labels[0])]
