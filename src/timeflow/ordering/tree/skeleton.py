@@ -3,6 +3,8 @@
 Where cells link the populations, the tree is their minimum spanning tree. Across a gap the nearest
 population is a poor guide, since mature types resemble each other. There a parent also pays for its own
 path from the root, which sends the gap back to a progenitor unless it clearly continues a lineage.
+A population that earlier cells lead to has no later parent. Else a thin arm that ends beside its sister would
+hang from that end, and run backwards.
 
 A branch's prominence is its greatest distance from the rest of the tree, in units of the noise, times the
 share of its edges that stay within it. No lineage ends in doublets, in the root's own cells, or on a branch
@@ -25,6 +27,7 @@ _LINK_POWER = 0.15  # Links make a step up to two times cheaper.
 _WEAK = 0.0008  # A subtree is weakly attached if less than this share of its edges leaves it,
 _WIDE = 2.0  # its gap is this many times the noise,
 CLEAR = 1.5  # and the root is not this many times as far as its parent.
+_SAME_TIME = 0.05  # Neighbours that are nearer in pseudotime may lie side by side.
 _SLIGHT = 1e-6  # Stands in for a step of no length.
 
 PROMINENT = 0.75
@@ -44,11 +47,13 @@ class Skeleton:
         costs = populations.distances**2 + TINY
         if not series:
             costs = _with_gaps(populations, costs, roots)
-        if len(roots) > 1:
-            # Arms that converge must meet where time has them meet, and not at their widest step.
-            backwards = time[:, None] > time
-            backwards[roots] = False
-            costs = np.where(backwards, np.inf, costs)
+        # Arms that converge must meet where time has them meet, and not at their widest step.
+        backwards = time[:, None] > time + _SAME_TIME * (len(roots) == 1)
+        if len(roots) == 1:
+            # Times that came across a gap are less sure than the tree.
+            backwards &= (backwards.T & (populations.connectivity > GAP)).any(axis=0) & (not series)
+        backwards[roots] = False
+        costs = np.where(backwards, np.inf, costs)
         parent = roots[costs[roots].argmin(axis=0)]
         parent[roots] = roots
         best, waiting = costs[roots].min(axis=0), parent != np.arange(len(parent))
