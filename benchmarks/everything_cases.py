@@ -115,6 +115,7 @@ CASES = {
     "metrics.roughness": lambda fitted: tf.metrics.roughness(fitted, genes=fitted.var_names),
     "metrics.precocity": lambda fitted: tf.metrics.precocity(fitted),
     "pl.trends": lambda ordered: drawn("trends", ordered, color="stage"),
+    "pl.drivers": lambda explained: drawn("drivers", explained),
     "pl.modules": lambda explained: drawn("modules", explained),
     "pl.heatmap": lambda ordered: drawn("heatmap", ordered, color="stage"),
     "pl.fates": lambda ordered: drawn("fates", ordered),

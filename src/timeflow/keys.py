@@ -70,6 +70,8 @@ class Keys:
     bridged = _Slot()  # obs
     origin = _Slot()  # obs
     states = _Slot()  # obsm: the small clusters that the forest joins, and the arms of converging roots
+    ignored = _Slot()  # var
+    space = _Slot()  # obsm: the coordinates without the ignored genes
     milestones = _Slot()  # obsm
     unguided = _Slot()  # obsm: the times before any guides
     distances = _Slot()  # obsp

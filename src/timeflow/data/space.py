@@ -13,6 +13,7 @@ from timeflow.data.doubts import Doubt
 from timeflow.data.records import Result, Slots, find_record, require_fresh, store, writable, write
 from timeflow.data.slots import entry, require_cells
 from timeflow.data.values import MAX_FEATURES, Features, Source, Values, finite, read_cells
+from timeflow.numerics.arrays import Mask
 from timeflow.numerics.pca import signal_rank
 from timeflow.panel.matching import MAX_PANEL
 from timeflow.progress import logger
@@ -56,7 +57,7 @@ def read_space(adata: AnnData, source: Source | None) -> Space:
     For genes it is the space of scanpy's neighbour graph, or else the components that carry signal.
     """
     require_cells(adata)
-    stored, source = keys.PCA in adata.obsm, source or _default_source(adata)
+    stored, source = keys.PCA in adata.obsm, source or default_source(adata)
     if source is not None and (stored or source.use_rep != keys.PCA or not source.n_pcs):
         source = source.steering(adata)
         logger.info(
@@ -65,14 +66,16 @@ def read_space(adata: AnnData, source: Source | None) -> Space:
         )
         return Space(source, read_cells(adata, source))
 
-    holder = adata if stored else _with_components(adata, source.n_pcs if source else None)
-    source = source or Source(use_rep=keys.PCA, n_pcs=_n_with_signal(holder))
+    if not stored:
+        logger.warning("There are no principal components in obsm[%r], so scanpy computes them.", keys.PCA)
+    holder = adata if stored else with_components(adata, source.n_pcs if source else None)
+    source = source or Source(use_rep=keys.PCA, n_pcs=n_with_signal(holder))
     logger.info("Cells are compared in %s principal components.", source.n_pcs)
     slots = {"obsm": holder.obsm, "varm": holder.varm, "uns": holder.uns}
     return Space(source, read_cells(holder, source), {} if stored else slots)
 
 
-def _default_source(adata: AnnData) -> Source | None:
+def default_source(adata: AnnData) -> Source | None:
     """Give None for the principal components that carry signal."""
     # Few genes look like a panel once they are logged, but scanpy's steps show that they are none.
     by_scanpy = keys.FILES not in adata.uns and (
@@ -91,7 +94,7 @@ def _default_source(adata: AnnData) -> Source | None:
     return None if reduced else Source()
 
 
-def _n_with_signal(adata: AnnData) -> int:
+def n_with_signal(adata: AnnData) -> int:
     """Go by what ``sc.pp.pca`` noted of the stored components. Without that, all count."""
     n_stored, noted = adata.obsm[keys.PCA].shape[1], adata.uns.get("pca", {})
     if len(noted.get("variance_ratio", ())) != n_stored:
@@ -100,8 +103,8 @@ def _n_with_signal(adata: AnnData) -> int:
     return signal_rank(np.asarray(noted["variance_ratio"]), adata.n_obs, int(n_genes))
 
 
-def _with_components(adata: AnnData, n_pcs: int | None) -> AnnData:
-    """Run scanpy's PCA beside `adata`, on its highly variable genes."""
+def with_components(adata: AnnData, n_pcs: int | None, among: Mask | None = None) -> AnnData:
+    """Run scanpy's PCA beside `adata`, on its highly variable genes, or on those of them `among` some."""
     import scanpy as sc
 
     values = Values.stored(adata)
@@ -115,8 +118,11 @@ def _with_components(adata: AnnData, n_pcs: int | None) -> AnnData:
         holder.var["highly_variable"] = adata.var["highly_variable"].to_numpy()
     elif adata.n_vars > VARIABLE_GENES and matrix.min() >= 0:
         sc.pp.highly_variable_genes(holder, n_top_genes=VARIABLE_GENES)
+    if among is not None:
+        holder.var["highly_variable"] = among & holder.var.get("highly_variable", True)
     n_genes = holder.var["highly_variable"].sum() if "highly_variable" in holder.var else adata.n_vars
-    logger.warning("There are no principal components in obsm[%r], so scanpy computes them.", keys.PCA)
+    if n_genes < 2:
+        raise ValueError("Fewer than two genes are left to steer. Flag more in var['highly_variable'].")
     sc.pp.pca(holder, n_comps=min(max(n_pcs or 0, SCANPY_PCS), adata.n_obs - 1, n_genes - 1))
     return AnnData(
         obs=holder.obs, var=holder.var, obsm=holder.obsm, varm=holder.varm, uns={"pca": holder.uns["pca"]}

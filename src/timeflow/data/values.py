@@ -114,6 +114,10 @@ class Values:
             return renormalised(matrix, self.sizes, self._base)
         return matrix.tocsr() if sparse.issparse(matrix) else matrix
 
+    def of_cells(self, rows: slice) -> Self:
+        """Narrow the matrix to some cells."""
+        return replace(self, matrix=self.matrix[rows], sizes=None if self.sizes is None else self.sizes[rows])
+
     def features(self, markers: str | Iterable[str] | None, gene_symbols: str | None = None) -> Features:
         """Give some markers or all, dense and finite."""
         columns = np.arange(len(self.var)) if markers is None else self.find(markers, gene_symbols)

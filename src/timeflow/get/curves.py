@@ -1,7 +1,9 @@
 """Tables of the markers' curves along pseudotime, and of the genes behind the lineages."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -29,6 +31,7 @@ from timeflow.trajectory.lineages import LineageChoice, read_lineages
 from timeflow.trajectory.splines import BAND_Z
 from timeflow.trajectory.trends import (
     DIRECTIONS,
+    FALSE_DISCOVERY_RATE,
     TEST_COLUMNS,
     Trend,
     TrendSettings,
@@ -108,8 +111,8 @@ class Fitted:
         own = change - _SHARED_DISCOUNT * (change.sum() - change) / max(len(change) - 1, 1)
         return np.argsort(-own.loc[names].to_numpy(), kind="stable")[:, :n].tolist()
 
-    def scaled(self, trend: Trend, positions: list[int]) -> pd.DataFrame:
-        """Give signals × times in the order of their peaks, with few times, all NaN, in each gap.
+    def scaled(self, trend: Trend, positions: list[int], *, by_peak: bool = True) -> pd.DataFrame:
+        """Give signals × times, by default in the order of their peaks. A gap has few, all NaN.
 
         A signal runs from 0 to 1 over all trends. Neither stray cells nor noise set that scale.
         """
@@ -123,9 +126,8 @@ class Fitted:
         flat = ~(table.max(axis=1) - table.min(axis=1) >= _FLAT)
         gap = pd.Series(np.isnan(own.error[0]) & ~np.isnan(own.mean[0]))
         kept = gap.groupby((~gap).cumsum()).cumsum() <= np.ceil(_GAP_WIDTH * np.sum(~gap))
-        return table.iloc[
-            np.lexsort((own.switch_time[positions], own.peak_time[positions], flat)), kept.to_numpy()
-        ]
+        order = np.lexsort((own.switch_time[positions], own.peak_time[positions], flat))
+        return table.iloc[order if by_peak else slice(None), kept.to_numpy()]
 
     def _is_current(self, record: Record) -> bool:
         """Curves that did not count their cells are as current as their pseudotime."""
@@ -347,14 +349,15 @@ def drivers(
 
     Returns
     -------
-    A row for each lineage and marker, with the columns that :func:`timeflow.tl.drivers` describes.
+    A row for each lineage, fork and marker, with the columns that :func:`timeflow.tl.drivers` describes.
+    A lineage's rows open with its own last fork.
 
     Examples
     --------
     >>> adata = tf.datasets.simulated_counts(600, 300)
     >>> tf.tl.drivers(adata, pseudotime_key="true_time", fate_key="true_branch_masks")
     >>> tf.get.drivers(adata, "B").shape
-    (300, 10)
+    (600, 11)
     """
     table = read_current(adata, keys.Keys(key).drivers, "drivers")["ranking"]
     if lineage is not None:
@@ -362,6 +365,37 @@ def drivers(
             raise KeyError(f"There are no drivers of {lineage!r}. {suggest(lineage, names.unique())}")
         table = table[names == keys.storable(lineage)]
     return _with_symbols(adata, table.reset_index(drop=True), gene_symbols)
+
+
+def leading_drivers(
+    adata: AnnData, lineage: str | None, fork: str | None, n_top: int, symbols: str | None, key: str
+) -> tuple[Fitted, list[list[int]]]:
+    """Fit the lineages of one fork or all, and find the signals that rise most surely on each side."""
+    table, params = drivers(adata, key=key), read_record(adata, keys.Keys(key).drivers, "drivers").params
+    forks = drivers(adata, lineage, key=key)["fork"].astype(str)
+    if fork is not None and fork not in forks.array:
+        raise KeyError(f"There is no fork {fork!r}. {suggest(fork, forks.unique())}")
+    pairs = table[["lineage", "fork"]].drop_duplicates().astype(str)
+    if lineage is None and fork is None:
+        pairs = pairs.drop_duplicates("lineage")
+    else:
+        # All sides of a fork name the same lineages, in another order.
+        parties = pairs["fork"].map(lambda title: frozenset(re.split(", | vs ", title)))
+        pairs = pairs[parties == parties[pairs["fork"] == (fork or forks[0])].iloc[0]]
+    found = table[(table["p_adjusted"] <= FALSE_DISCOVERY_RATE) & (table["score"] > 0)]
+    found = found[found["fork"].isin(pairs["fork"])].drop_duplicates(["fork", "marker"])
+    # A gene that leads on several sides goes to the one where it is clearest.
+    found = found.groupby("fork", observed=True).head(n_top).sort_values("score", ascending=False)
+    found = found.drop_duplicates("marker")
+    sides = [found[found["fork"] == title] for title in pairs["fork"].unique()]
+    markers = [list(own.sort_values("onset", kind="stable")["marker"]) for own in sides if len(own)]
+    if not markers:
+        raise ValueError("No driver is significant here, so there is nothing to draw. See tf.get.drivers.")
+    settings = {name: params.get(name) for name in ("pseudotime_key", "fate_key", "layer", "use_raw")}
+    fitted = Fitted(
+        adata, list(chain(*markers)), symbols, key, lineages=list(pairs["lineage"]), groupby=False, **settings
+    )
+    return fitted, [list(map(fitted.signals.names.index, own)) for own in markers]
 
 
 def modules(adata: AnnData, *, gene_symbols: str | None = None, key: str = keys.TIMEFLOW) -> pd.DataFrame:

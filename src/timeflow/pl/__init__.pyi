@@ -8,6 +8,7 @@ from ._course import conditions as conditions
 from ._course import convergence as convergence
 from ._course import profiles as profiles
 from ._course import roughness as roughness
+from ._curves import drivers as drivers
 from ._curves import heatmap as heatmap
 from ._curves import modules as modules
 from ._curves import trends as trends

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
+from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 
 from timeflow import get, keys
 from timeflow.get.columns import holds_labels, read_column
-from timeflow.get.curves import Fitted, Trend, UnitChoice, band, module_curves
+from timeflow.get.curves import Fitted, Trend, UnitChoice, band, leading_drivers, module_curves
 from timeflow.get.descriptions import described
 from timeflow.get.records import doubts_along
 from timeflow.get.staging import LineageChoice, StageChoice, count_in_bins
@@ -37,6 +39,7 @@ from timeflow.pl._figure import (
 from timeflow.pl._scatter import Coloring, draw_cells, graduate
 from timeflow.pl._stages import draw_strip, shade_stages
 
+_MAPS_IN_ROW = 6
 _MARKERS_IN_GRID, _MARKERS_IN_ROWS, _MARKERS_IN_MAP = 8, 4, 40
 _MOST_OVERLAID_LINEAGES = 6
 _MAX_NAMED = 100
@@ -274,28 +277,88 @@ def heatmap(
     axes = panels(len(curves), ax, ncols=ncols, size=(3, 1.1 + 0.14 * len(rows[0]) if named else 6))
     for panel, trend, positions in zip(axes, curves, rows, strict=True):
         table = fitted.scaled(trend, positions)
-        # Where gaps were cut, later times take the places of earlier ones.
-        times, places = table.columns, trend.grid[: table.shape[1]]
-        half_step = (places[1] - places[0]) / 2
-        edges = np.linspace(places[0] - half_step, places[-1] + half_step, _STRIP_BINS + 1)
-        image = draw_matrix(panel, table, edges[[0, -1]], named=named)
+        image = _draw_map(panel, fitted, trend, table, named)
         if staging and coloring:
             room = _STRIP_ROWS * (1 if named else len(table) / _MARKERS_IN_MAP)
             panel.set_ylim(top=-0.5 - room)
-            cells = np.interp(fitted.time[trend.rows], times, places)
+            cells = np.interp(fitted.time[trend.rows], table.columns, trend.grid[: table.shape[1]])
+            edges = np.linspace(*image.get_extent()[:2], _STRIP_BINS + 1)
             draw_strip(
                 panel,
                 *count_in_bins(cells, staging.labels[trend.rows], edges),
                 coloring,
                 0.8 * room / (len(table) + room),
             )
-        label(panel, x=time_label(fitted.settings.pseudotime_key), title=trend.name)
-        if len(places) < len(trend.grid):
-            _mark_times(panel, table, places)
     colorbar(axes, ax, image, "scaled expression")
     if coloring:
         coloring.explain(axes, ax)
     return finish(axes, ax, show, save, "heatmap", fitted.doubts)
+
+
+@described
+def drivers(
+    adata: AnnData,
+    lineage: str | None = None,
+    *,
+    fork: str | None = None,
+    n_top: int = 10,
+    gene_symbols: str | None = None,
+    key: str = keys.TIMEFLOW,
+    save: bool | str | None = None,
+    ax: AxesLike | None = None,
+    show: bool | None = None,
+) -> Drawn:
+    """Plot the strongest drivers as a heat map, with a panel for each lineage and the same rows in all.
+
+    Each block of rows holds genes that are significantly higher on one side of a fork, in the order of their
+    onsets. A gene's colours span its lowest to its highest value in any panel.
+
+    Parameters
+    ----------
+    adata
+        Cells on which :func:`timeflow.tl.drivers` has run.
+    lineage
+        Draw both sides of this lineage's last fork. By default each lineage gets the drivers of its own.
+    fork
+        Draw both sides of another fork, as :func:`timeflow.get.drivers` names it.
+    n_top
+        The most genes for each side.
+    {gene_symbols}
+    key
+        The ``key_added`` of :func:`timeflow.tl.drivers`.
+    {output}
+
+    Examples
+    --------
+    >>> adata = tf.datasets.simulated_counts(600, 300)
+    >>> tf.tl.drivers(adata, pseudotime_key="true_time", fate_key="true_branch_masks")
+    >>> len(tf.pl.drivers(adata, show=False))
+    3
+    """
+    if n_top not in range(1, _MAX_NAMED + 1):
+        raise ValueError(f"n_top must be a whole number from 1 to {_MAX_NAMED}, not {n_top!r}.")
+    fitted, sides = leading_drivers(adata, lineage, fork, n_top, gene_symbols, key)
+    rows, ncols = list(chain(*sides)), min(len(fitted.trends), _MAPS_IN_ROW)
+    named = len(rows) <= _MAX_NAMED
+    axes = panels(len(fitted.trends), ax, ncols=ncols, size=(2.1, 1.1 + 0.14 * len(rows) if named else 6))
+    for index, (panel, trend) in enumerate(zip(axes, fitted.trends, strict=True)):
+        table = fitted.scaled(trend, rows, by_peak=False)
+        image = _draw_map(panel, fitted, trend, table, named and not index % ncols)
+        for edge in np.cumsum(list(map(len, sides)))[:-1]:
+            panel.axhline(edge - 0.5, color="white", linewidth=1.5)
+    colorbar(axes, ax, image, "scaled expression")
+    return finish(axes, ax, show, save, "drivers", fitted.doubts)
+
+
+def _draw_map(panel: Axes, fitted: Fitted, trend: Trend, table: pd.DataFrame, named: bool) -> AxesImage:
+    """Where gaps were cut, later times take the places of earlier ones."""
+    places = trend.grid[: table.shape[1]]
+    half_step = (places[1] - places[0]) / 2
+    image = draw_matrix(panel, table, (places[0] - half_step, places[-1] + half_step), named=named)
+    label(panel, x=time_label(fitted.settings.pseudotime_key), title=trend.name)
+    if len(places) < len(trend.grid):
+        _mark_times(panel, table, places)
+    return image
 
 
 def _mark_times(panel: Axes, table: pd.DataFrame, places: Floats) -> None:

@@ -160,13 +160,15 @@ def _markers(adata: AnnData, stage_key: str | None, markers: Sequence[str] | Non
 def _drivers(adata: AnnData) -> Section:
     table = tf.get.drivers(adata)
     found = table[(table["p_adjusted"] <= _FALSE_DISCOVERY_RATE) & (table["score"] > 0)]
-    first = found.groupby("lineage", observed=True).head(_MOST_DRIVERS)
+    first = found.drop_duplicates(["fork", "marker"]).groupby("fork", observed=True).head(_MOST_DRIVERS)
     section = Section("Drivers").text(
-        "These genes are higher in a lineage than in the cells that have left it, at a false discovery "
+        "These genes are higher on the first side of a fork than on the second, at a false discovery "
         f"rate of {_FALSE_DISCOVERY_RATE:.0%}. The onset is the pseudotime from which they differ."
     )
-    columns = ["lineage", "marker", "effect", "onset", "p_adjusted"]
-    return section.table(first[columns], "The strongest drivers of each lineage")
+    if len(first):
+        section.plot("The strongest drivers of each lineage's own last fork.", tf.pl.drivers, adata)
+    columns = ["fork", "marker", "effect", "onset", "p_adjusted"]
+    return section.table(first[columns], "The strongest drivers of each fork")
 
 
 def _method(adata: AnnData, stage_key: str | None) -> Section:

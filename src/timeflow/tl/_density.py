@@ -15,6 +15,7 @@ from timeflow.cytometry.background import signal_space
 from timeflow.data.checksums import Inputs
 from timeflow.data.formats.archive import read_archive
 from timeflow.data.formats.schemas import CURVE, FLOW, REFERENCE, conformed
+from timeflow.data.ignored_genes import Ignored, space_without
 from timeflow.data.pseudotimes import read_numbers
 from timeflow.data.records import Record, Result, find_record, follows, is_current, require_fresh, store
 from timeflow.data.space import named_source
@@ -24,6 +25,7 @@ from timeflow.numerics.arrays import Floats, Seed
 from timeflow.ordering.density.estimate import Density, default_steps, fit_density, neighbor_log_density
 from timeflow.progress import logged, logger
 from timeflow.reference.panel import Panel
+from timeflow.selection.cells import by_names
 
 if TYPE_CHECKING:
     import torch
@@ -64,6 +66,8 @@ def density(
     use_rep: str | None = None,
     n_pcs: int | None = None,
     markers: str | Iterable[str] | None = None,
+    ignore: Ignored = None,
+    gene_symbols: str | None = None,
     key_added: str = keys.TIMEFLOW,
     rng: Seed = 0,
     device: "str | torch.device" = "cpu",
@@ -104,6 +108,8 @@ def density(
         components as carry signal.
     markers
         The markers to use, instead of all.
+    ignore, gene_symbols
+        As in :func:`pseudotime`.
     key_added
         The prefix of the slots written.
     rng
@@ -132,9 +138,14 @@ def density(
     'realnvp'
     """
     with logged("density"):
-        named, slots = named_source(layer, use_rep, markers, n_pcs), keys.Keys(key_added)
+        named = named_source(layer, use_rep, by_names(adata, markers, gene_symbols), n_pcs)
+        slots = keys.Keys(key_added)
         if reference is None:
-            space = signal_space(adata, named)
+            space = (
+                signal_space(adata, named)
+                if ignore is None
+                else space_without(adata, named, ignore, gene_symbols, slots)
+            )
             source, features = space.source, space.features
             if density_key is None:
                 log_density, content = _fit(features, model, steps, rng, device)
@@ -143,12 +154,12 @@ def density(
             inputs = source.inputs(features, [density_key])
             result = _result(slots, log_density, content, source, features, inputs)
             adata = space.store(adata, result, copy=copy)
-        elif (model, density_key, steps, markers) == (FLOWS[0], None, None, None):
+        elif (model, density_key, steps) == (FLOWS[0], None, None) and markers is None and ignore is None:
             result = _transferred(adata, reference, named or Source(), slots, rng, device)
             adata = store(adata, result, copy=copy)
         else:
             raise ValueError(
-                "The reference's density is used, so leave out model=, density_key=, steps= and markers=."
+                "The reference's density is used, so leave out model=, density_key=, steps=, markers= and ignore=."
             )
     return adata if copy else None
 

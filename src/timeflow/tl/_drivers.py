@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,13 +15,16 @@ from timeflow.data.records import Result, store
 from timeflow.data.signals import placed_values
 from timeflow.data.slots import column_names
 from timeflow.data.values import CountsChoice, Values
-from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.arrays import TINY, Floats
 from timeflow.progress import logged
 from timeflow.stats.genes.drivers import MIN_CELLS, Fork, divergence, lean
-from timeflow.stats.genes.measurements import read_measurements
-from timeflow.stats.genes.score_tests import Measurements, false_discovery_rates
+from timeflow.stats.genes.forks import Sides, find_forks
+from timeflow.stats.genes.measurements import Tested, read_measurements
+from timeflow.stats.genes.score_tests import false_discovery_rates
 from timeflow.trajectory.lineages import Lineage, lineage_tables, read_lineages
 from timeflow.trajectory.trends import FALSE_DISCOVERY_RATE
+
+Groups: TypeAlias = Sequence[str | Sequence[str]]
 
 
 def drivers(
@@ -28,7 +32,7 @@ def drivers(
     markers: str | Iterable[str] | None = None,
     *,
     pseudotime_key: str | None = None,
-    lineages: Sequence[str] | None = None,
+    lineages: Groups | None = None,
     fate_key: str | None = None,
     covariates: str | Sequence[str] | None = None,
     counts: CountsChoice = None,
@@ -39,10 +43,10 @@ def drivers(
     key_added: str = keys.TIMEFLOW,
     copy: bool = False,
 ) -> AnnData | None:
-    """Find the genes or markers that set each lineage apart, and those that foretell it.
+    """Find the genes or markers that set the branches of each fork apart, and those that foretell them.
 
-    Each lineage is compared with the cells that have left it, at matching stages after the branch point.
-    A gene that takes the same course on both sides, only sooner on one, is no driver.
+    Each branch is compared with its sisters, at matching stages after the fork. A gene that takes the same
+    course on both sides, only sooner on one, is no driver.
 
     Parameters
     ----------
@@ -53,7 +57,8 @@ def drivers(
     pseudotime_key, fate_key, covariates, counts, cross_fit, layer, use_raw, gene_symbols
         As in :func:`trends`.
     lineages
-        The lineages to compare with each other. By default all.
+        The lineages whose forks are tested. By default all. With lists among them, as in
+        ``[["Alpha", "Beta"], "Delta"]``, these groups are set against each other instead.
     key_added
         The prefix of the slot that is written.
     copy
@@ -64,8 +69,10 @@ def drivers(
     A copy if ``copy=True``, else ``None``, with:
 
     ``uns["timeflow_drivers"]["ranking"]``
-        A row for each ``lineage`` and ``marker``, from the highest ``score`` down. That is a z-score, and
-        positive if the marker is higher in the lineage. ``p_value`` and ``p_adjusted`` (the false discovery
+        A row for each ``lineage``, ``fork`` and ``marker``. A lineage's own last fork comes first, and then
+        the earlier ones, such as ``"A, B vs C"``. Each is sorted by ``score``. That is a z-score, and
+        positive if the marker is higher on the lineage's side.
+        ``p_value`` and ``p_adjusted`` (the false discovery
         rate over the whole table) test the difference. ``effect`` is its size where it is clearest: a log₂
         fold change for counts, and else a difference. ``onset`` is the pseudotime at which it reached a
         quarter of that, and NaN unless ``p_adjusted`` is at most 0.05. ``lean`` is the marker's correlation
@@ -83,12 +90,8 @@ def drivers(
     slots = keys.Keys(key_added)
     with logged("drivers"):
         pseudotime_key = pseudotime_key or own_pseudotime(adata, key_added)
-        branches = read_lineages(adata, pseudotime_key, lineages, fate_key)
-        if len(branches) < 2:
-            raise ValueError(
-                "Drivers need two lineages to compare. Run tf.tl.lineages, or name fates with fate_key=. "
-                "For the genes that change along a single lineage, use tf.tl.trends."
-            )
+        time = read_pseudotime(adata, pseudotime_key)
+        branches, forks = _read_forks(adata, time, pseudotime_key, lineages, fate_key)
         markers, values_layer = placed_values(adata, markers, layer, pseudotime_key)
         source = Values.read(adata, values_layer, use_raw)
         features = (
@@ -97,18 +100,17 @@ def drivers(
         if not len(features):
             raise ValueError("There are no markers to test. Name at least one.")
         settings = {"counts": counts, "covariates": column_names(covariates) or None, "cross_fit": cross_fit}
-        time = read_pseudotime(adata, pseudotime_key)
         tested = read_measurements(
             source, features, time, branches, counts=counts, covariates=covariates, cross_fit=cross_fit
         )
         names = source.var.index[features].astype(str)
-        ranking, doubts = _rank(tested.data, time, branches, tested.wanted, names)
+        ranking, doubts = _rank(tested, time, branches, forks, names)
 
-        tables = lineage_tables(adata, pseudotime_key, lineages, fate_key)
+        tables = lineage_tables(adata, pseudotime_key, None, fate_key)
         inputs = source.inputs(list(names), [pseudotime_key, *column_names(covariates)], tables)
         params = settings | {
             "pseudotime_key": pseudotime_key,
-            "lineages": column_names(lineages) or None,
+            "lineages": None if lineages is None else [branch.name for branch in branches],
             "fate_key": fate_key,
             "layer": layer,
             "use_raw": use_raw,
@@ -121,32 +123,69 @@ def drivers(
     return adata if copy else None
 
 
-def _rank(
-    data: Measurements, time: Floats, branches: list[Lineage], wanted: Ints, names: pd.Index
-) -> tuple[pd.DataFrame, list[Doubt]]:
-    """Test the `wanted` features in each lineage that has enough cells of its own, and doubt the others."""
-    masks = np.column_stack([branch.cells for branch in branches])
-    forks = [Fork.of(data, time, masks, index) for index in range(len(branches))]
-    skipped = [branch.name for branch, fork in zip(branches, forks, strict=True) if fork is None]
-    problem = f"{MIN_CELLS} cells on each side of"
-    if len(skipped) == len(branches):
-        raise ValueError(
-            f"The lineages {skipped} lack {problem} their branch point. Check them with tf.pl.lineages."
-        )
-    cure = "so it has no drivers. Check it with tf.pl.lineages."
-    doubts = [
-        Doubt("no drivers", f"{name!r} lacks {problem} its branch point, {cure}", name) for name in skipped
+def _read_forks(
+    adata: AnnData, time: Floats, pseudotime_key: str, chosen: Groups | None, fate_key: str | None
+) -> tuple[list[Lineage], list[Sides]]:
+    """Read the `chosen` lineages, and their forks. Groups among them are the sides of a single one."""
+    groups = [
+        [own] if np.isscalar(own) else list(own)
+        for own in ([chosen] if isinstance(chosen, str) else [] if chosen is None else chosen)
     ]
-    tables = []
-    for index, (branch, fork) in enumerate(zip(branches, forks, strict=True)):
-        if fork is not None:
-            table = pd.DataFrame(asdict(divergence(data, fork)))
-            table["lean_p_value"], table["lean"] = lean(data, time, masks, index, branch.probability)
-            table = table.iloc[wanted].assign(lineage=branch.name, marker=names)
-            tables.append(table.sort_values(["score", "effect"], ascending=False, kind="stable"))
-    ranking = pd.concat(tables, ignore_index=True).astype({"lineage": "category", "marker": "category"})
+    names = [str(name) for group in groups for name in group]
+    branches = read_lineages(adata, pseudotime_key, None if chosen is None else names, fate_key)
+    is_grouped = any(len(group) != 1 for group in groups)
+    if is_grouped and (len(groups) < 2 or not all(groups) or len(branches) < len(names)):
+        raise ValueError('Give at least two groups, and each lineage once, as in lineages=[["A", "B"], "C"].')
+    if len(branches) < 2:
+        raise ValueError(
+            "Drivers need two lineages to compare. Run tf.tl.lineages, or name fates with fate_key=. "
+            "For the genes that change along a single lineage, use tf.tl.trends."
+        )
+    if is_grouped:
+        return branches, [[tuple(names.index(str(name)) for name in group) for group in groups]]
+    return branches, find_forks(branches, time)
+
+
+def _rank(
+    tested: Tested, time: Floats, branches: list[Lineage], forks: list[Sides], markers: pd.Index
+) -> tuple[pd.DataFrame, list[Doubt]]:
+    """Test each side of each fork that has enough cells of its own, and doubt the others."""
+    names, tables, skipped = [branch.name for branch in branches], {}, []
+    for sides in forks:
+        masks = np.column_stack([np.any([branches[i].cells for i in side], axis=0) for side in sides])
+        fates = np.column_stack([np.sum([branches[i].probability for i in side], axis=0) for side in sides])
+        fates /= fates.sum(axis=1, keepdims=True) + TINY
+        for index, side in enumerate(sides):
+            others = sorted({i for other in sides for i in other} - set(side))
+            title = " vs ".join(", ".join(names[i] for i in own) for own in (side, others))
+            if (fork := Fork.of(tested.data, time, masks, index)) is None:
+                skipped += [(names[i], title) for i in side]
+                continue
+            table = pd.DataFrame(asdict(divergence(tested.data, fork)))
+            table["lean_p_value"], table["lean"] = lean(tested.data, time, masks, index, fates[:, index])
+            table = table.iloc[tested.wanted].assign(fork=title, marker=markers)
+            tables[side] = table.sort_values(["score", "effect"], ascending=False, kind="stable")
+    if not tables:
+        raise ValueError(
+            f"The lineages {names} lack {MIN_CELLS} cells on each side of their branch point. "
+            "Check them with tf.pl.lineages."
+        )
+    problem = f"lacks {MIN_CELLS} cells on each side, so it has no drivers. Check it with tf.pl.lineages."
+    doubts = [Doubt("no drivers", f"The fork {title!r} {problem}", name) for name, title in skipped]
+
+    # A fork's tests count once, however many lineages list them.
+    tests = pd.concat(tables.values(), keys=range(len(tables))).astype(
+        {"fork": "category", "marker": "category"}
+    )
     for test in ("p", "lean_p"):
-        ranking[f"{test}_adjusted"] = false_discovery_rates(ranking[f"{test}_value"].to_numpy())
-    ranking["onset"] = ranking["onset"].where(ranking["p_adjusted"] <= FALSE_DISCOVERY_RATE)
+        tests[f"{test}_adjusted"] = false_discovery_rates(tests[f"{test}_value"].to_numpy())
+    tests["onset"] = tests["onset"].where(tests["p_adjusted"] <= FALSE_DISCOVERY_RATE)
+    parts = [
+        tests.loc[number].assign(lineage=name)
+        for lineage, name in enumerate(names)
+        for number, side in enumerate(tables)
+        if lineage in side
+    ]
+    ranking = pd.concat(parts, ignore_index=True).astype({"lineage": "category"})
     columns = ["score", "effect", "onset", "p_value", "p_adjusted", "lean", "lean_p_value", "lean_p_adjusted"]
-    return ranking[["lineage", "marker", *columns]], doubts
+    return ranking[["lineage", "marker", *columns, "fork"]], doubts

@@ -10,6 +10,7 @@ from timeflow.batches.comparable import require_comparable
 from timeflow.cytometry.background import signal_space
 from timeflow.cytometry.cleaning.step import require_clean
 from timeflow.data.checksums import has_slot
+from timeflow.data.ignored_genes import Ignored, cycle_doubts, space_without
 from timeflow.data.records import Record, Result, Slots, find_record, is_current, merged
 from timeflow.data.slots import require_cells
 from timeflow.data.space import Space, graph_entry, named_source, stored_graph
@@ -59,6 +60,7 @@ def pseudotime(
     use_rep: str | None = None,
     n_pcs: int | None = None,
     markers: str | Iterable[str] | None = None,
+    ignore: Ignored = None,
     gene_symbols: str | None = None,
     check_input: bool = True,
     key_added: str = keys.TIMEFLOW,
@@ -104,8 +106,13 @@ def pseudotime(
     layer, use_rep, n_pcs, markers
         The input, as in :func:`density`. By default that of a density which you fitted, or of the graph in
         `neighbors_key`. :func:`timeflow.get.markers` shows what steered, and what was background.
+    ignore
+        ``"cell cycle"`` keeps the cycle from steering, in human or mouse cells. Or list the genes of any
+        programme. These, and the genes that rise with their mean, are left out of new principal components,
+        from which the rest of the programme's effect is subtracted. A `use_rep` gets only the second step.
+        The genes are flagged in ``var["timeflow_ignored"]``, and still get trends and tests.
     gene_symbols
-        The ``var`` column in which to look up the genes of `markers` and of a signature.
+        The ``var`` column in which to look up the genes of `markers`, of `ignore` and of a signature.
     check_input
         Whether to stop if a few markers dwarf the others, or if staining alone parts the samples in
         ``obs["batch"]``, ``obs["sample"]`` or the files, or if uncleaned events show beads or dead cells.
@@ -156,6 +163,8 @@ def pseudotime(
     """
     require_cells(adata)
     _check_settings(method, weights, n_neighbors, neighbors_key, density_key)
+    if ignore is not None and neighbors_key is not None:
+        raise ValueError("A stored graph cannot forget genes. Give ignore= or neighbors_key=, not both.")
     if method == "paper" and (milestones is not None or loop):
         raise ValueError('method="paper" takes no guides. Leave it out, or milestones= and loop=.')
     slots = keys.Keys(key_added)
@@ -165,9 +174,12 @@ def pseudotime(
         links, source = stored_graph(adata, neighbors_key)
         if named := named_source(layer, use_rep, by_names(adata, markers, gene_symbols), n_pcs):
             source = named
-        elif chosen := chosen_density(adata, slots):
-            source = chosen.source
-        space = signal_space(adata, source, as_given=not named and bool(chosen))
+        if ignore is not None:
+            space = space_without(adata, source, ignore, gene_symbols, slots)
+        elif not named and (chosen := chosen_density(adata, slots)):
+            space = signal_space(adata, chosen.source, as_given=True)
+        else:
+            space = signal_space(adata, source)
         source, features = space.source, space.features
         root = by_names(adata, root, gene_symbols) if isinstance(root, Mapping) else root
         doubts = require_comparable(adata, features) if check_input and source.use_rep is None else []
@@ -238,6 +250,8 @@ def pseudotime(
         if isinstance(root, str) and root != adata.obs_names[roots[0]]:
             content["root"] = root
         doubts += [*space.doubts, *ordering_doubts(ordered["obs"], content["has_trajectory"], slots)]
+        if not loop and source.use_rep != slots.space and ignore is None:
+            doubts += cycle_doubts(adata, ordered["obs"][slots.pseudotime], source.layer, gene_symbols)
         inputs = source.inputs(features, [density_key])
         adata = space.store(
             adata,

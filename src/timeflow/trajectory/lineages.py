@@ -89,10 +89,7 @@ def read_lineages(
     fates, masks, *_ = *(_read_table(adata, key) for key in tables), pd.DataFrame()
     names = fates.columns if chosen is None else np.atleast_1d(np.array(chosen, object))
     if names.ndim > 1 or not all(map(np.isscalar, names)):
-        raise ValueError(
-            "lineages= takes a flat list of names. To set one lineage against several, name them all: "
-            "tf.tl.drivers compares each with the others."
-        )
+        raise ValueError("lineages= takes a flat list of names. Only tf.tl.drivers takes groups of them.")
     topology, columns = read_topology(adata, pseudotime_key, fate_key)
 
     @cache

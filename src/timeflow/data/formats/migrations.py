@@ -122,6 +122,9 @@ def _record_2(entry: Stored, name: str) -> Stored:
         record["flow"] = _flow_2(entry["flow"])
     if (tool := entry["tool"]) == "modules":
         record["inputs"] = {**entry.get("inputs", {}), "uns": [keys.Keys(name.rpartition("_")[0]).trends]}
+    if tool == "drivers":
+        ranking = entry["ranking"]
+        record["ranking"] = ranking.assign(fork=ranking["lineage"].map("{} vs the others".format))
     if tool in ("pseudotime", "lineages", "delorean", "project", "compare"):
         message = f"uns[{name!r}] is from a release that kept no doubts. Run tf.tl.{tool} again to see them."
         record["doubts"] = {"kind": ["unrecorded"], "message": [message]}

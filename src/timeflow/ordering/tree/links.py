@@ -24,6 +24,7 @@ from timeflow.ordering.tree.consensus import MAJORITY
 from timeflow.ordering.tree.ends import rejected_ends
 from timeflow.ordering.tree.fates import Fates
 from timeflow.ordering.tree.forest import Forest
+from timeflow.panel.cell_cycle import CELL_CYCLE, led_by_cycle
 
 _STAGES = 12  # Equal spans of pseudotime.
 _THIN = 0.2  # A route is thin beside another if it has less than this share of its cells.
@@ -47,6 +48,7 @@ _MESSAGES = {
     "guessed link": "A link is a guess, so the cells after it may have another parent, or none in the "
     f"sample. {{}} If they belong, name them and their parent with {_MILESTONES}. Otherwise remove "
     "them with tf.pp.gate.",
+    CELL_CYCLE: "A branch is a phase of the cell cycle, and may be no fate: {}",
     "brightness": "Nearly all markers {} together, so pseudotime may only follow the cells' brightness, size "
     "or sequencing depth. Check that against scatter or total counts. If it does, keep cells of like size "
     "with tf.pp.gate, or order by the markers= that tell stages apart.",
@@ -279,6 +281,15 @@ class _Lineage:
             )
             yield _Finding("sister fates", evidence, start, 1)
 
+    def of_cycle(self, end: Floats) -> Iterator[_Finding]:
+        """Doubt a branch if the cell cycle is what sets its `end` apart from the last cells before it."""
+        shared, markers = self.states[self.own[self.states] == 0][::-1], self.network.markers
+        if len(shared) and self.own.any():
+            last = shared[: 1 + np.searchsorted(np.cumsum(self.cells[shared]), self.own.sum())]
+            before = np.average(markers.levels[last], axis=0, weights=self.cells[last])
+            if evidence := led_by_cycle((end @ markers.levels - before) ** 2, markers.names):
+                yield _Finding(CELL_CYCLE, evidence, self.time[self.own[self.states] > 0][0], 1)
+
     def findings(self, passed: Floats, named: Floats, is_odd: bool) -> list[_Finding]:
         """Give the first explanation that fits: the sides of a loop, for one, are no sisters."""
         if rivals := list(self.rivals(passed)):
@@ -338,6 +349,7 @@ def weigh_links(
         findings = [] if loop else lineage.findings(passed, named, is_odd)
         if trend := markers.common_trend(forest.time, lineage.cells):
             findings.append(_Finding("brightness", trend, 0, 1))
+        findings += lineage.of_cycle(fates.ends[:, index])
         for kind, evidence, *stretch in findings:
             start, end = np.clip(stretch, times.min(), times.max()).tolist()
             doubts.append((kind, _MESSAGES[kind].format(evidence), name, start, end))
