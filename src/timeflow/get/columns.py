@@ -21,7 +21,7 @@ from timeflow.data.records import require_fresh
 from timeflow.data.signals import read_signals
 from timeflow.data.slots import dense, entry, require_cells
 from timeflow.data.values import MAX_FEATURES, Values
-from timeflow.numerics.arrays import Floats, inspected_rows
+from timeflow.numerics.arrays import Floats, Ints, inspected_rows
 from timeflow.numerics.outliers import robust_range
 from timeflow.numerics.pca import principal_axes
 
@@ -181,6 +181,7 @@ def populations(
     groupby: str = keys.Keys().lineage,
     markers: str | Iterable[str] | None = None,
     *,
+    n_top: int | None = None,
     layer: str | None = None,
 ) -> pd.DataFrame:
     """Get each population's mean of each marker, to tell what the populations are.
@@ -193,6 +194,9 @@ def populations(
         The ``obs`` column of populations. By default the lineages.
     markers
         Markers or genes. By default all.
+    n_top
+        Keep this many, grouped by the population in which they are highest. The populations take turns, each
+        with the marker in which it stands furthest above the others.
     layer
         The layer with their values. By default ``X``, or the values that :func:`timeflow.tl.project` placed.
 
@@ -223,6 +227,22 @@ def populations(
     values = pd.DataFrame(dense(signals.matrix[rows]))
     means = values.groupby(labels.codes[rows]).mean()
     low, high = np.fmin(values.quantile(0.01), means.min()), np.fmax(values.quantile(0.99), means.max())
-    levels = ((means - low) / (high - low)).fillna(0).to_numpy()[:, signals.asked]
+    # A gene that hardly any cell has would stretch a trace over the whole scale.
+    high = high.where(values.quantile(0.99) > low, values.max())
+    shown = np.array(signals.asked)
+    shown = shown if n_top is None else shown[_telling(means.to_numpy()[:, shown], n_top)]
+    levels = ((means - low) / (high - low)).fillna(0).to_numpy()[:, shown]
     index = pd.MultiIndex.from_tuples(labels.value_counts().items(), names=["population", "n_cells"])
-    return pd.DataFrame(levels, index, signals.shown(signals.asked))
+    return pd.DataFrame(levels, index, signals.shown(shown.tolist()))
+
+
+def _telling(means: Floats, n_top: int) -> Ints:
+    """Choose columns of the populations' `means`. These are not scaled, so a gene must be well expressed."""
+    if n_top < 1:
+        raise ValueError(f"n_top must be at least 1, not {n_top}.")
+    ranked, highest = np.sort(means, axis=0), means.argmax(axis=0)
+    others = ranked[:-1] if len(ranked) > 1 else np.zeros_like(ranked)
+    lead = 2 * ranked[-1] - others[-1] - np.median(others, axis=0)
+    turn = pd.Series(-lead).groupby(highest).rank(method="first").to_numpy()
+    chosen = np.lexsort([-lead, turn])[:n_top]
+    return chosen[np.argsort(highest[chosen], kind="stable")]

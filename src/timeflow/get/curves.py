@@ -399,7 +399,7 @@ def leading_drivers(
 
 
 def modules(adata: AnnData, *, gene_symbols: str | None = None, key: str = keys.TIMEFLOW) -> pd.DataFrame:
-    """Get the members of each module, from the one that changes most.
+    """Get the members of each module, from the one that changes most. Those that follow it poorly come last.
 
     Parameters
     ----------

@@ -37,7 +37,7 @@ def automatic_root(adata: AnnData, cells: CellGraph, layer: str | None) -> tuple
     matrix = stored_matrix(adata, layer)[rows] if adata.n_vars and (layer or adata.X is not None) else None
 
     markers = {} if matrix is None else _known_markers(list(adata.var_names), matrix)
-    captures = {key: capture[rows] for key, capture in _captures(adata)}
+    captures = {key: capture[rows] for key, capture in stated_captures(adata)}
 
     doubted = []
     for evidence in _evidence(states, markers, captures, matrix):
@@ -102,7 +102,8 @@ def _evidence(
     yield roots.from_shape(states, _CANDIDATES)
 
 
-def _captures(adata: AnnData) -> Iterator[tuple[str, Ints]]:
+def stated_captures(adata: AnnData) -> Iterator[tuple[str, Ints]]:
+    """Yield each column that is named like capture times, with the cells' places among them."""
     for key in adata.obs.columns:
         if _CAPTURE_COLUMN.fullmatch(str(key)) and 2 <= adata.obs[key].nunique() <= _MAX_CAPTURES:
             with suppress(ValueError):

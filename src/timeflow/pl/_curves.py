@@ -383,7 +383,7 @@ def modules(
 ) -> Drawn:
     """Plot each module's mean curve in each lineage, with a band that holds the middle half of its genes.
 
-    A panel's title names the genes of the module that change most.
+    A panel's title names the genes that change most, among those that follow the module.
 
     Parameters
     ----------

@@ -197,7 +197,7 @@ def populations(
     groupby
         The ``obs`` column of populations. By default the lineages.
     markers
-        Markers or genes. By default, the 40 that differ most, grouped by where they are brightest.
+        Markers or genes. By default, the 40 that tell the populations apart best, grouped by where they are brightest.
     layer
         The layer with their values. By default ``X``, or the values that :func:`timeflow.tl.project` placed.
     {output}
@@ -208,10 +208,7 @@ def populations(
     >>> tf.pl.populations(adata, "stage", ["CD34", "CD16"], show=False).images[0].get_array().shape[1]
     2
     """
-    table = get.populations(adata, groupby, markers, layer=layer)
-    if markers is None:
-        table = table.iloc[:, np.argsort(-np.ptp(table.to_numpy(), axis=0), kind="stable")[:_MARKERS]]
-        table = table.iloc[:, np.argsort(table.to_numpy().argmax(axis=0), kind="stable")]
+    table = get.populations(adata, groupby, markers, n_top=_MARKERS if markers is None else None, layer=layer)
     table.index = [f"{name} ({size:,})" for name, size in table.index]
     axes = panels(1, ax, size=(2.2 + 0.2 * table.shape[1], 1.1 + 0.22 * len(table)))
     colorbar(axes, ax, draw_matrix(axes[0], table), "scaled mean")

@@ -11,7 +11,7 @@ from timeflow import keys
 from timeflow.data.records import Record, Result, read_current, store
 from timeflow.panel.matching import find_markers
 from timeflow.progress import logged
-from timeflow.stats.genes.modules import find_modules, standardised
+from timeflow.stats.genes.modules import FOLLOWS, find_modules, standardised
 from timeflow.trajectory.trends import FALSE_DISCOVERY_RATE
 
 MAX_MODULES = 100
@@ -35,7 +35,8 @@ def modules(
     markers
         Those to group. By default, all that change in some lineage at a false discovery rate of 5%.
     n_modules
-        The number of modules. By default, modules are split while a split explains 1.5% of the variance.
+        The number of modules. By default, modules are split while a split explains 1.5% of the variance,
+        and a strongly changing gene that follows none of them founds another.
     key_added
         The prefix of the slots written, and of the curves that are grouped.
     copy
@@ -78,7 +79,7 @@ def modules(
         module = pd.Categorical.from_codes(np.argsort(np.argsort(peaks, kind="stable"))[codes], names)
         members = pd.DataFrame({"module": module, "marker": shapes.index, "correlation": correlation})
         content = {
-            "members": members.sort_values("module", kind="stable", ignore_index=True),
+            "members": members.iloc[np.lexsort([correlation < FOLLOWS, module.codes])].reset_index(drop=True),
             "curves": _summary(shapes, module),
         }
         of_genes = {"var": {slots.module: pd.Series(module, shapes.index).reindex(adata.var_names).array}}

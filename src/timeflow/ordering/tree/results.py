@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy.special import entr
+from scipy.special import entr, pdtr
 
 from timeflow import keys
 from timeflow.data.checksums import Inputs
@@ -15,6 +16,7 @@ from timeflow.data.design import read_labels
 from timeflow.data.doubts import Doubt
 from timeflow.data.records import Result, Slots
 from timeflow.numerics.arrays import Floats, Ints, Mask
+from timeflow.ordering.auto_root import stated_captures
 from timeflow.ordering.tree.fates import Fates
 from timeflow.ordering.tree.forest import Guide
 from timeflow.ordering.tree.links import Evidence
@@ -25,6 +27,7 @@ from timeflow.trajectory.topology import SUPPORTED
 
 MAX_LINEAGES = 50
 _ONE_SOURCE, _MOST_OF_A_SOURCE = 0.9, 2 / 3  # Of a lineage's cells, and of all cells.
+_GONE, _UNLIKELY = 1 / 3, 0.05
 
 
 def check_count(n_lineages: int | None, terminals: object) -> None:
@@ -124,6 +127,7 @@ def lineage_result(
     doubts = [
         *_tree_doubts(fates, terminals),
         *_sample_doubts(adata, by_cell["obs"][slots.lineage]),
+        *_transient_doubts(adata, by_cell["obs"][slots.lineage], time),
     ]
     return Result("lineages", slots.lineages, Inputs(obs=[slots.pseudotime]), by_cell, content, given, doubts)
 
@@ -178,6 +182,23 @@ def _sample_doubts(adata: AnnData, lineages: pd.Categorical) -> Iterator[Doubt]:
                 "or treated to hold it, check its staining."
             )
             yield Doubt("one sample", message, str(name))
+
+
+def _transient_doubts(adata: AnnData, lineages: pd.Categorical, time: Floats) -> Iterator[Doubt]:
+    """Find branches that the cells of a time course have left again by its last capture."""
+    for key, captures in islice(stated_captures(adata), 1):
+        sizes = np.bincount(captures)
+        for name in lineages.categories.drop(keys.SHARED, errors="ignore"):
+            counts = np.bincount(captures, own := lineages == name)
+            peak = (counts / sizes).argmax()
+            # Were the last share that much of the greatest, so few cells would be unlikely.
+            if pdtr(counts[-1], _GONE * counts[peak] / sizes[peak] * sizes[-1]) < _UNLIKELY:
+                message = (
+                    f"The branch {name!r} holds {counts[peak] / sizes[peak]:.0%} of the cells at one time in "
+                    f"obs[{key!r}], and {counts[-1] / sizes[-1]:.0%} at the last. It may be a transient state, "
+                    "and no fate. If cells pass through it, name it with tf.tl.pseudotime(milestones=)."
+                )
+                yield Doubt("transient state", message, str(name), time[own].min(), time[own].max())
 
 
 def lineage_slots(
