@@ -88,7 +88,7 @@ def test_a_horseshoe_is_no_loop():
 
 
 def test_an_impure_bridge_is_a_rival_route_and_a_gate_mends_it(short_cut):
-    assert np.corrcoef(short_cut.obs["timeflow_pseudotime"][1_200:2_000], range(800))[0, 1] < 0
+    assert np.corrcoef(short_cut.obs["timeflow_pseudotime"][:2_400], range(2_400))[0, 1] > 0.95
     assert flagged(short_cut, "late") > 0.5
     messages = tf.get.doubts(short_cut).query("kind == 'rival route'")["message"]
     assert len(messages)
@@ -99,6 +99,12 @@ def test_an_impure_bridge_is_a_rival_route_and_a_gate_mends_it(short_cut):
     tf.tl.lineages(clean)
     assert not kinds(clean)
     assert np.corrcoef(clean.obs["timeflow_pseudotime"], range(2_400))[0, 1] > 0.95
+
+
+def test_a_lineage_that_takes_a_thin_short_cut_is_doubted():
+    early, late = [at(), at(0), at(0, 1), at(0, 1, 2)], [at(0, 1, 2), at(1, 2), at(2), at(2, 3)]
+    adata = fitted(early=along(early, 1_200), late=along(late, 1_200), impure=along([at(), at(2)], 145))
+    assert "rival route" in kinds(adata)
 
 
 def test_a_stage_on_the_way_settles_a_rival_route(short_cut):
@@ -197,3 +203,13 @@ def test_lineages_without_evidence_name_the_cure(fork):
     del adata.uns["timeflow_lineages"]["links"]
     with pytest.raises(KeyError, match=r"Run tf\.tl\.lineages"):
         tf.get.links(adata)
+
+
+def test_a_branch_that_is_gone_by_the_last_capture_is_a_transient_state(fork):
+    adata, is_right = fork.copy(), fork.obs["part"] == "right"
+    adata.obs["day"] = np.select([is_right, fork.obs["part"] == "left"], [1, 2], 0)
+    tf.tl.lineages(adata)
+    assert kinds(adata) == {"transient state"}
+    assert flagged(adata, "right") > 0.7 > 0.2 > flagged(adata, "left")
+    adata.obs["day"] = np.digitize(adata.obs["timeflow_pseudotime"], [0.3, 0.7])
+    assert not kinds(tf.tl.lineages(adata, copy=True))

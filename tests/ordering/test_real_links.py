@@ -3,7 +3,6 @@
 import anndata
 import numpy as np
 import pytest
-import scanpy as sc
 
 import timeflow as tf
 
@@ -46,20 +45,6 @@ def test_cd8_cells_do_not_turn_into_cd4_cells_without_a_doubt(data_dir):
     assert adata.obs[DOUBTED][cd8].mean() < 0.1
 
 
-@pytest.fixture(scope="module")
-def pancreas(data_dir):
-    adata = anndata.read_h5ad(data_dir / "counts" / "pancreas.h5ad")
-    sc.pp.filter_genes(adata, min_cells=20)
-    sc.pp.normalize_total(adata)
-    sc.pp.log1p(adata)
-    adata.raw = adata
-    sc.pp.highly_variable_genes(adata, n_top_genes=1_000)
-    adata.X = sc.pp.scale(adata.X.toarray(), max_value=10)
-    sc.pp.pca(adata)
-    fitted(adata, {"clusters": "Ductal"})
-    return adata
-
-
 @pytest.mark.xfail(strict=True, reason="No neck, hole or second end tells epsilon cells from a later stage.")
 def test_epsilon_cells_on_the_lineage_of_alpha_cells_are_doubted(pancreas):
     assert tf.get.doubts(pancreas).query("kind == 'sister fates'")["message"].str.contains("Ghrl").any()
@@ -80,3 +65,11 @@ def test_one_named_lineage_leaves_the_other_sure_ones(pancreas):
     adata = tf.tl.pseudotime(pancreas, {"clusters": "Ductal"}, milestones=milestones, copy=True)
     tf.tl.lineages(adata)
     assert {"Beta", "Delta", "Epsilon"} <= set(adata.obs["clusters"][tf.get.lineages(adata)["cell"]])
+
+
+def test_the_mesoderm_of_day_6_is_no_fate_beside_heart_muscle(data_dir):
+    adata = anndata.read_h5ad(data_dir / "courses" / "cardiomyocyte.h5ad")
+    doubts = fitted(adata, "time == 0").query("kind == 'transient state'")
+    lineages = adata.obs["timeflow_lineage"].groupby(adata.obs["time"]).agg(lambda own: own.mode()[0])
+    assert lineages[6] in {"shared", *doubts["lineage"]}
+    assert lineages[60] not in set(doubts["lineage"])

@@ -1,4 +1,5 @@
 import anndata as ad
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -86,3 +87,38 @@ def test_a_lineage_without_cells_of_its_own_is_doubted():
     tf.tl.drivers(adata, fate_key="three", cross_fit=False)
     assert tf.get.doubts(adata)[["kind", "lineage"]].to_numpy().tolist() == [["no drivers", "stub"]]
     assert "stub" not in set(tf.get.drivers(adata)["lineage"])
+
+
+@pytest.fixture(scope="module")
+def forked():
+    """A leaves the trunk first, and B and C part later."""
+    return tf.tl.drivers(counts(), copy=True)
+
+
+def test_a_lineage_opens_with_its_own_fork_and_shares_the_earlier_one(forked):
+    table = tf.get.drivers(forked, "B")
+    assert list(table["fork"].unique()) == ["B vs C", "B, C vs A"]
+    assert set(truth(forked, table[:5])["lineage"]) <= {"B", "C"}
+    earlier = [tf.get.drivers(forked, name).query("fork == 'B, C vs A'")["p_adjusted"] for name in "BC"]
+    np.testing.assert_array_equal(*earlier)
+
+
+def test_any_group_is_set_against_another():
+    adata = counts()
+    tf.tl.drivers(adata, lineages=[["A", "B"], "C"])
+    assert set(tf.get.drivers(adata)["fork"]) == {"A, B vs C", "C vs A, B"}
+    assert truth(adata, tf.get.drivers(adata, "C")[:3])["lineage"].notna().all()
+    for groups in [["A", "B"]], [["A", "B"], "B"], [[], "A", "B"]:
+        with pytest.raises(ValueError, match="two groups, and each lineage once"):
+            tf.tl.drivers(adata, lineages=groups)
+
+
+def test_the_heat_map_shows_the_genes_of_each_side_of_a_fork(forked):
+    axes = tf.pl.drivers(forked, "B", n_top=3, show=False)
+    assert [panel.get_title() for panel in axes] == ["B", "C"]
+    one, other = (np.nanmean(panel.images[0].get_array()[:, -20:], axis=1) for panel in axes)
+    assert (one > other).tolist() == [True] * 3 + [False] * 3
+    assert len(tf.pl.drivers(forked, fork="A vs B, C", show=False)) == 3
+    plt.close("all")
+    with pytest.raises(KeyError, match="no fork 'A vs B'"):
+        tf.pl.drivers(forked, fork="A vs B")

@@ -27,7 +27,7 @@ from timeflow.progress import logger
 
 Ignored: TypeAlias = str | Iterable[str] | None
 _FOLLOWS = 0.3  # a correlation
-_STAGES, _SAMPLE = 10, 20_000
+_STAGES, _ROUNDS, _SAMPLE = 10, 3, 20_000
 
 
 def space_without(
@@ -51,7 +51,10 @@ def space_without(
     points = holder.obsm[keys.PCA][:, : source.n_pcs or n_with_signal(holder)]
     # An integrated embedding cannot be made again.
     given = points if source.use_rep == keys.PCA else read_cells(adata, source).values
-    points = given - scores @ _effects(given, scores, points)
+    states = points
+    for _ in range(_ROUNDS):  # The programme itself parts the first clusters, which hides some of its effect.
+        states = points - scores @ _effects(points, scores, states)
+    points = given - scores @ _effects(given, scores, states)
     holder.obsm[slots.space] = points = np.ascontiguousarray(points, np.float32)
     source = Source(use_rep=slots.space)
     return Space(source, read_cells(holder, source), written | {"obsm": {slots.space: points}})

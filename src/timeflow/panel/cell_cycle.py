@@ -27,8 +27,8 @@ FEWEST_GENES = 3
 _LEADING = 5
 _RIVALS = 2 / 3  # Cells that mature also stop dividing, but other genes then change more.
 _CURE = (
-    'tf.tl.pseudotime(ignore="cell cycle") keeps it from steering. Leave out sc.pp.regress_out, which can '
-    "reverse the order. To study the cycle itself, pass loop=True."
+    'tf.tl.pseudotime(ignore="cell cycle") keeps it from steering, best with all progenitors as the root. '
+    "Leave out sc.pp.regress_out, which can reverse the order. To study the cycle itself, pass loop=True."
 )
 
 

@@ -197,7 +197,8 @@ def populations(
     groupby
         The ``obs`` column of populations. By default the lineages.
     markers
-        Markers or genes. By default, the 40 that tell the populations apart best, grouped by where they are brightest.
+        Markers or genes. By default, the 40 that tell the populations apart best, grouped by where they are
+        brightest.
     layer
         The layer with their values. By default ``X``, or the values that :func:`timeflow.tl.project` placed.
     {output}

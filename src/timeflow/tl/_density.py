@@ -159,7 +159,8 @@ def density(
             adata = store(adata, result, copy=copy)
         else:
             raise ValueError(
-                "The reference's density is used, so leave out model=, density_key=, steps=, markers= and ignore=."
+                "The reference's density is used, so leave out model=, density_key=, steps=, markers= "
+                "and ignore=."
             )
     return adata if copy else None
 

@@ -245,11 +245,17 @@ class _Lineage:
         """Doubt the times beside a hole, unless the user has named a stage there that is to be `passed`."""
         # A hole shows only at stages whose neighbours are both still apart.
         beside = [any(abs(hole.stage - stage) <= 2 for hole in self.holes) for stage in range(_STAGES)]
+        sizes = np.bincount(self.network.stage, self.cells)
         for first, last in _runs(np.array(beside)):
             start, end = first / _STAGES, last / _STAGES
             own = [hole for hole in self.holes if first <= hole.stage < last]
             # If the routes are weakest where they meet, as with doublets of two ends, no time would change.
-            if self.holds(passed, start, end) or all(hole.n_rival < hole.n_earlier for hole in own):
+            # But a lineage that is thin there, beside its later stages, may have taken the short cut.
+            is_harmless = all(
+                hole.n_rival < hole.n_earlier and sizes[hole.stage] >= _THIN * sizes[hole.stage :].max()
+                for hole in own
+            )
+            if is_harmless or self.holds(passed, start, end):
                 continue
             hole = max(own, key=lambda hole: hole.smaller.sum())
             # A cycle has two full sides from the start, and they take up most of its time.

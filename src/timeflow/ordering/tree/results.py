@@ -27,7 +27,7 @@ from timeflow.trajectory.topology import SUPPORTED
 
 MAX_LINEAGES = 50
 _ONE_SOURCE, _MOST_OF_A_SOURCE = 0.9, 2 / 3  # Of a lineage's cells, and of all cells.
-_GONE, _UNLIKELY = 1 / 3, 0.05
+_UNLIKELY = 0.05
 
 
 def check_count(n_lineages: int | None, terminals: object) -> None:
@@ -191,12 +191,12 @@ def _transient_doubts(adata: AnnData, lineages: pd.Categorical, time: Floats) ->
         for name in lineages.categories.drop(keys.SHARED, errors="ignore"):
             counts = np.bincount(captures, own := lineages == name)
             peak = (counts / sizes).argmax()
-            # Were the last share that much of the greatest, so few cells would be unlikely.
-            if pdtr(counts[-1], _GONE * counts[peak] / sizes[peak] * sizes[-1]) < _UNLIKELY:
+            # Had it kept half of its greatest share, so few cells would be unlikely.
+            if pdtr(counts[-1], counts[peak] / sizes[peak] * sizes[-1] / 2) < _UNLIKELY:
                 message = (
                     f"The branch {name!r} holds {counts[peak] / sizes[peak]:.0%} of the cells at one time in "
-                    f"obs[{key!r}], and {counts[-1] / sizes[-1]:.0%} at the last. It may be a transient state, "
-                    "and no fate. If cells pass through it, name it with tf.tl.pseudotime(milestones=)."
+                    f"obs[{key!r}], and {counts[-1] / sizes[-1]:.0%} at the last. It may be a transient "
+                    "state, and no fate. If cells pass through it, name it in tf.tl.pseudotime(milestones=)."
                 )
                 yield Doubt("transient state", message, str(name), time[own].min(), time[own].max())
 

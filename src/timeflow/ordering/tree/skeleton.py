@@ -51,7 +51,8 @@ class Skeleton:
         backwards = time[:, None] > time + _SAME_TIME * (len(roots) == 1)
         if len(roots) == 1:
             # Times that came across a gap are less sure than the tree.
-            backwards &= (backwards.T & (populations.connectivity > GAP)).any(axis=0) & (not series)
+            island = connected_components(linked := populations.connectivity > GAP)[1]
+            backwards &= (backwards.T & linked).any(axis=0) & (island == island[roots]) & (not series)
         backwards[roots] = False
         costs = np.where(backwards, np.inf, costs)
         parent = roots[costs[roots].argmin(axis=0)]
