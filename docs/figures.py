@@ -127,10 +127,9 @@ def marrow() -> None:
     save("heatmap")
 
 
-def worm() -> None:
-    """Draw the neurons of the worm embryo, by the steps of guides/genes.md."""
-    cells = tf.datasets.worm_embryo()
-    sc.pp.filter_genes(cells, min_cells=50)
+def prepared(cells: ad.AnnData, min_cells: int) -> ad.AnnData:
+    """Take the first steps of guides/genes.md."""
+    sc.pp.filter_genes(cells, min_cells=min_cells)
     cells.layers["counts"] = cells.X.copy()
     sc.pp.normalize_total(cells)
     sc.pp.log1p(cells)
@@ -138,6 +137,12 @@ def worm() -> None:
     sc.pp.highly_variable_genes(cells, n_top_genes=1_000)
     sc.pp.scale(cells, max_value=10)
     sc.pp.pca(cells)
+    return cells
+
+
+def worm() -> None:
+    """Draw the neurons of the worm embryo, by the steps of guides/genes.md."""
+    cells = prepared(tf.datasets.worm_embryo(), 50)
     tf.tl.pseudotime(cells, root="embryo_time <= 260")
     tf.tl.lineages(cells)
     tf.pl.lineages(cells, color="cell_type", show=False)
@@ -151,6 +156,21 @@ def worm() -> None:
     tf.tl.modules(cells)
     tf.pl.modules(cells, show=False)
     save("modules", dpi=90)
+
+
+def pancreas() -> None:
+    """Draw the pancreas with the cell cycle left in, and set aside."""
+    cells = prepared(ad.read_h5ad(data("counts") / "pancreas.h5ad"), 20)
+    resting = cells.obs.query("clusters == 'Ductal'").eval("S_score + G2M_score").idxmin()
+    axes = plt.subplots(2, figsize=(8.5, 6.4), layout="constrained")[1]
+    for ax, root, ignore in zip(axes, [resting, {"clusters": "Ductal"}], [None, "cell cycle"], strict=True):
+        tf.tl.pseudotime(cells, root, ignore=ignore)
+        tf.tl.lineages(cells)
+        tf.pl.lineages(cells, color="clusters", ax=ax)
+    save("pancreas_cycle", dpi=90)
+    tf.tl.drivers(cells)
+    tf.pl.drivers(cells, n_top=6, show=False)
+    save("pancreas_drivers", dpi=90)
 
 
 def mice() -> None:
@@ -211,6 +231,6 @@ def time_course() -> None:
 
 if __name__ == "__main__":
     plt.switch_backend("agg")
-    parts = {part.__name__: part for part in (files, thymus, marrow, worm, mice, time_course)}
+    parts = {part.__name__: part for part in (files, thymus, marrow, worm, pancreas, mice, time_course)}
     for name in sys.argv[1:] or parts:
         parts[name]()

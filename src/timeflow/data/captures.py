@@ -1,6 +1,8 @@
 """Read when the cells of a time course were captured."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,10 @@ from timeflow.numerics.arrays import Floats, Ints
 from timeflow.progress import logger
 
 MAX_CAPTURES = 1_000
+_CAPTURE_COLUMN = re.compile(
+    r"(capture|collection)?[ _.]?(time|time[ _.]?point|hours?|days?|weeks?)|capture", re.I
+)
+_MOST_UNASKED = 30  # More values than this are a cytometer's clock.
 
 
 @dataclass(frozen=True)
@@ -97,3 +103,11 @@ def times_on_course(adata: AnnData, key: str, course: Mapping[str, Any]) -> Floa
                     f"{known.index[-1]!r}. Write them in the course's unit, or pass capture_key=False."
                 )
     return np.append(times.to_numpy(np.float64), np.nan)[labels.codes]
+
+
+def stated_captures(adata: AnnData) -> Iterator[tuple[str, Ints]]:
+    """Yield each column that is named like capture times, with the cells' places among them."""
+    for key in adata.obs.columns:
+        if _CAPTURE_COLUMN.fullmatch(str(key)) and 2 <= adata.obs[key].nunique() <= _MOST_UNASKED:
+            with suppress(ValueError):
+                yield key, read_captures(adata, key).codes

@@ -14,12 +14,12 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.data.doubts import Doubt
-from timeflow.data.records import Slots
+from timeflow.data.records import Slots, merged
 from timeflow.data.slots import dense
 from timeflow.data.space import Space, default_source, n_with_signal, with_components
 from timeflow.data.values import Source, Values, read_cells
 from timeflow.graph.kmeans import cluster_labels, kmeans
-from timeflow.numerics.arrays import TINY, Floats, Mask, inspected_rows
+from timeflow.numerics.arrays import TINY, Floats, Ints, Mask, inspected_rows
 from timeflow.numerics.groups import group_means, within_groups
 from timeflow.numerics.rows import shuffled_rows
 from timeflow.panel.cell_cycle import CELL_CYCLE, FEWEST_GENES, led_by_cycle, phase_genes
@@ -57,7 +57,7 @@ def space_without(
     points = given - scores @ _effects(given, scores, states)
     holder.obsm[slots.space] = points = np.ascontiguousarray(points, np.float32)
     source = Source(use_rep=slots.space)
-    return Space(source, read_cells(holder, source), written | {"obsm": {slots.space: points}})
+    return Space(source, read_cells(holder, source), merged(written, {"obsm": {slots.space: points}}))
 
 
 def _programme(
@@ -66,7 +66,7 @@ def _programme(
     """Give each cell's mean of each set of genes, and flag those genes in ``var``."""
     values = Values.read(adata, layer)
     if isinstance(ignore, str) and ignore.lower().replace("_", " ") == CELL_CYCLE:
-        sets = [np.flatnonzero(own) for own in phase_genes(values.labels(symbols)) if own.any()]
+        sets: list[Ints] = [np.flatnonzero(own) for own in phase_genes(values.labels(symbols)) if own.any()]
         if (n_known := sum(map(len, sets))) < FEWEST_GENES:
             raise ValueError(
                 f"Only {n_known} of these genes are human or mouse markers of the cell cycle. Name the "
@@ -91,7 +91,7 @@ def _effects(points: Floats, scores: Floats, states: Floats) -> Floats:
     rows = shuffled_rows(states, _SAMPLE)
     sample = states[rows]
     clusters = cluster_labels(kmeans(sample, _STAGES, np.random.default_rng(0)), sample)
-    return np.linalg.lstsq(*(within_groups(own[rows], clusters) for own in (scores, points)))[0]
+    return np.linalg.lstsq(within_groups(scores[rows], clusters), within_groups(points[rows], clusters))[0]
 
 
 def cycle_doubts(adata: AnnData, time: Floats, layer: str | None, symbols: str | None) -> list[Doubt]:

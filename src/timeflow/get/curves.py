@@ -391,7 +391,9 @@ def leading_drivers(
     markers = [list(own.sort_values("onset", kind="stable")["marker"]) for own in sides if len(own)]
     if not markers:
         raise ValueError("No driver is significant here, so there is nothing to draw. See tf.get.drivers.")
-    settings = {name: params.get(name) for name in ("pseudotime_key", "fate_key", "layer", "use_raw")}
+    settings: dict[str, Any] = {
+        name: params.get(name) for name in ("pseudotime_key", "fate_key", "layer", "use_raw")
+    }
     fitted = Fitted(
         adata, list(chain(*markers)), symbols, key, lineages=list(pairs["lineage"]), groupby=False, **settings
     )

@@ -1,15 +1,13 @@
 """Choose a root from the evidence at hand, or say why none can be chosen."""
 
-import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from timeflow.data.captures import read_captures
+from timeflow.data.captures import stated_captures
 from timeflow.data.slots import dense, stored_matrix
 from timeflow.graph.graph import Graph, Walk
 from timeflow.graph.neighbors import CellGraph, bridge
@@ -21,10 +19,6 @@ from timeflow.panel.matching import matching_markers
 from timeflow.progress import logger
 from timeflow.selection.levels import FEWEST_CELLS, match_signature, most_typical
 
-_CAPTURE_COLUMN = re.compile(
-    r"(capture|collection)?[ _.]?(time|time[ _.]?point|hours?|days?|weeks?)|capture", re.I
-)
-_MAX_CAPTURES = 30  # More values than this are a cytometer's clock.
 _MIN_GENES = 1_000
 _CANDIDATES = 5
 
@@ -100,14 +94,6 @@ def _evidence(
     if matrix is not None and matrix.shape[1] >= _MIN_GENES and matrix.min() == 0:
         yield roots.from_diversity(states, np.asarray((matrix > 0).sum(axis=1), float).ravel())
     yield roots.from_shape(states, _CANDIDATES)
-
-
-def stated_captures(adata: AnnData) -> Iterator[tuple[str, Ints]]:
-    """Yield each column that is named like capture times, with the cells' places among them."""
-    for key in adata.obs.columns:
-        if _CAPTURE_COLUMN.fullmatch(str(key)) and 2 <= adata.obs[key].nunique() <= _MAX_CAPTURES:
-            with suppress(ValueError):
-                yield key, read_captures(adata, key).codes
 
 
 def _known_markers(panel: list[str], matrix: Any) -> dict[str, Floats]:

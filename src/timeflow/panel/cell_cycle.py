@@ -43,7 +43,7 @@ def led_by_cycle(change: Floats, names: Sequence[str] | pd.Index) -> str:
 
     `change` is each gene's variance between stages, on a log scale.
     """
-    known, change = phase_genes(names).any(axis=0), np.nan_to_num(change)
+    known, change = np.logical_or(*phase_genes(names)), np.nan_to_num(change)
     if known.sum() < FEWEST_GENES:
         return ""
     ranked = np.argsort(-change, kind="stable")

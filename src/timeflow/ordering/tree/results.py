@@ -11,12 +11,12 @@ from anndata import AnnData
 from scipy.special import entr, pdtr
 
 from timeflow import keys
+from timeflow.data.captures import stated_captures
 from timeflow.data.checksums import Inputs
 from timeflow.data.design import read_labels
 from timeflow.data.doubts import Doubt
 from timeflow.data.records import Result, Slots
 from timeflow.numerics.arrays import Floats, Ints, Mask
-from timeflow.ordering.auto_root import stated_captures
 from timeflow.ordering.tree.fates import Fates
 from timeflow.ordering.tree.forest import Guide
 from timeflow.ordering.tree.links import Evidence
