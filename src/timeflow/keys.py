@@ -11,6 +11,7 @@ SCANPY_ROOT = "iroot"
 SCANPY_GRAPH = "neighbors"  # uns
 COUNTS = "counts"  # layers
 PCA = "X_pca"  # obsm
+ALIGNED_PCA = "X_pca_aligned"  # obsm: those that a run corrected for batches, if it also ignores genes
 READFCS_META = "meta"
 
 # Written when files are read and preprocessed.

@@ -2,6 +2,7 @@ import anndata as ad
 import numpy as np
 import pytest
 import scanpy as sc
+from simulated_rna import dividing
 
 import timeflow as tf
 from timeflow.cli import main
@@ -57,3 +58,19 @@ def test_a_cell_without_a_batch_is_named_and_makes_no_batch_of_its_own(timeflow,
     options = ["--root", cells.uns["root"], "--batch-key", "batch", "--out", tmp_path]
     status, _, messages = timeflow("run", tmp_path / "in.h5ad", *options)
     assert (status, "30 cells have no batch in the column 'batch'" in messages) == (1, True)
+
+
+@pytest.mark.parametrize("batches", [[], ["--batch-key", "batch"]])
+def test_the_cell_cycle_is_set_aside_and_the_recipe_says_so(timeflow, tmp_path, batches):
+    cells, root = dividing()
+    cells.obs["batch"] = np.tile(["a", "b"], 250)
+    cells.X[::2, 160:] *= 8 if batches else 1
+    cells.obs["first"] = np.where(np.arange(500) == root, "yes", "no")
+    cells.write_h5ad(tmp_path / "in.h5ad")
+    options = ["--root", "first=yes", "--ignore", "cell cycle", *batches, "--out", tmp_path]
+    status, _, messages = timeflow("run", tmp_path / "in.h5ad", *options)
+    assert status == 0, messages
+    obs = ad.read_h5ad(tmp_path / "result.h5ad").obs
+    assert obs["timeflow_pseudotime"].corr(obs["true_time"]) > 0.85
+    assert 'ignore = ["cell cycle"]' in (tmp_path / "recipe.toml").read_text(encoding="utf-8")
+    assert "(cell cycle) were kept from steering" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -1,24 +1,11 @@
 import anndata as ad
 import numpy as np
 import pytest
+from simulated_rna import dividing
 
 import timeflow as tf
 
 TIME = "timeflow_pseudotime"
-CYCLE = ["Pcna", "Mcm2", "Rrm2", "Top2a", "Mki67", "Ccnb1", "Birc5"]
-
-
-def dividing():
-    """Simulate cells in which 60 genes follow a phase strongly, and 100 follow development less."""
-    rng = np.random.default_rng(0)
-    time, phase = rng.random((2, 500))
-    logs = np.zeros((500, 200))
-    logs[:, :60] = 5 * phase[:, None] - 2.5
-    logs[:, 60:160] = np.outer(time - 0.5, rng.choice([-2, 2], 100))
-    adata = ad.AnnData(rng.poisson(5 * np.exp(logs)).astype(np.float32))
-    adata.var_names = [*CYCLE, *(f"G{i}" for i in range(200 - len(CYCLE)))]
-    adata.obs["true_time"], adata.obs["phase"] = time, phase
-    return adata, int((time + phase).argmin())
 
 
 def test_an_order_that_follows_the_cycle_is_doubted_and_the_cure_works(tmp_path):

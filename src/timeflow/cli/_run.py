@@ -16,7 +16,17 @@ if TYPE_CHECKING:
     from anndata import AnnData
 
 _MOST_ROWS = 300
-_OF_ORDERING = {"markers", "use_rep", "gates", "keep", "batch_key", "terminals", "milestones", "layer"}
+_OF_ORDERING = {
+    "markers",
+    "ignore",
+    "use_rep",
+    "gates",
+    "keep",
+    "batch_key",
+    "terminals",
+    "milestones",
+    "layer",
+}
 
 
 def analysis_of(options: Namespace) -> recipe.Analysis:

@@ -15,7 +15,7 @@ from anndata import AnnData
 from timeflow import keys
 from timeflow.data.doubts import Doubt
 from timeflow.data.records import Slots, merged
-from timeflow.data.slots import dense
+from timeflow.data.slots import column_names, dense
 from timeflow.data.space import Space, default_source, n_with_signal, with_components
 from timeflow.data.values import Source, Values, read_cells
 from timeflow.graph.kmeans import cluster_labels, kmeans
@@ -65,15 +65,20 @@ def _programme(
 ) -> tuple[Floats, Mask]:
     """Give each cell's mean of each set of genes, and flag those genes in ``var``."""
     values = Values.read(adata, layer)
-    if isinstance(ignore, str) and ignore.lower().replace("_", " ") == CELL_CYCLE:
-        sets: list[Ints] = [np.flatnonzero(own) for own in phase_genes(values.labels(symbols)) if own.any()]
+    names = column_names(ignore)
+    if not names:
+        raise ValueError(f"ignore= is empty. Pass {CELL_CYCLE!r} or some genes, or leave it out.")
+    genes = [name for name in names if name.lower().replace("_", " ") != CELL_CYCLE]
+    sets: list[Ints] = []
+    if len(genes) < len(names):
+        sets = [np.flatnonzero(own) for own in phase_genes(values.labels(symbols)) if own.any()]
         if (n_known := sum(map(len, sets))) < FEWEST_GENES:
             raise ValueError(
                 f"Only {n_known} of these genes are human or mouse markers of the cell cycle. Name the "
                 "column of symbols with gene_symbols=, or list your species' markers in ignore=."
             )
-    elif not len((sets := [values.find(ignore, symbols)])[0]):
-        raise ValueError(f"ignore= is empty. Pass {CELL_CYCLE!r} or some genes, or leave it out.")
+    if genes:
+        sets.append(values.find(genes, symbols))
     scores = np.nan_to_num(np.column_stack([dense(values.logs(own)).mean(axis=1) for own in sets]))
     return scores, adata.var_names.isin(values.var.index[np.concatenate(sets)])
 

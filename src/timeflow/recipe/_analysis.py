@@ -27,7 +27,7 @@ from timeflow.recipe._recipe import Recipe, Row
 _SIDE_FILES = ("gates", "spillover")
 _INHERITED = (
     *("root", "loop", "markers", "use_rep", "method", "checks", "rename", "batch_key", "stage_key", "seed"),
-    *("capture_key", "condition_key", "control", "sample_key", "genes", "n_genes", "period"),
+    *("ignore", "capture_key", "condition_key", "control", "sample_key", "genes", "n_genes", "period"),
 )
 _GUIDES = ("milestones", "terminals", "via", "avoid")
 

@@ -128,7 +128,9 @@ class Ordering:
 
     def _space(self) -> dict[str, Any]:
         markers = self.recipe.markers and tf.get.names(self.adata, self.recipe.markers)
-        return {"markers": markers, "use_rep": self.recipe.use_rep, "rng": self.recipe.seed}
+        aligned = keys.ALIGNED_PCA if keys.ALIGNED_PCA in self.adata.obsm and not markers else None
+        space = {"markers": markers, "use_rep": self.recipe.use_rep or aligned, "ignore": self.recipe.ignore}
+        return space | {"rng": self.recipe.seed}
 
     def _cells(self, text: str, lineage: str | None = None) -> str | list[str]:
         what = "The root" if lineage is None else f"The lineage {lineage!r}:"

@@ -5,6 +5,7 @@ from anndata import AnnData
 
 import timeflow as tf
 from timeflow import keys
+from timeflow.data.space import n_with_signal
 from timeflow.recipe._recipe import Recipe
 
 _PAST_COMPENSATION = {"compensate", "transform", "scale", "align", "align_genes", "cell_sizes"}
@@ -93,18 +94,20 @@ def preprocess_genes(adata: AnnData, recipe: Recipe) -> list[str]:
         "sc.pp.normalize_total: scaled each cell to the median number of counts",
         f"sc.pp.log1p: the counts stay in layers[{keys.COUNTS!r}]",
     ]
-    return steps if recipe.use_rep or recipe.markers else steps + _add_components(adata, recipe.batch_key)
+    return steps if recipe.use_rep or recipe.markers else steps + _add_components(adata, recipe)
 
 
-def _add_components(adata: AnnData, batch_key: str | None) -> list[str]:
+def _add_components(adata: AnnData, recipe: Recipe) -> list[str]:
     """Scale a copy of the variable genes, so that ``X`` stays sparse, and keep its components."""
     import scanpy as sc
 
     sc.pp.highly_variable_genes(adata, n_top_genes=min(_VARIABLE_GENES, adata.n_vars))
     chosen = adata.var["highly_variable"].to_numpy()
+    steps = [f"sc.pp.highly_variable_genes: chose {chosen.sum():,} genes"]
+    if recipe.ignore and not recipe.batch_key:
+        return steps  # The ordering makes its own components, without the ignored genes.
     variable = sc.AnnData(adata[:, chosen].to_df().astype("float32"), adata.obs.copy())
-    steps = [f"sc.pp.highly_variable_genes: chose {variable.n_vars:,} genes"]
-    if batch_key:
+    if batch_key := recipe.batch_key:
         tf.pp.align_genes(variable, batch_key)
         steps.append(
             f"tf.pp.align_genes: removed the differences between the batches in {batch_key!r}, for the "
@@ -113,6 +116,8 @@ def _add_components(adata: AnnData, batch_key: str | None) -> list[str]:
     sc.pp.scale(variable, max_value=_Z_LIMIT)
     sc.pp.pca(variable)
     adata.obsm[keys.PCA], adata.uns["pca"] = variable.obsm[keys.PCA], variable.uns["pca"]
+    if recipe.ignore:  # New components of X would bring the batches back.
+        adata.obsm[keys.ALIGNED_PCA] = variable.obsm[keys.PCA][:, : n_with_signal(variable)]
     n_components = variable.varm["PCs"].shape[1]
     adata.varm["PCs"] = np.zeros((adata.n_vars, n_components))
     adata.varm["PCs"][chosen] = variable.varm["PCs"]

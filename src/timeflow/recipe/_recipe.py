@@ -96,6 +96,9 @@ class Recipe:
     markers: list[str] | None = _choice(
         "ordering", "the channels to order the cells by (default: the markers of cell type)", ["CD34", "CD38"]
     )
+    ignore: list[str] | None = _choice(
+        "ordering", 'genes that must not steer: "cell cycle", or those of any programme', ["cell cycle"]
+    )
     use_rep: str | None = _choice("ordering", "an obsm entry of an h5ad file to order by", "X_pca")
     method: Literal["consensus", "paper"] = _choice("ordering", "default: consensus", "paper", "consensus")
     checks: bool = _choice("ordering", "whether to stop if samples or markers are unlike", False, True)

@@ -143,6 +143,9 @@ def _pseudotime(adata: AnnData, record: Record) -> Iterator[str]:
         f"2025), along shortest paths through a graph of {record['params']['n_neighbors']} nearest neighbours"
         f"{f' that follow the density of a normalising flow ({flow})' * bool(flow)}."
     )
+    if len(ignored := list(record.get("ignored", []))):
+        named = listed(ignored) if len(ignored) <= _MOST_NAMED else _count(len(ignored), "gene")
+        yield f"The genes that follow a programme ({named}) were kept from steering."
     cycle = ", and went once round a cycle" if record.get("loop") else ""
     chosen = "automatically" if "auto_root" in record else "root" in record and f"as “{record['root']}”"
     how = f", chosen {chosen}" if chosen else ""

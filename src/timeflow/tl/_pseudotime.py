@@ -12,7 +12,7 @@ from timeflow.cytometry.cleaning.step import require_clean
 from timeflow.data.checksums import has_slot
 from timeflow.data.ignored_genes import Ignored, cycle_doubts, space_without
 from timeflow.data.records import Record, Result, Slots, find_record, is_current, merged
-from timeflow.data.slots import require_cells
+from timeflow.data.slots import column_names, require_cells
 from timeflow.data.space import Space, graph_entry, named_source, stored_graph
 from timeflow.data.values import Features, Source
 from timeflow.graph.structure import has_structure
@@ -175,6 +175,7 @@ def pseudotime(
         if named := named_source(layer, use_rep, by_names(adata, markers, gene_symbols), n_pcs):
             source = named
         if ignore is not None:
+            ignore = column_names(ignore)
             space = space_without(adata, source, ignore, gene_symbols, slots)
         elif not named and (chosen := chosen_density(adata, slots)):
             space = signal_space(adata, chosen.source, as_given=True)
@@ -250,7 +251,9 @@ def pseudotime(
         if isinstance(root, str) and root != adata.obs_names[roots[0]]:
             content["root"] = root
         doubts += [*space.doubts, *ordering_doubts(ordered["obs"], content["has_trajectory"], slots)]
-        if not loop and source.use_rep != slots.space and ignore is None:
+        if ignore is not None:
+            content["ignored"] = ignore
+        elif not loop and source.use_rep != slots.space:
             doubts += cycle_doubts(adata, ordered["obs"][slots.pseudotime], source.layer, gene_symbols)
         inputs = source.inputs(features, [density_key])
         adata = space.store(
