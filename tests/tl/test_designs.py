@@ -7,9 +7,11 @@ import pytest
 from cohorts import TIME, projected, reference, study
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.collections import LineCollection
 from scipy import stats
 
 import timeflow as tf
+from timeflow import report
 from timeflow.data.design import Design
 from timeflow.reference.summaries import summaries_to_adata, summarise_cells
 from timeflow.stats.cohorts.contrasts import strata
@@ -280,3 +282,15 @@ def test_a_slight_shift_of_all_cells_is_found_over_a_wide_window_and_a_sharp_blo
         curve = compare(adata, "dose", trend=True, markers=[])["curves"].query("measure == 'abundance'")
         assert curve["p_adjusted"].min() <= 0.05
         assert (curve["smoothing"].unique().item() > 0.05) == is_wide
+
+
+def test_a_broad_shift_is_called_so_and_drawn_among_its_samples():
+    adata = study(n_cells=1_000, group=["a", "b"] * 4)
+    time = adata.obs["time"]
+    adata.obs["time"] = time + 0.25 * (adata.obs["group"] == "b") * time * (1 - time)
+    assert compare(adata, "group", markers=[])["effects"]["smoothing"].min() > 0.05
+    assert "over a broad stretch" in report.Page("", "", report.comparison_sections(adata)[:1]).html()
+    (panel,) = tf.pl.compare(adata, [], show=False)
+    samples = [own.get_segments() for own in panel.collections if isinstance(own, LineCollection)]
+    for mean, own in zip(panel.lines, samples, strict=True):
+        np.testing.assert_allclose(mean.get_ydata(), stats.gmean(np.array(own)[..., 1]), rtol=1e-4)

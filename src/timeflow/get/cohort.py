@@ -1,7 +1,7 @@
 """Tables of projections and comparisons."""
 
-from collections.abc import Iterable, Iterator
-from typing import Literal
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from timeflow.get.records import doubts_along
 from timeflow.keys import ALL_CELLS
 from timeflow.numerics.arrays import Floats
 from timeflow.panel.matching import find_markers, suggest
-from timeflow.stats.cohorts.profiles import GRID
+from timeflow.stats.cohorts.profiles import GRID, WIDTHS
 from timeflow.stats.cohorts.tables import CURVE
 
 _MOST_LINEAGES, _MOST_LEVELS = 12, 6
@@ -110,6 +110,11 @@ def _table(record: Record, name: str) -> pd.DataFrame:
     return record[name].reset_index(drop=True)
 
 
+def is_broad(table: pd.DataFrame, params: Mapping[str, Any]) -> pd.Series:
+    """Flag the rows of abundance that were tested over a wider window than the samples' curves have."""
+    return table.reindex(columns=["smoothing"])["smoothing"] > 2 * WIDTHS[0] * np.ptp(params["span"])
+
+
 class Contrast:
     """The rows of one contrast in the tables of a comparison. Abundance goes by the marker name ``""``."""
 
@@ -172,11 +177,12 @@ class Contrast:
     def sides(self, lineage: str, marker: str) -> Iterator[tuple[Floats, Floats]]:
         """Give each arm's mean with the ends of its band, and its samples' curves. Controls come first."""
         curve, measure = self.curve(lineage, marker), "marker" if marker else "abundance"
-        if self.has_two_sides:
+        if self.has_two_sides and not is_broad(curve, self.params).any():
             sides = zip(self._bands(curve), self._samples(lineage, measure, marker), strict=True)
         else:
-            # The arms share subjects, so bands about their means would say nothing of the test.
-            arms = self.of_arms(lineage, measure, marker).values()
+            # Bands would say nothing of a test in which arms share subjects, or that smoothed more widely.
+            of_cell = lineage, measure, marker
+            arms = self._samples(*of_cell) if self.has_two_sides else list(self.of_arms(*of_cell).values())
             sides = zip(([pd.DataFrame(own).mean()] * 3 for own in arms), arms, strict=True)
         for band, own in sides:
             lines = np.where(curve["effect"].notna(), np.vstack([*band, own]), np.nan)

@@ -14,7 +14,7 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.patches import Patch, StepPatch
 
 from timeflow import keys
-from timeflow.get.cohort import Contrast, UnitChoice
+from timeflow.get.cohort import Contrast, UnitChoice, is_broad
 from timeflow.get.columns import stored_palette
 from timeflow.get.descriptions import described
 from timeflow.pl._figure import (
@@ -172,7 +172,7 @@ class _View(Contrast):
     def draw_maps(self, rows: dict[str, list[str]], height: int, ax: AxesLike | None) -> list[Axes]:
         if self.sizes["test"] == "none":
             raise ValueError(f'There were too few samples to test {self.name}. Draw kind="effects" instead.')
-        axes = panels(len(rows), ax, ncols=3, size=(3.5, 0.8 + 0.13 * height))
+        axes = panels(len(rows), ax, ncols=3, size=(3.5, max(2.6, 0.8 + 0.13 * height)))
         for panel, (lineage, markers) in zip(axes, rows.items(), strict=True):
             curves = [self.curve(lineage, marker) for marker in markers]
             table = pd.DataFrame(
@@ -236,7 +236,7 @@ class _View(Contrast):
                 fontsize=SMALL_TEXT_SIZE,
             )
         panel.set_xlim(first, last)
-        label(panel, title=fill(lineage, 26))
+        label(panel, title=fill(lineage + ", a broad shift" * bool(is_broad(curve, self.params).any()), 26))
         mark_doubts(panel, self.doubts, [lineage])
         self.drawn.add(lineage)
 

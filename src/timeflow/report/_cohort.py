@@ -12,6 +12,7 @@ from timeflow import keys
 from timeflow.report._page import Section, doubt_section, listed
 
 _MOST_DRAWN, _MOST_IN_FULL, _MOST_TOLD, _MOST_NAMED = 12, 2, 3, 3
+_BROAD = 0.05  # of the range of pseudotime, which lies between the narrow window and the wider ones
 # For effects that are up, and down.
 _SENTENCES = {
     "marker": ("Expression is higher for {}.", "Expression is lower for {}."),
@@ -25,6 +26,7 @@ def comparison_sections(adata: AnnData) -> list[Section]:
     contrasts = tf.get.compare(adata, "contrasts")
     effects = tf.get.compare(adata, "effects", units="instrument")
     params = adata.uns[keys.Keys().compare]["params"]
+    effects["broad"] = effects.reindex(columns=["smoothing"])["smoothing"] > _BROAD * np.ptp(params["span"])
     of = {name: effects[effects["contrast"] == name] for name in contrasts["contrast"]}
     contrasts["effects"] = list(map(len, of.values()))
     drawn = contrasts.sort_values("effects", ascending=False, kind="stable").head(_MOST_DRAWN)
@@ -114,6 +116,9 @@ def _item(effect: Any) -> str:
         return (
             f"{'cells without a pseudotime' if effect.lineage == keys.UNPLACED else effect.lineage} ({fold})"
         )
+    if effect.broad:
+        where = f"over a broad stretch around pseudotime {effect.time:.3g}"
+        return f"in {effect.lineage} {where} ({fold} on average)"
     return f"in {effect.lineage} at pseudotime {_stretch(effect)} ({fold})"
 
 

@@ -43,7 +43,8 @@ def findings_of(curves: pd.DataFrame, alpha: float, placed_aligned: bool) -> pd.
         # A shifted marker also moves cells along time, and from one lineage to another.
         shifted = findings["contrast"].isin(findings.loc[findings["staining"], "contrast"])
         findings["staining"] |= shifted & (findings["measure"] != "marker")
-    return findings[[*CURVE, "direction", "start", "end", *_AT_PEAK, "p_adjusted", "staining", "undecided"]]
+    stretches = ["direction", "start", "end", *_AT_PEAK, "p_adjusted"]
+    return findings[[*CURVE, *stretches, "staining", "smoothing", "undecided"]]
 
 
 def distinct_effects(findings: pd.DataFrame) -> pd.DataFrame:
