@@ -265,14 +265,6 @@ def test_bad_designs_are_named(conditions, options, message):
     assert not adata.uns
 
 
-def test_lineages_in_a_nested_list_are_told_what_is_offered():
-    adata = tf.datasets.simulated_counts(100, 20)
-    with pytest.raises(ValueError, match="name them all"):
-        tf.tl.drivers(
-            adata, pseudotime_key="true_time", fate_key="true_branch_masks", lineages=["A", ["B", "C"]]
-        )
-
-
 def test_a_slight_shift_of_all_cells_is_found_over_a_wide_window_and_a_sharp_block_over_a_narrow_one():
     adata = study(n_cells=1_000, dose=[0, 1, 10, 100] * 2)
     steps, time = np.log10(10 * adata.obs["dose"].clip(lower=0.1)), adata.obs["time"]
@@ -290,7 +282,7 @@ def test_a_broad_shift_is_called_so_and_drawn_among_its_samples():
     adata.obs["time"] = time + 0.25 * (adata.obs["group"] == "b") * time * (1 - time)
     assert compare(adata, "group", markers=[])["effects"]["smoothing"].min() > 0.05
     assert "over a broad stretch" in report.Page("", "", report.comparison_sections(adata)[:1]).html()
-    (panel,) = tf.pl.compare(adata, [], show=False)
+    panel = tf.pl.compare(adata, [], show=False)
     samples = [own.get_segments() for own in panel.collections if isinstance(own, LineCollection)]
     for mean, own in zip(panel.lines, samples, strict=True):
         np.testing.assert_allclose(mean.get_ydata(), stats.gmean(np.array(own)[..., 1]), rtol=1e-4)

@@ -187,12 +187,11 @@ def _comparison(record: Record) -> Iterator[str]:
         question = f"a steady change with {columns[0]}"
     else:
         question = f"differences {f'by {columns[0]} ' if columns else ''}from {params['control']}"
-    if (record["contrasts"]["test"] == "none").all():
-        yield f"The samples were too few to test for {question}, so the effects have no p-values."
-        return
+    is_tested = (record["contrasts"]["test"] != "none").any()
     yield (
         f"In {_count(len(record['samples']), 'sample')}, the shares of the lineages, the spread of their "
-        f"cells along pseudotime and the markers' curves were tested for {question}."
+        f"cells along pseudotime and the markers' curves were {'tested' if is_tested else 'examined'} for "
+        f"{question}."
     )
     unit = params.get("subject_key") or params.get("pair_key") or params["sample_key"]
     covariates = list(params.get("covariates", []))
@@ -200,5 +199,8 @@ def _comparison(record: Record) -> Iterator[str]:
     yield f"The unit of replication was “{unit}”{allowing}."
     if left_out := list(params.get("exclude", [])):
         yield f"We left out {listed(left_out)}."
+    if not is_tested:
+        yield "The samples were too few to test, so the effects have no p-values."
+        return
     rate = "false discovery rate" if params.get("correction") == "fdr" else "family-wise error rate"
     yield f"The {rate} over all times, markers and lineages was held at {params['alpha']:g}."
