@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import signal
 import statistics
 import subprocess
 import sys
@@ -73,7 +72,7 @@ def explored(files, out):
             tab.press("Save")
             tab.wait("status", "Saved")
     finally:
-        server.send_signal(signal.SIGINT)
+        server.terminate()
     return seconds, peak_gigabytes(server)
 
 

@@ -71,7 +71,7 @@ def test_the_root_and_terminals_are_marked_also_in_a_subset():
 @pytest.mark.parametrize(
     ("names", "options", "error", "message"),
     [
-        (["CD3"], {}, ValueError, "two channels"),
+        ([None, "CD3"], {}, ValueError, "two channels"),
         (["CD3", "CD4"], {"basis": "umap"}, ValueError, "or else a basis"),
         (["CD3", "CD99"], {}, KeyError, "CD99.*FSC-A"),
         (["CD3", "sample"], {}, ValueError, "column of numbers"),
@@ -91,3 +91,30 @@ def test_numbered_batches_get_a_legend():
     figure = tf.pl.cells(adata, "CD34", "CD38", color="batch", show=False).figure
     assert len(figure.axes) == 1
     assert [text.get_text() for text in figure.legends[0].texts] == ["1", "2", "3"]
+
+
+def test_one_channel_gives_each_label_a_histogram():
+    adata = tf.datasets.simulated_marrow(2_000, n_lineages=1)
+    adata.obs["late"] = (adata.obs["true_time"] > 0.3).map({False: "no", True: "yes"})
+    lines = tf.pl.cells(adata, "CD34", color="late", show=False).lines
+    means = adata.to_df()["CD34"].groupby(adata.obs["late"]).mean()
+    assert [np.average(line.get_xdata(), weights=line.get_ydata()) for line in lines] == pytest.approx(
+        list(means), abs=0.02
+    )
+    with pytest.raises(ValueError, match="'true_time' is a number"):
+        tf.pl.cells(adata, "CD34", color="true_time")
+
+
+def test_the_tree_runs_through_the_cells_from_the_root():
+    adata = tf.datasets.simulated_marrow(1_500, n_lineages=2)
+    tf.tl.pseudotime(adata, "CD34 high, CD38 low")
+    tf.tl.lineages(adata)
+    trunk, *branches = (
+        line.get_xydata() for line in tf.pl.cells(adata, "CD34", "CD71", tree=True, show=False).lines
+    )
+    assert len(branches) == 2
+    for branch in branches:
+        np.testing.assert_array_equal(branch[0], trunk[-1])
+        assert trunk[0, 0] > 0.6 > branch[-1, 0]
+    low, high = sorted(branch[-1, 1] for branch in branches)
+    assert low < 0.4 < 0.6 < high

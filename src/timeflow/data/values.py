@@ -163,6 +163,10 @@ class Values:
             return self
         return replace(self, sizes=size_factors(unlogged(self.logs(columns), self._base)))
 
+    def by_spread(self) -> pd.Index:
+        """Name the features, from that which varies most in a few cells."""
+        return self.var.index[np.argsort(-_glance(self.logs()).std(axis=0), kind="stable")]
+
     def require_log_scale(self, columns: Ints | None = None) -> None:
         """Refuse a panel that still needs a transform."""
         if self.form == "values":

@@ -79,8 +79,11 @@ class Scene:
 
     @cached_property
     def markers(self) -> list[str]:
-        """The markers or the genes."""
-        return [] if self.adata.X is None else list(map(str, Values.read(self.adata).var.index.unique()))
+        """The markers, or the genes from those that vary most."""
+        if self.adata.X is None:
+            return []
+        values = Values.read(self.adata)
+        return list(map(str, (values.var.index if self.is_panel else values.by_spread()).unique()))
 
     @cached_property
     def channels(self) -> list[str]:
@@ -175,6 +178,7 @@ class Scene:
         name, obs = view.color, self.adata.obs
         if name == AUTOMATIC:
             fitting = [self.slots.lineage] * (len(self.lineages) > 1) + [self.slots.pseudotime]
+            fitting += [] if self.is_panel else self.labels  # Cells of RNA are known by their clusters.
             name = next((key for key in [keys.QC] * view.shows_junk + fitting if key in obs), CROWDING)
         return None if name == CROWDING else self._coloring(name)
 
@@ -204,11 +208,8 @@ class Scene:
     def settle(self, view: View) -> None:
         """Replace what the `view` names and these cells lack."""
         rooted = tf.io.read_conditions(self.analysis.recipe.root or "", self.adata)
-        variable = self.adata.var.get("dispersions_norm", pd.Series(dtype=float)).nlargest(2).index
         known = set(self.channels)
-        usual = [
-            name for name in [*(name for _, name, _ in rooted), *variable, *self.channels] if name in known
-        ]
+        usual = [name for name in [*(name for _, name, _ in rooted), *self.channels] if name in known]
         first, second = [*dict.fromkeys(usual), "", ""][:2]
         for part, default in {"x": first, "y": second or first, "marker": first}.items():
             if getattr(view, part) not in known:

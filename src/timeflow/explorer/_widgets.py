@@ -8,6 +8,8 @@ from bokeh.layouts import row
 
 WIDE: dict[str, Any] = {"sizing_mode": "stretch_width"}
 _SNUG = ".bk-btn { padding: 4px 8px; width: 100%; }"
+_PLAIN = ".bk-input::placeholder { color: inherit; opacity: 1; }"
+_OFFERED = 12
 _MOST_LISTED = 500  # Among more, such as genes, one types.
 
 
@@ -39,7 +41,9 @@ class Chooser:
             visible=False,
             case_sensitive=False,
             search_strategy="includes",
-            max_completions=12,
+            min_characters=0,
+            max_completions=_OFFERED,
+            stylesheets=[_PLAIN],
             **WIDE,
         )
         for widget in (self._listed, self._typed):
@@ -52,7 +56,15 @@ class Chooser:
         is_long = len(names) > _MOST_LISTED
         if names is not self._names:
             self._names = names
-            self._typed.update(completions=list(names) * is_long, visible=is_long, placeholder=blank)
+            # Enter takes the first that fits, which must be Sst and not Sstr2.
+            completions = [*names[:_OFFERED], *sorted(names[_OFFERED:], key=len)]
+            self._typed.update(completions=completions * is_long, visible=is_long)
             options = [("", blank)] * bool(blank) + [(name, name) for name in names]
             self._listed.update(options=[] if is_long else options, visible=not is_long)
-        (self._typed if is_long else self._listed).value = chosen if chosen in names else ""
+        chosen = chosen if chosen in names else ""
+        if is_long:
+            self._typed.update(
+                value="", placeholder=chosen or blank
+            )  # While it is empty, a click lists names.
+        else:
+            self._listed.value = chosen

@@ -139,7 +139,9 @@ def histograms(values: Floats, codes: Ints, n_groups: int) -> tuple[Floats, Floa
     shown = np.isfinite(values)
     bins, ends = equal_bins(values[shown], _DENSITY_BINS)
     counts = np.bincount((codes[shown] + 1) * _DENSITY_BINS + bins, minlength=(n_groups + 1) * _DENSITY_BINS)
-    counts = gaussian_filter(counts.reshape(-1, _DENSITY_BINS)[1:].astype(float), 1, axes=[1])
+    counts = counts.reshape(-1, _DENSITY_BINS)[1:].astype(float)
+    width = max(1, _DENSITY_BINS / 4 / np.sqrt(1 + np.median(counts.sum(axis=1))))  # Few cells need more.
+    counts = gaussian_filter(counts, width, axes=[1])
     middles = np.interp(np.arange(_DENSITY_BINS) + 0.5, [0, _DENSITY_BINS], ends)
     return middles, counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
 
