@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from everything_inputs import Inputs, Shape
+from PIL import Image
 from tasks import timed
 
 import timeflow as tf
@@ -16,6 +17,7 @@ import timeflow as tf
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from browser import Tab, chromium
 
+IMAGE = Path(__file__).parents[1] / "docs/images/explorer.png"
 TIMEFLOW = [sys.executable, "-m", "timeflow"]
 ROOTS = ["CD34 high, CD38 low", "CD34 high", "CD34 high, CD38 low, CD71 low", "CD34 high, CD14 low"]
 MILESTONES = ["CD71 high", "CD14 high", "CD16 high"]
@@ -97,9 +99,35 @@ def measure(n_cells, folder):
     print(f"  memory: {memory:.2f} GB, against {run_memory:.2f} GB for run")
 
 
+def figure():
+    """Draw a root on the thymus, name its lineages, and photograph the page for the manual."""
+    cells = tf.datasets.thymus()
+    tf.pp.scale(cells)
+    explorer = tf.explore(cells, browser=False, block=False)
+    with chromium((1440, 760)) as page:
+        tab = Tab(page, explorer.url)
+        tab.wait("status", "Draw around the earliest cells")
+        pressed(tab, "Root", "CD117 high, CD4 low, CD8 low")
+        medians = cells.to_df().groupby(explorer.adata.obs["timeflow_lineage"], observed=True).median()
+        for marker in ("CD4", "CD8"):
+            tab.choose("lineage", medians.drop("shared")[marker].idxmax())
+            tab.type("name", f"{marker} T")
+            tab.press("Rename")
+            tab.wait("legend", f"{marker} T")
+        for part, marker in {"x": "CD4", "y": "CD8", "marker": "CD4"}.items():
+            tab.choose(part, marker)
+        page.wait_for_timeout(3_000)
+        page.screenshot(path=IMAGE)
+    explorer.close()
+    Image.open(IMAGE).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(IMAGE, optimize=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("n_cells", nargs="*", type=int, default=[100_000, 1_000_000])
-    for n_cells in parser.parse_args().n_cells:
+    parser.add_argument("--figure", action="store_true", help="draw the manual's image instead")
+    if (arguments := parser.parse_args()).figure:
+        sys.exit(figure())
+    for n_cells in arguments.n_cells:
         with tempfile.TemporaryDirectory() as folder:
             measure(n_cells, Path(folder))

@@ -1,6 +1,7 @@
 """Draw the manual's images: python docs/figures.py [PART ...], with TIMEFLOW_DATA naming the real data.
 
-Three more are drawn by the part `figure` of benchmarks/cleaning.py, gating.py and alignment.py.
+More are drawn by the part `figure` of benchmarks/cleaning.py, gating.py and alignment.py,
+and by explorer.py --figure.
 """
 
 import os

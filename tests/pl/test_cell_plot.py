@@ -2,6 +2,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from fcs_files import FLOW_PANEL, flow_events, write_fcs, write_spilled
+from matplotlib.collections import LineCollection
 
 import timeflow as tf
 
@@ -109,9 +110,9 @@ def test_the_tree_runs_through_the_cells_from_the_root():
     adata = tf.datasets.simulated_marrow(1_500, n_lineages=2)
     tf.tl.pseudotime(adata, "CD34 high, CD38 low")
     tf.tl.lineages(adata)
-    trunk, *branches = (
-        line.get_xydata() for line in tf.pl.cells(adata, "CD34", "CD71", tree=True, show=False).lines
-    )
+    panel = tf.pl.cells(adata, "CD34", "CD71", tree=True, show=False)
+    *_, tree = (own for own in panel.collections if isinstance(own, LineCollection))
+    trunk, *branches = tree.get_segments()
     assert len(branches) == 2
     for branch in branches:
         np.testing.assert_array_equal(branch[0], trunk[-1])

@@ -148,8 +148,10 @@ class Session:
         """Prepare the `events`."""
 
         def gather() -> None:
-            recipe = self.recipe.replace(cleaning=False, keep=None)
-            stage = self._taken(self._stages[_READING], "Marking the junk", Analysis.mark_junk, recipe)
+            unaligned = dict.fromkeys(("batch_key", "anchors", "protect", "target_batch"))
+            recipe = self.recipe.replace(cleaning=False, keep=None, **unaligned)
+            stage = self._taken(self._stages[_READING], "Marking the junk", Analysis.prepare, recipe)
+            stage = self._taken(stage, "Drawing the map", _draw_map, recipe)
             self.events = Scene(stage.analysis, stage.analysis.adata)
 
         if self.events is None:

@@ -21,7 +21,7 @@ from timeflow.numerics.arrays import Mask
 from timeflow.progress import logger
 from timeflow.recipe._ordering import Ordering
 from timeflow.recipe._picked import packed, unpacked
-from timeflow.recipe._preparation import clean, form, is_prepared, preprocess, preprocess_genes
+from timeflow.recipe._preparation import form, is_prepared, preprocess, preprocess_genes
 from timeflow.recipe._recipe import Recipe, Row
 
 _SIDE_FILES = ("gates", "spillover")
@@ -263,12 +263,6 @@ class Analysis:
         else:
             is_raw = recipe.asks_for_transform or not is_prepared(adata)
             preprocess(adata, recipe, prepared=bool(recipe.use_rep) or not is_raw)
-
-    def mark_junk(self) -> None:
-        """Flag the events that :meth:`prepare` would clean away, and remove none."""
-        if self.recipe.gates or self.recipe.gate_template:
-            self._gate()
-        clean(self.adata, self.recipe, remove=False)
 
     def _gate(self) -> None:
         recipe = self.recipe

@@ -24,19 +24,14 @@ def _done(adata: AnnData) -> set[str]:
     return set(adata.uns.get(keys.PREPROCESSING, {}).get("order", []))
 
 
-def clean(adata: AnnData, recipe: Recipe, *, remove: bool) -> None:
-    """Compensate and clean raw events, as far as they lack that."""
-    if recipe.spillover or (recipe.compensation and not _done(adata) & _PAST_COMPENSATION):
-        tf.pp.compensate(adata, recipe.spillover)
-    if "clean" not in _done(adata):
-        tf.pp.clean(adata, remove=remove, checks=recipe.cleaning_checks, cuts=recipe.cuts)
-
-
 def preprocess(adata: AnnData, recipe: Recipe, *, prepared: bool) -> None:
     """Take each step that the cells still lack. Values that are `prepared` are only chosen and aligned."""
     done, is_course = _done(adata), bool(recipe.capture_key)
     if not prepared:
-        clean(adata, recipe, remove=recipe.cleaning)
+        if recipe.spillover or (recipe.compensation and not done & _PAST_COMPENSATION):
+            tf.pp.compensate(adata, recipe.spillover)
+        if "clean" not in done:
+            tf.pp.clean(adata, remove=recipe.cleaning, checks=recipe.cleaning_checks, cuts=recipe.cuts)
         if recipe.given("transform", "cofactor") or not done & {"transform", "scale"}:
             tf.pp.transform(adata, recipe.transform, cofactor=recipe.cofactor)
     keeps_last = _drops_anchors(adata, recipe)
