@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from functools import reduce
 from io import StringIO
@@ -15,6 +15,7 @@ from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any
 
+from timeflow.cli._wording import reworded
 from timeflow.progress import clear_line, logger, progress_bar
 
 _received: list[int] = []  # The signals.
@@ -23,7 +24,7 @@ _received: list[int] = []  # The signals.
 class Journal(logging.Handler):
     """The command, the time that each step took, and the warnings."""
 
-    def __init__(self, arguments: list[str], quiet: bool) -> None:
+    def __init__(self, arguments: list[str], quiet: bool, options: Container[str] = ()) -> None:
         super().__init__(logging.WARNING)
         typed = [Path(argument.rpartition("=")[2]) for argument in arguments]
         folders = {f for path in typed if path.parent.is_dir() for f in (path.parent, path.absolute().parent)}
@@ -35,7 +36,7 @@ class Journal(logging.Handler):
         self.warnings: list[str] = []
         self.doubts: set[str] = set()
         """Those of the warnings that results and steps keep."""
-        self._quiet = quiet
+        self._quiet, self._options = quiet, options
         self._terminal = sys.stderr
 
     @contextmanager
@@ -64,7 +65,7 @@ class Journal(logging.Handler):
         if message not in self.warnings:
             self.warnings.append(message)
             clear_line()
-            print(f"Warning: {message}", file=self._terminal, flush=True)
+            print(f"Warning: {reworded(message, self._options)}", file=self._terminal, flush=True)
 
     def say(self, message: str) -> None:
         """Show a line of progress."""

@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,8 @@ import timeflow as tf
 from timeflow.atomic import NoRoomError, lack_of_room
 from timeflow.cli import _cohort, _delorean, _explore, _run
 from timeflow.cli._journal import Journal, interruptible
-from timeflow.cli._options import EXPLORED, add_options, flag_of
+from timeflow.cli._options import EXPLORED, add_options
+from timeflow.cli._wording import reworded
 
 
 @dataclass
@@ -81,12 +81,6 @@ COMMANDS = {
 
 _INTERRUPTED = 130
 _MISTAKES = (ValueError, KeyError, OSError, MemoryError, ImportError)
-_FLAGS = {"matrix": "spillover", "rng": "seed", "template": "gate_template", "target": "target_batch"}
-_PHRASES = {
-    "adata.obs has no": "The cells have no column",
-    "check_input=False": "--no-checks",
-    "overwrite=True": "--overwrite",
-}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -95,7 +89,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A Windows pipe has no γ for IFNγ.
     options = _parser().parse_args(arguments or ["--help"])
-    journal = Journal(["timeflow", *arguments], options.quiet)
+    journal = Journal(["timeflow", *arguments], options.quiet, options)
     try:
         with interruptible(), journal.listening():
             COMMANDS[options.command].execute(options, journal)
@@ -111,21 +105,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _explain(error: Exception, options: argparse.Namespace) -> str:
-    """Word an error for the command line: ``scale="linear"`` becomes ``--scale linear``."""
+    """Word an error for the command line."""
     if isinstance(error, MemoryError):
         return "There is not enough memory. Use fewer files, or gate them first."
     if not isinstance(error, NoRoomError) and (problem := lack_of_room(error)):
         return f"A file, such as the cache of compiled code, could not be written: {problem}"
-    message = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
-
-    def as_flag(argument: re.Match[str]) -> str:
-        name = _FLAGS.get(argument[1], argument[1])
-        return f"{flag_of(name)} {argument[2] or ''}".rstrip() if name in options else argument[0]
-
-    message = re.sub(r"(?<![\w.])obs\[('[^']*')\]", r"the column \1", message)
-    for phrase, wording in _PHRASES.items():
-        message = message.replace(phrase, wording)
-    return re.sub(r'(?<= )(\w+)=(?:"([^"]*)"|(?=[\s.,]|$))', as_flag, message)
+    return reworded(str(error.args[0] if isinstance(error, KeyError) and error.args else error), options)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -114,7 +114,7 @@ Options = dict[str, tuple[dict[str, Any], str]]
 _FILES: Options = {
     "inputs": (
         {"nargs": "+", "metavar": "INPUT"},
-        "FCS, LMD, CSV, TSV, xlsx or h5ad files, their folders, or the folder of a run",
+        "FCS, LMD, CSV, TSV, xlsx, h5ad or 10x files, their folders, or the folder of a run",
     ),
     "results": ({"type": Path, "metavar": "FOLDER"}, "the results of timeflow project or timeflow run"),
     "--sample-sheet": ({"metavar": "TABLE"}, "a row for each file, whose columns label its cells"),

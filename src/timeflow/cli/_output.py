@@ -14,6 +14,7 @@ from timeflow import keys, report
 from timeflow.atomic import hidden_folder, record_of, require_results, spare_inputs, write_record
 from timeflow.cli._journal import Journal, uninterrupted
 from timeflow.cli._options import flag_of, given
+from timeflow.cli._wording import reworded
 from timeflow.progress import logger
 
 if TYPE_CHECKING:
@@ -187,4 +188,8 @@ def finished_page(
     }
     warnings = report.doubt_section(map(journal.without_folders, journal.warnings))
     record = report.record_section(journal.command, journal.seconds, chosen | tools)
-    return report.Page(title, summary, [*sections, warnings, record])
+    page = report.Page(title, summary, [*sections, warnings, record])
+    for block in (block for section in page.sections for block in section.blocks):
+        if block["kind"] == "warning":
+            block["text"] = reworded(block["text"], options)
+    return page
