@@ -14,6 +14,15 @@ def raw(tmp_path):
     return tf.read(write_fcs(tmp_path / "a.fcs", flow_events(), FLOW_PANEL))
 
 
+def test_shared_cells_are_grey_and_axes_lose_their_metals():
+    adata = tf.datasets.simulated_marrow(20, 4, n_lineages=1)
+    adata.var_names = ["148-CD34", "167-CD38", *adata.var_names[2:]]
+    adata.obs["timeflow_lineage"] = ["B", "shared"] * 10
+    panel = tf.pl.cells(adata, "CD34", "CD38", color="timeflow_lineage", show=False)
+    assert (panel.get_xlabel(), panel.get_ylabel()) == ("CD34", "CD38")
+    assert panel.figure.legends[0].legend_handles[1].get_color() == "#b8b8b8"
+
+
 def test_ticks_are_in_the_instruments_units_after_every_step(raw):
     for step in (lambda adata: None, tf.pp.transform, tf.pp.scale):
         step(raw)

@@ -55,3 +55,9 @@ def test_an_order_taken_from_the_pseudotime_does_not_score_it():
     assert (guessed.get_title(), guessed.get_ylabel()) == ("", "by median pseudotime")
     adata.obs["stage"] = adata.obs["stage"].cat.as_ordered()
     assert tf.pl.stages(adata, "stage", show=False).get_title().startswith("cell accuracy 0.2")
+
+
+def test_the_label_of_few_stages_fits_beside_its_panel():
+    panel = tf.pl.stages(fork(100), "stage", show=False)[0]
+    panel.figure.draw_without_rendering()
+    assert panel.yaxis.label.get_window_extent().height < 1.1 * panel.get_window_extent().height

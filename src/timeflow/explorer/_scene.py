@@ -298,4 +298,4 @@ def _channel(channels: Channels, name: str) -> Readings:
 
 def _coloring(channels: Channels, key: str, name: str) -> views.Coloring:
     coloring = views.Coloring.of(channels.adata, *channels.color(name, key))
-    return coloring.with_grey(PASS if name == keys.QC else keys.SHARED) if coloring.names else coloring
+    return coloring.with_grey(PASS) if name == keys.QC else coloring

@@ -24,6 +24,7 @@ from timeflow.data.values import MAX_FEATURES, Values
 from timeflow.numerics.arrays import Floats, Ints, inspected_rows
 from timeflow.numerics.outliers import robust_range
 from timeflow.numerics.pca import principal_axes
+from timeflow.panel.markers import short_names
 
 MAX_LABELS = 200
 _FEW_NUMBERS = 24
@@ -85,9 +86,8 @@ class Plane:
     @classmethod
     def of_channels(cls, channels: Sequence[Readings]) -> Self:
         """Set one channel against another."""
-        return cls(
-            np.column_stack([own.values for own in channels]), [own.name for own in channels], channels
-        )
+        names = short_names(own.name for own in channels)
+        return cls(np.column_stack([own.values for own in channels]), names, channels)
 
     @classmethod
     def of(cls, adata: AnnData, basis: str | None, markers: Sequence[str] | None, layer: str | None) -> Self:

@@ -89,7 +89,6 @@ def lineages(
     values = read_column(adata, color or slots.lineage, layer, use_raw, gene_symbols)
     if isinstance(values, pd.Categorical):
         coloring = Coloring.of(adata, color or slots.lineage, values)
-        coloring = coloring if color else coloring.with_grey(keys.SHARED)
         counts = tree.counts(coloring.codes)
     else:
         # The scale is spent on the means that are drawn, and not on the far wider range of single cells.
@@ -211,7 +210,7 @@ def populations(
     """
     table = get.populations(adata, groupby, markers, n_top=_MARKERS if markers is None else None, layer=layer)
     table.index = [f"{name} ({size:,})" for name, size in table.index]
-    axes = panels(1, ax, size=(2.2 + 0.2 * table.shape[1], 1.1 + 0.22 * len(table)))
+    axes = panels(1, ax, size=(2.2 + 0.2 * table.shape[1], 1.1 + 0.22 * max(3, len(table))))
     colorbar(axes, ax, draw_matrix(axes[0], table), "scaled mean")
     axes[0].tick_params("x", rotation=90)
     return finish(axes, ax, show, save, "populations")

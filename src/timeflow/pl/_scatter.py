@@ -15,6 +15,7 @@ from matplotlib.colors import Normalize, to_hex, to_rgba_array
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from scipy.ndimage import gaussian_filter
 
+from timeflow import keys
 from timeflow.get.columns import MAX_LABELS, Plane, Readings, decades
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.pl._figure import COLORMAP, INK, PALETTE, UNLABELLED, AxesLike, colorbar, label, legend, palette
@@ -54,7 +55,8 @@ class Coloring:
                 "Name a column of stages or groups."
             )
         colors = palette(adata, key, values.categories)
-        return cls(values.codes.astype(np.intp), list(colors.values()), list(colors), title=key)
+        coloring = cls(values.codes.astype(np.intp), list(colors.values()), list(colors), title=key)
+        return coloring.with_grey(keys.SHARED) if key.endswith("_lineage") else coloring
 
     @classmethod
     def plain(cls, n_cells: int) -> Self:

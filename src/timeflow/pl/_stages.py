@@ -97,7 +97,7 @@ def stages(
                 f"No cell of {name or 'adata'} has both a pseudotime and a label in obs[{stage_key!r}]. "
                 "Name another column, or choose other lineages with lineages=."
             )
-    longest = max(map(len, staging.orders.values()))
+    longest = max(5, *map(len, staging.orders.values()))  # The y label needs the height of five bars.
     axes = panels(len(staging.lineages), ax, ncols=ncols, size=(4.2, 0.9 + 0.22 * longest))
     for panel, lineage in zip(axes, staging.lineages, strict=True):
         _draw_bars(panel, staging, lineage, coloring)
