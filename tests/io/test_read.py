@@ -1,4 +1,7 @@
+import gzip
+
 import anndata
+import h5py
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -112,6 +115,40 @@ def test_namesakes_get_their_folders_names(tmp_path):
         write_fcs(tmp_path / name / "tube.fcs", flow_events(2), FLOW_PANEL)
     adata = tf.read([tmp_path / "a", tmp_path / "b"])
     assert list(adata.obs_names) == ["a_tube:0", "a_tube:1", "b_tube:0", "b_tube:1"]
+
+
+def test_names_that_differ_in_case_alone_stay_apart_on_any_disk(tmp_path):
+    files = [tmp_path / "day1" / "a.fcs", tmp_path / "day2" / "A.fcs"]
+    for file in files:
+        file.parent.mkdir()
+        file.touch()
+    assert list(tf.io.list_files(files)) == ["day1_a", "day2_A"]
+
+
+def test_10x_folders_and_files_are_read(tmp_path, caplog):
+    counts = np.arange(6).reshape(3, 2)
+    files = {
+        "matrix.mtx.gz": "%%MatrixMarket matrix coordinate integer general\n3 2 6\n"
+        + "".join(f"{i + 1} {j + 1} {count}\n" for (i, j), count in np.ndenumerate(counts)),
+        "barcodes.tsv.gz": "AA-1\nAC-1\n",
+        "features.tsv.gz": "".join(f"E{i}\t{gene}\tGene Expression\n" for i, gene in enumerate("XYY")),
+    }
+    for start in ("donor/", "geo/GSM1_", "geo/GSM2_"):
+        for name, text in files.items():
+            (path := tmp_path / (start + name)).parent.mkdir(exist_ok=True)
+            path.write_bytes(gzip.compress(text.encode()))
+    adata = tf.read([tmp_path / "donor", tmp_path / "geo"])
+    assert list(adata.obs["sample"].unique()) == ["donor", "GSM1", "GSM2"]
+    assert list(adata.var_names) == ["X", "Y", "Y-1"]
+    np.testing.assert_array_equal(adata.to_df(), np.tile(counts.T, (3, 1)))
+    assert not caplog.messages
+    h5py.File(tmp_path / "other.h5", "w").close()
+    with pytest.raises(ValueError, match=r"other\.h5: It is truncated, or no 10x file"):
+        tf.read(tmp_path / "other.h5")
+
+
+def test_a_real_10x_file_is_read(data_dir):
+    assert tf.read(data_dir / "reported" / "filtered_feature_bc_matrix.h5").shape == (1_107, 507)
 
 
 def test_an_empty_tube_does_not_stop_the_others(folder):

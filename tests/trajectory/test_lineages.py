@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from forks import fork
 
@@ -16,6 +17,15 @@ def test_a_pseudotime_takes_the_fates_of_its_own_tool():
     assert [lineage.name for lineage in theirs + ours] == ["a", "b", "Mono", "Ery"]
     late = adata.obs[TIME] > 0.35
     np.testing.assert_array_equal(theirs[1].cells[late], ours[1].cells[late])
+
+
+def test_cellranks_fates_keep_their_names_in_a_file():
+    adata = fork(300)
+    adata.obsm["lineages_fwd"] = adata.obsm["timeflow_fate_probabilities"].to_numpy()
+    adata.obs["term_states_fwd"] = pd.Categorical(
+        adata.obs["stage"].map({"Mono": "b", "Ery": "a"}), ["b", "a"]
+    )
+    assert [lineage.name for lineage in read_lineages(adata, TIME, fate_key="lineages_fwd")] == ["b", "a"]
 
 
 def test_masks_can_stand_for_fates():

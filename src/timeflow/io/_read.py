@@ -36,7 +36,7 @@ def read(
     data_set: int | None = None,
     layer: str | None = None,
 ) -> AnnData:
-    r"""Read FCS, LMD, CSV, TSV, xlsx or h5ad files.
+    r"""Read FCS, LMD, CSV, TSV, xlsx or h5ad files, or the counts of 10x Genomics.
 
     Files are matched by marker, whatever its detector or column. Log amplification and gain
     are undone as the FCS standard says. Nothing is compensated or transformed yet.
@@ -111,7 +111,9 @@ def read(
         choices = Choices(markers, labels, None if panel is None else read_panel_table(panel))
         is_h5ad = {file_format(path) == H5AD for path in files.values()}
         if len(is_h5ad) > 1:
-            raise ValueError("h5ad files cannot be read together with other formats. Read them apart.")
+            raise ValueError(
+                "h5ad and 10x files cannot be read together with other formats. Read them apart."
+            )
         if is_h5ad.pop():
             adata, sizes = read_h5ads(files, choices, scale, layer)
         elif layer is not None:

@@ -16,7 +16,7 @@ from timeflow import keys
 from timeflow.atomic import checksum_of
 from timeflow.cytometry.files.panel_table import plain_panel
 from timeflow.cytometry.files.sample_sheet import describe_samples
-from timeflow.cytometry.files.sources import AnyPath
+from timeflow.cytometry.files.sources import H5AD, AnyPath, file_format
 from timeflow.numerics.arrays import Mask
 from timeflow.progress import logger
 from timeflow.recipe._ordering import Ordering
@@ -233,7 +233,7 @@ class Analysis:
             panel=None if panel is None else pd.DataFrame(panel),
             **recipe.given("layer", "scale", "decimal", "data_set"),
         )
-        if not recipe.markers or files[0].suffix.lower() == ".h5ad":
+        if not recipe.markers or file_format(files[0]) == H5AD:
             return read()
         markers = recipe.markers + self._in_conditions("level", recipe.markers)
         # The other markers come along for their trends, unless the panels differ or some cannot be used.
@@ -244,7 +244,7 @@ class Analysis:
         return read(markers=markers)
 
     def _inferred_panel(self) -> list[Row] | None:
-        if any(path.suffix.lower() == ".h5ad" for path in self.files.values()) or form(self.adata) != "panel":
+        if H5AD in map(file_format, self.files.values()) or form(self.adata) != "panel":
             return None
         return _rows(tf.io.panel_table(self.adata).drop(columns="evidence"))
 

@@ -88,10 +88,10 @@ def pseudotime(
     loop
         Go once round a cycle that starts at the root. `milestones` then only set the direction.
     method
-        ``"consensus"`` averages many path trees through denoised cells, and refines the times on a
-        smooth curve for each lineage. ``"paper"`` is the single tree of Liarou et al. (2025). Without
-        a result of :func:`density`, it trains the default flow, ``"realnvp"``. For the paper's own size and
-        optimiser, first run ``tf.tl.density(adata, model="paper")``.
+        ``"consensus"`` averages the shortest paths and a random walk through denoised cells, and refines the
+        times on a smooth curve for each lineage. ``"paper"`` is the single tree of Liarou et al. (2025),
+        whose edges cost their change in log density. Without a result of :func:`density`, it trains the
+        default flow, which is smaller than theirs. For that, first run ``density(adata, model="paper")``.
     weights
         ``"euclidean"`` leaves the density out.
     n_neighbors

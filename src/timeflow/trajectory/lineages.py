@@ -157,5 +157,9 @@ def _read_table(adata: AnnData, key: str) -> pd.DataFrame:
     if not isinstance(table, pd.DataFrame):
         # CellRank's arrays carry their names, and Palantir puts those of its arrays in uns.
         names = getattr(table, "names", adata.uns.get(f"{key}_columns"))
-        table = pd.DataFrame(np.asarray(table), columns=names)
+        states = adata.obs.get(key.replace("lineages_", "term_states_")) if "lineages_" in key else None
+        if names is None and states is not None:  # In a file, CellRank's lose them.
+            names = states.astype("category").cat.categories
+        values = np.asarray(table)
+        table = pd.DataFrame(values, columns=names if np.shape(names) == values.shape[1:] else None)
     return table.rename(columns=str)

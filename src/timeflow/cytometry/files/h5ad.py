@@ -1,5 +1,6 @@
-"""Read h5ad files, keeping all that they hold."""
+"""Read h5ad files, keeping all that they hold, and the counts of 10x Genomics."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from anndata import AnnData
 
 from timeflow import keys
 from timeflow.cytometry.files.events import Choices, PanelTable, select
-from timeflow.cytometry.files.sources import blaming
+from timeflow.cytometry.files.sources import blaming, matrix_prefix
 from timeflow.data.provenance import (
     files_to_uns,
     in_file,
@@ -83,11 +84,33 @@ def read_h5ads(
     return adata, [part.n_obs for part in parts.values()]
 
 
-def _read_one(sample: str, path: Path, choices: Choices, scale: str | None, layer: str | None) -> AnnData:
+def _load(path: Path) -> AnnData:
+    is_h5ad, prefix = path.suffix.lower() == ".h5ad", matrix_prefix(path)
     try:
-        adata = anndata.read_h5ad(path)
-    except (OSError, KeyError, TypeError) as error:
-        raise ValueError(f"It is truncated, or no h5ad file ({error}). Copy or save it again.") from None
+        if is_h5ad:
+            return anndata.read_h5ad(path)
+        import scanpy
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Variable names are not unique")
+            adata = (
+                scanpy.read_10x_h5(path)
+                if prefix is None
+                else scanpy.read_10x_mtx(path.parent, prefix=prefix)
+            )
+    except Exception as error:  # scanpy raises this very class.
+        if isinstance(error, MemoryError):
+            raise
+        kind = "h5ad" if is_h5ad else "10x"
+        raise ValueError(f"It is truncated, or no {kind} file ({error}). Copy or save it again.") from None
+    if not adata.n_vars:
+        raise ValueError("It has no genes. Read its other features with scanpy, and save them as h5ad.")
+    adata.var_names_make_unique()
+    return adata
+
+
+def _read_one(sample: str, path: Path, choices: Choices, scale: str | None, layer: str | None) -> AnnData:
+    adata = _load(path)
     if layer is None and adata.X is None and len(adata.layers) == 1:
         (layer,) = adata.layers
     elif layer is not None and value_steps(steps_done(adata)) and adata.X is not None:

@@ -11,16 +11,20 @@ from pathlib import Path
 from timeflow.cytometry.files.fcs import SIGNATURE
 from timeflow.progress import logger
 
-FCS, TABLE, H5AD = "fcs", "csv", "h5ad"
+FCS, TABLE, H5AD = "fcs", "csv", "h5ad"  # 10x's files are read as h5ad files are.
+_MATRIX = ("matrix.mtx", "matrix.mtx.gz")
+_BESIDE_MATRIX = re.compile(r"(barcodes|features|genes)\.tsv(\.gz)?$")
 # A folder gives the files of the first of these groups of which it has any.
 _SUFFIXES = (
     (FCS, (".fcs", ".lmd")),
+    (H5AD, _MATRIX),
     (TABLE, (".csv", ".tsv", ".csv.gz", ".tsv.gz")),
     (H5AD, (".h5ad",)),
+    (H5AD, (".h5",)),
     (TABLE, (".txt", ".txt.gz")),
     (TABLE, (".xlsx",)),
 )
-_FORMATS = "FCS, LMD, CSV, TSV, xlsx or h5ad"
+_FORMATS = "FCS, LMD, CSV, TSV, xlsx, h5ad or 10x"
 
 AnyPath = str | os.PathLike[str]
 
@@ -32,13 +36,14 @@ def list_files(paths: AnyPath | Iterable[AnyPath], *, exclude: Iterable[AnyPath]
     ----------
     paths
         A file, a folder, or a list of either. A folder gives its FCS files, whatever their suffix; if it has
-        none, its CSV and TSV files; then h5ad; then TXT; then xlsx. A warning names what else it holds.
+        none, its 10x matrices; then CSV and TSV; h5ad; 10x's h5; TXT; xlsx. A warning names the rest.
     exclude
         Files to leave out of folders, such as a sample sheet.
 
     Returns
     -------
-    Each file under its name without the suffix. Files that share a name get their folders' names too.
+    Each file under its name without the suffix, and a 10x matrix under its prefix or its folder's name.
+    Files that share a name, in whatever case, get their folders' names too.
 
     Examples
     --------
@@ -77,7 +82,16 @@ def file_format(path: Path) -> str | None:
 def sample_name(path: Path) -> str:
     """Drop a suffix that names a format. Any other, as in ``data.001``, is part of the name."""
     suffix = next((end for _, ends in _SUFFIXES for end in ends if path.name.lower().endswith(end)), "")
-    return composed(path.name[: len(path.name) - len(suffix)] or path.name)
+    stem = path.name[: len(path.name) - len(suffix)]
+    if suffix in _MATRIX:
+        stem = stem.rstrip("_-.") or path.absolute().parent.name
+    return composed(stem or path.name)
+
+
+def matrix_prefix(path: Path) -> str | None:
+    """Give what the three files of a 10x matrix begin with. FlowJo's ``.mtx`` files have no barcodes."""
+    prefix, is_matrix, packing = path.name.rpartition(_MATRIX[0])
+    return prefix if is_matrix and (path.parent / f"{prefix}barcodes.tsv{packing}").is_file() else None
 
 
 def composed(name: str) -> str:
@@ -99,7 +113,7 @@ def blaming(path: Path) -> Iterator[None]:
 def _group(path: Path) -> int | None:
     """Go by the suffix, or else by the first bytes: older cytometers number their files in the suffix."""
     for group, (_, suffixes) in enumerate(_SUFFIXES):
-        if path.name.lower().endswith(suffixes):
+        if path.name.lower().endswith(suffixes) and (suffixes != _MATRIX or matrix_prefix(path) is not None):
             return group
     if path.is_file():
         with suppress(OSError), path.open("rb") as file:
@@ -115,6 +129,8 @@ def _files_in(folder: Path, excluded: set[Path]) -> list[Path]:
     first = min((group for group in groups.values() if group is not None), default=None)
     if first is None:
         raise FileNotFoundError(f"The folder {str(folder)!r} has no {_FORMATS} files.")
+    if _SUFFIXES[first][1] == _MATRIX:
+        groups = {path: group for path, group in groups.items() if not _BESIDE_MATRIX.search(path.name)}
     if skipped := [path.name + "/" * path.is_dir() for path, group in groups.items() if group != first]:
         others = f"{len(skipped):,} other(s), such as {skipped[:5]}"
         logger.warning("Reading the %s files in %s, and not %s.", _SUFFIXES[first][1][0], folder, others)
@@ -130,16 +146,21 @@ def _sample_names(files: list[Path]) -> list[str]:
     """Use the stem, and where stems collide, as many folders as tell the files apart, or the suffix."""
     namesakes = defaultdict(list)
     for file in files:
-        namesakes[sample_name(file)].append(file)
+        # Results are named after samples, and the disks of macOS and Windows take "a" for "A".
+        namesakes[sample_name(file).casefold()].append(file)
     names: dict[Path, str] = {}
-    for stem, group in namesakes.items():
-        folders = [file.absolute().parts[1:-1] for file in group]
-        depths = range(1, max(map(len, folders)) + 1)
-        choices = [[stem] * len(group)]
-        choices += [["_".join([*parts[-depth:], stem]) for parts in folders] for depth in depths]
+    for group in namesakes.values():
+        stems, folders = list(map(sample_name, group)), [file.absolute().parts[1:-1] for file in group]
+        choices = [stems]
+        for depth in range(1, max(map(len, folders)) + 1):
+            choices.append(
+                ["_".join([*own[-depth:], stem]) for own, stem in zip(folders, stems, strict=True)]
+            )
         choices += [[file.name for file in group], ["_".join(file.absolute().parts[1:]) for file in group]]
-        distinct = next((choice for choice in choices if len(set(choice)) == len(group)), choices[-1])
-        names |= dict(zip(group, distinct, strict=True))
+        distinct = (
+            c for spelled in (str.casefold, str) for c in choices if len(set(map(spelled, c))) == len(c)
+        )
+        names |= dict(zip(group, next(distinct, choices[-1]), strict=True))
     if clash := [name for name, n in Counter(names.values()).items() if n > 1]:
         raise ValueError(f"Two files would both be the sample {clash[0]!r}. Rename one.")
     return [composed(names[file]) for file in files]
