@@ -89,7 +89,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A Windows pipe has no γ for IFNγ.
     options = _parser().parse_args(arguments or ["--help"])
-    journal = Journal(["timeflow", *arguments], options.quiet, options)
+    journal = Journal(["timeflow", *arguments], options.quiet, vars(options))
     try:
         with interruptible(), journal.listening():
             COMMANDS[options.command].execute(options, journal)
@@ -110,7 +110,9 @@ def _explain(error: Exception, options: argparse.Namespace) -> str:
         return "There is not enough memory. Use fewer files, or gate them first."
     if not isinstance(error, NoRoomError) and (problem := lack_of_room(error)):
         return f"A file, such as the cache of compiled code, could not be written: {problem}"
-    return reworded(str(error.args[0] if isinstance(error, KeyError) and error.args else error), options)
+    return reworded(
+        str(error.args[0] if isinstance(error, KeyError) and error.args else error), vars(options)
+    )
 
 
 def _parser() -> argparse.ArgumentParser:

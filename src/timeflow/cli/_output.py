@@ -191,5 +191,5 @@ def finished_page(
     page = report.Page(title, summary, [*sections, warnings, record])
     for block in (block for section in page.sections for block in section.blocks):
         if block["kind"] == "warning":
-            block["text"] = reworded(block["text"], options)
+            block["text"] = reworded(block["text"], vars(options))
     return page
