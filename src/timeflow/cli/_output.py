@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -59,8 +60,9 @@ class OutputFolder:
             for name in self._names:
                 (draft / name).parent.mkdir(exist_ok=True)
             yield draft
-            for name in self._names:
-                write_record(record_of(draft, draft / name), self._options.command, draft / name)
+            files, command = [draft / name for name in self._names], self._options.command
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(lambda file: write_record(record_of(draft, file), command, file), files))
             # Another run may have finished in the meantime.
             self._check()
             with uninterrupted():
@@ -161,12 +163,15 @@ def _cell_table(adata: AnnData) -> pd.DataFrame:
     if keys.FILES in adata.uns:
         measured = adata.uns[keys.FILES]["channels"].query("kind != 'label'")["name"]
         table = table.drop(columns=table.select_dtypes("number").columns.intersection(measured))
-    if keys.FILE in table and table[keys.FILE].astype(str).equals(table[keys.SAMPLE].astype(str)):
-        table = table.drop(columns=keys.FILE)
+    if keys.FILE in table:
+        pairs = table[[keys.FILE, keys.SAMPLE]].drop_duplicates().astype(str)
+        table = table.drop(columns=[keys.FILE] * pairs[keys.FILE].equals(pairs[keys.SAMPLE]))
     for prefix in (keys.TIMEFLOW, keys.DELOREAN):
         for name, column in adata.obsm.get(keys.Keys(prefix).fate_probabilities, {}).items():
             table[f"fate {name}"] = column.to_numpy()
-    return table
+    # Times keep all their digits, which break ties. For the other results, seven make a far smaller file.
+    results = table.select_dtypes("float64").filter(regex=f"^({keys.TIMEFLOW}_(?!pseudotime$)|fate )")
+    return table.astype(dict.fromkeys(results, "float32"))
 
 
 def finished_page(

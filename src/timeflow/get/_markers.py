@@ -15,6 +15,8 @@ from timeflow.data.slots import dense, stored_matrix
 from timeflow.data.values import Source, marker_roles, read_features
 from timeflow.get.descriptions import described
 from timeflow.numerics.arrays import Floats
+from timeflow.numerics.groups import group_means
+from timeflow.numerics.threads import in_threads
 from timeflow.panel.channels import SIGNALS
 from timeflow.panel.markers import COPY, STATE
 
@@ -85,18 +87,21 @@ def _shares(values: Floats, obs: pd.DataFrame, slots: keys.Keys) -> tuple[Floats
     """Give each feature's share of all the variance, and of that between the stages of the lineages."""
     stages = obs.filter([slots.lineage]).assign(stage=np.ceil(_STAGES * obs[slots.pseudotime]))
     codes = stages.groupby(list(stages), observed=True, dropna=False).ngroup().to_numpy()
-    stage_means = pd.DataFrame(values).groupby(codes).transform("mean").to_numpy()
-    weight, change = (np.var(own, axis=0, dtype=np.float64) for own in (values, stage_means))
+    weight, centre = np.var(values, axis=0, dtype=np.float64), values.mean(axis=0, dtype=np.float64)
+    change = np.average((group_means(values, codes) - centre) ** 2, axis=0, weights=np.bincount(codes))
     return weight / (weight.sum() or 1), change / (change.sum() or 1)
 
 
 def _panel(adata: AnnData, source: Source) -> dict[str, dict[str, Any]]:
     """Describe the markers in ``X`` as if none had steered, and the stains that were set aside."""
     values, judged = dense(stored_matrix(adata, source.layer)), judge_markers(adata, source.layer)
-    channels, rows = read_columns(adata, values, range(adata.n_vars), source.layer), {}
-    for channel, role, verdict in zip(channels, marker_roles(adata), judged.itertuples(), strict=True):
+    channels, rows = list(read_columns(adata, values, range(adata.n_vars), source.layer)), {}
+    ranges = in_threads(_range, channels)
+    for channel, own, role, verdict in zip(
+        channels, ranges, marker_roles(adata), judged.itertuples(), strict=True
+    ):
         left_out = channel.name in source.background
-        rows[channel.name] = _range(channel) | {
+        rows[channel.name] = own | {
             "reason": "background" if left_out else _REASONS.get(role, "not chosen"),
             "noise": verdict.noise,
             "background": left_out or verdict.background,

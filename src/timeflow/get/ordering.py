@@ -254,9 +254,10 @@ def landmarks(adata: AnnData, key: str | None) -> tuple[Sequence[int], dict[str,
     ordering, branches = find_record(adata, key), find_record(adata, keys.Keys(key).lineages)
     if ordering is None and key != keys.TIMEFLOW:
         raise KeyError(f"adata.uns has no {key!r}. Name the key_added of tf.tl.pseudotime, or pass key=None.")
-    roots = np.flatnonzero(adata.obs_names.isin(ordering.entry.get("roots", []))).tolist() if ordering else []
+    roots = adata.obs_names.get_indexer_for(ordering.entry.get("roots", []) if ordering else [])
     ends = branches["terminals"]["cell"].items() if branches else ()
-    return roots, {name: row for name, cell in ends for row in np.flatnonzero(adata.obs_names == cell)[-1:]}
+    rows = {name: int(adata.obs_names.get_indexer_for([cell])[-1]) for name, cell in ends}
+    return np.unique(roots[roots >= 0]).tolist(), {name: row for name, row in rows.items() if row >= 0}
 
 
 def routes(

@@ -25,6 +25,7 @@ from timeflow.numerics.simd import LANES, aligned
 from timeflow.numerics.threads import in_threads, over_rows
 
 EXACT_PAIRS, _WIDEST_PANEL = 20_000**2, 100  # With more features, fewer pairs take as long.
+_MUTUAL_SAVING = 4  # Among the points themselves, lists pay with this many times fewer pairs.
 _TASK = "Finding neighbours"
 _LIST_SIZE = 512
 _BATCH = 512
@@ -91,15 +92,15 @@ class Index:
 
     def link(self, k: int) -> Neighbors:
         """Find the `k` nearest others of each of :attr:`points`, by their numbers in it."""
-        if self._is_small(self.points):
+        if self._is_small(self.points, _MUTUAL_SAVING):
             matches = self._exact(self.points, k + 1)
         else:
             matches = self._approximate(self.points, self._home, k + 1, mutual=True)
         return Neighbors(points_of(matches)[:, 1:].copy(), np.sqrt(squares_of(matches)[:, 1:]))
 
-    def _is_small(self, queries: Floats) -> bool:
+    def _is_small(self, queries: Floats, saving: int = 1) -> bool:
         panels = max(1, queries.shape[1] / _WIDEST_PANEL)
-        return not self._partitioned or len(queries) * self.n_points * panels <= EXACT_PAIRS
+        return not self._partitioned or len(queries) * self.n_points * panels * saving <= EXACT_PAIRS
 
     def _exact(self, queries: Floats, k: int) -> Ints:
         matches, centres = no_matches(len(queries), k), self._lists.centres

@@ -11,8 +11,8 @@ the greatest, since each of them suits a curve that includes this segment.
 from dataclasses import dataclass
 
 import numpy as np
-from pygam.utils import b_spline_basis
 from scipy import linalg, sparse
+from scipy.interpolate import BSpline
 
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.trajectory.bins import ROUNDING, Bins
@@ -77,9 +77,11 @@ class Basis:
         table = np.zeros((len(time), self._sizes.sum()))
         for index in np.unique(segments):
             rows, size, first = segments == index, self._sizes[index], self._sizes[:index].sum()
-            edges = self.topology.segments[index].start + np.array([0, size - DEGREE]) * self._steps[index]
-            table[rows, first : first + size] = b_spline_basis(
-                time[rows], edges, size, DEGREE, sparse=False, periodic=False, verbose=False
+            place = (time[rows] - self.topology.segments[index].start) / self._steps[index]
+            splines = BSpline.construct_fast(np.arange(-DEGREE, size + 1.0), np.eye(size), DEGREE)
+            inside = place.clip(0, size - DEGREE)
+            table[rows, first : first + size] = splines(inside) + (place - inside)[:, None] * splines(
+                inside, 1
             )
         return table
 

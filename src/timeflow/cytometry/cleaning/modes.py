@@ -8,7 +8,6 @@ from itertools import pairwise
 
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
-from scipy.signal import find_peaks
 
 from timeflow.numerics.arrays import Floats, Ints, Mask
 
@@ -55,6 +54,8 @@ def robust_sd(values: Floats) -> Floats:
 
 def peaks_and_valleys(height: Floats, prominence: Floats | float) -> tuple[list[int], list[int]]:
     """Find the peaks of at least this `prominence`, or else the highest, and the valley between each two."""
+    from scipy.signal import find_peaks  # It takes a third of a second to import.
+
     peaks = find_peaks(height, prominence=prominence)[0].tolist() or [int(height.argmax())]
     return peaks, [left + _middle_minimum(height[left:right]) for left, right in pairwise(peaks)]
 

@@ -301,9 +301,7 @@ def _without_spurs(tree: PrunedTree, states: States, time: Floats, *, n_kept: in
     """Drop the tips that are spurs. Those among the last `n_kept` only lose their prominence."""
     tips, times = dict(tree.tips), tree.skeleton.populations.means(time)
     while len(tips) > 1:
-        spurs = np.array(list(tips))[
-            np.less(_separation(tree, list(tips), states, time), _LEAST_SEPARATION)
-        ].tolist()
+        spurs = np.array(list(tips))[_separation(tree, list(tips), states, time) < _LEAST_SEPARATION].tolist()
         if not spurs or len(tips) <= n_kept:
             tips |= {tip: min(tips[tip], PROMINENT) for tip in spurs}
             break
@@ -312,32 +310,34 @@ def _without_spurs(tree: PrunedTree, states: States, time: Floats, *, n_kept: in
     return replace(tree, tips=tips)
 
 
-def _separation(tree: PrunedTree, tips: list[int], states: States, time: Floats) -> list[float]:
+def _separation(tree: PrunedTree, tips: list[int], states: States, time: Floats) -> Floats:
     """Measure each branch from the other routes, in their scatter towards it, and add its lead in time."""
     skeleton, populations = tree.skeleton, tree.skeleton.populations
     routes, times = skeleton.routes[tips], populations.means(time)
-    step, feet = _feet(skeleton, tree.squared, routes.any(axis=0))
-    residuals = states.centre - feet @ populations.centre
-    separation = []
-    for index, tip in enumerate(tips):
-        others = np.delete(routes, index, axis=0).any(axis=0)
-        feet = _feet(skeleton, populations.distances**2, others)[1]
-        offsets = (populations.centre - feet @ populations.centre)[routes[index]]
-        offset = offsets[np.linalg.norm(offsets, axis=1).argmax()]
-        length, weights = max(np.linalg.norm(offset), TINY), states.size * np.take(others, step) + TINY
-        variance = np.average((residuals @ offset / length) ** 2, weights=weights)
-        scatter = np.sqrt(variance + states.noise**2 / len(offset)) + TINY
-        separation.append(float(length / scatter + (times[tip] - feet[tip] @ times) / _LEAD))
-    return separation
+    others = routes.sum(axis=0) > routes
+    (step,), (feet,) = _feet(skeleton, tree.projection, routes.any(axis=0)[None], populations.centre)
+    on_others = _feet(
+        skeleton, skeleton.own_projection, others, np.column_stack([populations.centre, times])
+    )[1]
+    offsets, branch = populations.centre - on_others[..., :-1], np.arange(len(tips))
+    lengths = np.where(routes, np.linalg.norm(offsets, axis=2), -1)
+    offset, length = offsets[branch, lengths.argmax(axis=1)], np.maximum(lengths.max(axis=1), TINY)
+    weights = states.size * others[:, step] + TINY
+    variance = np.average((offset @ (states.centre - feet).T / length[:, None]) ** 2, axis=1, weights=weights)
+    scatter = np.sqrt(variance + states.noise**2 / offset.shape[1]) + TINY
+    return length / scatter + (times[tips] - on_others[branch, tips, -1]) / _LEAD
 
 
-def _feet(skeleton: Skeleton, squared: Floats, steps: Mask | np.bool_) -> tuple[Ints, Floats]:
-    """Give each point's nearest of some `steps`, and its foot there as weights of the populations."""
-    distance, before = skeleton.project(squared)
-    step = np.where(steps, distance, np.inf).argmin(axis=1)
-    share = (before[np.arange(len(step)), step] / np.maximum(skeleton.step[step], TINY)).clip(0, 1)[:, None]
-    unit = np.eye(len(skeleton.parent))
-    return step, (1 - share) * unit[step] + share * unit[skeleton.parent[step]]
+def _feet(
+    skeleton: Skeleton, projection: tuple[Floats, Floats], steps: Mask, values: Floats
+) -> tuple[Ints, Floats]:
+    """For each row of `steps`, give each point's nearest of them, and the populations' `values` there."""
+    distance, before = projection
+    step = np.where(steps[:, None], distance, np.inf).argmin(axis=2)
+    share = (before[np.arange(len(before)), step] / np.maximum(skeleton.step[step], TINY)).clip(0, 1)[
+        ..., None
+    ]
+    return step, (1 - share) * values[step] + share * values[skeleton.parent[step]]
 
 
 def _separate_clusters(tree: Skeleton, states: States, values: Floats) -> Ints | None:

@@ -45,8 +45,9 @@ class PrunedTree:
     squared: Floats
 
     @cached_property
-    def _off_step(self) -> Floats:
-        return self.skeleton.project(self.squared)[0]
+    def projection(self) -> tuple[Floats, Floats]:
+        """Project the states on the skeleton."""
+        return self.skeleton.project(self.squared)
 
     def membership(self, tips: Sequence[int], *, or_none: bool = False) -> Floats:
         """Tell, from 0 to 1, how far each state lies on the route to each of `tips` rather than another.
@@ -56,7 +57,7 @@ class PrunedTree:
         With `or_none`, a last column is for the states that are far from all of them.
         """
         variance = self.skeleton.populations.noise**2
-        off_route = [self._off_step[:, self.skeleton.routes[tip]].min(axis=1) / variance for tip in tips]
+        off_route = [self.projection[0][:, self.skeleton.routes[tip]].min(axis=1) / variance for tip in tips]
         squared = np.column_stack(off_route + [np.full(len(self.squared), _FAR**2)] * or_none)
         return np.exp((squared.min(axis=1, keepdims=True) - squared) / _TOLERANCE)
 

@@ -51,8 +51,10 @@ class Skeleton:
         backwards = time[:, None] > time + _SAME_TIME * (len(roots) == 1)
         if len(roots) == 1:
             # Times that came across a gap are less sure than the tree.
-            island = connected_components(linked := populations.connectivity > GAP)[1]
-            backwards &= (backwards.T & linked).any(axis=0) & (island == island[roots]) & (not series)
+            linked, island = populations.connectivity > GAP, np.arange(len(costs)) == roots
+            while ((grown := island | island @ linked) > island).any():
+                island = grown
+            backwards &= (backwards.T & linked).any(axis=0) & island & (not series)
         backwards[roots] = False
         costs = np.where(backwards, np.inf, costs)
         parent = roots[costs[roots].argmin(axis=0)]
@@ -135,6 +137,11 @@ class Skeleton:
         distance = np.maximum(squared - 2 * before * foot + before**2, 0)
         return distance, before if extend is None else np.where(extend, np.minimum(foot, length), before)
 
+    @cached_property
+    def own_projection(self) -> tuple[Floats, Floats]:
+        """:meth:`project` the populations themselves."""
+        return self.project(self.populations.distances**2)
+
     def positions(self, squared: Floats, tips: Sequence[int]) -> Floats:
         """Measure along the routes to the `tips` to where each point, as in :meth:`project`, is nearest."""
         off_step, before = self.project(squared, extend=np.isin(np.arange(len(self.parent)), tips))
@@ -198,7 +205,7 @@ def prune(
 
     Give each tip's prominence. `time` and `barred` are the populations' means. Those in `kept` stay tips.
     """
-    off_step = tree.project(tree.populations.distances**2)[0]
+    off_step = tree.own_projection[0]
     weight = _weights(tree, time, barred)
     leads_on = (tree.populations.connectivity > GAP) & (time > time[:, None])
     tips = list(dict.fromkeys([*kept, *tree.leaves]))
