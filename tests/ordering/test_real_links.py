@@ -2,7 +2,6 @@
 
 import anndata
 import numpy as np
-import pytest
 
 import timeflow as tf
 
@@ -45,14 +44,18 @@ def test_cd8_cells_do_not_turn_into_cd4_cells_without_a_doubt(data_dir):
     assert adata.obs[DOUBTED][cd8].mean() < 0.1
 
 
-@pytest.mark.xfail(strict=True, reason="No neck, hole or second end tells epsilon cells from a later stage.")
-def test_epsilon_cells_on_the_lineage_of_alpha_cells_are_doubted(pancreas):
-    assert tf.get.doubts(pancreas).query("kind == 'sister fates'")["message"].str.contains("Ghrl").any()
-    assert pancreas.obs[DOUBTED][pancreas.obs["clusters"] == "Epsilon"].mean() > 0.5
+def test_epsilon_cells_are_parted_from_alpha_cells(pancreas):
+    assert {"Alpha", "Epsilon"} <= set(pancreas.obs["clusters"][tf.get.lineages(pancreas)["cell"]])
 
 
-def test_epsilon_cells_are_listed_as_an_end_and_naming_all_fates_parts_them(pancreas):
-    assert tf.get.links(pancreas, rejected_ends=True)["higher"].str.contains("Ghrl").any()
+def test_a_named_end_that_takes_in_its_sister_is_doubted(pancreas):
+    adata = tf.tl.lineages(pancreas, {"clusters": ["Epsilon"]}, copy=True)
+    (message,) = tf.get.doubts(adata).query("kind == 'sister fates'")["message"]
+    assert "Gcg" in message
+    assert adata.obs[DOUBTED].groupby(adata.obs["clusters"], observed=True).mean()["Ductal"] == 0
+
+
+def test_naming_all_fates_parts_them(pancreas):
     fates = ["Alpha", "Beta", "Delta", "Epsilon"]
     adata = tf.tl.lineages(pancreas, {"clusters": fates}, copy=True)
     shares = adata.obsm["timeflow_branch_masks"].groupby(adata.obs["clusters"], observed=True).mean()
@@ -64,7 +67,7 @@ def test_one_named_lineage_leaves_the_other_sure_ones(pancreas):
     milestones = {"Epsilon": [{"clusters": "Ngn3 high EP"}, {"clusters": "Epsilon"}]}
     adata = tf.tl.pseudotime(pancreas, {"clusters": "Ductal"}, milestones=milestones, copy=True)
     tf.tl.lineages(adata)
-    assert {"Beta", "Delta", "Epsilon"} <= set(adata.obs["clusters"][tf.get.lineages(adata)["cell"]])
+    assert {"Alpha", "Beta", "Delta", "Epsilon"} <= set(adata.obs["clusters"][tf.get.lineages(adata)["cell"]])
 
 
 def test_the_mesoderm_of_day_6_is_no_fate_beside_heart_muscle(data_dir):

@@ -61,6 +61,8 @@ class Verdict:
     """States × lineages: where each ends."""
     topology: Topology
     doubt: str = ""
+    unguided_ends: Floats | None = None
+    """As `ends`, for the lineages that there would be without guides."""
 
     @classmethod
     def of_record(cls, entry: Mapping[str, Any]) -> Self:
@@ -101,6 +103,7 @@ class Fates:
     ends: Floats
     topology: Topology
     doubt: str = ""
+    unguided_ends: Floats | None = None
 
     @classmethod
     def of(
@@ -119,7 +122,9 @@ class Fates:
             masks[guide.avoid, lineage], votes[guide.avoid, lineage] = False, TINY
         probabilities = votes / votes.sum(axis=1, keepdims=True, dtype=np.float64)
         weak = by_cell[:, -1] > MAJORITY
-        return cls(probabilities, masks, weak, verdict.ends, verdict.topology, verdict.doubt)
+        return cls(
+            probabilities, masks, weak, verdict.ends, verdict.topology, verdict.doubt, verdict.unguided_ends
+        )
 
 
 def find_lineages(
@@ -143,10 +148,12 @@ def find_lineages(
         forest.time = forest.states.means(guided_time)
     if groups is not None:
         groups = commonest(forest.states.of_cell, groups)
-    if guides and others:
-        guides = [*guides, *_other_lineages(forest, unguided, guides, groups)]
+    found = recurring_lineages(unguided, forest.cells) if guides else None
+    if found and others:
+        guides = [*guides, *_other_lineages(forest, unguided, found, guides, groups)]
     if clusters is None or n_lineages or guides or groups is not None:
         verdict = _verdict(forest, *_consensus(forest, unguided, n_lineages, guides, groups))
+        verdict = replace(verdict, unguided_ends=found.ends if found else None)
     else:
         verdict = _of_clusters(forest, clusters)
     if clusters is not None:
@@ -161,14 +168,16 @@ def of_loop(time: Floats) -> Verdict:
 
 
 def _other_lineages(
-    forest: Forest, unguided: list[PrunedTree], guides: Sequence[Guide], groups: Ints | None
+    forest: Forest, unguided: list[PrunedTree], found: Consensus, guides: Sequence[Guide], groups: Ints | None
 ) -> list[Guide]:
-    """Find the supported lineages that end on the way to none of the guides' ends."""
+    """Keep the supported lineages, of those `found`, that end on the way to none of the guides' ends."""
     named, none = _consensus(forest, unguided, None, guides, groups)[1], np.zeros(0, np.intp)
-    found = recurring_lineages(unguided, forest.cells)
     apart = named.votes.max(axis=1) < ON_ROUTE
     # A route to a named end may cut through another end, which stays one if it passes none.
-    passes = (named.ends.T @ (found.votes >= ON_ROUTE)).max(axis=0) > MAJORITY
+    passed = named.ends.T @ (found.votes >= ON_ROUTE) > MAJORITY
+    # Named cells that hold the end of one lineage mean that one, though some lie on another.
+    meant = np.array([forest.cells.count(g.end) / forest.states.size for g in guides]) @ found.ends > MAJORITY
+    passes = np.where(meant.any(axis=1, keepdims=True), meant, passed).any(axis=0)
     stays = ((apart @ found.ends > MAJORITY) | ~passes) & (found.support >= SUPPORTED)
     tips = found.ends.argmax(axis=0)[stays]
     taken = np.concatenate([np.r_[guide.end, guide.via] for guide in _terminals(forest, guides)])

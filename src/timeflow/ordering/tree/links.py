@@ -287,6 +287,15 @@ class _Lineage:
             )
             yield _Finding("sister fates", evidence, start, 1)
 
+    def merged(self, ends: Floats, passed: Floats) -> Iterator[_Finding]:
+        """Doubt a guided branch that holds two unguided `ends`, unless the first is to be `passed`."""
+        time = self.network.forest.time
+        held = sorted((end for end in ends.T if end @ (self.own > 0) > MAJORITY), key=time.dot)
+        if len(held) > 1 and not self.holds(passed, start := time @ held[0] - 1 / _STAGES):
+            changes = self.network.markers.in_words(held[0], held[-1])
+            evidence = f"Without your guides they are two lineages, and the later one has {changes}."
+            yield _Finding("sister fates", evidence, start, 1)
+
     def of_cycle(self, end: Floats) -> Iterator[_Finding]:
         """Doubt a branch if the cell cycle is what sets its `end` apart from the last cells before it."""
         shared, markers = self.states[self.own[self.states] == 0][::-1], self.network.markers
@@ -353,6 +362,8 @@ def weigh_links(
         name, times = names[index], time[fates.masks[:, index]]
         rows += [(name, *row) for row in lineage.rows()]
         findings = [] if loop else lineage.findings(passed, named, is_odd)
+        if fates.unguided_ends is not None and not findings:
+            findings += lineage.merged(fates.unguided_ends, passed)
         if trend := markers.common_trend(forest.time, lineage.cells):
             findings.append(_Finding("brightness", trend, 0, 1))
         findings += lineage.of_cycle(fates.ends[:, index])
