@@ -9,6 +9,7 @@ tradeseq  tradeSeq's time for that, from a few genes
 scfates   scFates's time for that, from a few genes (pip install scFates rpy2; it needs R with mgcv)
 """
 
+import re
 import sys
 import time
 import tracemalloc
@@ -72,6 +73,13 @@ def tree():
         print(f"seed {seed}", *row, sep=" | ", flush=True)
 
 
+def differs(adata, fork, fates):
+    """Flag the genes whose true courses are not alike in all the lineages of a fork."""
+    own = [fates[name] for name in re.split(", | vs ", fork) if name in fates]
+    is_primed = (adata.var["kind"] == "primed") & adata.var["lineage"].isin(own)
+    return is_primed | (adata.varm["true_changes"][own].nunique(axis=1) > 1)
+
+
 def analysed(seed, known_order=False, **settings):
     """Order and test, and give both tables with the truth of each row."""
     adata = prepared(tf.datasets.simulated_counts(2_000, 1_000, depth=1_500, rng=seed, **settings))
@@ -91,7 +99,10 @@ def analysed(seed, known_order=False, **settings):
     if len(fates) > 1 or "cut" in adata.obsm:
         tf.tl.drivers(adata, covariates="batch", fate_key="cut" if "cut" in adata.obsm else None)
         drivers = tf.get.drivers(adata)
-        tables["drivers"] = drivers.assign(true=adata.var["lineage"].notna()[drivers["marker"]].to_numpy())
+        truth = pd.concat({fork: differs(adata, fork, fates) for fork in drivers["fork"].unique()})
+        tables["drivers"] = drivers.assign(
+            true=truth[list(drivers[["fork", "marker"]].itertuples(False))].to_numpy()
+        )
     return adata, tables
 
 
@@ -140,7 +151,7 @@ def power(n_genes=200):
         theirs = along[[f"pvalue_{i + 1}" for i in range(len(lineages))]].to_numpy().T.ravel()
         print(f"{case}, trends: {power_at(ours['p_value'], ours['true']):.3f}", end=", ")
         print(f"tradeSeq {power_at(theirs, ours['true']):.3f}")
-        ours = tables["drivers"].groupby("marker").agg({"p_value": "min", "true": "first"}).loc[genes]
+        ours = tables["drivers"].groupby("marker").agg({"p_value": "min", "true": "any"}).loc[genes]
         print(f"{case}, drivers: {power_at(ours['p_value'], ours['true']):.3f}", end=", ")
         print(f"tradeSeq {power_at(between['pvalue'], ours['true']):.3f}", flush=True)
 

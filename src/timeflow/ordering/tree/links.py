@@ -191,6 +191,10 @@ class _Lineage:
         """Tell whether a stretch holds most of one of the user's `stages`, which are shares by state."""
         return bool((stages @ (self.between(start, end) > 0) > MAJORITY).any())
 
+    def owns(self, cells: Floats) -> bool:
+        """Tell whether most of some `cells`, which are counted by state, are its own alone."""
+        return bool(cells @ (self.own > 0) > MAJORITY * cells.sum())
+
     def between(self, start: float = 0, end: float = np.inf) -> Floats:
         """Count its cells in the states from one time to another."""
         time = self.network.forest.time
@@ -232,7 +236,7 @@ class _Lineage:
             )
             lead = self.reach(self.between(start=end)) - self.reach(self.between(end=start))
             # No fate has ended before a branch begins, nor at each gap in a series of islands.
-            may_end = before @ (self.own > 0) > MAJORITY * before.sum() and len(self.gaps) <= 1
+            may_end = self.owns(before) and len(self.gaps) <= 1
             # A few strays in a gap make its links short, and not the gap.
             width = np.linalg.norm(self.network.centre(after) - self.network.centre(before))
             if may_end and lead < _ONWARD * (width if weakest in self.gaps else self.length(weakest)):
@@ -240,6 +244,10 @@ class _Lineage:
                 return
             if weakest in self.gaps:
                 yield _Finding("guessed link", evidence, start, 1 if is_odd else end)
+            # A branch that leaves sideways through a neck may be another type, beside the trunk.
+            elif not self.owns(before) and self.owns(after) and lead < _ONWARD * width:
+                yield _Finding("sister fates", evidence, middle, 1)
+                return
 
     def rivals(self, passed: Floats) -> Iterator[_Finding]:
         """Doubt the times beside a hole, unless the user has named a stage there that is to be `passed`."""
@@ -290,7 +298,7 @@ class _Lineage:
     def merged(self, ends: Floats, passed: Floats) -> Iterator[_Finding]:
         """Doubt a guided branch that holds two unguided `ends`, unless the first is to be `passed`."""
         time = self.network.forest.time
-        held = sorted((end for end in ends.T if end @ (self.own > 0) > MAJORITY), key=time.dot)
+        held = sorted((end for end in ends.T if self.owns(end)), key=time.dot)
         if len(held) > 1 and not self.holds(passed, start := time @ held[0] - 1 / _STAGES):
             changes = self.network.markers.in_words(held[0], held[-1])
             evidence = f"Without your guides they are two lineages, and the later one has {changes}."
