@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scanpy as sc
+from manual import run_printed
 
 import timeflow as tf
 
@@ -25,7 +26,8 @@ def theirs():
 
 
 @pytest.fixture(autouse=True)
-def _close_figures():
+def _close_figures(monkeypatch):
+    monkeypatch.setattr(plt, "show", lambda: None)
     yield
     plt.close("all")
 
@@ -40,12 +42,14 @@ def palantir():
 def shared(palantir):
     """One AnnData on which our tools, PAGA, DPT and Palantir have all run."""
     adata = tf.datasets.simulated_marrow(800, 10, n_lineages=2, shares=[1, 1])
-    adata.var_names = [*adata.var_names[:-1], "pERK1/2"]
+    adata.var_names = [*adata.var_names[:-2], "CD14", "pERK1/2"]
     adata.obs["stage"] = adata.obs["stage"].cat.rename_categories({"HSC": "HSC/MPP"})
     adata.uns["lineages"] = {name: ["HSC/MPP", *path[1:]] for name, path in adata.uns["lineages"].items()}
     adata.obs["sample"] = pd.Categorical(["day 1/a", "day 1/b"] * 400)
     adata.obs["score"] = adata.X[:, :3].mean(axis=1)
-    root = adata.uns["root"]
+    root = "cell_17"  # As in the guide.
+    adata.obs = adata.obs.rename(index={adata.uns["root"]: root, root: adata.uns["root"]})
+    adata.uns["root"] = root
     tf.tl.pseudotime(adata, root=root)
     tf.tl.lineages(adata)
     cd71 = adata.to_df()["CD71"].groupby(adata.obs["timeflow_lineage"], observed=True).mean().drop("shared")
@@ -148,8 +152,8 @@ def test_paga_and_dpt_run_on_our_graph(adata):
 
 def test_umap_and_leiden_run_on_our_graph(adata):
     with theirs():
-        sc.tl.leiden(adata, neighbors_key="timeflow", flavor="igraph", n_iterations=2)
-        sc.tl.umap(adata, neighbors_key="timeflow", maxiter=50)
+        run_printed("ecosystem", "sc.tl.leiden", adata=adata, sc=sc)
+        run_printed("ecosystem", "paga_path", adata=adata, sc=sc)
     assert adata.obs.groupby("leiden", observed=True)["true_time"].std().mean() < 0.15
     cell, neighbour = adata.obsp["timeflow_distances"].nonzero()
     umap = adata.obsm["X_umap"]
@@ -159,7 +163,7 @@ def test_umap_and_leiden_run_on_our_graph(adata):
 
 def test_we_run_on_scanpys_graph_and_leave_others_keys_alone(adata):
     with theirs():
-        sc.pp.neighbors(adata, use_rep="X")
+        run_printed("ecosystem", "sc.pp.neighbors", adata=adata, sc=sc)
     before = fingerprints(adata)
     tf.tl.pseudotime(adata, neighbors_key="neighbors")
     tf.tl.trends(adata, pseudotime_key="palantir_pseudotime")
@@ -178,10 +182,8 @@ def test_paga_path_takes_our_pseudotime(adata):
 
 def test_palantir_takes_our_pseudotime_and_trends(adata, palantir):
     with theirs():
-        palantir.presults.select_branch_cells(adata, pseudo_time_key=TIME)
-        palantir.presults.compute_gene_trends(adata, pseudo_time_key=TIME)
+        run_printed("ecosystem", "compute_gene_trends", adata=adata, palantir=palantir)
         figure = palantir.plot.plot_gene_trends(adata, ["pERK1/2"], gene_trend_key="timeflow_trends")
-        palantir.plot.plot_gene_trend_heatmaps(adata, gene_trend_key="timeflow_trends")
     for line, name in zip(figure.axes[0].lines, adata.obsm["branch_masks"], strict=True):
         ours, own = (adata.varm[f"{prefix}_trends_{name}"] for prefix in ("timeflow", "gene"))
         np.testing.assert_array_equal(line.get_ydata(), ours.loc["pERK1/2"])
@@ -203,22 +205,18 @@ def test_palantir_takes_our_fates_and_masks(adata, palantir):
 def test_we_take_palantirs_pseudotime_and_fates(adata):
     key = "palantir_pseudotime"
     assert concordance(adata, key) > 0.9
-    tf.tl.trends(adata, "CD71", pseudotime_key=key)
-    change = adata.uns["timeflow_trends"]["ranking"].set_index("lineage")["change"]
+    run_printed("ecosystem", "tf.pl.methods", adata=adata, stages=adata.uns["lineages"]["Erythroid"])
+    change = tf.get.ranking(adata).query("marker == 'CD71'").set_index("lineage")["change"]
     assert change["Erythroid"] > 3 * change["Neutrophil"]
 
 
 def test_cellrank_takes_our_pseudotime_and_we_take_its_fates(adata):
     with theirs():
         cellrank = pytest.importorskip("cellrank", reason="needs CellRank, which needs Python 3.12 or later")
-        kernel = cellrank.kernels.PseudotimeKernel(adata, time_key=TIME, conn_key="timeflow_connectivities")
-        kernel.compute_transition_matrix(show_progress_bar=False)
-        estimator = cellrank.estimators.GPCCA(kernel)
         mature = adata.obs[adata.obs["true_time"] > 0.9].groupby("lineage", observed=True).groups
-        estimator.set_terminal_states({name: list(cells) for name, cells in mature.items()})
-        estimator.compute_fate_probabilities(solver="direct", use_petsc=False, show_progress_bar=False)
+        ends = {name: list(cells) for name, cells in mature.items()}
+        names = run_printed("ecosystem", "GPCCA", adata=adata, cr=cellrank, terminal_cells=ends)
     time = adata.obs[TIME].to_numpy()
-    assert np.mean(kernel.transition_matrix @ time > time) > 0.8
-    tf.tl.trends(adata, "CD71", fate_key="lineages_fwd")
-    change = adata.uns["timeflow_trends"]["ranking"].set_index("lineage")["change"]
+    assert np.mean(names["kernel"].transition_matrix @ time > time) > 0.8
+    change = tf.get.ranking(adata).query("marker == 'CD71'").set_index("lineage")["change"]
     assert change["Erythroid"] > 3 * change["Neutrophil"]

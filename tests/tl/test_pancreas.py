@@ -3,6 +3,7 @@
 import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
+from manual import run_printed
 
 import timeflow as tf
 
@@ -38,10 +39,9 @@ def test_delta_cells_are_not_given_the_genes_of_the_trunk(cycling):
     assert "Neurog3" not in top_ten(adata, "Delta")
 
 
-def test_without_the_cycle_all_four_fates_are_found_with_their_drivers(pancreas):
-    adata = tf.tl.pseudotime(pancreas, {"clusters": "Ductal"}, ignore="cell cycle", copy=True)
-    tf.tl.lineages(adata)
-    tf.tl.drivers(adata)
+def test_without_the_cycle_all_four_fates_are_found_with_their_drivers(pancreas, monkeypatch):
+    monkeypatch.setattr(plt, "show", plt.close)
+    adata = run_printed("genes", 'ignore="cell cycle"', adata=pancreas.copy())["adata"]
     known = {"Alpha": {"Gcg"}, "Beta": {"Ins2"}, "Delta": {"Sst", "Hhex"}, "Epsilon": {"Ghrl"}}
     assert set(fates(adata)) == set(known)
     assert all(top_ten(adata, fate) >= genes for fate, genes in known.items())
