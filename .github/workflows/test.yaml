@@ -36,6 +36,25 @@ jobs:
           .venv/bin/pip install --no-deps --constraint constraints.txt --index-url "$TORCH_INDEX" torch
       - run: .ci/run
 
+  lowest:
+    name: Python 3.11, the lowest versions that the package declares
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: |
+          pip install uv
+          # The tests' own tools have no lower bounds, and pynndescent has an upper one among them.
+          uv pip compile pyproject.toml --resolution lowest-direct --extra gates --extra explore --extra dask \
+            --no-emit-package pynndescent --output-file lowest.txt
+          uv pip install --system --constraint lowest.txt --editable ".[test,gates]"
+      - run: pytest --numprocesses auto --dist loadfile
+        env:
+          OMP_NUM_THREADS: 1
+
   newest:
     name: Python 3.13 on ${{ matrix.os }}, newest pandas, anndata, scanpy and CellRank, without FlowKit
     strategy:
