@@ -1,17 +1,19 @@
 """DeLorean's accuracy: ``python benchmarks/delorean_accuracy.py [part ...]``.
 
-The parts are ``withheld``, ``counts``, ``coverage``, ``conditions``, ``courses`` and ``paper``. Real
-data is read from the folder that TIMEFLOW_DATA names.
+The parts are ``withheld``, ``counts``, ``coverage``, ``lineages``, ``conditions``, ``genes``,
+``stimuli``, ``courses`` and ``paper``. Real data is read from the folder that TIMEFLOW_DATA names.
 """
 
 import logging
 import os
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import anndata
 import numpy as np
+import pandas as pd
 from scipy.stats import spearmanr
 from sklearn.decomposition import PCA
 from sklearn.linear_model import RidgeCV
@@ -29,6 +31,8 @@ PAPER_SETTINGS = {
 }
 CAPTURE_KEYS = {"guo": "capture", "kouno": "capture_hour", "endoderm": "time", "myoblast": "time"}
 STAGED = ["endoderm_rna", "hesc_flow", "mesc_rna", "deng_rna", "neural_qpcr", "semrau_rna"]
+LATER = ["cardiomyocyte", "dendritic_stimuli", "hepatoblast"]
+FIRST_SEED = int(os.environ.get("FIRST_SEED", "1000"))  # Settings were chosen on seeds below 1,000.
 COUNT_DESIGNS = {
     "4,000 counts a cell": {},
     "1,200 counts a cell": {"depth": 1_200},
@@ -49,7 +53,7 @@ def inference_of(course):
     fit = course.uns["delorean"]
     if "chains" not in fit:
         return "variational"
-    return "R-hat {max_rhat:.3f}, {n_sweeps} sweeps, {n_restarts} restarts".format(**fit["diagnostics"])
+    return "R-hat {max_rhat:.3f}, {n_sweeps} sweeps".format(**fit["diagnostics"])
 
 
 def paper_measure(name, course):
@@ -84,20 +88,77 @@ def ridge(course, captures):
     return RidgeCV().fit(components, captures).predict(components)
 
 
+def simulated(n_courses, *sizes, **design):
+    for seed in range(FIRST_SEED, FIRST_SEED + n_courses):
+        yield tf.datasets.simulated_count_course(*sizes, **design, rng=seed)
+
+
+def stall(course):
+    """Let a tenth of the cells be captured one or two days after their time."""
+    hour, rng = course.obs["hour"].to_numpy(), np.random.default_rng(0)
+    course.obs["stalled"] = (hour <= 24) & (rng.random(len(hour)) < 1 / 6)
+    course.obs["hour"] = np.where(
+        course.obs["stalled"], rng.uniform(hour.clip(max=24) + 24, 60) // 12 * 12, hour
+    )
+    return course
+
+
+def persist(course):
+    """Let each capture hold cells of its own time and of all earlier ones, in equal parts."""
+    stage, rng = course.obs["hour"].to_numpy() // 12, np.random.default_rng(0)
+    capture = rng.integers(5, size=len(stage))
+    course.obs["hour"] = 12 * capture
+    return course[(stage <= capture) & (rng.random(len(stage)) < 1 / (capture + 1))].copy()
+
+
 def coverage():
-    """Count the truths that lie in their 90% intervals, in courses simulated from the paper's model."""
-    for n_cells, n_courses in ((24, 10), (300, 10), (10_000, 5)):
-        courses = [tf.datasets.simulated_time_course(n_cells, rng=seed) for seed in range(n_courses)]
-        shares = [covered(tf.tl.delorean(course, "hour", copy=True).obs) for course in courses]
-        print(f"{n_cells:,} cells, {n_courses} courses: {np.mean(shares):.1%}")
+    """Count the true times that lie in their 90% intervals."""
+    designs = {
+        "24 cells": simulated(40, 24),
+        "100 cells": simulated(20, 100),
+        "2 lineages": simulated(10, 900, 600, depth=3_000, n_lineages=2),
+        "a spread of 10 h": simulated(10, 1_000, spread=10),
+        "a tenth stalled": map(stall, simulated(10, 1_000)),
+        "progenitors persist": map(persist, simulated(10, 5_000)),
+        "the paper's model, 24 cells": (
+            tf.datasets.simulated_time_course(24, rng=FIRST_SEED + run) for run in range(40)
+        ),
+        "the paper's model, 10,000 cells": (
+            tf.datasets.simulated_time_course(10_000, rng=FIRST_SEED + run) for run in range(5)
+        ),
+    }
+    for name, courses in designs.items():
+        rows = []
+        for course in courses:
+            tf.tl.delorean(course, "hour")
+            obs = course.obs
+            row = {"covered": covered(obs), "width": (obs[f"{TIME}_upper"] - obs[f"{TIME}_lower"]).mean()}
+            row["Spearman"] = spearmanr(obs[TIME], obs["true_time"]).statistic
+            if "stalled" in obs:
+                stalled, status = obs[obs["stalled"]], tf.metrics.precocity(course)["status"]
+                row["stalled covered"] = covered(stalled)
+                row["called lagging"] = (status.reindex(stalled.index) == "lagging").mean()
+            rows.append(row)
+        table = pd.DataFrame(rows)
+        print(f"{name}: {table.mean().round(3).to_dict()}; least {table['covered'].min():.2f}", flush=True)
+
+
+def lineages():
+    """Count the lineages that are found, and how often their number is doubted."""
+    for n_lineages in (1, 2, 3):
+        found = Counter()
+        for course in simulated(20, 900, 600, depth=3_000, n_lineages=n_lineages):
+            tf.tl.delorean(course, "hour")
+            doubted = "number of lineages" in set(tf.get.doubts(course)["kind"])
+            found[len(course.uns["delorean"]["course"]["shares"]), "doubted" * doubted] += 1
+        print(f"{n_lineages} true: {dict(sorted(found.items()))}", flush=True)
 
 
 def counts():
     """Compare errors, in hours, on simulated UMI counts."""
     for name, design in COUNT_DESIGNS.items():
         rows = []
-        for seed in range(100, 105):
-            course = tf.datasets.simulated_count_course(**design, rng=seed)
+        for course in simulated(5, **design):
             tf.tl.delorean(course, "hour", batch_key="batch" if "named" in name else None)
             obs, fates = course.obs, course.obsm.get("delorean_fate_probabilities", np.ones((1, 1)))
             estimates = obs[TIME], ridge(course, obs["hour"]), obs["hour"]
@@ -111,20 +172,50 @@ def counts():
 
 
 def conditions():
-    """Measure a knockout at half speed, and count how often equal conditions differ."""
-    for speed, n_cells, n_runs in ((0.5, 3_000, 10), (0.5, 1_000, 10), (1, 1_000, 100)):
+    """Count the 95% intervals of speed and lag that hold the truth."""
+    for speed, n_runs in ((0.5, 40), (1, 40), (2, 10)):
         rows = []
-        for seed in range(100, 100 + n_runs):
-            course = tf.datasets.simulated_count_course(n_cells, 500, speeds={"WT": 1, "KO": speed}, rng=seed)
-            tf.tl.delorean(course, "hour", condition_key="condition", inference="variational")
-            rows.append(
-                tf.get.conditions(course).loc[0, ["speed", "speed_p_value", "lag_p_value"]].to_numpy(float)
-            )
-        speeds, *p_values = np.transpose(rows)
+        for course in simulated(n_runs, 1_000, 500, speeds={"WT": 1, "KO": speed}):
+            tf.tl.delorean(course, "hour", condition_key="condition")
+            rows.append(tf.get.conditions(course))
+        table = pd.concat(rows).dropna(subset="speed")
         print(
-            f"speed {speed}, n={n_cells}: {speeds.min():.3f} to {speeds.max():.3f}; p < 0.05 (speed, lag):",
-            np.mean(np.less(p_values, 0.05), axis=1),
+            f"speed {speed}: {len(table)} of {n_runs} estimated, {table['speed'].min():.2f} to "
+            f"{table['speed'].max():.2f}; speed covered",
+            ((table["speed_lower"] < speed) & (speed < table["speed_upper"])).sum(),
+            "and lag",
+            ((table["lag_lower"] < 0) & (table["lag_upper"] > 0)).sum(),
+            flush=True,
         )
+
+
+def genes():
+    """Halve 25 of 500 genes in a slower condition from 24 h on, and count the discoveries at a rate of 5%."""
+    for n_changed in (25, 0):
+        rows = []
+        for course in simulated(20, 1_000, 500, speeds={"WT": 1, "KO": 0.7}):
+            values, obs = course.X.toarray(), course.obs
+            block = np.ix_((obs["condition"] == "KO") & (obs["hour"] >= 24), range(n_changed))
+            values[block] = np.random.default_rng(0).binomial(values[block].astype(int), 0.5)
+            course.X = values
+            tf.tl.delorean(course, "hour", condition_key="condition")
+            found = tf.get.conditions(course, genes=True).query("p_adjusted < 0.05")["gene"]
+            true, pace = found.isin(course.var_names[:n_changed]), tf.get.conditions(course).iloc[0]
+            rows.append(
+                [true.sum(), (~true).sum() / max(len(true), 1), pace.speed_lower < 0.7 < pace.speed_upper]
+            )
+        line = "{} changed: {:.1f} found, {:.1%} false; speed covered in {:.0%}"
+        print(line.format(n_changed, *np.mean(rows, axis=0)), flush=True)
+
+
+def stimuli():
+    """Add a second stimulus to the course of dendritic cells under LPS."""
+    both = load("dendritic_stimuli", "courses")
+    alone = tf.tl.delorean(both[both.obs["condition"] == "LPS"], "time", copy=True)
+    tf.tl.delorean(both, "time", condition_key="condition", control="LPS")
+    print("peaks move by at most", (both.var["delorean_peak"] - alone.var["delorean_peak"]).abs().max())
+    table = tf.get.conditions(both, genes=True)
+    print(table[table["gene"] == "TNF"], (table["p_adjusted"] < 0.05).sum(), "of", len(table), "differ")
 
 
 def courses():
@@ -147,6 +238,9 @@ def numbered_courses():
     for name, key in CAPTURE_KEYS.items():
         course = load(name)
         yield name, course, np.unique(course.obs[key], return_inverse=True)[1]
+    for name in LATER:
+        course = load(name, "courses")
+        yield name, course, np.unique(course.obs["time"], return_inverse=True)[1]
 
 
 def withheld():
@@ -160,11 +254,15 @@ def withheld():
         scores = [[auc(times[early], times[late]) for early, late in pairs] for times in estimates]
         means.append(np.mean(scores, axis=1))
         print("{}: {:.3f}, ridge {:.3f}; worst pair {:.2f}".format(name, *means[-1], min(scores[0])))
-    print("mean: {:.3f}, ridge {:.3f}".format(*np.mean(means, axis=0)))
+    for name, part in (("first ten", means[: -len(LATER)]), ("last three", means[-len(LATER) :])):
+        print("{}: {:.3f}, ridge {:.3f}".format(name, *np.mean(part, axis=0)))
 
 
 if __name__ == "__main__":
     logging.getLogger("timeflow").setLevel(logging.ERROR)
-    parts = {part.__name__: part for part in (withheld, counts, coverage, conditions, courses, paper)}
+    parts = {
+        part.__name__: part
+        for part in (withheld, counts, coverage, lineages, conditions, genes, stimuli, courses, paper)
+    }
     for part in sys.argv[1:] or parts:
         parts[part]()

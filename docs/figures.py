@@ -221,7 +221,7 @@ def time_course() -> None:
     save("delorean_embryo")
 
     course = tf.datasets.simulated_time_course(n_cells=150)
-    tf.tl.delorean(course, "hour", n_genes=30)
+    tf.tl.delorean(course, "hour", n_genes=30, inference="mcmc")
     tf.pl.capture_times(course, show=False)
     save("gallery_capture_times")
     tf.pl.convergence(course, show=False)

@@ -142,6 +142,7 @@ class DeLoreanKeys:
     pseudotime_best = _Slot()  # obs
     capture = _Slot()  # obs
     cell_size = _Slot()  # obs
+    misfit = _Slot()  # obs
     rhat = _Slot()  # obs
     ess = _Slot()  # obs
     draws = _Slot()  # obsm

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import dense_gp
 import numpy as np
 import pytest
@@ -7,17 +9,19 @@ import timeflow as tf
 from timeflow.course import variational
 from timeflow.course.axis import Kernel
 from timeflow.course.conditions import interval_and_p, pace
-from timeflow.course.directions import either_way, likelier_start
+from timeflow.course.directions import either_way
+from timeflow.course.learning import plain_start
 from timeflow.course.model import Model, NodeSums, design_of
 from timeflow.course.moments import CaptureMoments, GroupedGenes
 from timeflow.course.placement import Course
-from timeflow.course.priors import Priors, TimePrior
+from timeflow.course.priors import Priors, VariancePrior
+from timeflow.course.times import TimePrior, lattice
 from timeflow.trajectory.topology import Segment, Topology
 
 FORK = Topology((Segment((0, 1), 0, 20), Segment((0,), 20, 48, parent=0), Segment((1,), 20, 48, parent=0)))
 
 
-def model_of(course, tree=None, sigma=6.0):
+def model_of(course, tree=None, sigma=6.0, strays=False):
     captures, codes = np.unique(course.obs["hour"], return_inverse=True)
     kernel, prior = (
         Kernel(12.0, tree=tree or Topology()),
@@ -25,9 +29,11 @@ def model_of(course, tree=None, sigma=6.0):
     )
     values = course.X - course.X.mean(axis=0)
     shares = np.array([0.3, 0.7] if tree == FORK else [1.0])
-    return Model.of(
-        design_of(values, "cpu"), codes, Priors.of(values, codes, kernel, prior, None, 0.0, shares)
-    )
+    if strays:
+        prior = replace(prior, lattice=lattice(captures))
+        prior = prior.starting_at(course.obs["true_time"].to_numpy()[::-1], codes, captures > 12)
+    variances = VariancePrior.of(CaptureMoments.of(values, codes), captures, kernel)
+    return Model.of(design_of(values, "cpu"), codes, Priors(kernel, prior, variances, shares=shares))
 
 
 def test_the_posterior_matches_an_independent_sampler_of_the_dense_model():
@@ -52,12 +58,14 @@ def test_the_posterior_matches_an_independent_sampler_of_the_dense_model():
 def test_the_solver_places_cells_as_the_trajectory_does(tree):
     cells = tf.datasets.simulated_time_course(200, 5)
     cells = cells[np.argsort(cells.obs["hour"].to_numpy(), kind="stable")]
-    model = model_of(cells, tree)
+    model = model_of(cells, tree, strays=True)
     state, prior = variational.anneal(model).take([0, 0]), model.priors.times
     state.profiles[1] *= 0.8  # a rival fit
     fitted = {name: part.float().numpy() for name, part in state._asdict().items()}
+    fitted["uncertainty"] = state.penalty.float().numpy()
     none, shares = np.zeros(0), model.priors.shares
-    course = Course(none, none, prior.centres, prior.sigma, 3, model.edges, shares, **fitted, usual_misfit=1)
+    axis = {"edges": model.edges, "axis_sd": 0 * model.edges}
+    course = Course(none, none, **vars(prior), **axis, shares=shares, **fitted, usual_misfit=1)
     summary, fates, novelty = course.place(cells.X - cells.X.mean(axis=0), cells.obs["hour"].to_numpy(), tree)
 
     np.testing.assert_allclose(novelty**2, model.cells.reweigh(state), rtol=0.01)
@@ -101,9 +109,9 @@ def test_lineages_share_their_profiles_until_they_part():
 
 def test_a_stretch_that_runs_backwards_is_turned_round():
     course = tf.datasets.simulated_time_course(150, 20, hours=[0, 12, 24], length_scale=12, noise=0.5)
-    model, truth, fates = model_of(course), course.obs["true_time"].to_numpy(), np.ones((150, 1))
-    assert np.std(likelier_start(model, np.where(truth > 12, 42 - truth, truth), fates, False) - truth) < 2
-    assert likelier_start(model, truth, fates, False) is None
+    model, truth = model_of(course), course.obs["true_time"].to_numpy()
+    for start in (np.where(truth > 12, 42 - truth, truth), truth):
+        assert np.std(plain_start(model, start, False) - truth) < 2
 
 
 def test_a_doubted_capture_runs_both_ways_unless_its_neighbours_hold_it():
@@ -120,7 +128,8 @@ def test_a_doubted_capture_runs_both_ways_unless_its_neighbours_hold_it():
     for course, share in ((joined, 0), (island, 0.5)):
         model = model_of(course, sigma=3.0)
         state = model.regress(NodeSums.of_cells(model.cells.design, truth[None], np.ones((150, 1))))[0]
-        state, doubts = either_way(model, variational.improve(model, state, 10, 0)[0], np.array([0, 0.5, 0]))
+        state, groups = variational.improve(model, state)[0], model.cells.groups.numpy()
+        state, doubts = either_way(model, state, groups, np.array([0, 0.5, 0]))
         _, _, lower, upper = variational.places(model.cells, state).summary[middle & (abs(truth - 12) > 3)].T
         assert doubts.tolist() == [0, share, 0]
         assert np.mean((lower < 12) & (upper > 12)) == pytest.approx(2 * share, abs=0.15)

@@ -13,7 +13,8 @@ def test_planted_cells_head_the_table():
 
     table = tf.metrics.precocity(course)
     assert table["status"].iloc[:2].to_dict() == {"cell_50": "precocious", "cell_130": "lagging"}
-    assert table.loc["cell_50", ["capture", "p_precocious", "p_lagging"]].tolist() == ["12", 1, 0]
+    planted = table.loc["cell_50", ["capture", "p_precocious", "p_lagging"]]
+    assert planted.tolist() == ["12", pytest.approx(1, abs=0.005), 0]  # The draws hold the axis's error too.
     assert len(table) < 25
     assert len(tf.metrics.precocity(course, min_probability=0)) == 200
     assert list(tf.metrics.precocity(course[49:51]).index) == ["cell_50"]

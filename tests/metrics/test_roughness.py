@@ -22,7 +22,7 @@ def test_held_out_genes_are_smoother_along_a_fit():
     assert list(test.genes.index) == list(course.var_names[12:])
     assert test.summary["p_value"] == 1 / 201
     assert test.summary["effect_size"] > 3
-    assert test.draws.mean() < np.quantile(test.null, 0.05)
+    assert test.draws.mean() < test.null.min()
     assert tf.metrics.roughness(course, max_cells=50, n_permutations=2).summary["n_cells"] == 50
 
 

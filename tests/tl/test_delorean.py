@@ -38,7 +38,7 @@ def fitted():
 
 @pytest.fixture(scope="module")
 def sampled():
-    return tf.tl.delorean(simulate(300, 20), "hour", copy=True)
+    return tf.tl.delorean(simulate(300, 20), "hour", inference="mcmc", copy=True)
 
 
 def test_few_cells_are_sampled_with_honest_intervals(sampled):
@@ -57,9 +57,8 @@ def test_many_cells_get_honest_variational_intervals_and_the_true_genes():
     var = course.var
     assert var["delorean_fitted"].sum() == 14
     assert not var["delorean_fitted"].iloc[-4:].any()
-    excess = (var["delorean_omega"] / var["true_omega"] - 1)[var["delorean_fitted"]].abs()
-    assert excess.median() < 0.04
-    assert np.sort(excess)[-2] < 0.1  # The most precise gene also takes up some of the cells' uncertainty.
+    used = var[var["delorean_fitted"]]
+    np.testing.assert_allclose(used["delorean_omega"], used["true_omega"], rtol=0.06)
     assert (var["delorean_peak"] - var["true_peak"])[~var["delorean_fitted"]].abs().median() < 3
     assert course.varm["delorean_profile"][-4:].std(axis=1).max() < 0.05
 
@@ -205,11 +204,6 @@ def test_constant_genes_and_broken_genes_outside_the_fit_do_no_harm():
     assert result.var["delorean_peak"].isna().tolist() == [True, True] + [False] * 10
     np.testing.assert_allclose(result.varm["delorean_profile"][0], 0.1, rtol=1e-6)
     np.testing.assert_allclose(result.obs[TIME], quick(course[:, 2:]).obs[TIME])
-
-
-def test_unreliable_intervals_are_reported(caplog):
-    quick(simulate(20, 60, noise=0.3))
-    assert "too narrow" in caplog.text
 
 
 def test_a_new_fit_leaves_nothing_of_the_old(sampled):

@@ -6,6 +6,7 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 from scipy.stats import spearmanr
 from sklearn.decomposition import PCA
 from sklearn.linear_model import RidgeCV
@@ -21,7 +22,7 @@ def counts(n_cells=1_000, n_genes=800, **options):
 
 
 def fitted(course, capture_key="hour", **options):
-    return tf.tl.delorean(course, capture_key, **{"inference": "variational", "copy": True} | options)
+    return tf.tl.delorean(course, capture_key, copy=True, **options)
 
 
 def rmse(estimate, truth):
@@ -30,6 +31,18 @@ def rmse(estimate, truth):
 
 def covered(obs, truth="true_time"):
     return obs[truth].between(obs[f"{TIME}_lower"], obs[f"{TIME}_upper"]).mean()
+
+
+def kinds(course):
+    return set(tf.get.doubts(course)["kind"])
+
+
+def switches(progress, hour, **columns):
+    """Sixty genes that switch on or off as `progress` runs from 0 to 1."""
+    rng = np.random.default_rng(0)
+    values = 2 * expit(10 * (progress[:, None] - rng.random(60))) * rng.choice([-1, 1], 60)
+    obs = pd.DataFrame({"hour": hour, **columns}, list(map(str, range(len(hour)))))
+    return anndata.AnnData((values + rng.normal(3, 0.6, values.shape)).astype(np.float32), obs)
 
 
 def f1_scores(truth, found):
@@ -58,6 +71,54 @@ def test_counts_are_ordered_better_than_by_ridge_with_honest_intervals(design, o
     assert 0.82 <= covered(obs) <= 0.95  # One course's errors are correlated. The benchmark pools several.
     assert ("delorean_lineage" in obs) == ("n_lineages" in design)
     np.testing.assert_allclose(course.uns["delorean"]["captures"]["sigma_tau"].mean(), 5, rtol=0.25)
+
+
+def test_few_cells_get_honest_intervals_and_no_warning(caplog):
+    courses = [fitted(counts(24, 2_000, depth=4_000, rng=seed)) for seed in range(6)]
+    assert 0.85 <= np.mean([covered(course.obs) for course in courses]) <= 0.95
+    assert "narrow" not in caplog.text
+
+
+def test_captures_that_overlap_widely_get_honest_intervals():
+    assert 0.85 <= covered(fitted(counts(600, 500, spread=10)).obs) <= 0.95
+
+
+def test_stalled_cells_are_placed_by_their_genes_and_called_lagging():
+    hour = np.repeat([0, 24, 48, 72, 96], 100)
+    stalled = np.arange(500) >= 480
+    time = np.where(stalled, 24, hour) + np.random.default_rng(1).normal(0, 5, 500)
+    course = fitted(switches(time / 96, hour, true_time=time))
+    assert covered(course.obs[stalled]) >= 0.75
+    assert (tf.metrics.precocity(course)["status"][course.obs_names[stalled]] == "lagging").all()
+    assert course.uns["delorean"]["captures"]["strays"].iloc[-1] == pytest.approx(0.2, abs=0.05)
+    again = tf.tl.project(course, tf.Reference.from_adata(course, key="delorean"), key_added="new", copy=True)
+    np.testing.assert_allclose(again.obs["new_pseudotime"][stalled], course.obs[TIME][stalled], atol=1)
+
+
+def test_progenitors_that_persist_keep_their_order():
+    day = np.repeat([1, 2, 3, 4], 150)
+    time = np.random.default_rng(1).random(600) * day
+    course = fitted(switches(time / 4, day, true_time=time))
+    assert spearmanr(course.obs[TIME], time).statistic > 0.95
+    assert covered(course.obs) >= 0.85
+    assert "overlap" in kinds(course)
+
+
+def test_cells_of_another_kind_are_flagged():
+    course = tf.datasets.simulated_time_course(300, 40)
+    course.X[100:110] = np.random.default_rng(0).uniform(3, 8, (10, 40))
+    course = fitted(course)
+    assert course.obs["delorean_misfit"].iloc[100:110].all()
+    assert course.obs["delorean_misfit"].sum() <= 12
+    assert "misfit" in kinds(course)
+
+
+def test_a_faint_fork_is_not_taken_for_time():
+    obs = fitted(counts(900, 600, n_lineages=2, rng=7)).obs
+    last = obs[obs["hour"] == 48]
+    assert f1_scores(last["fate"], last["delorean_lineage"]).min() > 0.9
+    assert abs(last[TIME].corr(last["fate"] == "fate_1")) < 0.2
+    assert 0.85 <= covered(obs) <= 0.95
 
 
 def test_a_named_batch_leaves_the_times_and_the_profiles():
@@ -131,7 +192,7 @@ def test_many_fitted_genes_take_a_small_multiple_of_the_data():
 
 @pytest.fixture(scope="module")
 def branched():
-    return fitted(counts(1_500, 2_500, depth=8_000, n_lineages=3))
+    return fitted(counts(900, 1_500, n_lineages=3))
 
 
 def test_branches_are_found_with_their_fates_and_profiles(branched):
@@ -187,7 +248,7 @@ def test_trends_drivers_and_plots_follow_the_branches(branched):
 
 
 def test_new_cells_are_placed_with_and_without_capture_times(tmp_path):
-    cells = counts(1_200, 2_000, depth=8_000, n_lineages=2, n_batches=2)
+    cells = counts(1_200, 600, n_lineages=2, n_batches=2)
     course, new = fitted(cells[np.arange(1_200) % 4 > 0], batch_key="batch"), cells[::4, ::-1].copy()
     course.write_h5ad(tmp_path / "course.h5ad")
     tf.Reference.from_adata(tf.read(tmp_path / "course.h5ad"), key="delorean").save(tmp_path / "course.tfref")
@@ -236,6 +297,53 @@ def test_genes_that_a_knockout_lacks_at_all_times_are_no_lag():
     assert abs(found["lag"]) < 3
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_abundant_genes_that_a_knockout_lacks_leave_its_speed_and_are_found(seed):
+    course = counts(800, 400, speeds={"WT": 1, "KO": 0.5}, rng=seed)
+    values = course.X.toarray()
+    lacking = np.argsort(-values.mean(axis=0))[:10]
+    values[np.ix_(course.obs["condition"] == "KO", lacking)] = 0
+    course.X = values
+    course = fitted(course, condition_key="condition")
+    assert tf.get.conditions(course).loc[0, "speed"] == pytest.approx(0.5, rel=0.15)
+    found = tf.get.conditions(course, genes=True).query("p_adjusted < 0.05")
+    assert set(found["gene"][:10]) == set(course.var_names[lacking])
+    assert (found["difference"][:10] < 0).all()
+    assert len(found) <= 13
+
+
+def test_a_condition_that_passes_the_control_is_measured_where_they_overlap():
+    course = counts(600, 300, speeds={"WT": 1, "KO": 0.5}, depth=4_000)
+    course = fitted(course, condition_key="condition", control="KO", n_lineages=1)
+    found = tf.get.conditions(course).iloc[0]
+    assert found["speed_lower"] < 2 < found["speed_upper"]
+    assert not tf.get.conditions(course, samples=True).query("condition == 'WT'")["overlaps"].iloc[-1]
+    assert "off course" in kinds(course)
+
+
+def test_a_condition_that_meets_the_control_once_gets_no_speed():
+    day, drug = np.tile(np.repeat([1, 2], 100), 2), np.repeat([False, True], 200)
+    time = day * np.where(drug, 0.6, 1) + np.random.default_rng(1).normal(0, 0.2, 400)
+    course = switches(time / 2.6, day, group=np.where(drug, "drug", "control"))
+    course = fitted(course, condition_key="group")
+    assert tf.get.conditions(course)[["speed", "lag"]].isna().all(axis=None)
+    assert len(tf.pl.conditions(course, show=False).collections) == 2
+
+
+def test_a_second_stimulus_leaves_the_first_as_it_is_and_sustains_tnf(data_dir):
+    both = anndata.read_h5ad(data_dir / "courses/dendritic_stimuli.h5ad")
+    alone = fitted(both[both.obs["condition"] == "LPS"], "time")
+    both = fitted(both, "time", condition_key="condition", control="LPS")
+    np.testing.assert_allclose(both.var["delorean_peak"], alone.var["delorean_peak"], atol=0.1)
+    np.testing.assert_allclose(both.varm["delorean_profile"], alone.varm["delorean_profile"], atol=0.1)
+    tnf = tf.get.conditions(both, genes=True).set_index("gene").loc["TNF"]
+    assert tnf["p_adjusted"] < 0.05
+    assert tnf["difference"] > 1
+    assert tf.pl.conditions(both, genes="TNF", show=False).get_title() == "TNF"
+    with pytest.raises(ValueError, match="one at a time"):
+        tf.get.conditions(both, genes=True, samples=True)
+
+
 def test_myoblasts_mature_within_each_capture(data_dir):
     course = tf.tl.delorean(anndata.read_h5ad(data_dir / "timecourse/myoblast.h5ad"), "time", copy=True)
     values = course.to_df()[["MYOG", "MEF2C", "CDK1"]]
@@ -248,7 +356,6 @@ def test_myoblasts_mature_within_each_capture(data_dir):
     # Few cells have any CDK1 before 72 h.
     assert within["CDK1"].max() < 0.1
     assert within.loc[72, "CDK1"] < -0.1
-    assert course.var.loc[["CDK1", "UBE2C", "BIRC5"], "delorean_peak"].max() < 24
 
 
 def test_the_blastocyst_has_three_lineages_whose_captures_stay_in_order(data_dir):

@@ -7,7 +7,7 @@ from scipy.stats import spearmanr
 
 import timeflow as tf
 
-pytestmark = pytest.mark.parametrize("seed", range(2))
+pytestmark = pytest.mark.parametrize("seed", range(5))
 TIME = "delorean_pseudotime"
 
 
@@ -39,3 +39,9 @@ def test_precocious_cells_are_placed_late(data_dir, seed):
     fit(course, seed, sigma_tau=1, length_scale=5)
     latest = course.obs[course.obs["capture"] == 1].nlargest(3, TIME)
     assert latest["precocious"].sum() == 2
+
+
+def test_a_few_late_cycling_myoblasts_do_not_decide_the_peaks(data_dir, seed):
+    course = anndata.read_h5ad(data_dir / "timecourse/myoblast.h5ad")
+    tf.tl.delorean(course, "time", rng=seed)
+    assert course.var.loc[["CDK1", "UBE2C", "BIRC5"], "delorean_peak"].max() < 24

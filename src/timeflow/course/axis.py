@@ -7,16 +7,15 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 from scipy.spatial.distance import cdist
 
-from timeflow.numerics.arrays import Floats
+from timeflow.course.moments import ROUNDING
+from timeflow.numerics.arrays import EPSILON, TINY, Floats
 from timeflow.trajectory.topology import Topology
 
 _POINTS_PER_GAP = 64
 _FAR = 1e4  # In gaps. No prior reaches this far.
-_EVEN = 1.01
 MAX_RANK = 128
 _FEWEST_ANCHORS, _MOST_ANCHORS, _ANCHORS_PER_LENGTH_SCALE = 48, 256, 16
 _MIN_RANK = 8
-_ROUNDING = 1e-13
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,10 @@ class Clock:
         captures, the clock is time itself. If it does not, the clock spaces the captures evenly.
         """
         gaps = np.diff(captures)
-        if gaps.max() < _EVEN * gaps.min():
+        if np.allclose(gaps / gaps[0], 1):
             return cls()
         change = np.linalg.norm(np.diff(means, axis=0), axis=1)
-        power = np.polyfit(np.log(gaps), np.log(change + 1e-30), 1)[0]
+        power = np.polyfit(np.log(gaps), np.log(change + TINY), 1)[0]
         return cls.with_power(captures, np.clip(np.rint(2 * power) / 2, 0, 1))
 
     @classmethod
@@ -110,7 +109,7 @@ class Kernel:
         shares = values / len(values)
         rank = rank or max(np.sum(shares > weakest), _MIN_RANK * self.tree.n_lineages)
         # Ties are kept together: on a circle, each sine needs its cosine.
-        kept = shares > max(shares[-min(rank, MAX_RANK, len(shares))] * (1 - 1e-6), _ROUNDING)
+        kept = shares > max(shares[-min(rank, MAX_RANK, len(shares))] * (1 - EPSILON), ROUNDING)
         return self(times, anchors) @ (vectors[:, kept] / np.sqrt(values[kept]))
 
     def _points(self, times: Floats) -> Floats:

@@ -1,18 +1,40 @@
-"""Line the conditions of a time course up with its control, and measure their speed and lag."""
+"""Place the other conditions of a time course on the control's, and measure their speed and lag.
 
-from typing import NamedTuple
+A condition may take its own course. Most genes are taken to follow the control's profiles, and tell its
+stage. Those that do not are found anew in each round, and their difference is taken out of the features.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
-from scipy.interpolate import CubicSpline
-from scipy.spatial.distance import cdist
 
-from timeflow.numerics.arrays import Floats, Ints
+from timeflow.course.inference import Posterior
+from timeflow.course.model import design_of
+from timeflow.course.moments import GroupedGenes
+from timeflow.course.pilot import PILOT_CELLS, Groups, ModelSettings, Pilot, sample_rows
+from timeflow.course.placement import informed_share
+from timeflow.course.profiles import GeneProfiles
+from timeflow.course.registration import learn_strays
+from timeflow.course.times import TimePrior
+from timeflow.course.variational import places
+from timeflow.numerics.arrays import TINY, Floats, Ints, Mask
 from timeflow.numerics.groups import group_means
 
-_POINTS_PER_GAP = 32
-_ROUNDS = 20
-_LEAST_SHARE = 1 / 6  # Of the variance that the cells imply. Set so that about 5% of equal conditions differ.
+_ROUNDS = 8
+
+
+class Alignment(NamedTuple):
+    """Each group's `prior`, the `offsets` of its features, and where it lies.
+
+    It is `in_range` if the control has cells of its stage, and `overlaps` if it also looks like those.
+    """
+
+    prior: TimePrior
+    offsets: Floats
+    in_range: Mask
+    overlaps: Mask
 
 
 class Pace(NamedTuple):
@@ -24,55 +46,143 @@ class Pace(NamedTuple):
     unit: str
 
 
-def line_up(means: Floats, captures: Floats, conditions: Ints) -> tuple[Floats, Floats]:
-    """Find the time at which the control, condition 0, looks like each group, from the groups' `means`.
+def align(
+    genes: GroupedGenes,
+    profiles: GeneProfiles,
+    grid: Floats,
+    groups: Groups,
+    pilot: Pilot,
+    posterior: Posterior,
+    settings: ModelSettings,
+    rng: np.random.Generator,
+) -> Alignment:
+    """Align each condition by itself, so that none depends on another."""
+    prior, n_control = posterior.model.priors.times, groups.n_control
+    parts = [Alignment(prior, np.zeros((n_control, pilot.loadings.shape[1])), *np.ones((2, n_control), bool))]
+    for condition in range(1, groups.conditions.max() + 1):
+        own = np.flatnonzero(groups.conditions == condition)
+        rows = np.flatnonzero(np.isin(groups.of_cell, own))
+        rows = rows[np.argsort(groups.of_cell[rows], kind="stable")]
+        rows = rows[sample_rows(groups.of_cell[rows] - own[0], PILOT_CELLS, rng)]
+        cells = _Condition(genes, rows, groups.of_cell[rows] - own[0], profiles, grid)
+        parts.append(cells.align(pilot.loadings, posterior, settings.sigma[own], settings.strays))
+    priors, *others = zip(*parts, strict=True)
+    joined: dict[str, Any] = {
+        name: np.concatenate([vars(own)[name] for own in priors]) for name in ("centres", "sigma", "strays")
+    }
+    return Alignment(replace(prior, **joined), *map(np.concatenate, others))
 
-    Also give what sets each condition apart at all times, such as the gene that was knocked out. Unlike a
-    batch's offset, that cannot be read within captures, where it is mixed with the condition's lag.
+
+def depth_response(logs: Floats) -> Floats:
+    """Tell how each ``log(1 + x)`` changes with ``log x``: rare genes hardly, and abundant ones fully."""
+    return -np.expm1(-np.maximum(logs, 0))
+
+
+def common_shift(differences: Floats, response: Floats) -> Floats:
+    """Give the part of some `differences`, … × genes, that a change of depth by their median would make.
+
+    If a condition lacks some abundant genes, normalising by each cell's total raises all the others.
     """
-    is_control, shifts = conditions == 0, np.zeros((conditions.max() + 1, means.shape[1]))
-    if is_control.all():
-        return captures, shifts
-    known = captures[is_control]
-    spline = CubicSpline(known, means[is_control], bc_type="natural")
-    knots = np.r_[2 * known[0] - known[1], known, 2 * known[-1] - known[-2]]
-    times = np.interp(np.arange(0, len(knots) - 1, 1 / _POINTS_PER_GAP), np.arange(len(knots)), knots)
-    inside = times.clip(known[0], known[-1])
-    path = spline(inside) + (times - inside)[:, None] * spline(inside, 1)
-    changes = np.diff(means[is_control], axis=0)
-    aside = np.eye(means.shape[1]) - np.linalg.pinv(changes) @ changes
-    # The search starts from no lag, with each condition's first capture where the control's is.
-    first = np.unique(conditions, return_index=True)[1][1:]
-    shifts[1:] = means[first] - spline(captures[first].clip(known[0], known[-1]))
-    for _ in range(_ROUNDS):
-        nearest = cdist(means - shifts[conditions], path).argmin(axis=1)
-        residuals = means - path[nearest]
-        shift = group_means(residuals, conditions)
-        # Along the control's own changes, a shift is hard to tell from a lag. So it is shrunk by how far the
-        # groups agree on one in the other directions.
-        scatter = group_means(np.sum((residuals @ aside) ** 2, axis=1), conditions)
-        r_squared = np.sum((shift @ aside) ** 2, axis=1) / (scatter + 1e-30)
-        shifts[1:] = (shift @ aside + r_squared[:, None] ** 2 * (shift - shift @ aside))[1:]
-    return np.where(is_control, captures, times[nearest]), shifts
+    abundant = response >= np.median(response, axis=-1, keepdims=True)
+    ratios = np.where(abundant, differences / (response + TINY), np.nan)
+    return response * np.nanmedian(ratios, axis=-1, keepdims=True)
+
+
+class _Condition:
+    """The chosen genes of one condition's cells, beside the control's profiles."""
+
+    def __init__(
+        self, genes: GroupedGenes, rows: Ints, groups: Ints, profiles: GeneProfiles, grid: Floats
+    ) -> None:
+        self.values, self.groups, self.grid = genes.centred(rows), groups, grid
+        level, self.means = genes.moments.mean[genes.chosen], group_means(self.values, groups)
+        self.profiles = profiles.mean[genes.chosen] - level[:, None, None]
+        self.uncertainty, self.noise = profiles.sd[genes.chosen] ** 2, profiles.variances[1, genes.chosen]
+        scatter = np.maximum(group_means(self.values**2, groups) - self.means**2, self.noise)
+        self.variance = scatter / np.bincount(groups)[:, None]
+        self.response = group_means(depth_response(self.values + level), groups)
+
+    def align(self, loadings: Floats, posterior: Posterior, sigma: Floats, strays: bool) -> Alignment:
+        """Alternate between the places and the genes that differ. A `sigma` of NaN is the control's."""
+        model, state, groups = posterior.model, posterior.state.take([0]), self.groups
+        control, shares, allowed = model.priors.times, model.priors.shares, np.isnan(sigma) & strays
+        stages, expected = self._likeliest_stages(shares)
+        prior = replace(control, centres=stages, sigma=np.ones(len(stages))).starting_at(
+            stages[groups], groups, allowed
+        )
+        nearest, features = np.abs(model.times[:, None] - self.grid).argmin(axis=1), self.values @ loadings
+        for _ in range(_ROUNDS):
+            differences, differs = self._differences(expected, stages, shares)
+            spread = np.where(np.isnan(sigma), np.interp(stages, control.centres, control.sigma), sigma)
+            prior, offsets = replace(prior, centres=stages, sigma=spread), differences @ loadings
+            cells = posterior.cells(
+                design_of(features - offsets[groups], model.basis.device), groups, prior, shares
+            )
+            if posterior.robust:
+                cells.reweigh(state)
+            likelihood, (summary, fates, _) = cells.likelihood(state), places(cells, state)
+            weights = likelihood * prior.masses(model.edges)[groups]
+            expected = np.add.reduce(
+                [
+                    group_means(weights * fate[:, None], groups) @ own[:, nearest].T
+                    for fate, own in zip(fates.T, self.profiles.transpose(2, 0, 1), strict=True)
+                ]
+            )
+            # A posterior mean is shrunk towards the centre by the share that the cell leaves to the prior.
+            near = likelihood * prior.normals(model.edges)[groups]
+            pull = np.bincount(groups, near @ model.times - near.sum(axis=1) * stages[groups])
+            informed = np.bincount(groups, near.sum(axis=1) * informed_share(summary[:, 1], spread[groups]))
+            stages = (stages + (pull / (informed + 1)).clip(-spread, spread)).clip(*self.grid[[0, -1]])
+            prior, shares = (
+                learn_strays(prior, likelihood, groups, model.edges, allowed),
+                fates.mean(axis=0) + TINY,
+            )
+        weight = (self.profiles @ model.priors.shares).var(axis=1) / self.noise
+        first, last = control.centres[[0, -1]] + control.sigma[[0, -1]] * [-0.5, 0.5]
+        in_range = (prior.centres >= first) & (np.cumsum(prior.centres > last) == 0)
+        return Alignment(prior, offsets, in_range, in_range & (differs @ weight < weight.sum() / 2))
+
+    def _likeliest_stages(self, shares: Floats) -> tuple[Floats, Floats]:
+        """Find the time at which most genes look like each group, under errors of Cauchy's distribution."""
+        curves, best = (self.profiles @ shares).T, []
+        uncertainty = (self.uncertainty @ shares).mean(axis=1)
+        for mean, variance, response in zip(self.means, self.variance, self.response, strict=True):
+            apart = mean - curves
+            best.append(
+                np.log(variance + uncertainty + (apart - common_shift(apart, response)) ** 2)
+                .sum(axis=1)
+                .argmin()
+            )
+        return self.grid[best], curves[best]
+
+    def _differences(self, expected: Floats, stages: Floats, shares: Floats) -> tuple[Floats, Mask]:
+        """Give what sets each group apart from its `expected` means, and flag the genes that do."""
+        apart = self.means - expected
+        shift = common_shift(apart, self.response)
+        uncertainty = (self.uncertainty[:, np.searchsorted(self.grid[:-1], stages)] @ shares).T
+        surprise, chance = (apart - shift) ** 2 / (self.variance + uncertainty), 1 / apart.size
+        differs = surprise > stats.chi2.isf(chance, 1)
+        always = surprise.sum(axis=0) > stats.chi2.isf(chance, len(apart))
+        return np.where(differs | always, apart, shift), differs
 
 
 def pace(stages: Floats, errors: Floats, captures: Floats, replicates: Ints, is_case: Floats) -> Pace:
-    """Fit ``stage = first − lag + speed × (capture − first)`` to samples of a condition and of the control.
+    """Fit ``stage = speed × capture − lag`` to samples of a condition and of the control.
 
-    Each sample has a `stage` on the control's axis, with the standard error that its cells leave.
+    Times count from the condition's first capture. Each sample has a `stage` on the control's axis,
+    with the standard error that its cells leave.
     """
-    control, first = ~is_case.astype(bool), captures[is_case.astype(bool)].min()
+    control = ~is_case.astype(bool)
     # The control sets the scale, so any slight warp of the axis is taken out.
     known, place = np.unique(captures[control], return_inverse=True)
     warp = group_means(stages[control], place) - known
     stages = stages - np.interp(stages, np.sort(known + warp), warp)
-    lines = np.column_stack([captures - first, -np.ones(len(captures))])
-    elapsed = stages - first
+    lines = np.column_stack([captures, -np.ones(len(captures))])
 
     sides = [[side & (replicates == r) for r in np.unique(replicates[side])] for side in (~control, control)]
     if len(sides[0]) > 1 and all(np.ptp(captures[own]) > 0 for owns in sides for own in owns):
         # A replicate that was followed through time may have a pace of its own.
-        fits = [np.array([np.linalg.lstsq(lines[own], elapsed[own])[0] for own in owns]) for owns in sides]
+        fits = [np.array([np.linalg.lstsq(lines[own], stages[own])[0] for own in owns]) for owns in sides]
         freedom = sum(len(own) - 1 for own in fits)
         variance = sum(((own - own.mean(axis=0)) ** 2).sum(axis=0) for own in fits) / freedom
         return Pace(
@@ -81,20 +191,20 @@ def pace(stages: Floats, errors: Floats, captures: Floats, replicates: Ints, is_
 
     # A capture of the condition is compared with the control's, so the errors of both count.
     times, place = np.unique(captures[~control], return_inverse=True)
-    means = group_means(elapsed[~control], place)
-    solver = np.linalg.pinv(lines := np.column_stack([times - first, -np.ones(len(times))]))
+    means = group_means(stages[~control], place)
+    solver = np.linalg.pinv(lines := np.column_stack([times, -np.ones(len(times))]))
     estimate, reach = solver @ means, np.linalg.norm(solver, axis=1)
     n_case, n_control = (~control).sum() / len(times), control.sum() / len(known)
-    within = ((elapsed[~control] - means[place]) ** 2).sum() + ((stages - captures)[control] ** 2).sum()
+    within = ((stages[~control] - means[place]) ** 2).sum() + ((stages - captures)[control] ** 2).sum()
     share = 1 / n_case + 1 / n_control
     freedom = len(stages) - len(known) - 2
     if not freedom:
         return Pace(estimate, reach * np.sqrt(share * np.mean(errors**2)), np.inf, "cells")
     variance = (share * within + ((means - lines @ estimate) ** 2).sum()) / freedom
-    # The errors of adjacent captures are alike, so a few can lie too close to a line.
+    # A few samples can lie close to a line by chance, but are never surer than their cells make them.
     return Pace(
         estimate,
-        reach * np.sqrt(max(variance, share * np.mean(errors**2) * _LEAST_SHARE)),
+        reach * np.sqrt(max(variance, share * np.mean(errors**2))),
         freedom,
         "samples",
     )
@@ -103,5 +213,5 @@ def pace(stages: Floats, errors: Floats, captures: Floats, replicates: Ints, is_
 def interval_and_p(found: Pace, level: float) -> tuple[Floats, Floats]:
     """Give half of each estimate's interval, and the p-values of a speed of 1 and of no lag."""
     distribution = stats.t(found.freedom)
-    statistic = np.abs(found.estimate - [1, 0]) / np.maximum(found.error, 1e-300)
+    statistic = np.abs(found.estimate - [1, 0]) / np.maximum(found.error, TINY)
     return distribution.ppf((1 + level) / 2) * found.error, 2 * distribution.sf(statistic)

@@ -8,15 +8,15 @@ import numpy as np
 from scipy import fft, stats
 from scipy.special import ndtri
 
-from timeflow.numerics.arrays import Floats
+from timeflow.course.moments import CHUNK_VALUES
+from timeflow.numerics.arrays import TINY, Floats
 
 GOOD_RHAT = 1.05
-_BLOCK_VALUES = 2_000_000
 
 
 def diagnose(draws: Floats) -> tuple[Floats, Floats]:
     """Give R-hat and the effective sample size of each quantity in `draws`, quantities × chains × draws."""
-    n_blocks = 1 + draws.size // _BLOCK_VALUES
+    n_blocks = 1 + draws.size // CHUNK_VALUES
     rhat, ess = zip(*map(_diagnose_block, np.array_split(draws, min(n_blocks, len(draws)))), strict=True)
     return np.concatenate(rhat), np.concatenate(ess)
 
@@ -40,7 +40,7 @@ def _normal_scores(draws: Floats) -> Floats:
 def _variances(draws: Floats) -> tuple[Floats, Floats]:
     """Give the variance within chains, and that of all chains pooled."""
     n_draws = draws.shape[2]
-    within = np.maximum(draws.var(axis=2, ddof=1).mean(axis=1), 1e-12)
+    within = np.maximum(draws.var(axis=2, ddof=1).mean(axis=1), TINY)
     return within, within * (n_draws - 1) / n_draws + draws.mean(axis=2).var(axis=1, ddof=1)
 
 

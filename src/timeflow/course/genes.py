@@ -10,7 +10,7 @@ from anndata import AnnData
 
 from timeflow.course.moments import GroupedGenes
 from timeflow.numerics.arrays import Ints, Mask
-from timeflow.panel.matching import find_markers
+from timeflow.panel.matching import find_markers, listed
 
 GeneChoice: TypeAlias = str | Iterable[str] | Mask | None
 
@@ -30,18 +30,24 @@ def find_genes(adata: AnnData, genes: str | Iterable[str] | Mask) -> Ints:
 
 
 def choose_genes(
-    matrix: Any, names: pd.Index, captures: Ints, candidates: Ints, most: int, batches: Ints | None = None
+    matrix: Any,
+    names: pd.Index,
+    captures: Ints,
+    candidates: Ints,
+    most: int,
+    batches: Ints | None = None,
+    n_kept: int | None = None,
 ) -> GroupedGenes:
-    """Choose the `most` temporal of the `candidates`, leaving out those that are constant."""
+    """Choose the `most` temporal of the `candidates`, in the first `n_kept` captures. None is constant."""
     if len(candidates) == 0:
         raise ValueError("There are no genes to use. Choose at least one.")
-    genes = GroupedGenes.of(matrix, captures, batches)
+    genes = GroupedGenes.of(matrix, captures, batches, n_kept)
     if len(bad := candidates[np.isnan(genes.moments.mean[candidates])]):
         raise ValueError(
-            f"{len(bad):,} genes have NaN or infinite values: {list(names[bad[:10]])}. "
+            f"{len(bad):,} genes have NaN or infinite values: {listed(list(names[bad]))}. "
             "Fill the values in, drop those cells, or choose other genes with genes=."
         )
     varying = candidates[genes.moments.varies[candidates]]
     if len(varying) == 0:
-        raise ValueError(f"The genes are constant: {list(names[candidates[:10]])}. Choose some that vary.")
+        raise ValueError(f"The genes are constant: {listed(list(names[candidates]))}. Choose some that vary.")
     return replace(genes, chosen=varying[genes.moments[varying].most_temporal(most)])

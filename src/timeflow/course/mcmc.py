@@ -31,26 +31,19 @@ from timeflow.course.model import (
     quantiles,
     times_at,
 )
-from timeflow.course.priors import centres
-from timeflow.course.variational import Tick, mean_times
-from timeflow.numerics.arrays import Floats, Ints
+from timeflow.course.variational import Tick
+from timeflow.numerics.arrays import EPSILON, Floats
 
 _N_SHAPES = 6
 _SLIDE_STEP = 2.0  # In standard deviations of the prior along the move.
 _OVERRELAXATION = -0.8
 _SWEEPS_PER_SLIDE = 3
 _NEWTON_SHARE = 0.7
-_RAREST = 1e-7
 
 # Halving the likelihood sends the chains apart, and over low barriers.
-_WARM_UP = np.r_[1 / np.linspace(0.5, 1, 100), np.ones(50)]
-_SETTLING = np.ones(100)
-_CHECKS = (500, 1_000, 1_500, 2_000, 3_000, 4_000, 6_000, 8_000)
-_KEPT_DRAWS = 500
-_ENOUGH_RHAT = GOOD_RHAT - 0.005
-_TWO_MODES_RHAT = 1.2
-_STUCK = 4.0  # In nats.
-_MOST_RESTARTS = 2
+_WARM_UP = 1 / np.linspace(0.5, 1.25, 150).clip(max=1)
+_FEWEST_SWEEPS, _MOST_SWEEPS = 500, 8_000
+_CHECKS = range(_FEWEST_SWEEPS, _MOST_SWEEPS + 1, _FEWEST_SWEEPS)
 
 
 class Slides:
@@ -84,13 +77,9 @@ class Draw(NamedTuple):
 
 
 class Sampler:
-    """One chain for each member of `start`.
+    """One chain for each member of `start`."""
 
-    A Gaussian `restraint` holds each cell near its time in that member, with this share of the prior's
-    precision.
-    """
-
-    def __init__(self, model: Model, start: State, restraint: float, generator: torch.Generator) -> None:
+    def __init__(self, model: Model, start: State, generator: torch.Generator) -> None:
         self._model, self._cells, self._generator = model, model.cells, generator
         cells, n_chains = model.cells, len(start.profiles)
         self._blocks = cells.blocks(n_chains)
@@ -98,17 +87,6 @@ class Sampler:
         self._values, self._basis = cells.design[:, :-1] / self._scales, model.basis.float()
         widths = cells.edges.diff().repeat_interleave(cells.n_lineages)
         self._log_density = cells.log_prior * math.log(2) - widths.log()
-        self._middles = centres(cells.edges).float().repeat_interleave(cells.n_lineages)
-        firsts = [mean_times(model, start.take([chain])) for chain in range(n_chains)]
-        self._firsts = self._middles.new_tensor(np.array(firsts))
-        self._stiffness = restraint / self._middles.new_tensor(model.priors.times.sigma)[cells.groups] ** 2
-        self._restraints = [
-            self._log_restraint(self._middles[block.nodes, None, None], block.rows)
-            .exp()
-            .permute(1, 2, 0)
-            .contiguous()
-            for block in self._blocks
-        ]
         self._profiles, self._log_variances = start.profiles, start.log_variances
         self._nodes = cells.groups.new_empty(n_chains, len(cells.design), dtype=torch.long)
         self._fractions = cells.design.new_empty(self._nodes.shape)
@@ -116,11 +94,6 @@ class Sampler:
         self._slides: Slides | None = None
         self._n_sweeps = 0
         self.forget()
-
-    def follow(self, leaders: list[int]) -> None:
-        """Move each chain to where its leader is. Their restraints must be alike."""
-        self._profiles, self._log_variances = self._profiles[leaders], self._log_variances[leaders]
-        self._weights = self._slides = None
 
     def forget(self) -> None:
         """Leave the sweeps so far out of :meth:`summary`."""
@@ -167,15 +140,15 @@ class Sampler:
             self._profiles, self._profiles.new_zeros(()), self._log_variances + math.log(temperature)
         )
         for index, (block, weights, _) in enumerate(self._cells.tables(state, self._blocks)):
-            cdf, first = cumulate(weights.mul_(self._restraints[index])), block.nodes.start
+            cdf, first = cumulate(weights), block.nodes.start
             self._cdfs[index] = self._cdfs[index] + cdf.sum(dim=0)
             nodes, fractions = self._nodes[:, block.rows, None], self._fractions[:, block.rows, None]
             if self._weights is None:
                 standard = self._normal(fractions)
             else:
                 levels = torch.lerp(*bin_levels(cdf, nodes - first), fractions)
-                standard = self._relax(torch.special.ndtri(levels.clamp(_RAREST, 1 - _RAREST)))
-            found, fractions[:] = quantiles(cdf, torch.special.ndtr(standard).clamp(_RAREST, 1 - _RAREST))
+                standard = self._relax(torch.special.ndtri(levels.clamp(EPSILON, 1 - EPSILON)))
+            found, fractions[:] = quantiles(cdf, torch.special.ndtr(standard).clamp(EPSILON, 1 - EPSILON))
             nodes[:] = found + first
 
     def _regress(self, times: Tensor) -> Regression:
@@ -183,11 +156,7 @@ class Sampler:
         return Regression(self._model.genes, design.mT @ design, design.mT @ self._values)
 
     def _log_prior(self, nodes: Tensor) -> Tensor:
-        restraint = self._log_restraint(self._middles[nodes], slice(None))
-        return (self._log_density[self._cells.groups, nodes] + restraint).sum(dim=1)
-
-    def _log_restraint(self, times: Tensor, rows: slice) -> Tensor:
-        return -self._stiffness[rows] * (times - self._firsts[:, rows]).square() / 2
+        return self._log_density[self._cells.groups, nodes].sum(dim=1)
 
     def _slide(self, times: Tensor, log_posterior: Tensor) -> tuple[Tensor, Tensor]:
         edges, n_lineages = self._cells.edges, self._cells.n_lineages
@@ -249,7 +218,6 @@ class Chains:
     diagnostics: Floats
     gene_diagnostics: Floats
     n_sweeps: int
-    n_restarts: int = 0
 
     @property
     def max_rhat(self) -> float:
@@ -267,17 +235,10 @@ class Chains:
         times, log_variances, log_posterior = (part[..., ::stride] for part in parts)
         return replace(self, times=times, log_variances=log_variances, log_posterior=log_posterior)
 
-    def of_cells(self, cells: Ints) -> "Chains":
-        """Reorder the cells."""
-        return replace(
-            self, times=self.times[cells], best=self.best[cells], diagnostics=self.diagnostics[:, cells]
-        )
-
 
 def sample(
     model: Model,
     start: State,
-    restraint: float,
     n_chains: int,
     n_sweeps: int | None,
     generator: torch.Generator,
@@ -286,28 +247,20 @@ def sample(
     """Give each cell's summary and fates, and the draws. The chains take turns among the fits in `start`.
 
     Without `n_sweeps`, run until R-hat is good, or too far from it for the longest run to get there.
-    If there is one fit, a chain that is stuck in a far less probable mode starts again from the best.
     """
     sampler = Sampler(
-        model, start.take([chain % len(start.profiles) for chain in range(n_chains)]), restraint, generator
+        model, start.take([chain % len(start.profiles) for chain in range(n_chains)]), generator
     )
-    for n_restarts in range(_MOST_RESTARTS + 1):
-        for temperature in _SETTLING if n_restarts else _WARM_UP:
-            sampler.sweep(temperature)
-            tick()
-        for chains in _run(sampler, _CHECKS if n_sweeps is None else [n_sweeps], tick):
-            level = chains.log_posterior.mean(axis=1)
-            stuck = (level < level.max() - _STUCK) & (chains.max_rhat > _TWO_MODES_RHAT)
-            stuck &= len(start.profiles) == 1 and n_sweeps is None and n_restarts < _MOST_RESTARTS
-            # In one mode, R-hat's excess over 1 falls in step with the sweeps.
-            at_last = 1 + (chains.max_rhat - 1) * chains.n_sweeps / _CHECKS[-1]
-            if stuck.any() or chains.max_rhat < _ENOUGH_RHAT or at_last > GOOD_RHAT:
-                break
-        if not stuck.any():
+    for temperature in _WARM_UP:
+        sampler.sweep(temperature)
+        tick()
+    for chains in _run(sampler, _CHECKS if n_sweeps is None else [n_sweeps], tick):
+        # In one mode, R-hat's excess over 1 falls in step with the sweeps.
+        at_last = 1 + (chains.max_rhat - 1) * chains.n_sweeps / _CHECKS[-1]
+        if chains.max_rhat < GOOD_RHAT or at_last > GOOD_RHAT:
             break
-        sampler.follow(np.where(stuck, level.argmax(), np.arange(n_chains)).tolist())
     summary, fates = sampler.summary()
-    return summary.cpu().numpy(), fates.cpu().numpy(), replace(chains, n_restarts=n_restarts)
+    return summary.cpu().numpy(), fates.cpu().numpy(), chains
 
 
 def _run(sampler: Sampler, checks: Sequence[int], tick: Tick) -> Iterator[Chains]:
@@ -316,7 +269,7 @@ def _run(sampler: Sampler, checks: Sequence[int], tick: Tick) -> Iterator[Chains
     kept: dict[int, Draw] = {}
     best = sampler.sweep()
     for done, goal in pairwise([0, *checks]):
-        stride = 2 ** (max(1, goal // _KEPT_DRAWS).bit_length() - 1)
+        stride = 2 ** (max(1, goal // _FEWEST_SWEEPS).bit_length() - 1)
         kept = {sweep: draw for sweep, draw in kept.items() if sweep % stride == 0}
         for sweep in range(done + 1, goal + 1):
             draw = sampler.sweep()

@@ -1,6 +1,6 @@
 """The model on one grid: pseudotimes given the profiles, and profiles given the pseudotimes.
 
-This is the model of Reid and Wernisch (2016): a cell of capture k has ``τ ~ N(k, σ_τ²)``, and each gene is a
+This is the model of Reid and Wernisch (2016): a cell's τ has the prior of its capture, and each gene is a
 Gaussian process in τ. A node is one bin of τ on one lineage.
 
 A gene's centred values are ``y = Φ w + noise``, with weights ``w ~ N(0, ψ I)`` and noise of variance ω.
@@ -47,10 +47,16 @@ class State(NamedTuple):
         return State(*(part[members] for part in self))
 
     @property
+    def penalty(self) -> Tensor:
+        """What the `uncertainty` costs a cell, as a squared distance: ``ω log(1 + uncertainty / ω)``."""
+        omega = self.log_variances[:, 1:].exp().to(self.profiles.dtype)
+        return omega * (self.uncertainty / omega).log1p()
+
+    @property
     def coefficients(self) -> Tensor:
         """What gives a cell's log likelihood at each node, up to a constant, from its values and a 1."""
         precision = torch.exp(-self.log_variances[:, 1:]).to(self.profiles.dtype)
-        offsets = (self.profiles.square() + self.uncertainty) @ precision.mT / -2
+        offsets = (self.profiles.square() + self.penalty) @ precision.mT / -2
         return torch.cat([self.profiles * precision, offsets], dim=2).float()
 
 
@@ -147,6 +153,18 @@ class GroupedCells:
             log_evidence += (total.log() + unit).sum(dim=(1, 2), dtype=torch.float64)
         return totals, (totals * coefficients).sum(dim=(1, 2)) - log_evidence
 
+    def likelihood(self, state: State) -> Floats:
+        """Give each cell's likelihood of each bin, over that of all, under one fit. It is 0 off its prior."""
+        log_prior = self.log_prior.unflatten(1, (-1, self.n_lineages))
+        masses, table = (
+            log_prior.exp2().sum(dim=2),
+            self.design.new_zeros(len(self.design), log_prior.shape[1]),
+        )
+        for block, weights, _ in self.tables(state):
+            table[block.rows, block.bins] = weights[0].unflatten(1, (-1, self.n_lineages)).sum(dim=2)
+        table /= table.sum(dim=1, keepdim=True) * masses.where(masses > 0, torch.inf)[self.groups]
+        return table.cpu().numpy()
+
     def misfits(self, state: State) -> Tensor:
         """Give each cell's expected squared distance from the profiles, in units of the noise."""
         coefficients, precision = state.coefficients, torch.exp(-state.log_variances[:, 1]).float()
@@ -236,9 +254,10 @@ class Regression:
         """Regress on batch × nodes × `totals`: the cells' summed values, and last their number."""
         return cls(genes, basis.mT @ (totals[:, :, -1:] * basis), basis.mT @ totals[:, :, :-1])
 
-    def most_probable(self) -> Tensor:
+    def most_probable(self, start: Tensor | None = None) -> Tensor:
         """Find log ψ and log ω by Newton's method."""
-        log_variances = (self.genes.squares / self.genes.n_cells).log().expand(len(self.rotation), 2, -1)
+        start = (self.genes.squares / self.genes.n_cells).log() if start is None else start
+        log_variances = start.expand(len(self.rotation), 2, -1)
         for _ in range(_MOST_STEPS):
             step = self.score(log_variances).step
             log_variances = log_variances + step
@@ -345,13 +364,13 @@ class Model:
         """Fit profiles to the cells at these times, batch × cells."""
         return self.regress(NodeSums.of_cells(self.cells.design, times, fates))[0]
 
-    def regress(self, node_sums: NodeSums) -> tuple[State, Tensor]:
+    def regress(self, node_sums: NodeSums, start: Tensor | None = None) -> tuple[State, Tensor]:
         """Fit profiles, and give their log posterior too."""
         n_lineages = self.cells.n_lineages
         times = node_sums.times.repeat_interleave(n_lineages, dim=1)
         basis = self.basis_at(times, torch.arange(times.shape[1], device=times.device) % n_lineages)
         regression = Regression.of_nodes(self.genes, basis, node_sums.totals)
-        log_variances = regression.most_probable()
+        log_variances = regression.most_probable(start)
         state = State(*regression.profiles(self.basis, log_variances), log_variances)
         return state, regression.score(log_variances).log_posterior.sum(dim=1)
 

@@ -1,7 +1,7 @@
 """Sum each gene over groups of cells, and tell where along pseudotime enough cells stand behind a profile."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,15 +10,15 @@ from scipy import sparse
 from timeflow.numerics.arrays import Floats, Ints, Mask
 from timeflow.numerics.groups import group_means, group_sums, within_estimator
 
-_CHUNK_VALUES = 2_000_000
-_ROUNDING = 1e-12
+CHUNK_VALUES = 2_000_000
+ROUNDING = 1e-12  # As a share of a sum of squares.
 _OUTER_SHARE, _MOST_OUTER_CELLS = 0.05, 50
 
 
 def row_chunks(matrix: Any, columns: Ints | None = None) -> Iterator[tuple[slice, Any]]:
     """Yield a dense or CSR matrix, or some `columns`, a few rows at a time, in double precision."""
     n_rows, whole = matrix.shape[0], columns is None or np.array_equal(columns, np.arange(matrix.shape[1]))
-    height = max(1, _CHUNK_VALUES * n_rows // max(1, matrix.size))
+    height = max(1, CHUNK_VALUES * n_rows // max(1, matrix.size))
     for start in range(0, n_rows, height):
         rows = slice(start, start + height)
         chunk = (matrix[rows] if whole else matrix[rows][:, columns]).astype(np.float64)
@@ -44,11 +44,15 @@ class CaptureMoments:
         for rows, chunk in row_chunks(matrix):
             totals[0] += group_sums(chunk, captures[rows], len(sizes))
             totals[1] += group_sums(chunk * chunk, captures[rows], len(sizes))
-        means, squares = np.where(np.isfinite(totals).all(axis=0), totals, np.nan) / sizes[:, None]
+        means, squares = np.where(np.isfinite(totals).all(axis=(0, 1)), totals, np.nan) / sizes[:, None]
         return cls(sizes, means, np.maximum(squares - means**2, 0))
 
     def __getitem__(self, genes: Ints | Mask) -> "CaptureMoments":
         return CaptureMoments(self.sizes, self.means[:, genes], self.variances[:, genes])
+
+    def first(self, n_captures: int | None) -> "CaptureMoments":
+        """Keep so many of the captures."""
+        return CaptureMoments(self.sizes[:n_captures], self.means[:n_captures], self.variances[:n_captures])
 
     @property
     def mean(self) -> Floats:
@@ -68,7 +72,7 @@ class CaptureMoments:
     @property
     def varies(self) -> Mask:
         """Whether each gene varies by more than rounding."""
-        return self.variance > _ROUNDING * self.mean**2
+        return self.variance > ROUNDING * self.mean**2
 
     def most_temporal(self, n_genes: int) -> Ints:
         """Choose, in their own order, the genes that a one-way ANOVA on the captures ranks highest."""
@@ -89,22 +93,29 @@ class GroupedGenes:
     offsets: Floats
 
     @classmethod
-    def of(cls, matrix: Any, captures: Ints, batches: Ints | None = None) -> Self:
-        """Summarise a matrix, choosing none of its genes.
+    def of(cls, matrix: Any, captures: Ints, batches: Ints | None = None, n_kept: int | None = None) -> Self:
+        """Summarise a matrix, choosing none of its genes. The moments are of the first `n_kept` captures.
 
         Batches are compared within captures only. So a batch that is a whole capture keeps its values.
         """
         matrix, none = matrix.tocsr() if sparse.issparse(matrix) else np.asarray(matrix), np.empty(0, np.intp)
         if batches is None:
             batches, offsets = np.zeros(len(captures), np.int8), np.zeros((1, matrix.shape[1]))
-            return cls(matrix, CaptureMoments.of(matrix, captures), none, batches, offsets)
+            return cls(matrix, CaptureMoments.of(matrix, captures).first(n_kept), none, batches, offsets)
         n_batches = int(batches.max()) + 1
         pairs, parts = np.unique(captures.astype(np.intp) * n_batches + batches, return_inverse=True)
         (capture, batch), own = np.divmod(pairs, n_batches), CaptureMoments.of(matrix, parts)
         offsets = within_estimator(np.eye(n_batches)[batch], capture, own.sizes) @ own.means
         means = group_means(adjusted := own.means - offsets[batch], capture, own.sizes)
         variances = group_means(own.variances + (adjusted - means[capture]) ** 2, capture, own.sizes)
-        return cls(matrix, CaptureMoments(np.bincount(captures), means, variances), none, batches, offsets)
+        moments = CaptureMoments(np.bincount(captures), means, variances).first(n_kept)
+        return cls(matrix, moments, none, batches, offsets)
+
+    def of_cells(self, rows: Ints) -> Self:
+        """Keep the cells that the moments are of. The `rows` are sorted."""
+        if len(rows) == len(self.batches):
+            return self
+        return replace(self, matrix=self.matrix[rows], batches=self.batches[rows])
 
     @property
     def origins(self) -> Floats:

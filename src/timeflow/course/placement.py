@@ -4,14 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from timeflow.course.axis import Clock
-from timeflow.numerics.arrays import Floats
+from timeflow.course.times import TimePrior
+from timeflow.numerics.arrays import Floats, Mask
+from timeflow.ordering.tree.consensus import MAJORITY, ON_ROUTE
 from timeflow.trajectory.model import Prior, Trajectory
 from timeflow.trajectory.topology import Topology
 
 INTERVAL = (0.05, 0.95)
-_DEGREES_OF_FREEDOM = 8
+DEGREES_OF_FREEDOM = 8
 
 
 def robust_precision(misfit: Any, n_features: int) -> Any:
@@ -20,14 +23,38 @@ def robust_precision(misfit: Any, n_features: int) -> Any:
     That is its expectation under Student's t noise in p features (Lange et al. 1989). Shallow and damaged
     cells are noisier than others, and would else bend the profiles towards them.
     """
-    return (_DEGREES_OF_FREEDOM + n_features) / (_DEGREES_OF_FREEDOM + misfit)
+    return (DEGREES_OF_FREEDOM + n_features) / (DEGREES_OF_FREEDOM + misfit)
+
+
+def informed_share(sd: Floats, sigma: Floats) -> Floats:
+    """Give the share of its prior's variance that a cell's values remove. So far it follows the profiles."""
+    return np.maximum(1 - (sd / sigma) ** 2, 0)
+
+
+def widened(summary: Floats, sigma: Floats, edges: Floats, axis_sd: Floats) -> Floats:
+    """Add the error of the axis, which has `axis_sd` at the `edges`, to each cell's summary."""
+    mean, sd, lower, upper = summary.T
+    error = informed_share(sd, sigma) * np.interp(mean, edges, axis_sd)
+    reach = ndtri(INTERVAL[1]) * error
+    below, above = (np.hypot(half, reach) - np.abs(half) for half in (mean - lower, upper - mean))
+    return np.column_stack([mean, np.hypot(sd, error), lower - below, upper + above])
+
+
+def open_fates(posterior: Floats, shares: Floats) -> tuple[Floats, Mask]:
+    """Give the fates without the lineages' `shares` of the cells, so that they are equal while they are open.
+
+    Also put each cell on its likeliest lineage, and on those that explain it nearly as well, however rare.
+    """
+    evidence = posterior.astype(np.float64) / shares
+    masks = (evidence >= ON_ROUTE * evidence.max(axis=1, keepdims=True)) | (posterior > MAJORITY)
+    return evidence / evidence.sum(axis=1, keepdims=True), masks
 
 
 @dataclass(frozen=True)
 class Course:
     """The `profiles` of the features at the nodes of a grid, and the prior of the control's captures.
 
-    The first axis of `profiles`, `uncertainty` and `log_variances` holds the orderings that are in doubt.
+    The first axis of `profiles`, `uncertainty` and `log_variances` holds the fits that are in doubt.
     """
 
     clock_times: Floats
@@ -35,7 +62,10 @@ class Course:
     centres: Floats
     sigma: Floats
     truncate: float
+    lattice: Floats
+    strays: Floats
     edges: Floats
+    axis_sd: Floats
     shares: Floats
     profiles: Floats
     uncertainty: Floats
@@ -66,13 +96,21 @@ class Course:
                 f"The capture time {outside.min():g} is outside the course, which runs from {first:.3g} to "
                 f"{last:.3g}. Check the units, or pass capture_key=False."
             )
+        known, kinds = np.unique(np.where(np.isnan(centres), np.inf, centres), return_inverse=True)
+        timed = known[np.isfinite(known)]
+        nearest = np.abs(timed[:, None] - self.centres).argmin(axis=1)
+        sigma = np.interp(timed, self.centres, self.sigma)
+        masses = TimePrior(timed, sigma, self.truncate, self.lattice, self.strays[nearest]).masses(self.edges)
         # Without a capture time, a cell is as likely to be anywhere.
-        is_open = np.isnan(centres)
-        sigma = np.where(is_open, np.inf, np.interp(centres, self.centres, self.sigma))
+        density, is_open = (
+            np.vstack([masses / np.diff(self.edges), np.ones(masses.shape[1])]),
+            np.full(len(kinds), np.inf),
+        )
         fates = np.broadcast_to(self.shares, (len(features), len(self.shares)))
-        prior = Prior(np.where(is_open, self.edges[0], centres), sigma, fates, self.truncate)
+        prior = Prior(np.zeros(len(kinds)), is_open, fates, self.truncate, (density, kinds))
         trajectory = self.trajectory(tree)
         misfit = trajectory.place(features, prior).misfit
         placed = trajectory.place(features, prior, robust_precision(misfit, features.shape[1]), INTERVAL)
         summary = np.column_stack([placed.time, placed.sd, placed.quantiles])
+        summary = widened(summary, np.r_[sigma, np.inf][kinds], self.edges, self.axis_sd)
         return clock.summary(summary), placed.fates, np.sqrt(misfit / self.usual_misfit)

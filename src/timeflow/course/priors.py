@@ -1,15 +1,15 @@
 """The priors of the pseudotimes and of each gene's two variances, and the grid of bins that they call for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
 import numpy as np
 from scipy.ndimage import maximum_filter1d
-from scipy.special import ndtr
 from torch import Tensor
 
 from timeflow.course.axis import Kernel
 from timeflow.course.moments import CaptureMoments
+from timeflow.course.times import TimePrior
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.numerics.ties import ties
 
@@ -21,35 +21,8 @@ _SMALLEST_SHARE = 1e-3
 _NARROWEST_LOG_SD = 0.5
 
 _MAX_BINS = 2_048
-_BINS_PER_SIGMA = 4
-_BINS_PER_LENGTH_SCALE = 8
-_BINS_PER_PERIOD = 24
+_BINS_PER_SCALE = 4  # In each σ, each length scale, and each radian of a cycle.
 _BINS_PER_POSTERIOR_SD = 1.0
-
-
-@dataclass(frozen=True)
-class TimePrior:
-    """A normal around the centre of each group of cells, cut off `truncate` standard deviations away."""
-
-    centres: Floats
-    sigma: Floats
-    truncate: float
-
-    @property
-    def lower(self) -> Floats:
-        """The earliest pseudotime that each group allows."""
-        return self.centres - self.truncate * self.sigma
-
-    @property
-    def upper(self) -> Floats:
-        """The latest pseudotime that each group allows."""
-        return self.centres + self.truncate * self.sigma
-
-    def masses(self, edges: Floats) -> Floats:
-        """Give the probability of each bin, groups × bins."""
-        inside = np.clip(edges, self.lower[:, None], self.upper[:, None])
-        masses = np.diff(ndtr((inside - self.centres[:, None]) / self.sigma[:, None]))
-        return masses / masses.sum(axis=1, keepdims=True)
 
 
 @dataclass(frozen=True)
@@ -60,8 +33,9 @@ class VariancePrior:
     sd: Floats
 
     @classmethod
-    def of(cls, log_variances: Floats) -> Self:
-        """Set the priors by empirical Bayes, from :func:`rough_log_variances`."""
+    def of(cls, moments: CaptureMoments, centres: Floats, kernel: Kernel) -> Self:
+        """Set the priors by empirical Bayes, from the variance between and within the captures."""
+        log_variances = _rough_log_variances(moments, centres, kernel)
         sd = log_variances.std(axis=1, ddof=min(1, log_variances.shape[1] - 1))
         # Rough estimates that happen to agree, as those of a few genes can, are still rough.
         return cls(log_variances.mean(axis=1), np.maximum(sd, _NARROWEST_LOG_SD))
@@ -83,20 +57,12 @@ class Priors:
     shares: Floats = field(default_factory=lambda: np.ones(1))
     of_components: bool = False
 
-    @classmethod
-    def of(
-        cls,
-        values: Floats,
-        groups: Ints,
-        kernel: Kernel,
-        times: TimePrior,
-        rank: int | None,
-        rounding: Floats,
-        shares: Floats,
-    ) -> Self:
-        """Set the priors of ψ and ω from the variance between and within the groups."""
-        rough = rough_log_variances(CaptureMoments.of(values, groups), times.centres, kernel)
-        return cls(kernel, times, VariancePrior.of(rough), rank, rounding, shares)
+    def for_values(self, values: Floats, groups: Ints) -> Self:
+        """Set the priors of ψ and ω anew."""
+        return replace(
+            self,
+            variances=VariancePrior.of(CaptureMoments.of(values, groups), self.times.centres, self.kernel),
+        )
 
     def basis(self, times: Floats, n_cells: int) -> Floats:
         """Give the eigenfunctions whose signal in `n_cells` is over a tenth of a typical gene's noise."""
@@ -119,7 +85,7 @@ def rounding_noise(values: Floats) -> Floats:
     return np.array(noise)
 
 
-def rough_log_variances(moments: CaptureMoments, centres: Floats, kernel: Kernel) -> Floats:
+def _rough_log_variances(moments: CaptureMoments, centres: Floats, kernel: Kernel) -> Floats:
     """Estimate log ψ and log ω, 2 × genes, as if each cell's pseudotime were the centre of its group."""
     expected_spread = max(
         1 - Kernel(kernel.length_scale, kernel.period)(centres, centres).mean(), _SMALLEST_SHARE
@@ -146,17 +112,15 @@ def first_edges(prior: TimePrior, kernel: Kernel) -> Floats:
     ends = np.unique(np.r_[ends, np.maximum(cycle, ends.max())])
     middles = centres(ends)[:, None]
     allowed = (prior.lower < middles) & (middles < prior.upper)
-    for_priors = (allowed * _BINS_PER_SIGMA / prior.sigma).max(axis=1) * np.diff(ends)
-    for_kernel = max(
-        _BINS_PER_LENGTH_SCALE / kernel.length_scale, _BINS_PER_PERIOD / (kernel.period or np.inf)
-    )
+    for_priors = (allowed * _BINS_PER_SCALE / prior.sigma).max(axis=1) * np.diff(ends)
+    for_kernel = _BINS_PER_SCALE / min(kernel.length_scale, (kernel.period or np.inf) / (2 * np.pi))
     return _spread(ends, np.maximum(for_priors, for_kernel * np.diff(ends)), prior)
 
 
 def finer_edges(edges: Floats, information: Floats, prior: TimePrior) -> Floats:
     """Split :func:`first_edges` to resolve a cell's posterior, given its Fisher `information` in each bin."""
     # Where the profiles turn, the information vanishes though the posteriors stay narrow.
-    density = _BINS_PER_POSTERIOR_SD * np.sqrt(maximum_filter1d(information, _BINS_PER_SIGMA + 1))
+    density = _BINS_PER_POSTERIOR_SD * np.sqrt(maximum_filter1d(information, _BINS_PER_SCALE + 1))
     possible = prior.masses(edges).any(axis=0)
     return _spread(edges, np.maximum(possible * density * np.diff(edges), 1), prior)
 

@@ -1,28 +1,29 @@
 """Lay a DeLorean fit out in the slots of an AnnData, with its conditions and lineages."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy.stats import chi2
+from scipy.stats import false_discovery_control
 
 from timeflow import keys
-from timeflow.course.branches import open_fates
-from timeflow.course.conditions import interval_and_p, pace
-from timeflow.course.convergence import GOOD_RHAT
+from timeflow.course.branches import LAST_SHARE
+from timeflow.course.conditions import Pace, interval_and_p, pace
+from timeflow.course.differences import Differences, differences
+from timeflow.course.doubts import course_doubts, misfits
+from timeflow.course.features import temporal_components
 from timeflow.course.fit import CourseFit
-from timeflow.course.inference import HONEST_SHORTFALL
 from timeflow.course.mcmc import Chains
 from timeflow.course.moments import GroupedGenes
-from timeflow.course.pilot import ModelSettings, temporal_components
+from timeflow.course.pilot import ModelSettings
+from timeflow.course.placement import informed_share, open_fates
 from timeflow.course.study import Study
 from timeflow.data.checksums import Inputs
-from timeflow.data.doubts import Doubt
 from timeflow.data.records import Result
 from timeflow.keys import DeLoreanKeys
 from timeflow.numerics.arrays import Floats, inspected_rows
+from timeflow.numerics.groups import group_means
 from timeflow.ordering.tree.fates import Fates
 from timeflow.ordering.tree.forest import Guide
 from timeflow.ordering.tree.results import check_count, lineage_result, read_guides, require_count
@@ -30,31 +31,47 @@ from timeflow.panel.markers import marker_names
 from timeflow.trajectory.topology import Topology
 
 _LEVEL = 0.95
-_CHANCE = 1e-6  # Genes are neither normal nor independent, so chance reaches far into the tail.
-_LAST_SHARE = 0.2  # A lineage ends in this share of its own cells.
+_GENE_COLUMNS = ["difference", "capture", "p_value", "p_adjusted"]
 
 
-def condition_tables(fit: CourseFit, study: Study) -> dict[str, pd.DataFrame]:
-    """Give the ``stages`` of the samples and the pace of the ``conditions``, if there are any."""
+def condition_tables(
+    fit: CourseFit, study: Study, genes: GroupedGenes, names: list[str]
+) -> dict[str, pd.DataFrame]:
+    """Give the samples' ``stages``, and the pace and the ``differences`` of any ``conditions``."""
     if study.conditions is None:
         return {}
-    groups, prior, clock = study.groups, fit.model.priors.times, fit.pilot.clock
+    groups, prior, clock = study.groups, fit.alignment.prior, fit.pilot.clock
     replicates = study.replicates
     if replicates is None:
         replicates = pd.Categorical.from_codes(np.zeros_like(groups.of_cell), [""])
     n_replicates = len(replicates.categories)
     pairs, sample = np.unique(groups.of_cell * n_replicates + replicates.codes, return_inverse=True)
-    (group, replicate), (offsets, informed) = np.divmod(pairs, n_replicates), fit.evidence
-    usual = (np.bincount(groups.of_cell, informed) / np.bincount(groups.of_cell))[group]
-    counts = usual * np.bincount(sample)
-    readings = prior.centres[group] + np.bincount(sample, offsets) / counts
-    stages, errors = clock.time(readings), clock.spread(readings, prior.sigma[group] / counts**0.5)
+    group, replicate = np.divmod(pairs, n_replicates)
+    # Posterior means are shrunk towards their group's, by the share that the cells leave to the prior.
+    (mean, sd), sizes = fit.readings.T, np.bincount(sample)
+    informed = group_means(informed_share(sd, prior.sigma[groups.of_cell]), groups.of_cell)[group] + 1 / sizes
+    usual = group_means(mean, groups.of_cell)[group]
+    readings = usual + (group_means(mean, sample) - usual) / np.minimum(informed, 1)
+    errors = clock.spread(readings, prior.sigma[group] / (informed * sizes) ** 0.5)
+    stages, overlaps = clock.time(readings), fit.alignment.overlaps[group]
     condition, captures = groups.conditions[group], groups.captures[group]
 
-    rows = []
+    rows, tests, apart = [], [], differences(fit, genes, sample, group)
+    unit = "replicates" if len(group) > len(groups.captures) else "cells"
     for code, name in enumerate(study.conditions.categories[1:], start=1):
-        own = np.isin(condition, [0, code])
-        found = pace(stages[own], errors[own], captures[own], replicate[own], condition[own] == code)
+        own = np.isin(condition, [0, code]) & overlaps
+        first, found = (
+            captures[condition == code].min(),
+            Pace(np.full(2, np.nan), np.full(2, np.nan), np.inf, ""),
+        )
+        if len(np.unique(captures[own & (condition == code)])) > 1:
+            found = pace(
+                stages[own] - first,
+                errors[own],
+                captures[own] - first,
+                replicate[own],
+                condition[own] == code,
+            )
         row = {"condition": name, "control": study.conditions.categories[0]}
         for measure, value, half, p in zip(
             ["speed", "lag"], found.estimate, *interval_and_p(found, _LEVEL), strict=True
@@ -62,14 +79,33 @@ def condition_tables(fit: CourseFit, study: Study) -> dict[str, pd.DataFrame]:
             row |= {measure: value, f"{measure}_lower": value - half, f"{measure}_upper": value + half}
             row[f"{measure}_p_value"] = p
         rows.append(row | {"errors_from": found.unit})
+        tested = (groups.conditions == code) & fit.alignment.in_range
+        test = _gene_table(Differences(*(part[tested] for part in apart)), groups.captures[tested])
+        tests.append(pd.DataFrame({"condition": name, "gene": names, **test, "errors_from": unit}))
+        tests[-1] = tests[-1].sort_values("p_value", kind="stable")
     table = {
         "condition": study.conditions.categories[condition],
         "sample": replicates.categories[replicate],
         "capture": captures,
         "stage": stages,
-        "n_cells": np.bincount(sample),
+        "n_cells": sizes,
+        "overlaps": overlaps,
     }
-    return {"conditions": pd.DataFrame(rows), "stages": pd.DataFrame(table)}
+    tables = pd.DataFrame(rows), pd.DataFrame(table), pd.concat(tests, ignore_index=True)
+    return dict(zip(["conditions", "stages", "differences"], tables, strict=True))
+
+
+def _gene_table(apart: Differences, captures: Floats) -> dict[str, Floats]:
+    """Combine the captures of each gene by Simes's rule, and adjust over the genes."""
+    columns = np.full((len(_GENE_COLUMNS), apart.size.shape[1]), np.nan)
+    size, capture, p_values, adjusted = columns
+    if len(captures) and len(genes := np.flatnonzero(np.isfinite(apart.p_values).all(axis=0))):
+        clearest = apart.p_values[:, genes].argmin(axis=0)
+        size[genes], capture[genes] = apart.size[clearest, genes], captures[clearest]
+        ranks = np.arange(len(captures))[:, None] + 1
+        p_values[genes] = np.min(np.sort(apart.p_values[:, genes], axis=0) * len(captures) / ranks, axis=0)
+        adjusted[genes] = false_discovery_control(p_values[genes])
+    return dict(zip(_GENE_COLUMNS, columns, strict=True))
 
 
 def course_result(
@@ -86,8 +122,8 @@ def course_result(
     """`names` are those of the columns of `fitted`, and `depths` the totals of raw counts."""
     cells, priors, chains, slots = (
         fit.pseudotimes,
-        fit.model.priors,
-        fit.pseudotimes.chains,
+        fit.posterior.model.priors,
+        fit.chains,
         DeLoreanKeys(prefix),
     )
     obs = dict(zip(slots.summary, cells.summary.T, strict=True))
@@ -102,27 +138,23 @@ def course_result(
         "length_scale": priors.kernel.length_scale,
         "period": priors.kernel.period,
         "truncate": priors.times.truncate,
-        "n_basis": fit.model.basis.shape[1],
-        "n_bins": len(fit.model.edges) - 1,
+        "n_basis": fit.posterior.model.basis.shape[1],
+        "n_bins": len(fit.posterior.model.edges) - 1,
         "log_psi_prior": np.array([priors.variances.mean[0], priors.variances.sd[0]]),
         "log_omega_prior": np.array([priors.variances.mean[1], priors.variances.sd[1]]),
         "depth": None if depths is None else float(np.median(depths)),
     }
     features = [names[column] for column in fitted.chosen]
-    uns: dict[str, Any] = condition_tables(fit, study) | {
+    uns: dict[str, Any] = condition_tables(fit, study, profiled, list(inputs.var)) | {
         "grid": fit.grid,
         "captures": _capture_table(fit, study),
-        "diagnostics": {"bounds": cells.bounds, "shortfall": cells.shortfall},
+        "diagnostics": {"bounds": fit.posterior.bounds},
         "features": names if given["use_rep"] else features,
         "course": vars(fit.course),
         "projection": _projection(fit, study, fitted, given),
     }
     if chains is not None:
-        obs |= {
-            slots.pseudotime_best: chains.best,
-            slots.rhat: chains.diagnostics[0],
-            slots.ess: chains.diagnostics[1],
-        }
+        obs |= dict(zip((slots.pseudotime_best, slots.rhat, slots.ess), cells.sampled.T, strict=True))
         components = [f"component {i + 1}" for i in range(fit.pilot.loadings.shape[1])]
         uns["diagnostics"] |= _chain_diagnostics(
             chains, components if given["noise"] == "shared" else features
@@ -131,7 +163,7 @@ def course_result(
         uns["chains"] = {"psi": psi, "omega": omega, "log_posterior": chains.log_posterior}
     profiles, shares = fit.profiles, fit.course.shares.astype(np.float32)
     varm: dict[str, Floats] = {slots.profile: profiles.mean @ shares, slots.profile_sd: profiles.sd @ shares}
-    if fit.pilot.tree:
+    if len(shares) > 1:
         varm |= {slots.lineage_profiles: profiles.mean, slots.lineage_profiles_sd: profiles.sd}
     var = {
         slots.fitted: np.isin(np.arange(len(fit.peaks)), profiled.chosen),
@@ -139,19 +171,21 @@ def course_result(
         slots.omega: profiles.variances[1],
         slots.peak: fit.peaks,
     }
+    misfit = obs[slots.misfit] = misfits(fit, study)
+    doubts, obs[keys.Keys(prefix).doubted] = course_doubts(fit, study, fitted, misfit, slots.misfit)
     laid_out = {"obs": obs, "obsm": {slots.draws: cells.draws}, "var": var, "varm": varm}
-    doubts = [*_capture_doubts(fitted), *_inference_doubts(fit, study)]
     return Result("delorean", prefix, inputs, laid_out, uns, params, doubts)
 
 
 def _capture_table(fit: CourseFit, study: Study) -> pd.DataFrame:
     """Describe each capture by its first group, which is the control's if it has one."""
-    prior, first = fit.model.priors.times, np.unique(study.capture_of_group, return_index=True)[1]
+    prior, first = fit.alignment.prior, np.unique(study.capture_of_group, return_index=True)[1]
     columns = {
         "time": study.captures.times,
         "sigma_tau": fit.pilot.clock.spread(prior.centres, prior.sigma)[first],
         "n_cells": np.bincount(study.captures.codes),
-        "direction_doubt": fit.pilot.doubts[first],
+        "direction_doubt": np.pad(fit.posterior.doubts, (0, len(prior.sigma)))[first],
+        "strays": prior.strays.sum(axis=1)[first],
     }
     return pd.DataFrame(columns, index=study.captures.labels)
 
@@ -164,7 +198,7 @@ def _projection(fit: CourseFit, study: Study, fitted: GroupedGenes, given: dict[
     stored: dict[str, Any] = {"loadings": widened, "origin": fitted.moments.mean[chosen] @ loadings}
     for kind, labels, offsets in (
         ("batch", study.batches, fitted.offsets[:, chosen] @ loadings),
-        ("condition", study.conditions, fit.pilot.shifts),
+        ("condition", study.conditions, group_means(fit.alignment.offsets, study.groups.conditions)),
     ):
         if labels is not None:
             stored[kind] = {
@@ -181,52 +215,10 @@ def _chain_diagnostics(chains: Chains, names: list[str]) -> dict[str, Any]:
         "max_rhat": chains.max_rhat,
         "min_ess": chains.min_ess,
         "n_sweeps": chains.n_sweeps,
-        "n_restarts": chains.n_restarts,
-        "genes": pd.DataFrame(chains.gene_diagnostics.reshape(4, -1).T, index=names, columns=columns),
+        "genes": pd.DataFrame(
+            chains.gene_diagnostics.reshape(len(columns), -1).T, index=names, columns=columns
+        ),
     }
-
-
-def _inference_doubts(fit: CourseFit, study: Study) -> Iterator[Doubt]:
-    """Tell if a direction is in doubt, or the intervals are likely to be too narrow."""
-    chains, shortfall = fit.pseudotimes.chains, fit.pseudotimes.shortfall
-    doubted = np.unique(study.capture_of_group[fit.pilot.doubts > 0])
-    labels = [study.captures.labels[capture] for capture in doubted[:20]]
-    for capture in doubted:
-        times = fit.pseudotimes.summary[study.captures.codes == capture, 0]
-        message = (
-            f"The cells of the captures {labels} could run either way, and their intervals allow for that."
-        )
-        yield Doubt("direction", message, "", times.min(), times.max())
-    if chains is not None and not len(doubted) and chains.max_rhat > GOOD_RHAT:
-        yield Doubt(
-            "convergence",
-            f"The chains disagree (largest R-hat {chains.max_rhat:.2f}), so more than one ordering fits "
-            "these cells, and the intervals may be too narrow. See tf.pl.convergence. A larger n_sweeps may "
-            "help.",
-        )
-    elif chains is None and shortfall > HONEST_SHORTFALL:
-        yield Doubt(
-            "narrow intervals",
-            f"The variational intervals are about {1 - (1 + shortfall) ** -0.5:.0%} too narrow here. "
-            'Try inference="mcmc".',
-        )
-
-
-def _capture_doubts(genes: GroupedGenes) -> Iterator[Doubt]:
-    """Tell if neither the genes as a whole nor any one of them differs between captures."""
-    moments = genes.moments[genes.moments.varies]
-    surprise = moments.between / moments.variance * moments.sizes.sum()  # χ² by chance.
-    freedom = len(moments.sizes) - 1
-    p_values = (
-        chi2.sf(surprise.sum(), freedom * len(surprise)),
-        chi2.sf(surprise.max(), freedom) * len(surprise),
-    )
-    if moments.sizes.max() > 1 and min(p_values) > _CHANCE:
-        yield Doubt(
-            "no trajectory",
-            "The captures differ no more than by chance, so the order within them means little. Check that "
-            "the capture times belong to these cells.",
-        )
 
 
 def course_guides(
@@ -252,15 +244,15 @@ def course_lineages(
     adata: AnnData, fit: CourseFit, settings: ModelSettings, names: list[str] | None, prefix: str
 ) -> list[Result]:
     """Give the result of :func:`lineages`, if the course has any."""
-    tree, clock, time = fit.pilot.tree, fit.pilot.clock, fit.pseudotimes.summary[:, 0]
-    require_count(settings.n_lineages or len(settings.guides), tree.n_lineages if tree else 1)
-    if tree is None:
+    tree, clock, time = fit.posterior.model.priors.kernel.tree, fit.pilot.clock, fit.pseudotimes.summary[:, 0]
+    require_count(settings.n_lineages or len(settings.guides), tree.n_lineages)
+    if tree.n_lineages == 1 and not settings.guides:
         return []
     probabilities, masks = open_fates(fit.pseudotimes.fates, fit.course.shares)
     tips = []
     for lineage, probability in enumerate(fit.pseudotimes.fates.T):
         own = np.flatnonzero(probability >= probability.max() / 2)
-        tips.append(own[time[own] >= np.quantile(time[own], 1 - _LAST_SHARE)])
+        tips.append(own[time[own] >= np.quantile(time[own], 1 - LAST_SHARE)])
         if settings.guides:
             masks[settings.guides[lineage].end, lineage] = True
     if not names:

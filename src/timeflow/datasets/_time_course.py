@@ -8,7 +8,7 @@ from anndata import AnnData
 from scipy.special import ndtr, ndtri
 
 from timeflow.course.axis import MAX_RANK, Clock, Kernel
-from timeflow.course.priors import TimePrior
+from timeflow.course.times import TimePrior
 from timeflow.datasets._simulation import numbered
 from timeflow.numerics.arrays import Floats, Seed
 

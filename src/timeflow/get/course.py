@@ -118,15 +118,23 @@ def profiles(
 
 
 @described
-def conditions(adata: AnnData, *, samples: bool = False, key: str = keys.DELOREAN) -> pd.DataFrame:
-    """Get each condition's speed and lag against the control of a time course.
+def conditions(
+    adata: AnnData, *, samples: bool = False, genes: bool = False, key: str = keys.DELOREAN
+) -> pd.DataFrame:
+    """Get each condition's speed and lag against the control of a time course, or the genes that differ.
 
     Parameters
     ----------
     adata
         Cells on which :func:`timeflow.tl.delorean` has run with `condition_key`.
     samples
-        Give instead the ``stage`` of each sample: the time at which the control looks like it.
+        Give instead the ``stage`` of each sample: the time at which the control looks like it, and
+        whether it ``overlaps`` the control's course. Speed and lag rest on those that do.
+    genes
+        Give instead, for each ``condition`` and ``gene``, a test of whether it differs from the control at
+        the same stage: the ``difference`` on the log scale at the ``capture`` where it is clearest, a
+        ``p_value`` over all captures, and ``p_adjusted``, the false discovery rate among the condition's
+        genes. Captures before or beyond the control's course are not tested.
     {key}
 
     Returns
@@ -135,6 +143,7 @@ def conditions(adata: AnnData, *, samples: bool = False, key: str = keys.DELOREA
     it is behind at its first capture. Each has a 95% interval and a p-value for no difference.
     ``errors_from`` tells what these rest on: ``"replicates"`` that were followed through time, the scatter
     of the ``"samples"``, or, with only two samples a side, the ``"cells"``, a lower bound.
+    Speed and lag are NaN unless two captures of the condition overlap the control's course.
 
     Examples
     --------
@@ -146,7 +155,11 @@ def conditions(adata: AnnData, *, samples: bool = False, key: str = keys.DELOREA
     record = read_record(adata, key, "delorean")
     if "conditions" not in record.entry:
         raise KeyError("This course was fitted without conditions. Run tf.tl.delorean with condition_key=.")
-    return record["stages" if samples else "conditions"].reset_index(drop=True)
+    if samples and genes:
+        raise ValueError("samples= and genes= give different tables. Ask for one at a time.")
+    if genes and "differences" not in record.entry:
+        raise KeyError("This course is from a release that tested no genes. Run tf.tl.delorean again.")
+    return record["stages" if samples else "differences" if genes else "conditions"].reset_index(drop=True)
 
 
 class Course:

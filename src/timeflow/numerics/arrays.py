@@ -11,6 +11,7 @@ Mask: TypeAlias = NDArray[np.bool_]
 Seed: TypeAlias = int | np.random.Generator
 
 TINY = 1e-30  # Keeps a divisor from being 0, in single precision too.
+EPSILON = float(np.finfo(np.float32).eps)  # The least share that single precision resolves.
 _CELLS_INSPECTED = 5_000  # Enough for a 99.9% quantile.
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
+from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from matplotlib.patheffects import withStroke
 
 from timeflow import get, keys, metrics
-from timeflow.get.columns import read_column
+from timeflow.get.columns import Readings, read_column
 from timeflow.get.course import Course
 from timeflow.get.descriptions import described
 from timeflow.metrics.smoothness import GeneChoice, Roughness
@@ -177,20 +179,27 @@ def capture_times(
 def conditions(
     adata: AnnData,
     *,
+    genes: bool | str | Iterable[str] = False,
     key: str = keys.DELOREAN,
+    ncols: int = 4,
     save: bool | str | None = None,
     ax: AxesLike | None = None,
     show: bool | None = None,
 ) -> Drawn:
     """Plot each sample's stage against its capture time, with a line for each condition.
 
-    A line's slope is the condition's speed. The control's is the diagonal.
+    A line's slope is the condition's speed. The control's is the diagonal. Samples that lie off the control's
+    course are hollow, and do not count towards the line.
 
     Parameters
     ----------
     adata
         Cells on which :func:`timeflow.tl.delorean` has run with `condition_key`.
+    genes
+        Plot instead these genes, or with True the eight that differ most clearly: the control's profile,
+        and the mean of each capture of each condition at its stage.
     {key}
+    {ncols}
     {output}
 
     Examples
@@ -203,6 +212,12 @@ def conditions(
     course, samples = Course(adata, key), get.conditions(adata, samples=True, key=key)
     paces = get.conditions(adata, key=key)
     colors = palette(adata, course.params["condition_key"], [paces["control"].iloc[0], *paces["condition"]])
+    if genes is True:
+        ranked = get.conditions(adata, genes=True, key=key).sort_values("p_value", kind="stable")["gene"]
+        genes = ranked[ranked.isin(adata.var_names)].unique()[:_DEFAULT_GENES]
+    if not isinstance(genes, bool):
+        axes = _differences(adata, course, course.expression(genes, 0), colors, ax, ncols)
+        return finish(axes, ax, show, save, "conditions", course.doubts)
     (panel,) = axes = panels(1, ax, size=(3.4, 2.8))
     for (name, color), speed, lag in zip(
         colors.items(), [1, *paces["speed"]], [0, *paces["lag"]], strict=True
@@ -210,10 +225,41 @@ def conditions(
         own = samples[samples["condition"] == name]
         ends = own["capture"].agg(["min", "max"]).to_numpy()
         panel.plot(ends, ends[0] - lag + speed * (ends - ends[0]), color=color, linewidth=1)
-        panel.scatter(own["capture"], own["stage"], 16, [color], linewidths=0, zorder=3)
+        fill = np.where(np.atleast_1d(own.get("overlaps", True)), color, "white")
+        panel.scatter(own["capture"], own["stage"], 16, fill, edgecolors=color, linewidths=0.8, zorder=3)
     label(panel, x="capture time", y=f"mean {course.axis}")
     legend(axes, ax, colors, course.params["condition_key"])
     return finish(axes, ax, show, save, "conditions", course.doubts)
+
+
+def _differences(
+    adata: AnnData,
+    course: Course,
+    shown: list[Readings],
+    colors: dict[str, str],
+    ax: AxesLike | None,
+    ncols: int,
+) -> list[Axes]:
+    """Draw each gene's profile in the control, and the means of the captures with two standard errors."""
+    axes, column = panels(len(shown), ax, ncols=ncols), course.params["condition_key"]
+    cells = pd.DataFrame({"time": course.time, "condition": adata.obs[column].astype(str).to_numpy()})
+    for panel, gene in zip(axes, shown, strict=True):
+        for curve in course.curves(gene.name).values():
+            time, mean, sd = curve[["pseudotime", "mean", "sd"]].to_numpy().T
+            draw_curve(panel, time, mean, mean - 2 * sd, mean + 2 * sd, color=next(iter(colors.values())))
+        for index, (name, color) in enumerate(colors.items()):
+            own = cells.assign(value=gene.values, capture=course.labels.codes)[cells["condition"] == name]
+            time, value = (own.groupby("capture")[part] for part in ("time", "value"))
+            style = "o-" if index else "o"
+            panel.errorbar(
+                time.mean(), value.mean(), 2 * value.sem(), fmt=style, color=color, ms=3, lw=1, zorder=5
+            )
+        label(panel, x=course.axis, title=gene.name)
+        graduate(panel.yaxis, gene)
+    for panel in axes[::ncols]:
+        label(panel, y="expression")
+    legend(axes, ax, colors, column)
+    return axes
 
 
 @described

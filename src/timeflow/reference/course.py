@@ -9,8 +9,7 @@ import numpy as np
 from anndata import AnnData
 
 from timeflow import keys
-from timeflow.course.branches import open_fates
-from timeflow.course.placement import Course
+from timeflow.course.placement import Course, open_fates
 from timeflow.data.captures import times_on_course
 from timeflow.data.checksums import Inputs
 from timeflow.data.design import read_labels

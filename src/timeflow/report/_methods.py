@@ -166,7 +166,7 @@ def _delorean(adata: AnnData, record: Record) -> Iterator[str]:
         f"{params['length_scale']:.3g}. It was fitted by {solver}."
     )
     if condition := params.get("condition_key"):
-        yield f"Each condition (“{condition}”) had a speed and a lag against the control."
+        yield f"Each condition (“{condition}”) was placed on the control's course, for a speed and a lag."
 
 
 def _lineages(table: pd.DataFrame) -> str:

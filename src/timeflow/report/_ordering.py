@@ -263,7 +263,14 @@ def _conditions(adata: AnnData) -> list[Section]:
         "behind at its first capture. The intervals are 95% ones."
     )
     section.plot("How far each sample has come, in the control's time.", tf.pl.conditions, adata)
-    return [section.table(spaced(tf.get.conditions(adata)), "Speed and lag against the control")]
+    section.table(spaced(tf.get.conditions(adata)), "Speed and lag against the control")
+    if "differences" in adata.uns[keys.DELOREAN]:
+        caption = (
+            "The genes that differ most clearly from the control at the same stage, whatever their p-value."
+        )
+        section.plot(caption, tf.pl.conditions, adata, genes=True)
+        section.table(spaced(tf.get.conditions(adata, genes=True)), "Genes against the control", folded=True)
+    return [section]
 
 
 def _branches(adata: AnnData) -> list[Section]:

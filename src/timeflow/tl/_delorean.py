@@ -16,9 +16,10 @@ from timeflow.course.inference import MAX_SAMPLED_CELLS, Inference, Solver
 from timeflow.course.moments import GroupedGenes
 from timeflow.course.pilot import ModelSettings
 from timeflow.course.priors import WIDEST_TRUNCATION
+from timeflow.course.registration import FIRST_SIGMA
 from timeflow.course.results import course_guides, course_lineages, course_result
 from timeflow.course.study import Study, read_study
-from timeflow.course.variational import FIRST_SIGMA
+from timeflow.course.times import TRUNCATE
 from timeflow.data.checksums import Inputs
 from timeflow.data.records import store
 from timeflow.data.values import MAX_FEATURES, Source, Values, read_features
@@ -27,6 +28,7 @@ from timeflow.progress import logged
 from timeflow.selection.cells import Cells
 
 Noise: TypeAlias = Literal["auto", "shared", "independent"]
+Truncate: TypeAlias = float | Literal["auto"] | None
 
 _FEWEST_CELLS = 3
 _FEWEST_SWEEPS = 20
@@ -52,7 +54,7 @@ def delorean(
     length_scale: float | None = None,
     period: float | None = None,
     noise: Noise = "auto",
-    truncate: float | None = 3.0,
+    truncate: Truncate = "auto",
     n_basis: int | None = None,
     inference: Inference = "auto",
     n_chains: int = 4,
@@ -64,9 +66,9 @@ def delorean(
 ) -> AnnData | None:
     """Estimate each cell's pseudotime, with its uncertainty, from the time at which it was captured.
 
-    This extends the model of Reid and Wernisch (2016). A cell's pseudotime has a normal prior around its
-    capture time, and genes follow smooth profiles over pseudotime, which may branch. Variation that genes
-    share but that does not follow the captures, such as cell size or the cell cycle, counts as noise.
+    This extends the model of Reid and Wernisch (2016). Most cells lie around their capture time, and
+    the share that stalled or ran ahead is learned. Genes follow smooth profiles, which may branch.
+    Variation that genes share but that does not follow the captures, such as cell size, counts as noise.
     All times are in the units of the capture times.
 
     Parameters
@@ -79,8 +81,8 @@ def delorean(
     batch_key
         The ``obs`` column of batches. Differences between the batches of a capture are not taken for time.
     condition_key
-        The ``obs`` column of conditions. Pseudotime is then the control's time, and each other condition
-        gets a speed and a lag: see :func:`timeflow.get.conditions`.
+        The ``obs`` column of conditions. The course is then fitted to the control alone, and each other
+        condition gets a speed, a lag and a test of each gene: see :func:`timeflow.get.conditions`.
     control
         The control condition. By default one with a name such as ``WT`` or ``mock``, or else the first.
     sample_key
@@ -111,12 +113,14 @@ def delorean(
         paper. ``"auto"`` takes the paper's if you give both `sigma_tau` and `length_scale`, unless the values
         are raw counts.
     truncate
-        Cells stay within this many `sigma_tau` of their capture time. None gives the paper's prior.
+        Keep all cells within this many `sigma_tau` of their capture time. With ``"auto"``, cells may stray
+        anywhere from a capture whose `sigma_tau` is learned, and up to three times one that you gave. None
+        lifts that limit too, which gives the paper's prior.
     n_basis
         The number of functions that make up a profile, at most 128. By default it grows with the cells.
     inference
-        ``"mcmc"``, ``"variational"``, or ``"auto"``, which samples when there are so few cells that
-        variational intervals would be too narrow.
+        ``"mcmc"``, ``"variational"``, or ``"auto"``, which samples up to 500 cells if their noise is
+        independent, as in the paper, or if you give `n_sweeps`.
     n_chains
         The number of MCMC chains.
     n_sweeps
@@ -138,6 +142,8 @@ def delorean(
         The posterior mean, standard deviation and 90% interval.
     ``obs["delorean_capture"]``, ``obs["delorean_cell_size"]``
         The capture time as a number, and how far the cell's genes lie above their profiles, on the log scale.
+    ``obs["delorean_misfit"]``, ``obs["delorean_doubted"]``
+        Whether the cell fits nowhere on the course, and whether that or its capture is in doubt.
     ``obs["delorean_pseudotime_best"]``, ``obs["delorean_rhat"]``, ``obs["delorean_ess"]``
         With MCMC only: the most probable draw, R-hat and the effective sample size.
     ``obsm["delorean_draws"]``
@@ -174,9 +180,19 @@ def delorean(
             noise = (
                 "independent" if length_scale and np.isfinite(sigma).all() and depths is None else "shared"
             )
-        limit = min(truncate or np.inf, WIDEST_TRUNCATION)
+        # A capture whose σ_τ is learned has strays beyond its normal, unless the user has set a limit.
+        strays = truncate in ("auto", None)
+        limit = TRUNCATE if isinstance(truncate, str) or (strays and np.isnan(sigma).all()) else truncate
         settings = ModelSettings(
-            sigma, limit, length_scale, period, n_basis, noise == "shared", n_lineages, guides
+            sigma,
+            strays,
+            min(limit or np.inf, WIDEST_TRUNCATION),
+            length_scale,
+            period,
+            n_basis,
+            noise == "shared",
+            n_lineages,
+            guides,
         )
         found = fit(fitted, profiled, study.groups, settings, method, np.random.default_rng(rng), device)
 
@@ -210,12 +226,15 @@ def _check_model(
     length_scale: float | None,
     period: float | None,
     noise: Noise,
-    truncate: float | None,
+    truncate: Truncate,
     n_basis: int | None,
     n_genes: int | None,
     device: str | torch.device,
 ) -> None:
-    _require_positive(length_scale=length_scale, period=period, n_genes=n_genes, truncate=truncate)
+    _require_positive(length_scale=length_scale, period=period, n_genes=n_genes)
+    if isinstance(truncate, str) and truncate != "auto":
+        raise ValueError(f'truncate must be a number, None or "auto", not {truncate!r}.')
+    _require_positive(truncate=None if truncate == "auto" else truncate)
     if noise not in get_args(Noise):
         raise ValueError(f"noise must be one of {get_args(Noise)}, not {noise!r}.")
     if n_basis is not None and not 2 <= n_basis <= MAX_RANK:
@@ -250,7 +269,7 @@ def _expression(
     values: Values, study: Study, genes: GeneChoice, n_genes: int | None, use_rep: str | None
 ) -> tuple[GroupedGenes, GroupedGenes, list[str]]:
     """Read what the pseudotimes are fitted to, the genes that get profiles, and the names of the former."""
-    adata = values.adata
+    adata, n_control = values.adata, study.groups.n_control
     groups, batches = study.groups.of_cell, None if study.batches is None else study.batches.codes
     if use_rep is not None:
         if genes is not None:
@@ -258,9 +277,9 @@ def _expression(
         features = read_features(adata, Source(use_rep=use_rep))
         columns = np.arange(len(features.names))
         fitted = choose_genes(
-            features.values, pd.Index(features.names), groups, columns, len(columns), batches
+            features.values, pd.Index(features.names), groups, columns, len(columns), batches, n_control
         )
-        return fitted, GroupedGenes.of(values.logs(), groups, batches), features.names
+        return fitted, GroupedGenes.of(values.logs(), groups, batches, n_control), features.names
     candidates = np.arange(adata.n_vars) if genes is None else find_genes(adata, genes)
     # The other half can test the ordering.
     usual = int(np.clip(adata.n_vars // 2, _FEWEST_GENES, _MOST_GENES))
@@ -270,6 +289,6 @@ def _expression(
             f"{most:,} genes are more than the {MAX_FEATURES:,} that pseudotimes can be fitted to. "
             "Choose fewer. The others still get profiles."
         )
-    fitted = choose_genes(values.logs(), adata.var_names, groups, candidates, most, batches)
+    fitted = choose_genes(values.logs(), adata.var_names, groups, candidates, most, batches, n_control)
     values.require_log_scale(fitted.chosen)
     return fitted, fitted, list(adata.var_names)

@@ -28,12 +28,14 @@ class Prior(NamedTuple):
     """Each cell's normal prior of its time, cut off `truncate` standard deviations away, and of its `fates`.
 
     An infinite `sd` leaves the time open. Fates are cells × lineages, and need not sum to 1.
+    A `density`, kinds × bins, with each cell's kind, multiplies the normal.
     """
 
     time: Floats
     sd: Floats
     fates: Floats
     truncate: float
+    density: tuple[Floats, Ints] | None = None
 
 
 class Places(NamedTuple):
@@ -116,7 +118,8 @@ class Trajectory:
         places = Places(*(np.empty((len(values), *shape)) for shape in shapes))
 
         def place_block(rows: Ints) -> None:
-            own = Prior(prior.time[rows], prior.sd[rows], prior.fates.take(rows, 0), prior.truncate)
+            density = prior.density and (prior.density[0], prior.density[1][rows])
+            own = Prior(prior.time[rows], prior.sd[rows], prior.fates.take(rows, 0), prior.truncate, density)
             found = nodes.place(values.take(rows, 0), own, precision[rows], levels)
             for table, part in zip(places, found, strict=True):
                 table[rows] = part
@@ -192,6 +195,10 @@ class _Nodes:
         with np.errstate(divide="ignore"):
             terms = [(prior.time - origin) / prior.sd**2, prior.sd**-2.0, np.ones(len(values))]
             of_cells = np.vstack([*terms, np.nan_to_num(np.log(shares.T))], dtype=np.float32)
+            if prior.density:
+                log_density = np.log(prior.density[0].T[self.bins[nodes]], dtype=np.float32)[
+                    :, prior.density[1]
+                ]
         bins = self.bins[nodes, None].astype(np.int16)
         ruled_out = (bins < low) | (bins >= high)
         # Bins are uniform inside.
@@ -204,6 +211,8 @@ class _Nodes:
             table = np.hstack([of_fit, of_nodes]) @ np.vstack(
                 [design * precision, of_cells], dtype=np.float32
             )
+            if prior.density:
+                table += log_density
             np.copyto(table, -np.inf, where=ruled_out)
             table -= table.max(axis=0)
             np.exp(np.maximum(table, _NEGLIGIBLE, out=table), out=table)

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from timeflow import keys
-from timeflow.data.formats.schemas import FILES, RECORD, REFERENCE, SUMMARY, SUMMARY_TABLE, Format
+from timeflow.data.formats.schemas import (
+    COURSE_REFERENCE,
+    FILES,
+    RECORD,
+    REFERENCE,
+    SUMMARY,
+    SUMMARY_TABLE,
+    Format,
+)
 
 Stored = Mapping[str, Any]
 ROW_HASHES = "rows:"
@@ -113,6 +121,17 @@ def _reference_2(stored: Stored, _: str) -> Stored:
     return {**stored, "flow": _flow_2(stored.get("flow"))}
 
 
+def _course_1(stored: Stored, _: str) -> Stored:
+    """Give a course the normal priors and the exact axis that it was fitted with."""
+    course = stored["course"]
+    added = {
+        "lattice": np.zeros(0),
+        "strays": np.zeros((len(course["centres"]), 0)),
+        "axis_sd": 0 * course["edges"],
+    }
+    return {**stored, "course": {**course, **added}}
+
+
 def _record_2(entry: Stored, name: str) -> Stored:
     """Tell a flow that ``pseudotime`` trained unasked by the seed that it noted. Doubts were only logged."""
     record = {key: value for key, value in entry.items() if key != "cached_for_seed"}
@@ -120,6 +139,8 @@ def _record_2(entry: Stored, name: str) -> Stored:
         record["automatic"] = True
     if "flow" in entry:
         record["flow"] = _flow_2(entry["flow"])
+    if "course" in entry:
+        record["course"] = _course_1(entry, name)["course"]
     if (tool := entry["tool"]) == "modules":
         record["inputs"] = {**entry.get("inputs", {}), "uns": [keys.Keys(name.rpartition("_")[0]).trends]}
     if tool == "drivers":
@@ -225,6 +246,7 @@ def _record_1(entry: Stored, name: str) -> Stored:
 _STEPS: dict[tuple[str, int], Callable[[Stored, str], Stored]] = {
     (REFERENCE.name, 1): _reference_1,
     (REFERENCE.name, 2): _reference_2,
+    (COURSE_REFERENCE.name, 1): _course_1,
     (SUMMARY.name, 1): _summary_1,
     (SUMMARY.name, 2): _summary_2,
     (FILES.name, 1): _files_1,

@@ -170,7 +170,7 @@ _OFFSETS = Optional({"key": str, "labels": [str], "offsets": Array()})
 
 COURSE_REFERENCE = Format(
     "timeflow reference of a time course",
-    version=1,
+    version=2,
     schema={
         "n_cells": int,
         "panel": REFERENCE.schema["panel"],
@@ -188,7 +188,10 @@ COURSE_REFERENCE = Format(
             "centres": Array("centres"),
             "sigma": Array("centres"),
             "truncate": float,
+            "lattice": Array("points"),
+            "strays": Array("centres points"),
             "edges": Array("edges"),
+            "axis_sd": Array("edges"),
             "shares": Array("shares"),
             "profiles": Array("members nodes components"),
             "uncertainty": Array("members nodes components"),
