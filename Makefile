@@ -5,10 +5,14 @@ ifneq ($(wildcard $(TIMEFLOW_DATA)/originals),)
 export TIMEFLOW_CACHE ?= $(TIMEFLOW_DATA)/originals
 endif
 
-.PHONY: demo test lint docs benchmark
+.PHONY: demo setup test lint docs benchmark evidence
 
 demo: .venv/installed-demo
 	$(BIN)/timeflow demo --overwrite
+
+# All that the other targets need, in one installation.
+setup: .venv/installed-all
+	touch .venv/installed-test .venv/installed-docs
 
 # Two processes with one thread each are quicker than one with two.
 test: .venv/installed-test
@@ -28,10 +32,14 @@ docs: .venv/installed-docs
 benchmark: .venv/installed-test
 	$(BIN)/python benchmarks/everything.py $(ARGS)
 
+evidence: .venv/installed-test
+	$(BIN)/python benchmarks/evidence.py $(ARGS)
+
 EXTRAS_test := [test,gates]
 EXTRAS_docs := [docs]
+EXTRAS_all := [test,gates,docs]
 
 .venv/installed-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".$(EXTRAS_$*)"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".$(EXTRAS_$*)"
 	touch $@

@@ -5,7 +5,11 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
+import numpy as np
+from anndata import AnnData
+from everything_inputs import Inputs, Shape
 from tasks import ordering_tasks, timed
 
 import timeflow as tf
@@ -34,10 +38,10 @@ def beside_dpt(name, adata, repeats):
     with_a_flow(warm_up, 0)
     peers.dpt(warm_up.X, 0)
     theirs = min(timed(peers.dpt, adata.X, root)[0] for _ in range(repeats))
-    print(f"{name}, warm: scanpy {theirs:.2f} s")
+    print(f"{name}, warm: scanpy {theirs:.3f} s")
     for label, order in (("pseudotime", tf.tl.pseudotime), ("density and pseudotime", with_a_flow)):
         ours = min(timed(order, adata.copy(), root)[0] for _ in range(repeats))
-        print(f"  {label}: {ours:.2f} s, {theirs / ours:.1f} times as fast")
+        print(f"  {label}: {ours:.3f} s, {theirs / ours:.1f} times as fast")
 
 
 def in_new_process(n_cells, **variables):
@@ -52,22 +56,33 @@ def after_installation():
         in_new_process(25_000, NUMBA_CACHE_DIR=empty)
 
 
-def few_cells():
-    for name, adata in ordering_tasks():
-        if adata.n_obs < 4_000:
-            seconds = min(timed(tf.tl.pseudotime, adata.copy(), adata.uns["root"])[0] for _ in range(3))
-            print(f"{name}, {adata.n_obs:,} cells, warm: {seconds:.3f} s")
+def real_cells():
+    ((_, marrow),) = ordering_tasks(["marrow"])
+    root = marrow.obs_names.get_loc(marrow.uns["root"])
+    others = np.random.default_rng(0).permutation(np.delete(np.arange(marrow.n_obs), root))
+    for n_cells in (500, 3_000, 10_000, 20_000, 100_000):
+        cells = marrow[np.r_[root, others[: n_cells - 1]]]
+        adata = AnnData(cells.X.copy(), cells.obs[[]], cells.var[[]], uns={"root": marrow.uns["root"]})
+        beside_dpt(f"{n_cells:,} cells of marrow", adata, repeats=3)
+
+
+def command():
+    with tempfile.TemporaryDirectory() as folder:
+        files, out = Inputs(Shape(1_000_000), Path(folder))["fcs"], Path(folder, "out")
+        run = [sys.executable, "-m", "timeflow", "run", files, "--root", "CD34 high, CD38 low", "--out", out]
+        seconds = timed(subprocess.check_call, [*run, "--quiet"])[0]
+        read, written = (sum(path.stat().st_size for path in own.rglob("*")) / 1e6 for own in (files, out))
+    print(f"timeflow run, 1,000,000 events: {seconds:.1f} s, {read:.0f} MB read and {written:.0f} MB written")
 
 
 CASES = {
     "first": after_installation,
-    "few": few_cells,
     "small": lambda: in_new_process(5_000),
     "memory": lambda: in_new_process(1_000_000),
     "ten-million": lambda: in_new_process(10_000_000),
-    "20000": lambda: beside_dpt("20,000 × 20 simulated", tf.datasets.simulated_marrow(20_000), repeats=3),
-    "marrow": lambda: beside_dpt(*next(ordering_tasks(["marrow"])), repeats=2),
+    "real": real_cells,
     "million": lambda: beside_dpt("1M × 20 simulated", tf.datasets.simulated_marrow(1_000_000), repeats=1),
+    "command": command,
 }
 
 if __name__ == "__main__":

@@ -25,9 +25,9 @@ def data_folder():
     return Path(os.environ["TIMEFLOW_DATA"])
 
 
-def ordering_tasks(names=None):
+def ordering_tasks(names=None, folder="ordering"):
     """Yield the name and AnnData of each task with known stages."""
-    for path in sorted((data_folder() / "ordering").glob("*.h5ad")):
+    for path in sorted((data_folder() / folder).glob("*.h5ad")):
         if not names or path.stem in names:
             yield path.stem, anndata.read_h5ad(path)
 
