@@ -170,7 +170,7 @@ class Index:
         for row, own in enumerate(home[sample]):
             (distances,) = self._between_centres(own[None])
             ranks[row] = (distances < distances[self._home[truth[row]], None]).sum(axis=1)
-        recall = _HIGH_RECALL if mutual and self.n_points <= _MOST_AT_HIGH_RECALL else _RECALL
+        recall = _graph_recall(self.n_points) if mutual else _RECALL
         # No list is empty, so k of them hold at least k points.
         n_lists = max(int(np.quantile(ranks, 1 - _MISSES_BY_LISTS * (1 - recall))) + 1, 32, k)
         return max(np.quantile(np.where(ranks < n_lists, needed, np.inf), recall), _LEAST_SLACK), n_lists
@@ -186,6 +186,13 @@ class Index:
         distances = self._between_centres(homes)
         nearest = np.unique(np.argpartition(distances, min(count, distances.shape[1]) - 1)[:, :count])
         return nearest[np.argsort(distances[:, nearest].min(axis=0))]
+
+
+def _graph_recall(n_points: int) -> float:
+    """Keep the time for each point level. Among millions, a missed neighbour's stand-in is hardly farther."""
+    if n_points <= _MOST_AT_HIGH_RECALL:
+        return _HIGH_RECALL
+    return float(_RECALL ** np.clip(n_points / 1e6, 1, 10))
 
 
 def _within_range(values: Floats) -> Floats:
