@@ -99,6 +99,8 @@ def test_a_lineage_under_other_markers_inherits_its_name(study, first):
     old = next(iter(recipe.rename))
     renamed = tf.run(study / "files", recipe.replace(rename={old.split()[0]: "Mine"}))
     assert (renamed.obs[LINEAGE] == "Mine").equals(first.obs[LINEAGE] == old)
+    named = tf.run(study / "files", recipe.replace(rename={old.split()[0]: "Mine"}, terminals={"Own": old}))
+    assert list(tf.get.lineages(named)["lineage"]) == ["Own"]
 
 
 def test_gates_move_with_their_recipe_and_serve_new_files(study, tmp_path, caplog):

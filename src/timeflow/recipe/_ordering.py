@@ -98,11 +98,12 @@ class Ordering:
             return None
         found = list(tf.get.lineages(adata, key=key)["lineage"])
         names: dict[str, str] = {}
+        guided = {name for own in self.recipe.given("milestones", "terminals").values() for name in own}
         # The names that are still there go first.
         for old, new in sorted(wanted.items(), key=lambda pair: pair[0] not in found):
-            if old == new:
+            if old == new or (new in guided and old not in found):
                 continue
-            heir = old if old in found or strictly else _heir(adata, key, old, set(wanted) | set(names))
+            heir = old if old in found or strictly else _heir(adata, key, old, {*wanted, *names, *guided})
             if heir is None:
                 logger.warning("No lineage is like %r now, so none is named %r.", old, new)
             else:

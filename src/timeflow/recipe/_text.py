@@ -88,7 +88,7 @@ def _stated(path: Path, choices: tuple[Field[Any], ...]) -> dict[str, Any]:
         document = tomllib.loads(decode(path.read_bytes()))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(
-            f'It is not TOML: {error}. Text needs straight quotes, as in root = "HSC".'
+            f'It is not TOML: {error}. Use plain spaces, and straight quotes as in root = "HSC".'
         ) from None
     known, headings = {choice.name: choice for choice in choices}, {c.metadata["heading"] for c in choices}
     stated: dict[str, Any] = {}
