@@ -102,8 +102,8 @@ def test_genes_are_solved_together_and_as_if_alone(monkeypatch):
     time = np.linspace(0, 1, 300)
     values = sparse.random(300, 26_000, 0.02, format="csr", dtype=np.float32, random_state=0)
     adata = ad.AnnData(values, obs={TIME: time})
-    calls, basis = [], fit.b_spline_basis
-    monkeypatch.setattr(fit, "b_spline_basis", lambda *a, **k: calls.append(1) or basis(*a, **k))
+    calls, basis = [], fit.BSpline.construct_fast
+    monkeypatch.setattr(fit.BSpline, "construct_fast", lambda *a, **k: calls.append(1) or basis(*a, **k))
     alone = tf.tl.trends(adata[:, -1:], copy=True)
     tf.tl.trends(adata)
     assert 0 < len(calls) < adata.n_vars / 100

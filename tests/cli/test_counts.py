@@ -8,7 +8,7 @@ import timeflow as tf
 from timeflow.cli import main
 
 
-def test_raw_counts_go_to_a_report_that_names_each_step(tmp_path, capsys):
+def test_raw_counts_go_to_a_report_that_names_each_step_and_to_a_zoom(tmp_path, capsys, caplog):
     cells = tf.datasets.simulated_counts(600, 400, n_lineages=2, changing=0.5, n_batches=2)
     cells.write_h5ad(tmp_path / "counts.h5ad")
     arguments = ["run", tmp_path / "counts.h5ad", "--root", cells.uns["root"], "--batch-key", "batch"]
@@ -23,6 +23,10 @@ def test_raw_counts_go_to_a_report_that_names_each_step(tmp_path, capsys):
     top = tf.get.drivers(adata)["marker"].iloc[0]
     assert cells.var.loc[top, "kind"] in ("driver", "primed")
     assert top in page
+    keep = f"lineage = {tf.get.lineages(adata)['lineage'][0]}"
+    caplog.clear()
+    assert len(tf.get.lineages(tf.run(tmp_path / "out", tf.Recipe(keep=keep)))) == 1
+    assert "outdated" not in caplog.text
 
 
 def fractional(cells):

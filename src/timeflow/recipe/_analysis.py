@@ -258,7 +258,7 @@ class Analysis:
             # A table may hold RNA as well as cytometry, so it is transformed only on request.
             is_raw = recipe.asks_for_transform or any(map(tf.io.is_fcs, self.files.values()))
             preprocess(adata, recipe, prepared=only_choose or not is_raw)
-        elif form(adata) in ("counts", "unlogged"):
+        elif form(adata) in ("counts", "unlogged") or (self.earlier_run and keys.SCANPY_STEPS in adata.uns):
             adata.uns[keys.SCANPY_STEPS] = preprocess_genes(adata, recipe)
         else:
             is_raw = recipe.asks_for_transform or not is_prepared(adata)

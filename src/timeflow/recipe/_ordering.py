@@ -23,7 +23,10 @@ _OF_COURSE = (
     *("batch_key", "condition_key", "control", "sample_key"),
 )
 _MOST_STAGES = 200
-_RENEWED = ((keys.TIMEFLOW, "pseudotime"), (keys.Keys().lineages, "lineages"), (keys.Keys().trends, "trends"))
+_RENEWED = [
+    (keys.TIMEFLOW, "pseudotime"),
+    *((getattr(keys.Keys(), tool), tool) for tool in ("lineages", "trends", "drivers", "modules")),
+]
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from timeflow.recipe._recipe import Recipe
 
 _PAST_COMPENSATION = {"compensate", "transform", "scale", "align", "align_genes", "cell_sizes"}
 _FEWEST_CELLS, _VARIABLE_GENES, _Z_LIMIT = 3, 2_000, 10
+_STEPS_TO_LOGS = 4
 
 
 def is_prepared(adata: AnnData) -> bool:
@@ -66,13 +67,20 @@ def form(adata: AnnData) -> str | None:
 
 
 def preprocess_genes(adata: AnnData, recipe: Recipe) -> list[str]:
-    """Take scanpy's standard steps, and word each. The counts stay in a layer."""
-    import scanpy as sc
-
+    """Take scanpy's standard steps, and word each. The cells of an earlier run only get new components."""
     if recipe.asks_for_alignment:
         raise ValueError("Anchors, protected columns and a target are for cytometry. Leave them out for RNA.")
     if recipe.keep:
         tf.pp.gate(adata, keep=recipe.keep)
+    is_logged = form(adata) not in ("counts", "unlogged")
+    steps = list(adata.uns[keys.SCANPY_STEPS][:_STEPS_TO_LOGS]) if is_logged else _to_logs(adata)
+    return steps if recipe.use_rep or recipe.markers else steps + _add_components(adata, recipe)
+
+
+def _to_logs(adata: AnnData) -> list[str]:
+    """Normalise and log the counts, which stay in a layer."""
+    import scanpy as sc
+
     n_cells, n_genes = adata.shape
     adata.var_names_make_unique()
     # Beside normalised values, the owner's layer has the true counts.
@@ -83,13 +91,12 @@ def preprocess_genes(adata: AnnData, recipe: Recipe) -> list[str]:
     adata.uns.pop("log1p", None)
     sc.pp.normalize_total(adata)
     sc.pp.log1p(adata)
-    steps = [
+    return [
         f"sc.pp.filter_genes: kept {adata.n_vars:,} of {n_genes:,} genes, each in {_FEWEST_CELLS}+ cells",
         f"sc.pp.filter_cells: kept the {adata.n_obs:,} of {n_cells:,} cells that have counts",
         "sc.pp.normalize_total: scaled each cell to the median number of counts",
         f"sc.pp.log1p: the counts stay in layers[{keys.COUNTS!r}]",
     ]
-    return steps if recipe.use_rep or recipe.markers else steps + _add_components(adata, recipe)
 
 
 def _add_components(adata: AnnData, recipe: Recipe) -> list[str]:

@@ -324,7 +324,7 @@ def _separation(tree: PrunedTree, tips: list[int], states: States, time: Floats)
     skeleton, populations = tree.skeleton, tree.skeleton.populations
     routes, times = skeleton.routes[tips], populations.means(time)
     others = routes.sum(axis=0) > routes
-    (step,), (feet,) = _feet(skeleton, tree.projection, routes.any(axis=0)[None], populations.centre)
+    (step,), (feet,) = _feet(skeleton, tree.projection, routes.max(axis=0, keepdims=True), populations.centre)
     on_others = _feet(
         skeleton, skeleton.own_projection, others, np.column_stack([populations.centre, times])
     )[1]
