@@ -12,6 +12,16 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_reports(request):
+    """Most of a small run's time goes into pixels and the map. The fixture `results` has real pixels."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name in ("cli", "explorer"):
+            patch.setattr("timeflow.report._page._png", lambda _: b"")
+            patch.setattr("timeflow.trajectory.layout._LANDMARKS", 100)
+        yield
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     """The folder of real data."""

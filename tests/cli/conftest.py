@@ -1,9 +1,12 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from fcs_files import spillover_keyword, write_fcs
 
 import timeflow as tf
 from timeflow.cli import main
+from timeflow.report._page import _png
 
 MARKERS = ["CD34", "CD38", "CD15", "CD16", "<b>CD4</b>", "CD33"]
 FORMULA, TAG = "=1+1", "<img src=x>"
@@ -32,7 +35,8 @@ def tubes(marrow, tmp_path_factory):
 def results(tubes, tmp_path_factory):
     out = tmp_path_factory.mktemp("run") / "new" / "results"
     arguments = [tubes, "--root", "CD34 high, CD38 low", "--sample-sheet", tubes / "sheet.csv"]
-    assert main(["run", *map(str, arguments), "--stage-key", "donor", "--out", str(out)]) == 0
+    with patch("timeflow.report._page._png", _png):
+        assert main(["run", *map(str, arguments), "--stage-key", "donor", "--out", str(out)]) == 0
     return out
 
 

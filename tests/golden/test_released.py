@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import anndata
@@ -16,6 +17,7 @@ import timeflow as tf
 FIRST, SECOND = (Path(__file__).parent / f"version_{n}" for n in (1, 2))
 TIME = "timeflow_pseudotime"
 SHEET = pd.DataFrame({"file": [f"S{n}" for n in range(1, 7)], "group": ["well", "ill"] * 3})
+read_once = cache(anndata.read_h5ad)
 
 
 @pytest.fixture(params=[FIRST, SECOND], ids=["version 1", "version 2"])
@@ -24,7 +26,7 @@ def files(request):
 
 
 def stored(files, name):
-    return anndata.read_h5ad(files / f"{name}.h5ad")
+    return read_once(files / f"{name}.h5ad").copy()
 
 
 def loaded(path, saved_again, tmp_path):

@@ -14,6 +14,7 @@ import jinja2
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 _DOUBTS = "What to doubt"
@@ -61,18 +62,21 @@ class Section:
         except ValueError as error:
             return self.warning(f"A figure is left out. {error}")
         figure = np.ravel(axes)[0].figure.figure
-        image = io.BytesIO()
-        try:
-            figure.savefig(image, format="png", dpi=_DPI)
-        finally:
-            plt.close(figure)
-        png = base64.b64encode(image.getvalue()).decode()
+        plt.close(figure)
+        png = base64.b64encode(_png(figure)).decode()
         width = round(figure.get_figwidth() * _CSS_DPI)
         return self._add("figure", caption=caption, png=png, width=width, figure=figure)
 
     def _add(self, kind: str, **content: Any) -> Self:
         self.blocks.append({"kind": kind, **content})
         return self
+
+
+def _png(figure: Figure) -> bytes:
+    """Draw a figure once, where ``savefig`` would draw it twice to lay it out."""
+    figure.set_dpi(_DPI)
+    FigureCanvasAgg(figure).print_png(image := io.BytesIO(), pil_kwargs={"compress_level": 3})
+    return image.getvalue()
 
 
 @dataclass
