@@ -91,12 +91,13 @@ def _load(path: Path) -> AnnData:
             return anndata.read_h5ad(path)
         import scanpy
 
+        reader = getattr(scanpy, "io", scanpy)  # scanpy 1.13 has moved its readers.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Variable names are not unique")
             adata = (
-                scanpy.read_10x_h5(path)
+                reader.read_10x_h5(path)
                 if prefix is None
-                else scanpy.read_10x_mtx(path.parent, prefix=prefix)
+                else reader.read_10x_mtx(path.parent, prefix=prefix)
             )
     except Exception as error:  # scanpy raises this very class.
         if isinstance(error, MemoryError):
