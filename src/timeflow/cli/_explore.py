@@ -131,6 +131,9 @@ def _save(
     command, write = ("delorean", write_course) if analysis.recipe.capture_key else ("run", write_snapshot)
     # The choices that were typed are in the recipe, unless the page has changed them.
     own = {name: vars(options).get(name) for name in ("out", "figures", "recipe", "sample_sheet")}
+    own = (
+        dict.fromkeys(vars(options).keys() - {"command", "overwrite"}) | own
+    )  # The report's advice names them.
     options = Namespace(**own, command=command, overwrite=overwrite or options.overwrite)
     journal = Journal(arguments, quiet=True)
     journal.warnings, journal.seconds = list(warnings), dict(seconds)

@@ -24,6 +24,7 @@ _IN_THE_PAGE = {
     r"tf\.pp\.gate": "Keep or Drop",
     r"pass loop=True(?: to tf\.tl\.pseudotime)?": "order as a loop",
     r"markers=": "markers",
+    r"Look at tf\.pl\.qc": "Show what cleaning removed",
 }
 _POLYGON = re.compile(r"polygon\(([^:;]+?)(?: on arcsinh \S+)?:[^;]*; ([^:;]+?)(?: on arcsinh \S+)?:[^)]*\)")
 _OF_CYCLES = ("loop", "rival route")
@@ -74,9 +75,6 @@ def doubt_rows(
     rows: list[Any] = []
     for message, own in scene.doubts.groupby("message", sort=False):
         kind, lineages = own["kind"].iloc[0], [name for name in own["lineage"].unique() if name]
-        words = str(message)
-        for argument, label in _IN_THE_PAGE.items():
-            words = re.sub(argument, label, words)
         offers: dict[str, Callable[[], None]] = {}
         if lineages or own["start"].notna().any():
             offers["Show its cells"] = partial(_with_cells, select, scene, message)
@@ -93,11 +91,17 @@ def doubt_rows(
         rows.append(text("", title, styles={"font-weight": "600", "color": "#a04a00"}, margin=(8, 5, 0, 5)))
         if offers:
             rows.append(row([button(label, action) for label, action in offers.items()], **WIDE))
-        rows.append(text("", words))
+        rows.append(text("", _reworded(str(message))))
     if not rows:
         is_ordered = scene.slots.pseudotime in scene.adata.obs
         rows.append(text("", "There are no doubts. Still check that the lineages make sense." * is_ordered))
-    return rows + [text("", warning, styles={"color": "#666"}) for warning in scene.warnings]
+    return rows + [text("", _reworded(own), styles={"color": "#666"}) for own in scene.warnings]
+
+
+def _reworded(message: str) -> str:
+    for argument, label in _IN_THE_PAGE.items():
+        message = re.sub(argument, label, message)
+    return message
 
 
 def _with_cells(act: Callable[[Selection], None], scene: Scene, message: str) -> None:

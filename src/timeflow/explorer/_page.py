@@ -110,8 +110,8 @@ class Page:
         )
 
     def _views(self) -> models.Column:
-        self._mode = models.RadioButtonGroup(labels=MODES, active=0, name="mode")
-        self._mode.on_change("active", self._on(self._use))
+        self._mode = models.RadioButtonGroup(labels=MODES, active=0, name="mode", tags=list(self._planes))
+        self._mode.on_change("active", self._on(lambda _: self._show_status()))
         self._junk = models.Checkbox(label="Show what cleaning removed", name="junk", align="center")
         self._junk.on_change("active", self._on(partial(self._look_at, "shows_junk")))
         self._whole = button("Zoom out", lambda: self._look_at("zoom", {}), grows=False)
@@ -159,11 +159,6 @@ class Page:
         if part == "shows_junk" and value:
             self._session.gather_events()
         self._session.tell()
-
-    def _use(self, mode: int) -> None:
-        for plane in self._planes.values():
-            plane.use(MODES[mode])
-        self._show_status()
 
     def _on_group(self, group: str) -> None:
         if not self._is_showing and group:
@@ -287,6 +282,8 @@ class Page:
         else:
             is_ordered = bool(scene and scene.slots.pseudotime in scene.adata.obs)
             usual = f"{scene.adata.n_obs:,} cells. {'' if is_ordered else _HINTS['root']}" if scene else ""
+            if scene and self._scene is not scene:
+                usual = f"All {self._scene.adata.n_obs:,} events, of which {scene.adata.n_obs:,} are kept."
             words = session.refusal or session.news or _HINTS.get(MODES[self._mode.active], usual)
         self._status.text = words
         is_refusal = session.refusal and not session.work

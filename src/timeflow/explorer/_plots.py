@@ -79,8 +79,8 @@ class Plane(_Plot):
         self._dots = plot.renderers[-1].glyph
         self._chosen = self._layer(plot.scatter, "x y", fill_color=_SELECTED, line_color=None, size=3.5)
         self._tree = self._layer(plot.multi_line, "xs ys", line_color=views.INK, line_width=1.5)
-        marks = {"fill_color": "white", "line_color": views.INK, "marker": "marker", "size": "size"}
-        self._marks = self._layer(plot.scatter, "x y marker size", **marks)
+        marks = {"fill_color": "fill", "line_color": views.INK, "marker": "marker", "size": "size"}
+        self._marks = self._layer(plot.scatter, "x y marker size fill", **marks)
         letters = {"text_font_size": "11px", "text_color": views.INK, "text_baseline": "middle"}
         ground = {"background_fill_color": "white", "background_fill_alpha": 0.75}
         self._names = self._layer(
@@ -92,26 +92,14 @@ class Plane(_Plot):
             **letters,
             **ground,
         )
-        box = models.BoxSelectTool(renderers=[])
-        self._tools = {
-            RECTANGLE: box,
-            FREEHAND: models.LassoSelectTool(renderers=[], continuous=False),
-            POLYGON: models.PolySelectTool(renderers=[]),
-            ZOOM: box,
-        }
-        plot.add_tools(*dict.fromkeys(self._tools.values()))
+        # The page's script turns on the tool that is tagged with the mode.
+        box = models.BoxSelectTool(renderers=[], tags=[RECTANGLE, ZOOM])
+        lasso = models.LassoSelectTool(renderers=[], continuous=False, tags=[FREEHAND])
+        plot.add_tools(box, lasso, models.PolySelectTool(renderers=[], tags=[POLYGON]))
         plot.on_event(
             events.SelectionGeometry, lambda event: on_shape(name, event.geometry) if event.final else None
         )
-        self.use(RECTANGLE)
-
-    def use(self, mode: str) -> None:
-        """Choose what the pointer draws."""
-        by_clicks = mode == POLYGON
-        self.figure.toolbar.update(
-            active_drag=None if by_clicks else self._tools[mode],
-            active_tap=self._tools[POLYGON] if by_clicks else None,
-        )
+        plot.toolbar.update(active_drag=box, active_tap=None)
 
     def show(self, scene: Scene, view: View, selection: Selection | None) -> None:
         """Draw what has changed."""
@@ -161,7 +149,8 @@ class Plane(_Plot):
             "x": marked[:, 0],
             "y": marked[:, 1],
             "marker": ["circle"] * len(places) + ["star"] * len(stars),
-            "size": [7] * len(places) + [16] * len(stars),
+            "size": [7] * len(places) + [20] * len(stars),
+            "fill": ["white"] * len(places) + ["gold"] * len(stars),
         }
         named = places[: len(places) * (self.name != CHANNELS)]
         leftwards = (named[:, 0] > np.mean(span)) & (self.name != TREE)

@@ -83,7 +83,10 @@ class Explorer:
         server.stop()
         for connection in list(application._clients):
             connection._socket.close()
-        application.stop()
+        if hasattr(application, "stop_async"):  # From Bokeh 3.10 on.
+            await application.stop_async()
+        else:
+            application.stop()
         await server.close_all_connections()
 
     @property
