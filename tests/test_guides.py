@@ -163,6 +163,8 @@ def test_the_code_runs(page, files, tmp_path, monkeypatch, request):
     blocks, names = PAGES[page], {"tf": tf}
     if re.search("thymus|_embryo", str(blocks)):
         request.getfixturevalue("data_dir")
+    if ".wsp" in str(blocks):
+        pytest.importorskip("flowkit", reason="needs FlowKit, the extra 'gates'")
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
     monkeypatch.setattr(plt, "show", lambda: None)
     monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
