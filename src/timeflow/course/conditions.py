@@ -4,12 +4,15 @@ A condition may take its own course. Most genes are taken to follow the control'
 stage. Those that do not are found anew in each round, and their difference is taken out of the features.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
+from timeflow.course.axis import Clock
 from timeflow.course.inference import Posterior
 from timeflow.course.model import design_of
 from timeflow.course.moments import GroupedGenes
@@ -65,12 +68,35 @@ def align(
         rows = rows[np.argsort(groups.of_cell[rows], kind="stable")]
         rows = rows[sample_rows(groups.of_cell[rows] - own[0], PILOT_CELLS, rng)]
         cells = _Condition(genes, rows, groups.of_cell[rows] - own[0], profiles, grid)
-        parts.append(cells.align(pilot.loadings, posterior, settings.sigma[own], settings.strays))
+        reach = partial(_in_range, captures=groups.captures[own], control=prior, clock=pilot.clock)
+        parts.append(cells.align(pilot.loadings, posterior, settings.sigma[own], settings.strays, reach))
     priors, *others = zip(*parts, strict=True)
     joined: dict[str, Any] = {
         name: np.concatenate([vars(own)[name] for own in priors]) for name in ("centres", "sigma", "strays")
     }
     return Alignment(replace(prior, **joined), *map(np.concatenate, others))
+
+
+def _in_range(stages: Floats, captures: Floats, control: TimePrior, clock: Clock) -> Mask:
+    """Flag the captures of a condition at whose `stages` the control has cells.
+
+    Profiles level off at their ends, so cells that have passed one look like some from the control's outer
+    gap. A capture there has passed the end if the pace of the captures further in says so.
+    """
+    times, outside = clock.time(stages), np.zeros(len(stages), bool)
+    # The start is the end with time reversed.
+    for sign, end in ((-1, 0), (1, -1)):
+        own, hours = sign * times[::sign], captures[::sign]
+        reach = control.centres[end] + sign * control.sigma[end] * np.array([0.5, 1])
+        (seen, foreseen), inner = sign * clock.time(reach), sign * clock.time(control.centres[end - sign])
+        beyond = own > seen
+        for capture in np.flatnonzero(np.maximum.accumulate(own) > inner):
+            if len(known := np.flatnonzero(~outside[::sign][:capture])) > 1:
+                beyond[capture] |= (
+                    np.polyval(np.polyfit(hours[known], own[known], 1), hours[capture]) > foreseen
+                )
+        outside |= (np.cumsum(beyond) > 0)[::sign]
+    return ~outside
 
 
 def depth_response(logs: Floats) -> Floats:
@@ -102,7 +128,14 @@ class _Condition:
         self.variance = scatter / np.bincount(groups)[:, None]
         self.response = group_means(depth_response(self.values + level), groups)
 
-    def align(self, loadings: Floats, posterior: Posterior, sigma: Floats, strays: bool) -> Alignment:
+    def align(
+        self,
+        loadings: Floats,
+        posterior: Posterior,
+        sigma: Floats,
+        strays: bool,
+        in_range: Callable[[Floats], Mask],
+    ) -> Alignment:
         """Alternate between the places and the genes that differ. A `sigma` of NaN is the control's."""
         model, state, groups = posterior.model, posterior.state.take([0]), self.groups
         control, shares, allowed = model.priors.times, model.priors.shares, np.isnan(sigma) & strays
@@ -112,7 +145,7 @@ class _Condition:
         )
         nearest, features = np.abs(model.times[:, None] - self.grid).argmin(axis=1), self.values @ loadings
         for _ in range(_ROUNDS):
-            differences, differs = self._differences(expected, stages, shares)
+            differences, differs = self._differences(expected, stages, shares, in_range(stages))
             spread = np.where(np.isnan(sigma), np.interp(stages, control.centres, control.sigma), sigma)
             prior, offsets = replace(prior, centres=stages, sigma=spread), differences @ loadings
             cells = posterior.cells(
@@ -138,9 +171,8 @@ class _Condition:
                 fates.mean(axis=0) + TINY,
             )
         weight = (self.profiles @ model.priors.shares).var(axis=1) / self.noise
-        first, last = control.centres[[0, -1]] + control.sigma[[0, -1]] * [-0.5, 0.5]
-        in_range = (prior.centres >= first) & (np.cumsum(prior.centres > last) == 0)
-        return Alignment(prior, offsets, in_range, in_range & (differs @ weight < weight.sum() / 2))
+        inside = in_range(prior.centres)
+        return Alignment(prior, offsets, inside, inside & (differs @ weight < weight.sum() / 2))
 
     def _likeliest_stages(self, shares: Floats) -> tuple[Floats, Floats]:
         """Find the time at which most genes look like each group, under errors of Cauchy's distribution."""
@@ -155,14 +187,16 @@ class _Condition:
             )
         return self.grid[best], curves[best]
 
-    def _differences(self, expected: Floats, stages: Floats, shares: Floats) -> tuple[Floats, Mask]:
+    def _differences(
+        self, expected: Floats, stages: Floats, shares: Floats, inside: Mask
+    ) -> tuple[Floats, Mask]:
         """Give what sets each group apart from its `expected` means, and flag the genes that do."""
         apart = self.means - expected
         shift = common_shift(apart, self.response)
         uncertainty = (self.uncertainty[:, np.searchsorted(self.grid[:-1], stages)] @ shares).T
         surprise, chance = (apart - shift) ** 2 / (self.variance + uncertainty), 1 / apart.size
         differs = surprise > stats.chi2.isf(chance, 1)
-        always = surprise.sum(axis=0) > stats.chi2.isf(chance, len(apart))
+        always = surprise[inside].sum(axis=0) > stats.chi2.isf(chance, max(inside.sum(), 1))
         return np.where(differs | always, apart, shift), differs
 
 
