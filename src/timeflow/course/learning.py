@@ -108,6 +108,12 @@ class Estimate:
             before = self.model.edges + self._register(is_early=False)
             self._fit(self.state.log_variances)
         self.errors = np.column_stack([np.interp(self.model.edges, before, own) for own in self.errors.T])
+        # Each branch could be warped by itself, and is tied to the clock by its own cells alone.
+        forks = np.sort([segment.start for segment in self.tree if segment.parent >= 0])
+        n_branches = (
+            1 + np.searchsorted(forks, self.model.edges) - np.searchsorted(np.unique(forks), self.model.edges)
+        )
+        self.errors *= np.sqrt(n_branches)[:, None]
         if (prior := self._priors.times).is_loose:
             # A capture's time may then be that of its leading cells as well as of its middle.
             self.errors = np.column_stack(
