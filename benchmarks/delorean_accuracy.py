@@ -103,6 +103,14 @@ def stall(course):
     return course
 
 
+def linger(course):
+    """Let 30% of each later capture be cells of the first."""
+    hour, rng = course.obs["hour"].to_numpy(), np.random.default_rng(0)
+    moved = (hour == 0) & (rng.random(len(hour)) < 1.2 / 2.2)
+    course.obs["hour"] = np.where(moved, 12 * rng.integers(1, 5, len(hour)), hour)
+    return course[(hour == 0) | (rng.random(len(hour)) < 0.7 / 2.2)].copy()
+
+
 def persist(course):
     """Let each capture hold cells of its own time and of all earlier ones, in equal parts."""
     stage, rng = course.obs["hour"].to_numpy() // 12, np.random.default_rng(0)
@@ -117,9 +125,11 @@ def coverage():
         "24 cells": simulated(40, 24),
         "100 cells": simulated(20, 100),
         "2 lineages": simulated(10, 900, 600, depth=3_000, n_lineages=2),
+        "3 lineages": simulated(10, 900, 1_500, depth=3_000, n_lineages=3),
         "a spread of 10 h": simulated(10, 1_000, spread=10),
         "a tenth stalled": map(stall, simulated(10, 1_000)),
-        "progenitors persist": map(persist, simulated(10, 5_000)),
+        "30% stay progenitors": map(linger, simulated(10, 2_500)),
+        "all stages persist": map(persist, simulated(10, 5_000)),
         "the paper's model, 24 cells": (
             tf.datasets.simulated_time_course(24, rng=FIRST_SEED + run) for run in range(40)
         ),
@@ -173,7 +183,7 @@ def counts():
 
 def conditions():
     """Count the 95% intervals of speed and lag that hold the truth."""
-    for speed, n_runs in ((0.5, 40), (1, 40), (2, 10)):
+    for speed, n_runs in ((0.5, 20), (1, 20), (1.2, 20), (2, 20)):
         rows = []
         for course in simulated(n_runs, 1_000, 500, speeds={"WT": 1, "KO": speed}):
             tf.tl.delorean(course, "hour", condition_key="condition")

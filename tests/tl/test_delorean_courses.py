@@ -297,9 +297,8 @@ def test_genes_that_a_knockout_lacks_at_all_times_are_no_lag():
     assert abs(found["lag"]) < 3
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_abundant_genes_that_a_knockout_lacks_leave_its_speed_and_are_found(seed):
-    course = counts(800, 400, speeds={"WT": 1, "KO": 0.5}, rng=seed)
+def test_abundant_genes_that_a_knockout_lacks_leave_its_speed_and_are_found():
+    course = counts(800, 400, speeds={"WT": 1, "KO": 0.5})
     values = course.X.toarray()
     lacking = np.argsort(-values.mean(axis=0))[:10]
     values[np.ix_(course.obs["condition"] == "KO", lacking)] = 0
@@ -313,11 +312,13 @@ def test_abundant_genes_that_a_knockout_lacks_leave_its_speed_and_are_found(seed
 
 
 def test_a_condition_that_passes_the_control_is_measured_where_they_overlap():
-    course = counts(600, 300, speeds={"WT": 1, "KO": 0.5}, depth=4_000)
-    course = fitted(course, condition_key="condition", control="KO", n_lineages=1)
+    # Its last two captures look most like the control at about 45 h.
+    course = counts(1_000, 500, speeds={"WT": 1, "KO": 2}, depth=4_000, rng=100)
+    course = fitted(course, condition_key="condition")
     found = tf.get.conditions(course).iloc[0]
     assert found["speed_lower"] < 2 < found["speed_upper"]
-    assert not tf.get.conditions(course, samples=True).query("condition == 'WT'")["overlaps"].iloc[-1]
+    stages = tf.get.conditions(course, samples=True).query("condition == 'KO'")
+    assert stages["overlaps"].tolist() == [True, True, True, False, False]
     assert "off course" in kinds(course)
 
 

@@ -134,7 +134,7 @@ def fit_pilot(
     outward = directions.away_from_start(outward_leads(links, values, own)) if phases is None else None
     for way in filter(None, [at_home, outward]):
         others = [fit(way.times(known, sigma), one.fates, one.tree) for one in fits]
-        if max(one.evidence for one in others) > max(one.evidence for one in fits) + margin:
+        if _merit(others, margin) > _merit(fits, margin) + margin:
             fits, directions = others, way
 
     best, rival = _choose(fits[0], fits[1], 0, margin) if len(fits) > 1 else (fits[0], None)
@@ -146,6 +146,11 @@ def fit_pilot(
             break
     best.finish()
     return Pilot(rows, features @ best.rotation, loadings @ best.rotation, clock, directions, best, rival)
+
+
+def _merit(fits: list[Estimate], margin: float) -> float:
+    """Rate a start by its best fit. A fork has a price, or cells that stalled could pass for a lineage."""
+    return max(one.evidence - margin * (one.tree.n_lineages > 1) for one in fits)
 
 
 def _choose(fewer: Estimate, more: Estimate, least: float, margin: float) -> tuple[Estimate, Estimate | None]:

@@ -18,6 +18,7 @@ from timeflow.numerics.groups import cross_counts, group_sums
 TRUNCATE = 3.0
 _POINTS_PER_GAP, _MOST_POINTS = 3, 64
 _STRAYS = 0.01  # The share that is kept open for strays, however few were seen.
+_MOST_STRAYS = 0.8  # The normal keeps the rest, since it alone ties the axis to the capture time.
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,7 @@ class TimePrior:
         """
         beyond = (self.lattice < self.lower[:, None]) | (self.lattice > self.upper[:, None])
         shares = beyond * np.maximum(counts[:, :-1] - 0.5, 0) / counts.sum(axis=1, keepdims=True)
-        # The normal keeps at least half of the cells, since it alone ties the axis to the capture time.
-        shares /= np.maximum(2 * shares.sum(axis=1, keepdims=True), 1)
+        shares /= np.maximum(shares.sum(axis=1, keepdims=True) / _MOST_STRAYS, 1)
         return replace(
             self, strays=beyond * allowed[:, None] * ((1 - _STRAYS) * shares + _STRAYS / len(self.lattice))
         )

@@ -223,9 +223,10 @@ def conditions(
         colors.items(), [1, *paces["speed"]], [0, *paces["lag"]], strict=True
     ):
         own = samples[samples["condition"] == name]
-        ends = own["capture"].agg(["min", "max"]).to_numpy()
-        panel.plot(ends, ends[0] - lag + speed * (ends - ends[0]), color=color, linewidth=1)
-        fill = np.where(np.atleast_1d(own.get("overlaps", True)), color, "white")
+        counted, first = np.broadcast_to(own.get("overlaps", True), len(own)), own["capture"].min()
+        ends = own["capture"][counted].agg(["min", "max"]).to_numpy()
+        panel.plot(ends, first - lag + speed * (ends - first), color=color, linewidth=1)
+        fill = np.where(counted, color, "white")
         panel.scatter(own["capture"], own["stage"], 16, fill, edgecolors=color, linewidths=0.8, zorder=3)
     label(panel, x="capture time", y=f"mean {course.axis}")
     legend(axes, ax, colors, course.params["condition_key"])
