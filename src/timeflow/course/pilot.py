@@ -14,8 +14,8 @@ from timeflow.course.learning import Estimate, decisive, first_precision, plain_
 from timeflow.course.model import Model, design_of
 from timeflow.course.moments import CaptureMoments, GroupedGenes
 from timeflow.course.priors import Priors, VariancePrior, rounding_noise
-from timeflow.course.registration import FIRST_SIGMA, Unknowns
-from timeflow.course.times import TimePrior, lattice
+from timeflow.course.registration import Unknowns
+from timeflow.course.times import FIRST_SIGMA, TimePrior, lattice
 from timeflow.course.variational import Tick
 from timeflow.numerics.arrays import Floats, Ints
 from timeflow.ordering.tree.forest import Guide

@@ -20,12 +20,11 @@ from torch import Tensor
 from timeflow.course.model import Model, Regression, State
 from timeflow.course.placement import informed_share
 from timeflow.course.priors import centres
-from timeflow.course.times import TimePrior, lattice
+from timeflow.course.times import FIRST_SIGMA, TimePrior, lattice
 from timeflow.numerics.arrays import TINY, Floats, Ints, Mask
 from timeflow.numerics.groups import group_sums
 
-FIRST_SIGMA = 0.4  # In gaps between captures: adjacent ones overlap a little.
-_LOG_SD_OF_ALL, _LOG_SD_OF_EACH = 0.5, 0.2  # The prior of log σ about that.
+_LOG_SD_OF_ALL, _LOG_SD_OF_EACH = 0.5, 0.2  # The prior of log σ about its first guess.
 STEPS_PER_ROUND = 4  # Of EM, between two registrations.
 
 

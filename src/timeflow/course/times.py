@@ -16,8 +16,10 @@ from timeflow.numerics.arrays import TINY, Floats, Ints, Mask
 from timeflow.numerics.groups import cross_counts, group_sums
 
 TRUNCATE = 3.0
+FIRST_SIGMA = 0.4  # In gaps between captures: adjacent ones overlap a little.
 _POINTS_PER_GAP, _MOST_POINTS = 3, 64
 _STRAYS = 0.01  # The share that is kept open for strays, however few were seen.
+_MANY_STRAYS = 0.1
 _MOST_STRAYS = 0.8  # The normal keeps the rest, since it alone ties the axis to the capture time.
 
 
@@ -46,9 +48,10 @@ class TimePrior:
 
     @property
     def is_loose(self) -> bool:
-        """Whether the learned normals are wider than their gaps, and the last reaches the first capture."""
-        is_wide = np.median(self.sigma / np.gradient(self.centres)) > 1
-        return bool(self.strays.any() and is_wide and self.lower[-1] < self.centres[0])
+        """Whether the learned normals are twice their usual width, and the last capture holds early cells."""
+        is_wide = np.median(self.sigma / np.gradient(self.centres)) > 2 * FIRST_SIGMA
+        reaches = self.lower[-1] < self.centres[0] or self.strays[-1].sum() > _MANY_STRAYS
+        return bool(self.strays.any() and is_wide and reaches)
 
     def masses(self, edges: Floats) -> Floats:
         """Give the probability of each bin, groups × bins."""

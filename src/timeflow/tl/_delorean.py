@@ -16,10 +16,9 @@ from timeflow.course.inference import MAX_SAMPLED_CELLS, Inference, Solver
 from timeflow.course.moments import GroupedGenes
 from timeflow.course.pilot import ModelSettings
 from timeflow.course.priors import WIDEST_TRUNCATION
-from timeflow.course.registration import FIRST_SIGMA
 from timeflow.course.results import course_guides, course_lineages, course_result
 from timeflow.course.study import Study, read_study
-from timeflow.course.times import TRUNCATE
+from timeflow.course.times import FIRST_SIGMA, TRUNCATE
 from timeflow.data.checksums import Inputs
 from timeflow.data.records import store
 from timeflow.data.values import MAX_FEATURES, Source, Values, read_features
