@@ -32,7 +32,7 @@ PAPER_SETTINGS = {
 CAPTURE_KEYS = {"guo": "capture", "kouno": "capture_hour", "endoderm": "time", "myoblast": "time"}
 STAGED = ["endoderm_rna", "hesc_flow", "mesc_rna", "deng_rna", "neural_qpcr", "semrau_rna"]
 LATER = ["cardiomyocyte", "dendritic_stimuli", "hepatoblast"]
-FIRST_SEED = int(os.environ.get("FIRST_SEED", "1000"))  # Settings were chosen on seeds below 1,000.
+FIRST_SEED = 2_000  # No setting was chosen on these courses.
 COUNT_DESIGNS = {
     "4,000 counts a cell": {},
     "1,200 counts a cell": {"depth": 1_200},
