@@ -1,6 +1,6 @@
-"""DeLorean's time and memory on simulated cells: ``python benchmarks/delorean_speed.py [CELLSxGENES ...]``.
+"""DeLorean's processor time and memory: ``python benchmarks/delorean_speed.py [CELLSxGENES ...]``.
 
-Each size runs in a new process. The first call includes importing torch.
+Each size is simulated, and runs in a new process. The first call includes importing torch.
 """
 
 import resource
@@ -15,9 +15,9 @@ MOST_CELLS_REPEATED = 1_000_000
 
 
 def timed(course):
-    start = time.perf_counter()
+    start = time.process_time()
     tf.tl.delorean(course, "hour")
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def measure(n_cells, n_genes):

@@ -24,6 +24,7 @@ from timeflow.course.pilot import Groups, ModelSettings, Pilot, fit_pilot
 from timeflow.course.placement import Course
 from timeflow.course.profiles import GeneProfiles, gene_profiles, peaks, time_grid
 from timeflow.numerics.arrays import Floats, Ints
+from timeflow.numerics.threads import one_blas_thread
 from timeflow.numerics.torch_threads import one_thread
 from timeflow.progress import progress_bar
 
@@ -77,7 +78,7 @@ def fit(
     rng, generator = rng.spawn(1)[0], torch.Generator(device)
     control, others = np.split(np.argsort(groups.of_cell, kind="stable"), [fitted.moments.sizes.sum()])
     n_draws = int(np.clip(MOST_DRAWS * MANY_CELLS // len(groups.of_cell), FEWEST_DRAWS, MOST_DRAWS))
-    with progress_bar("DeLorean", 0) as bar:
+    with progress_bar("DeLorean", 0) as bar, one_blas_thread():
         with one_thread():
             pilot = fit_pilot(fitted, groups, settings, rng, device, bar.update)
         with one_thread() if len(groups.of_cell) <= MANY_CELLS else nullcontext():
