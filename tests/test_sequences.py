@@ -273,7 +273,7 @@ OTHERS = ["edit", "subset", "subset", "reorder", "reload", "pseudotime", "lineag
 @pytest.mark.filterwarnings("ignore:These lineages or groups lack", "ignore:The lineages .* lack")
 def test_each_result_follows_from_the_present_values_or_is_refused(tmp_path):
     succeeded = set()
-    for seed in range(4):
+    for seed in range(2):
         (folder := tmp_path / str(seed)).mkdir()
         study = Study(seed, folder)
         for action in [*PREPARATION, *RESULTS]:

@@ -189,3 +189,17 @@ def test_in_a_partly_transformed_file_each_threshold_is_in_the_stored_units(data
     for name, values in raw.to_df().items():
         middle = values.quantile(0.6, interpolation="lower")
         assert np.array_equal(select(adata, {name: f"> {middle}"}), np.flatnonzero(values > middle))
+
+
+def test_a_root_of_low_markers_is_no_tail_of_the_noise(tmp_path):
+    rng = np.random.default_rng(0)
+    time = rng.random(3_000)
+    signals = np.column_stack([5_000 * (time - 0.4).clip(0), 100 + 5_000 * time]) + rng.normal(
+        0, 60, (3_000, 2)
+    )
+    adata = tf.read(write_fcs(tmp_path / "cells.fcs", signals, {"B530-A": "CD69", "R670-A": "CD44"}))
+    tf.pp.transform(adata)
+    tf.tl.pseudotime(adata, "CD69 low", check_input=False)
+    root = adata.obs_names.get_loc(adata.uns["timeflow"]["roots"][0])
+    assert time[root] < 0.4
+    assert signals[root, 0] > -90

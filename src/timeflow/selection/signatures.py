@@ -39,7 +39,9 @@ def typical_cell(
         raise ValueError(f"{flat} are the same in all cells, so none is high or low. Name other markers.")
     high = np.array([read_level(level) == HIGH for _, level in levels])
     zeros = np.array([each.stored([0])[0] for each in channels])
-    match = match_signature(markers.values, high, zeros, points, among)
+    # With no high marker to rank by, the lowest cells would win, but a signal below zero is only noise.
+    floors = np.where([each.is_intensity and not high.any() for each in channels], zeros, -np.inf)
+    match = match_signature(markers.values.clip(floors), high, zeros, points, among)
 
     wanted = ", ".join(f"{name} {read_level(level)}" for name, level in levels)
     absent = " or ".join(names[match.absent])
