@@ -235,6 +235,11 @@ def courses():
         course, start = load(name), time.perf_counter()
         tf.tl.delorean(course, key)
         print(f"{name}: {time.perf_counter() - start:.1f} s; {inference_of(course)}")
+        if name == "windram":
+            obs = course.obs.rename(columns={"true_hour": "true_time"})
+            print(
+                f"  Spearman {obs[TIME].corr(obs['true_time'], 'spearman'):.3f}, {covered(obs):.0%} covered"
+            )
     obs = tf.tl.delorean(load("worm", "counts"), "time", copy=True).obs
     print(f"worm: Spearman {spearmanr(obs[TIME], obs['estimated_embryo_time']).statistic:.3f}")
 
