@@ -10,9 +10,9 @@ endif
 demo: .venv/installed-demo
 	$(BIN)/timeflow demo --overwrite
 
-# All that the other targets need, in one installation.
-setup: .venv/installed-all
-	touch .venv/installed-test .venv/installed-docs
+# The tests' installation serves the demo too.
+setup: .venv/installed-test
+	touch .venv/installed-demo
 
 # Two processes with one thread each are quicker than one with two.
 test: .venv/installed-test
@@ -37,7 +37,6 @@ evidence: .venv/installed-test
 
 EXTRAS_test := [test,gates]
 EXTRAS_docs := [docs]
-EXTRAS_all := [test,gates,docs]
 
 .venv/installed-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

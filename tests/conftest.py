@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hypothesis import settings
 import timeflow as tf
 
 matplotlib.use("Agg")
+gc.set_threshold(50_000, 20, 20)  # A full collection walks all of torch and JAX, for a tenth of the time.
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 

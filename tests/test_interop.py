@@ -127,10 +127,14 @@ def draw_all(adata):
 
 def test_everything_survives_h5ad_and_zarr_and_is_drawn_alike(adata, tmp_path):
     adata.write_h5ad(tmp_path / "cells.h5ad")
+    again = ad.read_h5ad(tmp_path / "cells.h5ad")
+    for picture, original in zip(draw_all(again), draw_all(adata), strict=True):
+        np.testing.assert_array_equal(picture, original)
+    # zarr makes files for each of the 200 columns of each lineage's curves, so two tables stand for all.
+    adata.varm = {key: adata.varm[key] for key in ("timeflow_trends_Erythroid", "by_sample_trends_day 1_a")}
     with theirs():
         adata.write_zarr(tmp_path / "cells.zarr")
-    expected = draw_all(adata)
-    for read in (ad.read_h5ad(tmp_path / "cells.h5ad"), ad.read_zarr(tmp_path / "cells.zarr")):
+    for read in (again, ad.read_zarr(tmp_path / "cells.zarr")):
         pd.testing.assert_frame_equal(read.obs, adata.obs)
         pd.testing.assert_frame_equal(*(a.uns["timeflow_trends"]["ranking"] for a in (read, adata)))
         np.testing.assert_array_equal(*(a.varm["by_sample_trends_day 1_a"] for a in (read, adata)))
@@ -138,8 +142,6 @@ def test_everything_survives_h5ad_and_zarr_and_is_drawn_alike(adata, tmp_path):
             pd.testing.assert_frame_equal(read.obsm[key], adata.obsm[key])
         assert "pERK1/2" in read.varm["timeflow_trends_Erythroid"].index
         assert "HSC/MPP" in read.obs["stage"].cat.categories
-        for picture, original in zip(draw_all(read), expected, strict=True):
-            np.testing.assert_array_equal(picture, original)
 
 
 def test_paga_and_dpt_run_on_our_graph(adata):

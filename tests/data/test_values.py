@@ -95,7 +95,7 @@ def test_genes_are_ordered_in_the_space_of_the_users_graph():
     sc.pp.pca(adata, n_comps=10)
     adata.obsm["X_corrected"] = adata.obsm["X_pca"][:, :6].copy()
     adata.obsm["X_pca"][::2, 0] += 100  # A batch.
-    sc.pp.neighbors(adata, use_rep="X_corrected", transformer="sklearn")
+    sc.pp.neighbors(adata, use_rep="X_corrected", transformer="sklearn", method="gauss")
     tf.tl.pseudotime(adata, adata.uns["root"], use_rep="X")
     tf.tl.pseudotime(adata, adata.uns["root"])  # The call before it does not stick.
     assert adata.uns["timeflow"]["params"]["use_rep"] == "X_corrected"

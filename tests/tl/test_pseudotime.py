@@ -140,7 +140,7 @@ def test_each_origin_has_its_own_time_and_no_bridge(method):
 
 
 def test_a_scanpy_graph_is_reused_until_it_is_stale(adata):
-    sc.pp.neighbors(adata, n_neighbors=9, transformer="sklearn")
+    sc.pp.neighbors(adata, n_neighbors=9, transformer="sklearn", method="gauss")
     options = {"method": "paper", "weights": "euclidean"}
     np.testing.assert_allclose(
         times(adata, neighbors_key="neighbors", **options), times(adata, n_neighbors=8, **options), rtol=1e-5
