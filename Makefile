@@ -1,4 +1,5 @@
 PYTHON ?= python3
+TESTS ?= not slow
 BIN := .venv/bin
 # The folder of real data also holds the files that tf.datasets would download.
 ifneq ($(wildcard $(TIMEFLOW_DATA)/originals),)
@@ -16,7 +17,7 @@ setup: .venv/installed-test
 
 # Two processes with one thread each are quicker than one with two.
 test: .venv/installed-test
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "$(TESTS)"
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ settings.load_profile("quick")
 def quick_reports(request):
     """Most of a small run's time goes into pixels and the map. The fixture `results` has real pixels."""
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.parent.name in ("cli", "explorer"):
+        if {request.path.parent.name, request.path.stem} & {"cli", "explorer", "test_guides"}:
             patch.setattr("timeflow.report._page._png", lambda _: b"")
             patch.setattr("timeflow.trajectory.layout._LANDMARKS", 100)
         yield

@@ -152,6 +152,7 @@ def test_paga_and_dpt_run_on_our_graph(adata):
     assert links.loc["Neutrophil mature", "Erythroid mature"] == 0
 
 
+@pytest.mark.slow
 def test_umap_and_leiden_run_on_our_graph(adata):
     with theirs():
         run_printed("ecosystem", "sc.tl.leiden", adata=adata, sc=sc)

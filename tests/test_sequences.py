@@ -271,6 +271,7 @@ OTHERS = ["edit", "subset", "subset", "reorder", "reload", "pseudotime", "lineag
 
 
 @pytest.mark.filterwarnings("ignore:These lineages or groups lack", "ignore:The lineages .* lack")
+@pytest.mark.slow
 def test_each_result_follows_from_the_present_values_or_is_refused(tmp_path):
     succeeded = set()
     for seed in range(2):

@@ -35,6 +35,7 @@ jobs:
           python -m venv .venv
           .venv/bin/pip install --no-deps --constraint constraints.txt --index-url "$TORCH_INDEX" torch
       - run: .ci/run
+      - run: make test TESTS=slow
       - run: make docs
 
   lowest:

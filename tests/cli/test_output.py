@@ -166,6 +166,7 @@ def with_small_files(command, **environment):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_among_small_arrays_gives_one_message(here):
     before = contents(here)
     run = with_small_files(["delorean", "course.csv", *FIT, "--out", "fit", "--overwrite"])
@@ -175,6 +176,7 @@ def test_a_disk_that_fills_among_small_arrays_gives_one_message(here):
     assert contents(here) == before
 
 
+@pytest.mark.slow
 def test_a_limit_that_stops_the_cache_of_compiled_code_gives_one_message(here, tmp_path):
     before = contents(here)
     command = ["delorean", "course.csv", *FIT, "--out", "fit", "--overwrite", "--quiet"]

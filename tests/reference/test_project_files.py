@@ -139,6 +139,7 @@ def test_a_file_may_hold_several_samples(tmp_path):
     assert table[["sample", "cells"]].to_numpy().tolist() == [["a", 300], ["b", 400]]
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_results_when_a_worker_is_killed(files, local, tmp_path):
     distributed = pytest.importorskip("distributed")
     import psutil

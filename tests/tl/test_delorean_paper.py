@@ -7,7 +7,9 @@ from scipy.stats import spearmanr
 
 import timeflow as tf
 
-pytestmark = pytest.mark.parametrize("seed", range(5))
+pytestmark = pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 5))]
+)
 TIME = "delorean_pseudotime"
 
 
