@@ -27,6 +27,9 @@ def _spelled(selection: Selection, recipe: tf.Recipe, use: str = "") -> tuple[st
         return words, recipe, ""
     # Counts are kept or dropped before they are normalised, so not by the values that are drawn.
     if text and not (use and keys.SCANPY_STEPS in scene.adata.uns and needs_values(scene.adata, text)):
+        names = {name for _, name, _ in tf.io.read_conditions(text, scene.adata)}
+        if not negation and names and names <= set(scene.prepared.var_names):  # Ordering changes no marker.
+            return words, recipe, ""
         with suppress(KeyError, ValueError):
             meant = selection.cells ^ bool(negation)
             if np.array_equal(select_subset(scene.prepared, words, "selection")[0], meant):
